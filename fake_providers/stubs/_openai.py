@@ -1,0 +1,120 @@
+"""The OpenAI Responses API, as Codex uses it."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from uuid import uuid4
+
+from ._server import Json, Request, Response, Stub, bearer_token, event_stream, example_of, text_in
+from ._steps import Action, DailyQuota, HttpError, McpCall, Shell, Text, ToolCall
+
+_ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+
+
+class OpenAIStub(Stub):
+    """Give `url` to codex as a model provider's `base_url`."""
+
+    base_path = "/v1"
+
+    def _read(self, path: str, headers: Mapping[str, str], body: Json) -> Request:
+        kind = json.loads(headers.get("x-codex-turn-metadata", "{}")).get("request_kind", "turn")
+        # The newest models get their tools as input items.
+        holders = [body, *(item for item in body.get("input", []) if isinstance(item, dict))]
+        tools = [tool for holder in holders for tool in holder.get("tools", [])]
+        return Request(
+            path=path,
+            headers=headers,
+            body=body,
+            model=body.get("model"),
+            effort=(body.get("reasoning") or {}).get("effort"),
+            key=bearer_token(headers),
+            text=text_in(body.get("instructions"), body.get("input")),
+            tools=tuple(_tool_names(tools)),
+            is_turn=path.endswith("/responses") and kind == "turn" and not _schema(body),
+        )
+
+    def _native_call(self, request: Request, step: Action) -> ToolCall:
+        if isinstance(step, McpCall):
+            # The namespace ends in underscores on 0.15 only.
+            old_name = f"mcp__{step.server}__.{step.tool}"
+            name = old_name if old_name in request.tools else f"mcp__{step.server}.{step.tool}"
+            return ToolCall(name, step.arguments)
+        if isinstance(step, Shell):
+            return ToolCall("exec_command", {"cmd": step.command} | _escalation(request))
+        lines = "".join(f"+{line}\n" for line in step.content.splitlines())
+        patch = f"*** Begin Patch\n*** Add File: {os.fspath(step.path)}\n{lines}*** End Patch"
+        return ToolCall("exec_command", {"cmd": f"apply_patch <<'PATCH'\n{patch}\nPATCH"})
+
+    def _answer_aside(self, request: Request) -> Response:
+        schema = _schema(request.body)
+        return self._answer(request, Text(json.dumps(example_of(schema)) if schema else "Stub"))
+
+    def _answer(self, request: Request, step: Text | ToolCall) -> Response:
+        item: Json = {"id": f"item_{uuid4().hex}"}
+        events: list[Json] = []
+        if isinstance(step, Text):
+            counts = step
+            item |= {"type": "message", "role": "assistant", "content": []}
+            events = [
+                {"type": "response.output_item.added", "item": dict(item)},
+                {"type": "response.output_text.delta", "item_id": item["id"], "delta": step.text},
+            ]
+            item["content"] = [{"type": "output_text", "text": step.text}]
+        else:
+            counts = Text()
+            item |= {"call_id": f"call_{uuid4().hex}"} | _call(request, step)
+        usage = {
+            "input_tokens": counts.input_tokens,
+            "output_tokens": counts.output_tokens,
+            "total_tokens": counts.input_tokens + counts.output_tokens,
+        }
+        response = {"id": f"resp_{uuid4().hex}", "model": request.model}
+        return event_stream(
+            [
+                {"type": "response.created", "response": response},
+                *events,
+                {"type": "response.output_item.done", "item": item},
+                {"type": "response.completed", "response": response | {"usage": usage}},
+            ]
+        )
+
+    def _fail(self, request: Request, error: HttpError) -> Response:
+        quota = isinstance(error, DailyQuota)
+        code = "insufficient_quota" if quota else _ERROR_CODES.get(error.status, "server_error")
+        message = f"The stub was told to answer {error.status}."
+        detail = {"type": code, "code": code, "message": message}
+        return Response(json.dumps({"error": detail}), error.status)
+
+
+def _call(request: Request, step: ToolCall) -> Json:
+    arguments = json.dumps(dict(step.arguments))
+    if "exec" in request.tools and step.name not in request.tools:
+        # The newest models reach most tools only from JavaScript that they hand to `exec`.
+        code = f"text(await tools.{step.name.replace('.', '__')}({arguments}))"
+        return {"type": "custom_tool_call", "name": "exec", "input": code}
+    namespace, _, name = step.name.rpartition(".")
+    call = {"type": "function_call", "name": name, "arguments": arguments}
+    return call | {"namespace": namespace} if namespace else call
+
+
+def _escalation(request: Request) -> Json:
+    """With full access there is no sandbox to leave, and codex refuses a call that asks to."""
+    latest_mode = request.text.rpartition("`sandbox_mode` is ")[2]
+    if latest_mode.startswith("`danger-full-access`"):
+        return {}
+    return {"sandbox_permissions": "require_escalated", "justification": "The script says so."}
+
+
+def _schema(body: Json) -> Json | None:
+    """Titles and approval reviews ask for structured output; turns do not."""
+    schema: Json | None = ((body.get("text") or {}).get("format") or {}).get("schema")
+    return schema
+
+
+def _tool_names(tools: list[Json]) -> Iterator[str]:
+    for tool in tools:
+        if tool["type"] == "namespace":
+            prefix = "" if tool["name"] == "functions" else f"{tool['name']}."
+            yield from (prefix + name for name in _tool_names(tool["tools"]))
+        else:
+            yield tool.get("name") or tool["type"]

@@ -1,0 +1,241 @@
+"""The part that all stubs share: the HTTP server, the record of requests and the script."""
+
+import json
+import selectors
+import socket
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from http.server import BaseHTTPRequestHandler
+from typing import Any, Self
+
+from ._steps import Action, HttpError, Stall, Step, Text, ToolCall
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One call to the API. `text` is all that the model would read, but for tool definitions."""
+
+    path: str
+    headers: Mapping[str, str] = field(repr=False)
+    body: Json = field(repr=False)
+    model: str | None
+    effort: str | None
+    key: str | None
+    text: str = field(repr=False)
+    tools: tuple[str, ...] = field(repr=False)
+    is_turn: bool
+
+
+@dataclass(frozen=True)
+class Response:
+    body: str
+    status: int = 200
+    content_type: str = "application/json"
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class Stub(ABC):
+    """A model API on a free loopback port. It serves from entering to leaving its `with` block."""
+
+    base_path = ""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._requests: list[Request] = []
+        self._steps: list[Step] = []
+
+    def __enter__(self) -> Self:
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._closing, self._close = socket.socketpair()
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}{self.base_path}"
+        self._thread = threading.Thread(target=self._accept, daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._close.close()
+        self._thread.join()
+        self._closing.close()
+        self._listener.close()
+
+    @property
+    def requests(self) -> list[Request]:
+        """Every request so far, with titles, probes, routing and compaction."""
+        with self._changed:
+            return list(self._requests)
+
+    @property
+    def turns(self) -> list[Request]:
+        """The main conversation's requests. A retry or a tool's result is one more."""
+        return [request for request in self.requests if request.is_turn]
+
+    def script(self, *steps: Step) -> None:
+        """Replace the script. Once it is played out, every answer is `Text()`."""
+        with self._changed:
+            self._steps = list(steps)
+
+    def wait_for_turn(self, count: int = 1, timeout: float = 60) -> Request:
+        """Block until `turns` holds `count` requests, and return the last of them."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: len(self.turns) >= count, timeout):
+                raise TimeoutError(f"{len(self.turns)} of {count} turns came in {timeout} s")
+            return self.turns[count - 1]
+
+    @abstractmethod
+    def _read(self, path: str, headers: Mapping[str, str], body: Json) -> Request: ...
+
+    @abstractmethod
+    def _answer(self, request: Request, step: Text | ToolCall) -> Response: ...
+
+    @abstractmethod
+    def _answer_aside(self, request: Request) -> Response: ...
+
+    @abstractmethod
+    def _fail(self, request: Request, error: HttpError) -> Response: ...
+
+    @abstractmethod
+    def _native_call(self, request: Request, step: Action) -> ToolCall: ...
+
+    def _respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:
+        request = self._read(path, headers, body)
+        with self._changed:
+            self._requests.append(request)
+            step = self._take_step(request.model) if request.is_turn else None
+            self._changed.notify_all()
+        match step:
+            case None:
+                return self._answer_aside(request)
+            case Stall():
+                return None
+            case HttpError():
+                return self._fail(request, step)
+            case Text() | ToolCall():
+                return self._answer(request, step)
+            case _:
+                return self._answer(request, self._native_call(request, step))
+
+    def _take_step(self, model: str | None) -> Step:
+        for index, step in enumerate(self._steps):
+            if not isinstance(step, HttpError):
+                return self._steps.pop(index)
+            if step.model in (None, model):
+                if step.times == 1:
+                    del self._steps[index]
+                elif step.times is not None:
+                    self._steps[index] = replace(step, times=step.times - 1)
+                return step
+        return Text()
+
+    def _accept(self) -> None:
+        clients: list[tuple[socket.socket, threading.Thread]] = []
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._listener, selectors.EVENT_READ)
+            selector.register(self._closing, selectors.EVENT_READ)
+            while all(key.fileobj is self._listener for key, _ in selector.select()):
+                client, _ = self._listener.accept()
+                thread = threading.Thread(target=self._serve, args=[client], daemon=True)
+                thread.start()
+                clients.append((client, thread))
+        for client, thread in clients:
+            with suppress(OSError):  # It has hung up already.
+                client.shutdown(socket.SHUT_RDWR)
+            thread.join()
+
+    def _serve(self, client: socket.socket) -> None:
+        with client, suppress(ConnectionError):  # A CLI that cancels or is killed hangs up.
+            _Handler(client, self)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def __init__(self, client: socket.socket, stub: Stub) -> None:
+        self.stub = stub
+        super().__init__(client, ("127.0.0.1", 0), None)  # type: ignore[arg-type]
+
+    def do_GET(self) -> None:
+        # 426 makes codex drop its WebSocket for plain HTTP at once.
+        self.send_error(426 if "upgrade" in self.headers else 404)
+
+    do_HEAD = do_GET
+
+    def do_POST(self) -> None:
+        try:
+            body = json.loads(self._read_body())
+        except ValueError:
+            body = None
+        if not isinstance(body, dict):
+            self.send_error(400, "The body must be an uncompressed JSON object")
+            return
+        headers = {name.lower(): value for name, value in self.headers.items()}
+        response = self.stub._respond(self.path, headers, body)
+        if response is None:
+            self.rfile.read()
+            return
+        payload = response.body.encode()
+        self.send_response(response.status)
+        self.send_header("Content-Type", response.content_type)
+        self.send_header("Content-Length", str(len(payload)))
+        for name, value in response.headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(payload)
+
+    def _read_body(self) -> bytes:
+        if self.headers.get("transfer-encoding") != "chunked":
+            return self.rfile.read(int(self.headers.get("content-length", 0)))
+        chunks = []
+        while size := int(self.rfile.readline(), 16):
+            chunks.append(self.rfile.read(size))
+            self.rfile.readline()
+        self.rfile.readline()
+        return b"".join(chunks)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Stay off stderr: `Stub.requests` is the log."""
+
+
+def event_stream(events: Iterable[Json]) -> Response:
+    """Server-sent events, named after their `type` where they have one."""
+    frames = (
+        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
+        for event in events
+    )
+    return Response("".join(frames), content_type="text/event-stream")
+
+
+def text_in(*values: Any) -> str:
+    """The text in nested messages, tool calls and results, without the labels around it."""
+    return "\n".join(_strings(list(values)))
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("type", "role", "id", "cache_control", "tools"):
+                yield from _strings(item)
+
+
+def bearer_token(headers: Mapping[str, str]) -> str | None:
+    return headers.get("authorization", "").removeprefix("Bearer ") or None
+
+
+def example_of(schema: Json) -> Any:
+    """A value that fits a JSON schema, for side requests that ask for structured output."""
+    if "enum" in schema:
+        return schema["enum"][0]
+    kind = str(schema.get("type")).lower()
+    if kind == "object":
+        return {name: example_of(part) for name, part in schema.get("properties", {}).items()}
+    return {"string": "Stub", "integer": 1, "number": 1, "boolean": False, "array": []}.get(kind)
