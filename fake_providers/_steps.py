@@ -1,0 +1,246 @@
+"""Playing a rule's steps. `Player` has one method for each step of the script format."""
+
+import os
+import sys
+import threading
+import time
+from queue import SimpleQueue
+
+from ._agent import Agent
+from ._call import Call
+from ._home import append, new_id
+from ._script import STEPS
+from ._wire import Json, RpcError, encode, text_chunk, update_line, write_all
+
+LINGER_SECONDS = 600  # What is meant to be killed still ends if a failed test forgets it.
+BATCH_BYTES = 1 << 16
+
+
+class Player:
+    def __init__(self, agent: Agent, call: Call) -> None:
+        self._agent = agent
+        self._wire = agent.wire
+        self._call = call
+        self._outcome: Json | None = None  # Set once the method's normal work is done or skipped.
+        self._stalled = False
+
+    def play(self) -> None:
+        try:
+            for step in self._call.rule.get("steps", ()):
+                if self._interrupted():
+                    break
+                getattr(self, next(f"_{name}" for name in STEPS if name in step))(step)
+            self._reply({"reply": {}})
+        except RpcError as error:
+            self.respond(error=error.body)
+
+    def respond(self, **body: object) -> None:
+        call = self._call
+        if self._outcome is None:
+            self._outcome = {}
+        if not call.replied:
+            call.replied = True
+            self._agent.end_turn(call)
+            self._wire.send(id=call.id, **body)
+
+    def _interrupted(self) -> bool:
+        return self._call.cancelled.is_set() and not (self._stalled or self._call.replied)
+
+    # The reply
+
+    def _reply(self, step: Json) -> None:
+        call = self._call
+        answered = call.said and "api_error" not in call.rule
+        if self._outcome is None and not (answered or call.cancelled.is_set()):
+            self._outcome = self._agent.handle(call)
+        if not call.replied:
+            turn = self._agent.turn_result(call) if call.method == "session/prompt" else {}
+            self.respond(result={**turn, **(self._outcome or {}), **step["reply"]})
+
+    def _result(self, step: Json) -> None:
+        self.respond(result=step["result"])
+
+    def _error(self, step: Json) -> None:
+        self.respond(error=step["error"])
+
+    def _do(self, step: Json) -> None:
+        match step["do"]:
+            case "apply":
+                self._outcome = self._agent.handle(self._call)
+            case "skip":
+                self._outcome = self._agent.acknowledge(self._call)
+            case "replay":
+                self._agent.replay(self._agent.session(self._call))
+            case "forget":
+                self._agent.sessions.pop(self._call.session_id, None)
+            case "stall":
+                self._call.cancelled.wait()
+                self._stalled = True
+            case "hang":
+                threading.Event().wait(LINGER_SECONDS)
+                os._exit(1)
+            case "close_stdout":
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+    # Updates
+
+    def _say(self, step: Json) -> None:
+        texts = _texts(step["say"], step)
+        if not self._call.replied:
+            self._call.said += texts
+        self._stream([self._agent.answer_chunk(self._call, text) for text in texts], step)
+
+    def _think(self, step: Json) -> None:
+        self._stream([text_chunk("agent_thought", t) for t in _texts(step["think"], step)], step)
+
+    def _plan(self, step: Json) -> None:
+        entries = [{"content": t, "priority": "medium", "status": "pending"} for t in step["plan"]]
+        self._send({"sessionUpdate": "plan", "entries": entries})
+
+    def _update(self, step: Json) -> None:
+        updates = step["update"]
+        self._stream(updates if isinstance(updates, list) else [updates], step)
+
+    def _set(self, step: Json) -> None:
+        session = self._agent.session(self._call)
+        session.values.update(step["set"])
+        if not step.get("quietly"):
+            self._agent.announce(session, list(step["set"]))
+
+    def _send(self, update: Json) -> None:
+        self._wire.update(self._session_id(), update)
+
+    def _stream(self, updates: list[Json], step: Json) -> None:
+        lines = b"".join(update_line(self._session_id(), update) for update in updates)
+        pieces = lines.split(b"${n}")
+        count, per_write = step.get("count", 1), BATCH_BYTES // (len(lines) or 1) + 1
+        for first in range(0, count, per_write):
+            if self._interrupted():
+                return
+            numbers = range(first, min(first + per_write, count))
+            batch = b"".join((b"%d" % n).join(pieces) for n in numbers)
+            self._wire.write(batch, step.get("split", 0))
+
+    def _session_id(self) -> str:
+        return self._call.session_id or next(reversed(self._agent.sessions), "")
+
+    # Tools, and questions to the client
+
+    def _tool(self, step: Json) -> None:
+        tool = _tool_call(step["tool"], step, "other")
+        self._send({"sessionUpdate": "tool_call", **tool})
+        progress = {"sessionUpdate": "tool_call_update", "toolCallId": tool["toolCallId"]}
+        output = step.get("output", "")
+        for update in step.get("updates", [{"status": "in_progress"}]):
+            self._send({**progress, **update})
+        for size in range(1, step.get("grow", 0) + 1):
+            self._send({**progress, "content": _content(output * size)})
+        if not step.get("open"):
+            content = {"content": _content(output * step.get("grow", 1))} if output else {}
+            self._send({**progress, "status": "completed", **content})
+
+    def _permission(self, step: Json) -> None:
+        agent, session = self._agent, self._agent.session(self._call)
+        path = os.path.join(session.saved["cwd"], step.get("write", ""))
+        tool = _tool_call(step["permission"], step, "edit" if "write" in step else "execute")
+        if "write" in step:
+            tool["locations"] = [{"path": path}]
+        self._send({"sessionUpdate": "tool_call", **tool})
+        granted, asked = True, agent.asks(session, tool["kind"])
+        if asked:
+            listed = step.get("options", agent.PERMISSION_CHOICES)
+            options = [{"name": option["optionId"], **option} for option in listed]
+            answer = self._ask("session/request_permission", {"toolCall": tool, "options": options})
+            granted = _grants(answer.get(), options)
+        if granted and "write" in step:
+            with open(path, "w", encoding="utf-8") as file:
+                file.write(step.get("content", ""))
+        agent.home.record("permission", title=tool["title"], asked=asked, granted=granted)
+        ending = {"toolCallId": tool["toolCallId"], "status": "completed" if granted else "failed"}
+        self._send({"sessionUpdate": "tool_call_update", **ending})
+        if not granted:
+            agent.refused(self._call)
+
+    def _elicit(self, step: Json) -> None:
+        default = {"type": "object", "properties": {"answer": {"type": "string"}}}
+        form = {"mode": "form", "requestedSchema": step.get("schema", default)}
+        self._ask("elicitation/create", {**form, "message": step["elicit"]}).get()
+
+    def _request(self, step: Json) -> None:
+        answer = self._ask(step["request"], step.get("params", {}))
+        if not step.get("detach"):
+            answer.get()
+
+    def _ask(self, method: str, params: Json) -> SimpleQueue[Json]:
+        number = next(self._wire.ids)
+        ids = {"numbers": number, "strings": f"request-{number}", "client": self._call.id}
+        request_id = ids[self._agent.script.get("request_ids", "numbers")]
+        return self._wire.ask(request_id, method, {"sessionId": self._session_id(), **params})
+
+    # Time
+
+    def _delay(self, step: Json) -> None:
+        end = time.monotonic() + step["delay"]
+        while (left := end - time.monotonic()) > 0 and not self._interrupted():
+            time.sleep(min(left, 0.01))
+
+    def _wait(self, step: Json) -> None:
+        while not os.path.exists(self._agent.home.path(step["wait"])) and not self._interrupted():
+            time.sleep(0.005)
+
+    def _touch(self, step: Json) -> None:
+        append(self._agent.home.path(step["touch"]), b"")
+
+    # The process and its pipes
+
+    def _crash(self, step: Json) -> None:
+        write_all(2, step.get("stderr", "").encode(errors="replace"))
+        if step["crash"] < 0:
+            os.kill(os.getpid(), -step["crash"])
+        os._exit(step["crash"] % 256)
+
+    def _stderr(self, step: Json) -> None:
+        write_all(2, step["stderr"].encode(errors="replace") * step.get("repeat", 1))
+
+    def _raw(self, step: Json) -> None:
+        data = step["raw"].encode(step.get("encoding", "utf-8"), "backslashreplace")
+        data = data.replace(b"${session}", self._session_id().encode())
+        data = data.replace(b"${id}", encode(self._call.id).strip())
+        self._wire.write(data * step.get("repeat", 1), step.get("split", 0))
+
+    def _nest(self, step: Json) -> None:
+        update = {**text_chunk("agent_message", "nested"), "_meta": {"nested": "${nest}"}}
+        nested = b"[" * step["nest"] + b"0" + b"]" * step["nest"]
+        self._wire.write(update_line(self._session_id(), update).replace(b'"${nest}"', nested))
+
+    def _spawn(self, step: Json) -> None:
+        command = [sys.executable, "-IS", "-c", f"import time; time.sleep({LINGER_SECONDS})"]
+        closed = () if step["spawn"] == "holding_pipes" else (0, 1, 2)
+        actions = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in closed]
+        child = os.posix_spawn(command[0], command, os.environ, file_actions=actions, setsid=True)
+        self._agent.home.record("spawn", child=child)
+
+
+def _texts(given: str | list[str], step: Json) -> list[str]:
+    return [t * step.get("repeat", 1) for t in ([given] if isinstance(given, str) else given)]
+
+
+def _content(text: str) -> list[Json]:
+    return [{"type": "content", "content": {"type": "text", "text": text}}]
+
+
+def _tool_call(title: str, step: Json, kind: str) -> Json:
+    return {
+        "toolCallId": step.get("id") or f"tool-{new_id()[:8]}",
+        "title": title,
+        "kind": step.get("kind", kind),
+        "status": "pending",
+        "rawInput": step.get("input", {}),
+    }
+
+
+def _grants(answer: Json, options: list[Json]) -> bool:
+    match answer:
+        case {"result": {"outcome": {"outcome": "selected", "optionId": chosen}}}:
+            return any(o["optionId"] == chosen and o["kind"].startswith("allow") for o in options)
+    return False
