@@ -22,7 +22,7 @@ class Player:
         self._wire = agent.wire
         self._call = call
         self._outcome: Json | None = None  # Set once the method's normal work is done or skipped.
-        self._stalled = False
+        self._deaf = any(s.get("do") in ("stall", "hang") for s in call.rule.get("steps", ()))
 
     def play(self) -> None:
         try:
@@ -44,7 +44,7 @@ class Player:
             self._wire.send(id=call.id, **body)
 
     def _interrupted(self) -> bool:
-        return self._call.cancelled.is_set() and not (self._stalled or self._call.replied)
+        return self._call.cancelled.is_set() and not (self._deaf or self._call.replied)
 
     # The reply
 
@@ -75,7 +75,6 @@ class Player:
                 self._agent.sessions.pop(self._call.session_id, None)
             case "stall":
                 self._call.cancelled.wait()
-                self._stalled = True
             case "hang":
                 threading.Event().wait(LINGER_SECONDS)
                 os._exit(1)
