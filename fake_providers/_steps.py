@@ -22,7 +22,6 @@ class Player:
         self._wire = agent.wire
         self._call = call
         self._outcome: Json | None = None  # Set once the method's normal work is done or skipped.
-        self._deaf = any(s.get("do") in ("stall", "hang") for s in call.rule.get("steps", ()))
 
     def play(self) -> None:
         try:
@@ -44,7 +43,10 @@ class Player:
             self._wire.send(id=call.id, **body)
 
     def _interrupted(self) -> bool:
-        return self._call.cancelled.is_set() and not (self._deaf or self._call.replied)
+        call = self._call
+        if call.replied or not call.cancelled.is_set():
+            return False
+        return not any(step.get("do") in ("stall", "hang") for step in call.rule["steps"])
 
     # The reply
 
