@@ -140,6 +140,7 @@ class Stub(ABC):
                 client, _ = self._listener.accept()
                 thread = threading.Thread(target=self._serve, args=[client], daemon=True)
                 thread.start()
+                clients = [entry for entry in clients if entry[1].is_alive()]
                 clients.append((client, thread))
         for client, thread in clients:
             with suppress(OSError):  # It has hung up already.
