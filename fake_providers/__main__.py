@@ -41,7 +41,7 @@ def main(args: list[str]) -> int:
         print(f"fake_providers: {error}", file=sys.stderr)
         return 2
     home.record_start(args[0], version)
-    agent = _profiles.agent_class(args[0])(Wire(), home, version, args[1:])
+    agent = _profiles.agent_class(args[0])(Wire(), home, args[0], version)
     return Server(agent, script).serve()
 
 

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from ._home import new_id
 from ._wire import Json, RpcError
 
 
@@ -17,9 +18,12 @@ class Call:
         self.cancelled = threading.Event()
         self.replied = "id" not in message
         # The rest is for a prompt.
+        self.model = ""
         self.reported_model = ""
+        self.failure: int | str | None = None  # How the model's API fails.
         self.said: list[str] = []
         self.context_size = 0
+        self.message_id = new_id()
 
     def param(self, name: str, kind: type | tuple[type, ...] = str) -> Any:
         if not isinstance(self.params.get(name), kind):
@@ -38,8 +42,9 @@ class Call:
         read, written = (sum(map(len, texts)) // 4 + 1 for texts in (self.texts, self.said))
         return {"inputTokens": read, "outputTokens": written, "totalTokens": read + written}
 
-    def context_used(self) -> int:
-        return self.context_size // 4 + self.usage()["totalTokens"]
+    def usage_update(self, size: int) -> Json:
+        used = self.context_size // 4 + self.usage()["totalTokens"]
+        return {"sessionUpdate": "usage_update", "used": used, "size": size}
 
 
 def prompt_texts(prompt: object) -> list[str]:

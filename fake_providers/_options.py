@@ -20,9 +20,16 @@ def titled(*values: str) -> dict[str, str]:
     return {value: value.replace("-", " ").capitalize() for value in values}
 
 
-def changed(options: list[Option], changes: Json) -> list[Option]:
+def switch(name: str, title: str, category: str, boolean: bool, order: tuple[str, str]) -> Option:
+    """An option that starts off: a boolean, or a choice of "on" and "off" in the given order."""
+    if boolean:
+        return Option(name, title, category, None, False)
+    return Option(name, title, category, titled(*order), "off")
+
+
+def changed(options: dict[str, Option], changes: Json) -> dict[str, Option]:
     """Apply a script's `options`: null removes one, anything else adds or replaces one."""
-    by_id = {option.id: option for option in options}
+    by_id = dict(options)
     for name, change in changes.items():
         old = by_id.get(name, Option(name, name.capitalize(), None, None, False))
         if change is None:
@@ -37,7 +44,7 @@ def changed(options: list[Option], changes: Json) -> list[Option]:
                 default=spec.get("default", old.default if old.default in values else values[0]),
                 category=spec.get("category", old.category),
             )
-    return list(by_id.values())
+    return by_id
 
 
 def config_option(option: Option, value: str | bool, grouped: bool) -> Json:

@@ -39,6 +39,7 @@ STEPS: dict[str, Json] = {
         [
             {"say": TEXTS, **BULK},
             {"think": TEXTS, **BULK},
+            {"warn": str},
             {"plan": [str]},
             {"update": Either([dict, [dict]]), "count": COUNT, "split": COUNT},
             {"set": Names(Either([str, bool])), "quietly": bool},

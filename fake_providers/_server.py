@@ -31,7 +31,8 @@ class Server:
             if line.strip():
                 self._receive(line)
         self._agent.home.record("eof")
-        if self._agent.outlives_input():
+        self._agent.input_ended()
+        if "eof" in self._agent.script.get("ignore", self._agent.ignores()):
             time.sleep(LINGER_SECONDS)
         os._exit(0)
 
@@ -64,7 +65,7 @@ class Server:
         except RpcError as error:
             player.respond(error=error.body)
         else:
-            if call.rule.get("steps"):
+            if call.rule:
                 threading.Thread(target=player.play, daemon=True).start()
             else:
                 player.play()
@@ -76,7 +77,7 @@ class Server:
             deaf = "sigterm" in script.get("ignore", ())
             signal.signal(signal.SIGTERM, signal.SIG_IGN if deaf else signal.SIG_DFL)
         for index, rule in enumerate(script.get("rules", ())):
-            if _matches(rule, call) and self._is_due(rule, index):
+            if self._matches(rule, call) and self._is_due(rule, index):
                 call.rule = rule
                 return
 
@@ -86,15 +87,14 @@ class Server:
         played = self._agent.home.count(f"{self._script.edition}-{index}") - rule.get("skip", 0)
         return bool(0 <= played < rule.get("times", played + 1))
 
-
-def _matches(rule: Json, call: Call) -> bool:
-    if rule.get("on", "session/prompt") != call.method:
-        return False
-    if "match" not in rule:
-        return True
-    if call.method == "session/prompt":
-        return rule["match"] in "\n".join(call.texts)
-    return rule["match"] in json.dumps(call.params, ensure_ascii=False)
+    def _matches(self, rule: Json, call: Call) -> bool:
+        if rule.get("on", "session/prompt") != call.method:
+            return False
+        if "match" not in rule:
+            return not self._agent.is_command(call)
+        if call.method == "session/prompt":
+            return rule["match"] in "\n".join(call.texts)
+        return rule["match"] in json.dumps(call.params, ensure_ascii=False)
 
 
 def _crash(failure: threading.ExceptHookArgs) -> None:

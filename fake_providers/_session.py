@@ -1,8 +1,10 @@
 """A session: settings in memory, and a conversation on disk."""
 
+import fcntl
 import json
 import os
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from ._home import Home, append, entries, new_id, read, replace
@@ -10,6 +12,8 @@ from ._wire import Json, encode
 
 if TYPE_CHECKING:
     from ._call import Call
+
+DOLLARS_PER_TURN = 0.25  # Exact in binary, so that sums and differences are too.
 
 
 class Session:
@@ -22,7 +26,8 @@ class Session:
         self.saved: Json = {"cwd": cwd, "conversation": new_id(), "created": time.time()}
         self.values: dict[str, str | bool] = {}
         self.turn: Call | None = None
-        self.cost = 0.0
+        self._cost = 0.0
+        self.notes: Json = {}  # What a look-alike's quirks keep while the process lives.
 
     @classmethod
     def find(cls, home: Home, profile: str, session_id: str) -> Self | None:
@@ -34,6 +39,12 @@ class Session:
             return None
         session.saved = json.loads(data)
         return session
+
+    @classmethod
+    def in_directory(cls, home: Home, profile: str, cwd: str) -> list[Self]:
+        names = [name.split(".") for name in os.listdir(home.path("sessions"))]
+        found = (cls.find(home, profile, name[1]) for name in names if name[-1] == "json")
+        return [session for session in found if session and session.saved["cwd"] == cwd]
 
     @property
     def _path(self) -> str:
@@ -52,7 +63,25 @@ class Session:
         replace(self._path, encode(self.saved))
 
     def delete(self) -> None:
-        os.unlink(self._path)
+        with suppress(FileNotFoundError):
+            os.unlink(self._path)
+
+    def hold(self, keep: bool = True) -> bool:
+        """Claim the session, until this process ends if `keep`. False if another has it."""
+        descriptor = os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return False
+        if not keep:
+            os.close(descriptor)
+        return True
+
+    def charge(self) -> Json:
+        """Add a turn's price, and return the cost so far."""
+        self._cost += DOLLARS_PER_TURN
+        return {"amount": self._cost, "currency": "USD"}
 
     def remember(self, role: str, text: str) -> int:
         """Add a message to the conversation, and return the size of what came before."""

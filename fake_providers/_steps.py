@@ -46,18 +46,19 @@ class Player:
         call = self._call
         if call.replied or not call.cancelled.is_set():
             return False
-        return not any(step.get("do") in ("stall", "hang") for step in call.rule["steps"])
+        return not any(step.get("do") in ("stall", "hang") for step in call.rule.get("steps", ()))
 
     # The reply
 
     def _reply(self, step: Json) -> None:
         call = self._call
-        answered = call.said and "api_error" not in call.rule
+        answered = call.said and not call.failure
         if self._outcome is None and not (answered or call.cancelled.is_set()):
             self._outcome = self._agent.handle(call)
         if not call.replied:
             turn = self._agent.turn_result(call) if call.method == "session/prompt" else {}
             self.respond(result={**turn, **(self._outcome or {}), **step["reply"]})
+            self._agent.replied(call)
 
     def _result(self, step: Json) -> None:
         self.respond(result=step["result"])
@@ -70,7 +71,7 @@ class Player:
             case "apply":
                 self._outcome = self._agent.handle(self._call)
             case "skip":
-                self._outcome = self._agent.acknowledge(self._call)
+                self._outcome = self._agent.settings.acknowledge(self._call)
             case "replay":
                 self._agent.replay(self._agent.session(self._call))
             case "forget":
@@ -94,6 +95,9 @@ class Player:
     def _think(self, step: Json) -> None:
         self._stream([text_chunk("agent_thought", t) for t in _texts(step["think"], step)], step)
 
+    def _warn(self, step: Json) -> None:
+        self._agent.warn(self._session_id(), step["warn"])
+
     def _plan(self, step: Json) -> None:
         entries = [{"content": t, "priority": "medium", "status": "pending"} for t in step["plan"]]
         self._send({"sessionUpdate": "plan", "entries": entries})
@@ -106,7 +110,7 @@ class Player:
         session = self._agent.session(self._call)
         session.values.update(step["set"])
         if not step.get("quietly"):
-            self._agent.announce(session, list(step["set"]))
+            self._agent.settings.announce(session, list(step["set"]))
 
     def _send(self, update: Json) -> None:
         self._wire.update(self._session_id(), update)
@@ -147,9 +151,10 @@ class Player:
         if "write" in step:
             tool["locations"] = [{"path": path}]
         self._send({"sessionUpdate": "tool_call", **tool})
-        granted, asked = True, agent.asks(session, tool["kind"])
-        if asked:
-            listed = step.get("options", agent.PERMISSION_CHOICES)
+        granted = agent.settings.verdict(session, tool["kind"])
+        if asked := granted is None:
+            usual = [{"optionId": i, "kind": k} for k, i in agent.permission_ids().items()]
+            listed = step.get("options", usual)
             options = [{"name": option["optionId"], **option} for option in listed]
             answer = self._ask("session/request_permission", {"toolCall": tool, "options": options})
             granted = _grants(answer.get(), options)

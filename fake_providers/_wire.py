@@ -20,6 +20,17 @@ class RpcError(Exception):
             self.body["data"] = data
 
 
+def internal_error(details: str) -> RpcError:
+    """What the TypeScript SDK makes of an exception in a handler."""
+    return RpcError(-32603, "Internal error", {"details": details})
+
+
+def dig(value: Any, *path: str) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
 def encode(value: object) -> bytes:
     # backslashreplace turns half a surrogate pair into its JSON escape, as Node does.
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))

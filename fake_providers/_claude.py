@@ -1,0 +1,201 @@
+"""The `fake-claude` profile: sessions and turns as claude-agent-acp shows them."""
+
+import os
+import threading
+
+from ._call import Call
+from ._claude_settings import ClaudeSettings
+from ._lookalike import Lookalike
+from ._session import Session
+from ._wire import Json, RpcError, dig, internal_error, text_chunk
+
+# Each failure's `errorKind`, and the start of its text.
+FAILURES: dict[int | str, tuple[str, str]] = {
+    400: ("unknown", "API Error: 400 Bad request."),
+    401: ("authentication_failed", "Failed to authenticate. API Error: 401 Invalid key."),
+    404: ("model_not_found", "There's an issue with the selected model ({model})."),
+    429: ("rate_limit", "API Error: Request rejected (429) · Rate limit reached."),
+    "quota": ("rate_limit", "API Error: Request rejected (429) · Usage limit reached."),
+    500: ("server_error", "API Error: 500 Internal server error."),
+    529: ("server_error", "API Error: 529 Overloaded."),
+}
+# On 0.31 the prompt after a failure ends at once, empty, as if it had worked.
+OUT_OF_STEP = "out of step"
+RETRY_SECONDS = 0.02  # The real back-off adds up to three minutes.
+WRITE_BEHIND_SECONDS = 0.25
+KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+
+
+class Claude(Lookalike):
+    SETTINGS = ClaudeSettings
+    settings: ClaudeSettings
+
+    def never_has(self) -> set[str]:
+        return set() if self.version == "0.31.0" else {"set_model"}
+
+    def require_login(self) -> None:
+        """A missing key shows only at the prompt."""
+
+    def permission_ids(self) -> dict[str, str]:
+        if self.current:
+            allows = {"allow_once": "allow-once", "allow_always": "allow-with-updates"}
+        else:
+            allows = {"allow_always": "allow_always", "allow_once": "allow"}
+        return {**allows, "reject_once": "reject"}
+
+    # Sessions
+
+    def can_reopen(self, session: Session, call: Call) -> bool:
+        # Before 0.101 a session reaches the disk a moment after its own first turn.
+        if self.current or "written" in session.saved:
+            return session.prompted
+        return "model" in session.saved and not session.hold(keep=False)
+
+    def not_stored(self, session_id: str) -> RpcError:
+        if self.current:
+            return RpcError(-32002, "Resource not found", {"sessionId": session_id})
+        return super().not_stored(session_id)
+
+    def not_live(self, session_id: str) -> RpcError:
+        return self.not_stored(session_id) if self.current else internal_error("Session not found")
+
+    def attach(self, call: Call, session: Session) -> Json:
+        self._pick_model(call, session)
+        if self.current:
+            first = "auto" if self.settings.model(session).auto_mode else "default"
+            self.settings.put(session, "mode", session.saved.get("mode") or first)
+        else:
+            session.hold()
+        if call.method == "session/fork" and not self.current:
+            session.saved.pop("written", None)
+            session.saved.pop("model")
+        session.notes["raw_messages"] = dig(
+            call.params, "_meta", "claudeCode", "emitRawSDKMessages"
+        )
+        return {"sessionId": session.id, **super().attach(call, session)}
+
+    def _pick_model(self, call: Call, session: Session) -> None:
+        asked = dig(call.params, "_meta", "claudeCode", "options", "model")
+        last = session.saved.get("model")
+        if launched := os.environ.get("ANTHROPIC_MODEL"):
+            session.values["model"] = launched
+        elif self.version == "0.31.0":
+            return
+        elif asked:
+            session.notes["hidden_model"] = self.settings.model(session, asked).id
+        elif last and self.current:
+            if not (alias := self.settings.alias(session, last)):
+                alias = session.notes["resumed_model"] = str(last)
+            session.values["model"] = alias
+        elif last:
+            session.notes["hidden_model"] = session.notes["resumed_model"] = last
+
+    def input_ended(self) -> None:
+        for session in self.sessions.values():
+            if "model" in session.saved:
+                session.save(written=True)
+
+    def close(self, call: Call) -> Json:
+        self.input_ended()
+        return super().close(call)
+
+    # Turns
+
+    def begin_turn(self, call: Call) -> None:
+        if self.script.get("auth_required") and not any(map(os.environ.get, KEYS)):
+            raise RpcError(-32000, "Authentication required")
+        session = self.session(call)
+        if session.notes.pop("just_failed", False):
+            call.rule, call.failure = {}, OUT_OF_STEP
+            return
+        super().begin_turn(call)
+        session.save(model=call.model, mode=session.values.get("mode"))
+        if not call.failure:
+            self.wire.update(session.id, self._usage_update(call, session))
+
+    def end_turn(self, call: Call) -> None:
+        session = self.sessions.get(call.session_id)
+        if session and session.turn is call and not (self.current or "written" in session.saved):
+            threading.Timer(WRITE_BEHIND_SECONDS, session.save, kwargs={"written": True}).start()
+        super().end_turn(call)
+
+    def models_for(self, call: Call, session: Session) -> tuple[str, str]:
+        model = session.notes.get("hidden_model") or self.settings.model(session).id
+        if "haiku" in model and session.values.get("mode") == "plan":
+            model = self.settings.model(session, "sonnet" if self.current else "sonnet[1m]").id
+        return model, model
+
+    def answer_chunk(self, call: Call, text: str) -> Json:
+        named = {} if self.version == "0.31.0" else {"messageId": call.message_id}
+        return {**text_chunk("agent_message", text), **named}
+
+    def warn(self, session_id: str, text: str) -> None:
+        if self.current and self.client_has("session", "notices"):
+            notice = {"severity": "warning", "title": "Claude reported a warning"}
+            update: Json = {"sessionUpdate": "notice", **notice, "description": text}
+        else:
+            meta = {"claudeCode": {"kind": "informational", "level": "warning"}}
+            update = {**text_chunk("agent_message", f"**Warning:** {text}"), "_meta": meta}
+        self.wire.update(session_id, update)
+
+    def fail(self, call: Call, status: int | str) -> Json:
+        if status == OUT_OF_STEP:
+            return {}
+        kind, text = FAILURES[status]
+        if status in (401, 429, 500, 529) and not self._outlast_retries(call, status, kind):
+            return {}
+        text = text.format(model=call.model)
+        if self.version != "0.31.0":
+            self.wire.update(call.session_id, self.answer_chunk(call, text))
+        else:
+            self.session(call).notes["just_failed"] = True
+            kind = "invalid_request" if status == 404 else kind
+        if status == 401 and self.current:
+            raise RpcError(-32000, "Authentication required")
+        raise RpcError(-32603, f"Internal error: {text}", {"errorKind": kind})
+
+    def _outlast_retries(self, call: Call, status: int | str, kind: str) -> bool:
+        limit = os.environ.get("CLAUDE_CODE_MAX_RETRIES", "")
+        retries = int(limit) if limit.isdecimal() else 10
+        for attempt in range(1, retries + 1):
+            if self.session(call).notes["raw_messages"]:
+                message: Json = {"type": "system", "subtype": "api_retry", "attempt": attempt}
+                message |= {"max_retries": retries, "retry_delay_ms": RETRY_SECONDS * 1000}
+                message |= {"error_status": status, "error": kind}
+                params = {"sessionId": call.session_id, "message": message}
+                self.wire.send(method="_claude/sdkMessage", params=params)
+            if call.cancelled.wait(RETRY_SECONDS):
+                return False
+        return True
+
+    def _usage_update(self, call: Call, session: Session) -> Json:
+        update = call.usage_update(self.settings.model(session).context)
+        if self.current:
+            update["_meta"] = {"_claude/model": call.reported_model}
+        return update
+
+    def turn_result(self, call: Call) -> Json:
+        session, tokens = self.sessions.get(call.session_id), call.usage()
+        usage = {**tokens, "cachedReadTokens": 0, "cachedWriteTokens": 0}
+        if call.cancelled.is_set() or call.failure or session is None:
+            nothing = {} if self.current else {"usage": dict.fromkeys(usage, 0)}
+            return {"stopReason": call.stop_reason(), **nothing}
+        self._warn_of_gateway(session)
+        self.wire.update(
+            session.id, {**self._usage_update(call, session), "cost": session.charge()}
+        )
+        result: Json = {"stopReason": "end_turn", "usage": usage}
+        if self.current:
+            count = tokens | {"cachedInputTokens": 0, "cachedWriteTokens": 0}
+            count["reasoningOutputTokens"] = 0
+            by_model = [{"model": call.reported_model, "token_count": count}]
+            result["_meta"] = {"quota": {"token_count": count, "model_usage": by_model}}
+        return result
+
+    def _warn_of_gateway(self, session: Session) -> None:
+        due = (
+            self.current and session.values.get("mode") == "auto" and "warned" not in session.notes
+        )
+        if due and os.environ.get("ANTHROPIC_BASE_URL"):
+            session.notes["warned"] = True
+            self.warn(session.id, "Auto mode is billed differently through a gateway.")

@@ -1,0 +1,191 @@
+"""The `fake-codex` profile: sessions and turns as codex-acp shows them."""
+
+import os
+from collections.abc import Callable
+
+from ._call import Call
+from ._codex_settings import CodexSettings
+from ._home import replace
+from ._lookalike import Lookalike
+from ._session import Session
+from ._wire import Json, RpcError, dig, internal_error, text_chunk
+
+TOO_MANY = "exceeded retry limit, last status: 429 Too Many Requests"
+OUT_OF_QUOTA = "Quota exceeded. Check your plan and billing details."
+# Each failure's text, and the `codex_error_info` that the older versions add.
+FAILURES: dict[int | str, tuple[str, object]] = {
+    400: ('{"error": {"type": "invalid_request_error", "message": "Bad request."}}', "other"),
+    401: ("unexpected status 401 Unauthorized: Invalid key.", "other"),
+    404: ("unexpected status 404 Not Found: The model does not exist.", "other"),
+    429: (TOO_MANY, {"response_too_many_failed_attempts": {"http_status_code": 429}}),
+    500: ("We're currently experiencing high demand.", "internal_server_error"),
+    529: ("unexpected status 529 <unknown status code>: Overloaded.", "other"),
+}
+WIDE_MODELS = ("gpt-6.2-sol", "gpt-6.1-terra", "gpt-6.1-sol")
+
+
+class Codex(Lookalike):
+    SETTINGS = CodexSettings
+    settings: CodexSettings
+
+    def never_has(self) -> set[str]:
+        gaps = {"0.16.0": {"fork", "set_model"}, "0.15.0": {"fork", "resume"}}
+        return gaps.get(self.version, set())
+
+    def handlers(self) -> dict[str, Callable[[Call], Json]]:
+        return super().handlers() | ({"session/set_title": self.set_title} if self.current else {})
+
+    def unknown_method(self, method: str) -> RpcError:
+        if self.current:
+            return super().unknown_method(method)
+        return RpcError(-32601, "Method not found", method)
+
+    def ignores(self) -> list[str]:
+        return [] if self.current else ["eof"]
+
+    def permission_ids(self) -> dict[str, str]:
+        if not self.current:
+            return {"allow_once": "approved", "reject_once": "abort"}
+        allows = {"allow_once": "allow_once", "allow_always": "allow_for_session"}
+        return {**allows, "reject_once": "cancel"}
+
+    def refused(self, call: Call) -> None:
+        call.cancelled.set()
+
+    # Logging in
+
+    def authenticate(self, call: Call) -> Json:
+        super().authenticate(call)
+        replace(self.home.path("auth.json"), b"{}")
+        return {}
+
+    def _key_variable(self) -> str | None:
+        """The variable that a custom model provider takes its key from."""
+        config = self.settings.config
+        provider = os.environ.get("MODEL_PROVIDER") if self.current else None
+        provider = provider or config.get("model_provider", "")
+        return dig(config, "model_providers", provider, "env_key") or None
+
+    def require_login(self) -> None:
+        if not (self._key_variable() or os.path.exists(self.home.path("auth.json"))):
+            super().require_login()
+
+    # Sessions
+
+    def can_reopen(self, session: Session, call: Call) -> bool:
+        return session.prompted
+
+    def not_stored(self, session_id: str) -> RpcError:
+        if self.current:
+            return internal_error(f"no rollout found for thread id {session_id}")
+        return RpcError(-32002, "Resource not found")
+
+    def not_live(self, session_id: str) -> RpcError:
+        if self.current:
+            return RpcError(-32002, f"Session {session_id} not found", {"sessionId": session_id})
+        return self.not_stored(session_id)
+
+    def attach(self, call: Call, session: Session) -> Json:
+        if self.current and session.id not in self.sessions and not session.hold():
+            details = f"thread {session.id} already has an active writer"
+            data = {"reason": "thread_active_writer", "threadId": session.id, "details": details}
+            raise RpcError(-32600, "Invalid request: This Codex session is in use.", data)
+        self.settings.start(session, call.params.get("configOptions"))
+        offer = super().attach(call, session)
+        now, then = session.values["model"], session.saved.get("model")
+        if self.current and call.method == "session/resume" and then != now:
+            change = f"recorded with model `{then}` but is resuming with `{now}`"
+            self.warn(session.id, f"This session was {change}.")
+        if call.method == "session/fork":
+            offer.pop("models", None)
+        return offer
+
+    def set_title(self, call: Call) -> Json:
+        self.session(call).save(title=call.param("title"))
+        return {"title": call.param("title")}
+
+    # Turns
+
+    def begin_turn(self, call: Call) -> None:
+        super().begin_turn(call)
+        session = self.session(call)
+        chosen = str(session.values["model"])
+        if self.current and "title" not in session.saved:
+            self.home.record("side_request", model="gpt-5.6-luna", purpose="title")
+        if session.saved.get("model") != chosen:
+            session.save(model=chosen, title="Untitled")
+        self._status(call, type="active", activeFlags=[])
+        key = self._key_variable()
+        if self.script.get("auth_required") and key and not os.environ.get(key):
+            call.failure = f"Missing environment variable: `{key}`."
+        elif "/" in chosen or "[" in chosen:
+            call.failure = call.failure or 404  # A model and an effort, never split.
+        elif chosen not in self.settings.listed:
+            self._warn_of_unlisted(session, chosen)
+        if self.current and call.reported_model != chosen:
+            self._reroute(session, f"{chosen} to {call.reported_model} (highRiskCyberActivity).")
+
+    def _warn_of_unlisted(self, session: Session, model: str) -> None:
+        if not (self.current and session.notes.get("warned")):
+            session.notes["warned"] = True
+            fallback = "Defaulting to fallback metadata; this can degrade performance"
+            text = f"Model metadata for `{model}` not found. {fallback} and cause issues."
+            self.warn(session.id, text)
+
+    def _reroute(self, session: Session, change: str) -> None:
+        update = text_chunk("agent_thought", f"Model rerouted from {change}\n\n")
+        if self.client_has("session", "notices"):
+            update = {"sessionUpdate": "notice", "severity": "info", "title": "Model rerouted"}
+            update["description"] = f"Switched from {change}"
+        self.wire.update(session.id, update)
+
+    def _status(self, call: Call, **status: object) -> None:
+        if self.current:
+            meta = {"codex": {"threadStatus": status}}
+            self.wire.update(
+                call.session_id, {"sessionUpdate": "session_info_update", "_meta": meta}
+            )
+
+    def answer_chunk(self, call: Call, text: str) -> Json:
+        named = {"messageId": call.message_id} if self.current else {}
+        return {**text_chunk("agent_message", text), **named}
+
+    def warn(self, session_id: str, text: str) -> None:
+        if self.current:
+            super().warn(session_id, text)
+        else:
+            self.wire.update(session_id, text_chunk("agent_message", text))
+
+    def fail(self, call: Call, status: int | str) -> Json:
+        text, info = FAILURES.get(429 if status == "quota" else status, (str(status), "other"))
+        if not self.current:
+            raise RpcError(-32603, "Internal error", {"message": text, "codex_error_info": info})
+        self._status(call, type="systemError")
+        if status == 401:
+            raise RpcError(-32000, "Authentication required")
+        text = OUT_OF_QUOTA if status == "quota" else text
+        self.wire.update(call.session_id, text_chunk("agent_message", f"{text}\n\n"))
+        if status == "quota":
+            data = {"message": text, "codexErrorInfo": "usageLimitExceeded"}
+            raise RpcError(-32603, "Internal error", data)
+        return {}  # The turn goes on to end as if it had worked.
+
+    def turn_result(self, call: Call) -> Json:
+        result: Json = {"stopReason": call.stop_reason()}
+        session = self.sessions.get(call.session_id)
+        model = session.values["model"] if session else call.model
+        ran = not call.failure and not call.cancelled.is_set()
+        if ran:
+            size = 475_000 if model in WIDE_MODELS else 258_400
+            self.wire.update(call.session_id, call.usage_update(size))
+        if not call.failure:
+            self._status(call, type="idle")
+        if not self.current:
+            return result
+        usage = call.usage() | {"cachedReadTokens": 0, "cachedWriteTokens": 0, "thoughtTokens": 0}
+        count = call.usage() | {"cachedInputTokens": 0, "cacheWriteInputTokens": 0}
+        count["reasoningOutputTokens"] = 0
+        # `model_usage` repeats the setting, whatever ran.
+        by_model = [{"model": model, "token_count": count}] if ran else []
+        quota = {"token_count": count if ran else None, "model_usage": by_model}
+        return {**result, "usage": usage if ran else None, "_meta": {"quota": quota}}

@@ -1,0 +1,216 @@
+"""The `fake-gemini` profile: Gemini CLI with API-key authentication."""
+
+import json
+import os
+import time
+from typing import NamedTuple
+
+from ._call import Call
+from ._home import read, replace
+from ._lookalike import Lookalike
+from ._options import Option
+from ._session import Session
+from ._settings import Settings
+from ._wire import Json, RpcError, dig, internal_error, text_chunk
+
+
+class Family(NamedTuple):
+    pro: str
+    flash: str
+    lite: str
+    fallback: str  # What the setting becomes when `lite` fails.
+
+
+CUSTOM_TOOLS = "gemini-3.1-pro-preview-customtools"
+FAMILIES = {
+    "0.72.0": Family(CUSTOM_TOOLS, "gemini-3.8-flash", "gemini-3.5-flash-lite", "gemini-3.8-flash"),
+    "0.47.0": Family(
+        "gemini-3.1-pro-preview", "gemini-3.5-flash", "gemini-3.1-flash-lite", "gemini-2.5-flash"
+    ),
+}
+MODES = {"default": "Default", "autoEdit": "Auto Edit", "yolo": "YOLO", "plan": "Plan"}
+STATUS_NAMES: dict[int | str, str] = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED"}
+FRAGILE_SECONDS = 60
+
+
+class GeminiSettings(Settings):
+    def catalog(self, session: Session) -> list[Option]:
+        family = FAMILIES[self.agent.version]
+        plain = ("gemini-3-flash-preview", "gemini-2.5-pro", family.flash, family.lite)
+        models = {"auto": "Auto", CUSTOM_TOOLS: "gemini-3.1-pro-preview"} | {m: m for m in plain}
+        return [
+            Option("model", "Model", "model", models, "auto"),
+            Option("mode", "Mode", "mode", MODES, "default"),
+        ]
+
+    def verdict(self, session: Session, tool_kind: str) -> bool | None:
+        mode = session.values.get("mode")
+        return True if mode == "yolo" or (mode == "autoEdit" and tool_kind == "edit") else None
+
+    def set_model(self, call: Call) -> Json:
+        self.put(self.agent.session(call), "model", call.param("modelId"))
+        return {}
+
+    def set_mode(self, call: Call) -> Json:
+        session, mode = self.agent.session(call), call.param("modeId")
+        if mode in ("yolo", "autoEdit") and os.environ.get("GEMINI_CLI_TRUST_WORKSPACE") != "true":
+            raise internal_error("Cannot enable privileged approval modes in an untrusted folder.")
+        before = self.values(session).get("mode")
+        self.choose(session, "mode", mode)
+        if mode != before:
+            self.announce_mode(session)
+        return {}
+
+    def announce_mode(self, session: Session) -> None:
+        marker = text_chunk("agent_message", f"[MODE_UPDATE] {session.values['mode']}")
+        self.agent.wire.update(session.id, marker)
+
+    def refusal(self, name: str, value: object, known: bool) -> RpcError:
+        return internal_error(f"Invalid or unavailable mode: {value}")
+
+
+class Gemini(Lookalike):
+    SETTINGS = GeminiSettings
+    COMMAND = "about"
+
+    def never_has(self) -> set[str]:
+        return {"set_config_option", "resume", "fork", "close"}
+
+    def ignores(self) -> list[str]:
+        return ["eof"] if any(session.turn for session in self.sessions.values()) else []
+
+    def permission_ids(self) -> dict[str, str]:
+        allows = {"allow_always": "proceed_always", "allow_once": "proceed_once"}
+        return {**allows, "reject_once": "cancel"}
+
+    def initialize(self, call: Call) -> Json:
+        if dig(_user_settings(), "general", "sessionRetention", "enabled") is not False:
+            for session in Session.in_directory(self.home, self.profile, os.getcwd()):
+                if not session.prompted:
+                    session.delete()  # Even if another process is about to prompt it.
+        return super().initialize(call)
+
+    def authenticate(self, call: Call) -> Json:
+        super().authenticate(call)
+        chosen = {"security": {"auth": {"selectedType": call.param("methodId")}}}
+        replace(self.home.path("settings.json"), json.dumps(chosen).encode())
+        return {}
+
+    def require_login(self) -> None:
+        has_key = self.authenticated or os.environ.get("GEMINI_API_KEY")
+        if self.script.get("auth_required") and not has_key:
+            raise RpcError(-32000, "Gemini API key is missing or not configured.")
+
+    # Sessions
+
+    def can_reopen(self, session: Session, call: Call) -> bool:
+        return bool(session.saved["cwd"] == call.param("cwd"))
+
+    def not_stored(self, session_id: str) -> RpcError:
+        return internal_error(f'Invalid session identifier "{session_id}".')
+
+    def not_live(self, session_id: str) -> RpcError:
+        return RpcError(-32602, f"Session not found: {session_id}")
+
+    def load(self, call: Call) -> Json:
+        # A key alone is enough for a new session, but not for an old one.
+        auth_type = dig(_user_settings(), "security", "auth", "selectedType")
+        known = self.authenticated or auth_type or os.environ.get("GOOGLE_GEMINI_BASE_URL")
+        if self.script.get("auth_required") and not known:
+            raise RpcError(-32000, "Authentication required")
+        if self.current:
+            return super().load(call)
+        # 0.47 overwrites the file that it loads: before reading it, if the session is young.
+        session = self.stored(call)
+        if time.time() - session.saved["created"] < FRAGILE_SECONDS:
+            session.delete()
+            raise internal_error("No previous sessions found for this project.")
+        offer = self.attach(call, session)
+        session.delete()
+        return offer
+
+    def replied(self, call: Call) -> None:
+        if call.method == "session/load" and not self.current and call.session_id in self.sessions:
+            self.replay(self.session(call))
+        super().replied(call)
+
+    # Turns
+
+    def begin_turn(self, call: Call) -> None:
+        if not self.is_command(call):
+            super().begin_turn(call)
+
+    def is_command(self, call: Call) -> bool:
+        return call.texts == ["/about"]
+
+    def overlap(self, running: Call) -> None:
+        running.cancelled.set()
+
+    def models_for(self, call: Call, session: Session) -> tuple[str, str]:
+        family = FAMILIES[self.version]
+        model = self._remapped(str(session.values.get("model", "auto")))
+        if model == family.lite and call.failure in (404, "quota"):
+            call.failure = None
+            session.values["model"] = family.fallback
+            return family.flash, model
+        return model, model
+
+    def _remapped(self, model: str) -> str:
+        family = FAMILIES[self.version]
+        if model.endswith("flash") and not self.current:
+            return family.flash
+        return {
+            **dict.fromkeys(("auto", "flash", "gemini-3-flash", "gemini-3.5-flash"), family.flash),
+            **dict.fromkeys(("flash-lite", "gemini-3.1-flash-lite"), family.lite),
+            **dict.fromkeys(("pro", "gemini-3-pro-preview"), family.pro),
+        }.get(model, model)
+
+    def answer(self, call: Call) -> Json:
+        if not self.is_command(call):
+            return super().answer(call)
+        model = self.session(call).values.get("model", "auto")
+        facts = f"- Version: {self.version}\n- OS: linux\n- Sandbox: no sandbox\n- Model: {model}"
+        text = f"Gemini CLI Info:\n{facts}\n- Auth Type: gemini-api-key"
+        self.wire.update(call.session_id, text_chunk("agent_message", text))
+        return {}
+
+    def warn(self, session_id: str, text: str) -> None:
+        self.wire.update(session_id, text_chunk("agent_thought", text))
+
+    def fail(self, call: Call, status: int | str) -> Json:
+        if status == 404:
+            raise RpcError(500, f"models/{call.model} is not found.")
+        if status in (429, "quota"):
+            daily = "You have exhausted your daily quota on this model."
+            text = daily if status == "quota" else "Resource has been exhausted."
+            raise RpcError(429 if self.current else 500, text)
+        name = STATUS_NAMES.get(status, "INTERNAL")
+        error: Json = {
+            "code": status,
+            "status": name,
+            "message": "The request failed.",
+            "details": [],
+        }
+        raise RpcError(int(status), json.dumps({"error": error}, separators=(",", ":")))
+
+    def turn_result(self, call: Call) -> Json:
+        if call.cancelled.is_set():
+            return {"stopReason": "cancelled"}
+        ran = not self.is_command(call)
+        usage = call.usage() if ran else dict.fromkeys(call.usage(), 0)
+        count = {"input_tokens": usage["inputTokens"], "output_tokens": usage["outputTokens"]}
+        by_model = [{"model": call.reported_model, "token_count": count}] if ran else []
+        quota = {"token_count": count, "model_usage": by_model}
+        result = {"stopReason": "end_turn", "_meta": {"quota": quota}}
+        if ran and self.current:
+            self.wire.update(call.session_id, call.usage_update(1_048_576))
+        return {**result, "usage": usage} if self.current else result
+
+
+def _user_settings() -> object:
+    """Only from a home that the client names: a fake never looks at the real user's."""
+    home = os.environ.get("GEMINI_CLI_HOME")
+    try:
+        return home and json.loads(read(os.path.join(home, ".gemini", "settings.json")))
+    except ValueError:
+        return None

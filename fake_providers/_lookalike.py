@@ -1,0 +1,22 @@
+"""What the three look-alikes have in common."""
+
+from ._agent import Agent
+from ._call import Call
+from ._profiles import VERSIONS
+
+OPENERS = ("session/new", "session/load", "session/resume", "session/fork")
+
+
+class Lookalike(Agent):
+    COMMAND = "compact"
+
+    @property
+    def current(self) -> bool:
+        """Whether this plays the newest version."""
+        return self.version == VERSIONS[self.profile][0]
+
+    def replied(self, call: Call) -> None:
+        if call.method in OPENERS and call.session_id in self.sessions:
+            commands = [{"name": self.COMMAND, "description": f"Run /{self.COMMAND}"}]
+            update = {"sessionUpdate": "available_commands_update", "availableCommands": commands}
+            self.wire.update(call.session_id, update)
