@@ -1,0 +1,190 @@
+"""The values that calls take and return."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from acp_bridge._values import Frozen, Input, Value
+from acp_bridge.events import Notice, ToolCall
+
+OptionValue = str | bool
+ModelEvidence = Literal["observed", "reported", "accepted"]
+_Seconds = Annotated[float, Field(gt=0, strict=True)]
+_Count = Annotated[int, Field(gt=0, strict=True)]
+
+CATEGORIES = {"model": "model", "effort": "thought_level", "mode": "mode"}
+"""The option ids that work on every provider, and the ACP category that each stands for."""
+
+
+class Timeouts(Input):
+    """The deadline of each phase, in seconds. `math.inf` lifts one."""
+
+    start: _Seconds = 60
+    """From launch until the provider has a session."""
+    call: _Seconds = 30
+    """One change of a setting, or one `on_change` callback."""
+    silence: _Seconds = 300
+    """A turn without a word from the provider; six times as long while a tool runs."""
+    turn: _Seconds = 6 * 3600
+    """A whole turn."""
+    cancel: _Seconds = 5
+    """For the provider to honour a cancel before its process is ended."""
+    stop: _Seconds = 2
+    """For a process to exit after its input is closed, before it is killed."""
+
+
+class Limits(Input):
+    """How much the bridge takes from a provider, and hands to one."""
+
+    message_bytes: _Count = 128 * 1024 * 1024
+    """One message, in either direction."""
+    nesting: Annotated[int, Field(ge=200, le=800)] = 512
+    """Levels of arrays and objects in one message."""
+    queued_events: _Count = 10_000
+    """Events that wait unread in one session."""
+    stderr_bytes: _Count = 8192
+    """The end of a provider's stderr that is kept for errors."""
+    history_chars: _Count = 100_000
+    """The transcript that is handed to a provider."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a provider's process is about to start. Change it with `dataclasses.replace`."""
+
+    command: Sequence[str] = field(repr=False)
+    env: Mapping[str, str] = field(repr=False)
+    cwd: str
+
+
+class Choice(Value):
+    """One value that an option can take."""
+
+    value: str
+    name: str
+    description: str | None = None
+    group: str | None = None
+
+
+class Option(Value):
+    """One of a provider's settings."""
+
+    id: str
+    name: str
+    description: str | None = None
+    category: str | None = None
+    type: str = "select"
+    """select or boolean."""
+    current: OptionValue | None = None
+    choices: tuple[Choice, ...] = ()
+
+    @property
+    def values(self) -> list[str]:
+        return [choice.value for choice in self.choices]
+
+
+class Offered(Value):
+    """A provider's settings, the model among them, as it last reported them."""
+
+    options: tuple[Option, ...] = ()
+
+    def option(self, config_id: str) -> Option | None:
+        """Find an option by its id; `model`, `effort` and `mode` also by category."""
+        category = CATEGORIES.get(config_id)
+        found = [option for option in self.options if option.id == config_id] or [
+            option for option in self.options if category and option.category == category
+        ]
+        return found[0] if found else None
+
+    @property
+    def models(self) -> list[str]:
+        """The ids of the listed models."""
+        option = self.option("model")
+        return option.values if option else []
+
+    @property
+    def model(self) -> str | None:
+        """The model that the provider is set to."""
+        option = self.option("model")
+        return option.current if option and isinstance(option.current, str) else None
+
+
+class Change(Value):
+    """A change that is saved, and the session's choices after it."""
+
+    status: Literal["deferred", "applied"]
+    model: str | None
+    config_options: Frozen[OptionValue]
+
+
+class Usage(Value):
+    """What one turn used. What the provider did not say is None, never 0."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    thought_tokens: int | None = None
+    cached_read_tokens: int | None = None
+    cached_write_tokens: int | None = None
+    total_tokens: int | None = None
+    cost: float | None = None
+    currency: str | None = None
+    context_used: int | None = None
+    context_size: int | None = None
+
+
+class Result(Value):
+    """The outcome of one turn."""
+
+    text: str = ""
+    stop_reason: str
+    """end_turn, max_tokens, max_turn_requests, refusal, cancelled, or a provider's own."""
+    model: str | None = None
+    """The model that ran, as far as `model_evidence` goes."""
+    model_evidence: ModelEvidence | None = None
+    substituted: bool = False
+    """Whether that is another model than the one chosen."""
+    usage: Usage = Field(default_factory=Usage)
+    tool_calls: tuple[ToolCall, ...] = ()
+    denied: tuple[ToolCall, ...] = ()
+    """The tool calls that were refused permission."""
+    notices: tuple[Notice, ...] = ()
+
+
+class Message(Value):
+    """One entry of a transcript."""
+
+    role: Literal["user", "assistant"]
+    text: str
+    model: str | None = None
+
+
+class PermissionOption(Value):
+    id: str
+    name: str
+    kind: str
+    """allow_once, allow_always, reject_once or reject_always."""
+
+
+class PermissionRequest(Value):
+    """A provider asks leave. Answer True, False, or the id or kind of one of the options."""
+
+    session_id: str
+    tool_call: ToolCall
+    options: tuple[PermissionOption, ...]
+
+
+class Elicitation(Value):
+    """A provider asks the user to fill in a form. Answer with its values, or None to decline."""
+
+    session_id: str
+    message: str
+    requested_schema: dict[str, Any]
+    """The form, as JSON Schema."""
+
+
+PermissionCallback = Callable[[PermissionRequest], bool | str | Awaitable[bool | str]]
+Permissions = Literal["deny", "read", "all"] | PermissionCallback
+_Form = Mapping[str, Any] | None
+ElicitationCallback = Callable[[Elicitation], _Form | Awaitable[_Form]]

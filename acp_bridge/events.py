@@ -1,0 +1,167 @@
+"""What a session reports while it works. Match on the class, or on `kind`.
+
+Fields that a provider adds are kept in `model_extra`; kinds that it adds arrive as `Unknown`.
+"""
+
+from typing import Any, Literal
+
+from pydantic import AliasPath, ConfigDict, Field
+
+from acp_bridge._values import Value
+
+__all__ = [
+    "Attachment",
+    "Command",
+    "Commands",
+    "ContextUsage",
+    "Event",
+    "HistoryHandedOver",
+    "ModelSubstituted",
+    "Notice",
+    "OptionsChanged",
+    "PermissionDecided",
+    "Plan",
+    "PlanEntry",
+    "Text",
+    "Thought",
+    "ToolCall",
+    "Unknown",
+]
+
+
+class _Open(Value):
+    # The aliases let pydantic build an event straight from a line of the wire.
+    model_config = ConfigDict(extra="allow", validate_by_name=True)
+
+
+class Event(_Open):
+    """The base of every event."""
+
+    kind: str
+    meta: dict[str, Any] | None = Field(default=None, validation_alias="_meta", repr=False)
+    """The provider's own annotations."""
+    origin: str = Field(default="", validation_alias="sessionUpdate", exclude=True, repr=False)
+    """The name of the ACP update behind this event; empty for the bridge's own."""
+
+
+class _Chunk(Event):
+    text: str = Field(validation_alias=AliasPath("content", "text"))
+    message_id: str | None = Field(default=None, validation_alias="messageId")
+
+
+class Text(_Chunk):
+    """A piece of the answer."""
+
+    kind: Literal["text"] = "text"
+
+
+class Thought(_Chunk):
+    """A piece of the model's reasoning."""
+
+    kind: Literal["thought"] = "thought"
+
+
+class Attachment(Event):
+    """A part of the answer that is not text, such as an image, as an ACP content block."""
+
+    kind: Literal["attachment"] = "attachment"
+    content: dict[str, Any]
+
+
+class ToolCall(Event):
+    """All that is known of one tool call. Each event replaces the last with its `id`."""
+
+    kind: Literal["tool_call"] = "tool_call"
+    id: str = Field(validation_alias="toolCallId")
+    title: str = ""
+    name: str | None = None
+    tool_kind: str = "other"
+    """read, search, think, fetch, edit, delete, move, execute, switch_mode or other."""
+    status: str = "pending"
+    """pending, in_progress, completed or failed."""
+    content: tuple[dict[str, Any], ...] = ()
+    locations: tuple[dict[str, Any], ...] = ()
+    raw_input: Any = Field(default=None, validation_alias="rawInput")
+    raw_output: Any = Field(default=None, validation_alias="rawOutput")
+
+
+class PermissionDecided(Event):
+    """The provider asked leave for a tool call, and had its answer."""
+
+    kind: Literal["permission_decided"] = "permission_decided"
+    tool_call: ToolCall
+    granted: bool
+
+
+class PlanEntry(_Open):
+    content: str
+    priority: str | None = None
+    status: str | None = None
+
+
+class Plan(Event):
+    """The agent's whole plan as it now stands."""
+
+    kind: Literal["plan"] = "plan"
+    entries: tuple[PlanEntry, ...] = ()
+
+
+class Notice(Event):
+    """A message from the provider or the bridge that is no part of the answer."""
+
+    kind: Literal["notice"] = "notice"
+    severity: str = "info"
+    """info, warning or error."""
+    text: str = Field(validation_alias="title")
+    description: str | None = None
+
+
+class ContextUsage(Event):
+    """How full the model's context is, in tokens."""
+
+    kind: Literal["context_usage"] = "context_usage"
+    used: int | None = None
+    size: int | None = None
+
+
+class OptionsChanged(Event):
+    """The provider changed these settings by itself. Your choices return before the next turn."""
+
+    kind: Literal["options_changed"] = "options_changed"
+    values: dict[str, str | bool | None]
+
+
+class Command(_Open):
+    name: str
+    description: str | None = None
+
+
+class Commands(Event):
+    """The slash commands that the provider now accepts."""
+
+    kind: Literal["commands"] = "commands"
+    commands: tuple[Command, ...] = Field(default=(), validation_alias="availableCommands")
+
+
+class ModelSubstituted(Event):
+    """Another model answered than the one chosen."""
+
+    kind: Literal["model_substituted"] = "model_substituted"
+    chosen: str
+    model: str
+
+
+class HistoryHandedOver(Event):
+    """The provider could not carry the conversation itself, and was given the transcript."""
+
+    kind: Literal["history_handed_over"] = "history_handed_over"
+    messages: int
+    truncated: bool
+
+
+class Unknown(Event):
+    """An update for which the bridge has no class, whole."""
+
+    kind: Literal["unknown"] = "unknown"
+    name: str
+    data: Any = None
