@@ -1,0 +1,1 @@
+"""Child processes and JSON-RPC over their pipes. Nothing here knows of ACP."""

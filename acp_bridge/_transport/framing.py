@@ -1,0 +1,98 @@
+"""Bytes to lines, and lines to JSON."""
+
+import json
+from typing import Any
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._values import valid_text
+
+
+class Framer:
+    """Splits a byte stream into lines, in linear time however it is cut."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._pieces: list[bytes] = []
+        self._size = 0
+
+    def feed(self, data: bytes) -> list[bytes | None]:
+        """The lines that `data` ends. One over the limit is dropped, and None stands for it."""
+        *ended, rest = data.split(b"\n")
+        lines: list[bytes | None] = []
+        if ended:
+            self._hold(ended[0], lines)
+            if self._size <= self._limit:
+                lines.append(b"".join(self._pieces))
+            self._pieces, self._size = [], 0
+            if len(data) <= self._limit:
+                lines += ended[1:]
+            else:
+                lines += [line if len(line) <= self._limit else None for line in ended[1:]]
+        self._hold(rest, lines)
+        return lines
+
+    def finish(self) -> list[bytes | None]:
+        """The last line, if the stream ended without a line break."""
+        return self.feed(b"\n") if self._size else []
+
+    def _hold(self, piece: bytes, lines: list[bytes | None]) -> None:
+        if not piece or self._size > self._limit:
+            return
+        self._size += len(piece)
+        self._pieces.append(piece)
+        if self._size > self._limit:
+            self._pieces = []
+            lines.append(None)  # at once: the end of the line may never come
+
+
+def salvage(line: bytes, nesting: int) -> dict[str, Any] | None:
+    """The message in a line that strict parsing refused, or None if the line is only noise.
+
+    Copes with invalid UTF-8, lone surrogates, deep nesting, and log text or terminal escapes
+    on either side of the message.
+    """
+    text = line.decode(errors="replace")
+    starts = (text.find("{"), text.find('{"'), text.rfind("{", 0, max(text.find('"jsonrpc"'), 0)))
+    for start in sorted({start for start in starts if start >= 0}):
+        try:
+            message: dict[str, Any] = json.JSONDecoder(strict=False).raw_decode(text, start)[0]
+        except ValueError:
+            continue
+        except RecursionError:
+            raise _too_deep(nesting) from None
+        if depth(message) > nesting:
+            raise _too_deep(nesting)
+        if "jsonrpc" in message:
+            return message
+    return None
+
+
+def depth(value: Any) -> int:
+    """How many levels of arrays and objects a value has."""
+    levels, level = 0, [value]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        levels += 1
+        level = [
+            child for item in level for child in (item.values() if isinstance(item, dict) else item)
+        ]
+    return levels
+
+
+def with_valid_text(message: dict[str, Any]) -> dict[str, Any]:
+    """The same message with its lone surrogates replaced."""
+    repaired: dict[str, Any] = json.loads(valid_text(json.dumps(message, ensure_ascii=False)))
+    return repaired
+
+
+def _too_deep(nesting: int) -> BridgeError:
+    return BridgeError(
+        "limit_exceeded",
+        f"A message is nested more than {nesting} levels deep. Raise Limits.nesting to accept it.",
+    )
+
+
+def too_large(limit: int) -> BridgeError:
+    return BridgeError(
+        "limit_exceeded",
+        f"A message is larger than {limit:,} bytes. Raise Limits.message_bytes to allow it.",
+    )

@@ -1,0 +1,137 @@
+"""One end of a JSON-RPC 2.0 conversation over a pair of byte streams."""
+
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import anyio
+from anyio.abc import ByteReceiveStream, ByteSendStream
+
+from acp_bridge._transport.framing import Framer, too_large
+
+Tap = Callable[[str, bytes], None]
+"""Is shown each line, after the word "sent" or "received"."""
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Handler(Protocol):
+    """The protocol on top. It is called in the order of the wire, and only waits in `digest`."""
+
+    @property
+    def decode(self) -> Callable[[bytes], dict[str, Any] | None]: ...
+    def on_request(self, request_id: Any, method: str, params: Any) -> None: ...
+    def on_notification(self, method: str, params: Any) -> None: ...
+    async def digest(self, size: int) -> None:
+        """Called once after each read; holds the next one back for as long as it waits."""
+
+
+class Call:
+    """A request of ours. Once `done`, `reply` is None only if the other end has gone.
+
+    `on_done` runs before any message that follows the reply is handled.
+    """
+
+    def __init__(self, on_done: Callable[[], None]) -> None:
+        self.reply: dict[str, Any] | None = None
+        self.done = False
+        self._on_done = on_done
+
+    def settle(self, reply: dict[str, Any] | None) -> None:
+        self.reply, self.done = reply, True
+        self._on_done()
+
+
+class Peer:
+    """Sending only queues, so it never waits and a cancelled caller cannot tear a message."""
+
+    def __init__(self, handler: Handler, message_bytes: int, tap: Tap | None) -> None:
+        self._handler = handler
+        self._limit = message_bytes
+        self._tap = tap
+        self._ids = itertools.count(1)
+        self._calls: dict[int, Call] = {}
+        self._outbox: list[bytes] = []
+        self._wake = anyio.Event()
+        self._closing = False
+        self._gone = False
+
+    def request(self, method: str, params: Any, call: Call) -> None:
+        request_id = next(self._ids)
+        self._send({"id": request_id, "method": method, "params": params})
+        if self._gone:
+            call.settle(None)
+        else:
+            self._calls[request_id] = call
+
+    def notify(self, method: str, params: Any) -> None:
+        self._send({"method": method, "params": params})
+
+    def respond(self, request_id: Any, result: Any) -> None:
+        self._send({"id": request_id, "result": result})
+
+    def refuse(self, request_id: Any, code: int, message: str) -> None:
+        self._send({"id": request_id, "error": {"code": code, "message": message}})
+
+    def close(self) -> None:
+        """Close our output once all that is queued has been written."""
+        self._closing = True
+        self._wake.set()
+
+    def abandon(self) -> None:
+        """No reply can come any more."""
+        self._gone = True
+        while self._calls:
+            self._calls.popitem()[1].settle(None)
+
+    async def write(self, stream: ByteSendStream) -> None:
+        """Runs until `close`, or until the other end stops reading."""
+        try:
+            while self._outbox or not self._closing:
+                if self._outbox:
+                    data, self._outbox = b"".join(self._outbox), []
+                    await stream.send(data)
+                else:
+                    await self._wake.wait()
+                    self._wake = anyio.Event()
+            await stream.aclose()
+        except (anyio.BrokenResourceError, anyio.ClosedResourceError, ConnectionError):
+            self._closing = True
+
+    async def read(self, stream: ByteReceiveStream) -> None:
+        """Runs until the other end closes its output."""
+        framer = Framer(self._limit)
+        async for data in stream:
+            self._dispatch(framer.feed(data))
+            await self._handler.digest(len(data))
+        self._dispatch(framer.finish())
+
+    def _dispatch(self, lines: list[bytes | None]) -> None:
+        decode, on_notification = self._handler.decode, self._handler.on_notification
+        for line in lines:
+            if line is None:
+                raise too_large(self._limit)
+            if self._tap:
+                self._tap("received", line)
+            if (message := decode(line)) is None:
+                continue
+            # Their requests carry a method and their replies none, so ids never collide.
+            method, request_id = message.get("method"), message.get("id")
+            if method is None:
+                if type(request_id) is int and (call := self._calls.pop(request_id, None)):
+                    call.settle(message)
+            elif request_id is None:
+                on_notification(method, message.get("params"))
+            elif isinstance(request_id, str | int):
+                self._handler.on_request(request_id, method, message.get("params"))
+
+    def _send(self, message: dict[str, Any]) -> None:
+        line = _encode({"jsonrpc": "2.0", **message}).encode()
+        if len(line) > self._limit:
+            raise too_large(self._limit)
+        if not self._closing:
+            if self._tap:
+                self._tap("sent", line)
+            self._outbox += (line, b"\n")
+            self._wake.set()

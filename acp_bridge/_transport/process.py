@@ -1,0 +1,109 @@
+"""A child process that takes its whole tree with it when it ends."""
+
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, TypeVar
+
+import anyio
+import anyio.to_thread
+from anyio.abc import Process
+
+from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
+from acp_bridge._types import Launch
+
+if TYPE_CHECKING:
+    from acp_bridge._transport.tree import Trees
+
+T = TypeVar("T")
+
+
+class Child:
+    def __init__(self, process: Process, marker: str, watchdog: Watchdog) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
+        self.wait = process.wait
+        self.pid = process.pid
+        self._process = process
+        self._marker = marker
+        self._watchdog = watchdog
+        self._ended = False
+
+    @property
+    def running(self) -> bool:
+        """Asks the system, since the event loop hears of an exit a little later."""
+        if self._process.returncode is not None:
+            return False
+        try:
+            return not hasattr(os, "waitid") or not os.waitid(
+                os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
+            )
+        except ChildProcessError:
+            return False
+
+    @property
+    def exit_status(self) -> str:
+        code = self._process.returncode
+        if code is not None and code < 0:
+            with suppress(ValueError):
+                return f"signal {signal.Signals(-code).name}"
+        return f"exit status {code}"
+
+    async def end(self, grace: float = 0, ask: Callable[[], None] | None = None) -> None:
+        """Ask the process to leave, give it `grace` seconds, then end all that remains."""
+        if self._ended:
+            return
+        with anyio.CancelScope(shield=True):
+            trees = await self._in_thread(self._trees)
+            try:
+                if ask:
+                    ask()
+                with anyio.move_on_after(grace):
+                    await self.wait()
+            finally:
+                await self._in_thread(trees.end)
+            self._ended = True
+
+    async def memory(self) -> int:
+        """The resident bytes of the whole tree."""
+        return await self._in_thread(lambda: self._trees().memory())
+
+    def _trees(self) -> "Trees":
+        import psutil  # slow to import, and not needed until a process ends
+
+        from acp_bridge._transport.tree import Trees
+
+        # The id of a root that has been reaped may be a stranger's by now.
+        reused = self._process.returncode is not None and psutil.pid_exists(self.pid)
+        trees = Trees({self._marker: 0 if reused else self.pid}, [*self._watchdog.roots.values()])
+        trees.find()  # now, while the root still links its descendants
+        return trees
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await anyio.to_thread.run_sync(work, limiter=self._watchdog.threads)
+
+
+@asynccontextmanager
+async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
+    """Start a process, with no shell. It and its descendants are gone when the block ends."""
+    # Passing on our own markers keeps a nested bridge's children in the outer one's tree.
+    inherited = {name: "1" for name in os.environ if name.startswith(MARKER_PREFIX)}
+    async with watchdog.guard() as marker:
+        with anyio.CancelScope(shield=True):
+            process = await anyio.open_process(
+                launch.command,
+                cwd=launch.cwd,
+                env={**launch.env, **inherited, marker: "1"},
+                start_new_session=True,
+            )
+        watchdog.track(marker, process.pid)
+        child = Child(process, marker, watchdog)
+        try:
+            yield child
+        finally:
+            with anyio.CancelScope(shield=True):
+                try:
+                    await child.end()
+                finally:
+                    await process.aclose()

@@ -1,0 +1,76 @@
+"""The opt-in wire trace: one JSON object for each line sent or received."""
+
+import json
+import logging
+import os
+import time
+from pathlib import Path
+from typing import BinaryIO
+
+import anyio
+import anyio.to_thread
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._secrets import Secrets
+from acp_bridge._transport.peer import Tap
+
+logger = logging.getLogger("acp_bridge")
+
+_Entry = tuple[float, str, str, bytes, Secrets]
+
+
+class Trace:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._entries: list[_Entry] = []
+        self._wake = anyio.Event()
+        self._closing = False
+
+    @classmethod
+    async def open(cls, path: Path) -> "Trace":
+        def open_private() -> BinaryIO:
+            return open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600))
+
+        try:
+            return cls(await anyio.to_thread.run_sync(open_private))
+        except OSError as error:
+            message = f"Cannot write the trace to {path}: {error.strerror}. Choose another file."
+            raise BridgeError("invalid_argument", message) from None
+
+    def tap(self, session_id: str, secrets: Secrets) -> Tap:
+        def record(direction: str, line: bytes) -> None:
+            if not self._closing:
+                self._entries.append((time.time(), session_id, direction, line, secrets))
+                self._wake.set()
+
+        return record
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+
+    async def run(self) -> None:
+        """Write in a thread until closed. A trace that fails never fails a session."""
+        with self._file:
+            while self._entries or not self._closing:
+                await self._wake.wait()
+                if not self._closing:
+                    self._wake = anyio.Event()
+                entries, self._entries = self._entries, []
+                try:
+                    await anyio.to_thread.run_sync(self._write, entries)
+                except OSError as error:
+                    logger.error("The wire trace has stopped: %s", error)
+                    self.close()
+
+    def _write(self, entries: list[_Entry]) -> None:
+        self._file.write("".join(_render(*entry) + "\n" for entry in entries).encode())
+
+
+def _render(when: float, session_id: str, direction: str, line: bytes, secrets: Secrets) -> str:
+    entry = {"time": when, "session_id": session_id, "direction": direction}
+    text = secrets.mask(line.decode(errors="replace"))
+    try:
+        return json.dumps(entry | {"message": secrets.mask_json(json.loads(text))}, allow_nan=False)
+    except (ValueError, RecursionError):
+        return json.dumps(entry | {"text": text})
