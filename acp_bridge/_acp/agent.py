@@ -1,0 +1,73 @@
+"""The `initialize` exchange: what we say of ourselves, and what the agent can do."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from acp_bridge._content import Block
+from acp_bridge._errors import BridgeError
+from acp_bridge._values import dig, objects
+from acp_bridge._version import __version__
+
+PROTOCOL_VERSION = 1
+_BLOCK_NEEDS = {"image": ("image", "images"), "resource": ("embeddedContext", "embedded files")}
+
+
+def greeting(*, elicitation: bool) -> dict[str, Any]:
+    # Without `notices`, providers put their warnings into the answer.
+    capabilities: dict[str, Any] = {"session": {"notices": {}, "configOptions": {"boolean": {}}}}
+    if elicitation:
+        capabilities["elicitation"] = {"form": {}}
+    return {
+        "protocolVersion": PROTOCOL_VERSION,
+        "clientCapabilities": capabilities,
+        "clientInfo": {"name": "acp-bridge", "version": __version__},
+    }
+
+
+def parse_version(text: object) -> tuple[int, ...]:
+    found = re.search(r"\d+(\.\d+)*", str(text))
+    return tuple(map(int, found[0].split("."))) if found else ()
+
+
+@dataclass(frozen=True)
+class Agent:
+    provider: str
+    version: tuple[int, ...]
+    capabilities: Any
+    auth_methods: dict[str, dict[str, Any]]
+
+    @classmethod
+    def from_reply(cls, provider: str, reply: Any) -> "Agent":
+        if (spoken := dig(reply, "protocolVersion")) != PROTOCOL_VERSION:
+            raise BridgeError(
+                "unsupported",
+                f"{provider} speaks ACP version {spoken!r:.20}, and the bridge only version "
+                f"{PROTOCOL_VERSION}. Use a release of it that speaks version {PROTOCOL_VERSION}.",
+            )
+        return cls(
+            provider,
+            parse_version(dig(reply, "agentInfo", "version")),
+            dig(reply, "agentCapabilities"),
+            {str(method.get("id")): method for method in objects(dig(reply, "authMethods"))},
+        )
+
+    def can(self, session_capability: str) -> bool:
+        stated = dig(self.capabilities, "sessionCapabilities", session_capability)
+        return stated not in (None, False)
+
+    @property
+    def resume_method(self) -> str | None:
+        if self.can("resume"):
+            return "session/resume"
+        return "session/load" if dig(self.capabilities, "loadSession") else None
+
+    def check_prompt(self, blocks: Sequence[Block]) -> None:
+        for block in blocks:
+            needed, things = _BLOCK_NEEDS.get(block["type"], (None, None))
+            if needed and not dig(self.capabilities, "promptCapabilities", needed):
+                raise BridgeError(
+                    "unsupported",
+                    f"{self.provider} does not accept {things}. Send a link, as Resource(uri=…).",
+                )

@@ -1,0 +1,197 @@
+"""One ACP conversation with one child process, from its first line to its exit."""
+
+import logging
+from typing import Any, Protocol
+
+import anyio
+
+from acp_bridge._acp.failures import METHOD_NOT_FOUND, classify
+from acp_bridge._acp.settings import Settings
+from acp_bridge._acp.updates import Tools, translate
+from acp_bridge._acp.wire import Decoder
+from acp_bridge._errors import BridgeError
+from acp_bridge._secrets import Secrets
+from acp_bridge._transport.peer import Call, Peer, Tap
+from acp_bridge._transport.process import Child
+from acp_bridge._types import Limits, Option, OptionValue
+from acp_bridge._values import dig
+from acp_bridge.events import Event, Unknown
+
+logger = logging.getLogger("acp_bridge")
+
+PERMISSION = "session/request_permission"
+ELICITATION = "elicitation/create"
+_LAST_WORDS_SECONDS = 0.5  # a process outside our reach may hold the pipes open for ever
+
+
+class Listener(Protocol):
+    def on_event(self, event: Event) -> None: ...
+    def on_question(self, request_id: str | int, method: str, params: Any) -> None: ...
+    def on_withdrawn(self, request_id: Any) -> None: ...
+    async def digest(self, size: int) -> None: ...
+    def on_ending(self) -> None:
+        """The process is on its way out: stop holding its output back."""
+
+
+class Client:
+    listener: Listener
+
+    def __init__(
+        self,
+        name: str,
+        child: Child,
+        *,
+        limits: Limits,
+        secrets: Secrets,
+        login_hint: str,
+        login_prompt: bytes | None,
+        tap: Tap | None,
+    ) -> None:
+        self.name = name
+        self.child = child
+        self.secrets = secrets
+        self.session_id: str | None = None
+        self.settings = Settings()
+        self.tools = Tools()
+        self.peer = Peer(self, limits.message_bytes, tap)
+        self.decode = Decoder(limits.nesting, self._on_noise).decode
+        self._login_hint = login_hint
+        self._login_prompt = login_prompt
+        self._stderr_limit = limits.stderr_bytes
+        self._stderr = b""
+        self._fault: BridgeError | None = None
+        self._ending = anyio.Event()
+
+    @property
+    def open(self) -> bool:
+        return not self._ending.is_set() and self.child.running
+
+    def end(self) -> None:
+        """Begin to end the process; `run` returns once it has gone."""
+        self._ending.set()
+
+    async def run(self, grace: float) -> None:
+        """Move messages until the process exits, breaks the protocol, or is told to `end`."""
+        read, drained = anyio.Event(), anyio.Event()
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._read, read)
+                tasks.start_soon(self._drain_stderr, drained)
+                tasks.start_soon(self.peer.write, self.child.stdin)
+                tasks.start_soon(self._notice_exit)
+                await self._ending.wait()
+                self.listener.on_ending()
+                await self.child.end(grace, ask=self.peer.close)
+                with anyio.move_on_after(_LAST_WORDS_SECONDS):
+                    await read.wait()
+                    await drained.wait()
+                tasks.cancel_scope.cancel()
+        finally:
+            self._ending.set()
+            self.peer.abandon()
+
+    async def call(self, method: str, params: dict[str, Any]) -> Any:
+        """A request's result. The caller sets the deadline."""
+        done = anyio.Event()
+
+        def on_done() -> None:
+            # Here and not after the wait, so that an update behind the reply has the last word.
+            self.settings.absorb(dig(call.reply, "result"))
+            done.set()
+
+        call = Call(on_done)
+        self.peer.request(method, params, call)
+        await done.wait()
+        return self.result(call)
+
+    async def set(self, option: Option, value: OptionValue) -> None:
+        method, params = self.settings.request(option, value)
+        with self.settings.change(option, value):
+            await self.call(method, {"sessionId": self.session_id, **params})
+
+    def result(self, call: Call) -> Any:
+        """Raises if the call failed. The error has a `code` only if the provider answered."""
+        if call.reply is None:
+            raise self._fault or self._crash()
+        if (error := call.reply.get("error")) is not None:
+            raise self.failure(error)
+        return call.reply.get("result")
+
+    def failure(self, error: Any) -> BridgeError:
+        return classify(self.name, self.secrets.mask_json(error), self._login_hint)
+
+    @property
+    def stderr_tail(self) -> str:
+        """The end of stderr, and of noise on stdout, as the close of a message."""
+        text = self.secrets.mask(self._stderr.decode(errors="replace"))
+        if len(self._stderr) > self._stderr_limit + self.secrets.longest:
+            text = text[self.secrets.longest :]  # the cut may have left half a secret
+        tail = text[-self._stderr_limit :].strip()
+        return f"\nIts last output:\n{tail}" if tail else ""
+
+    def on_notification(self, method: str, params: Any) -> None:
+        if method == "session/update" and type(params) is dict:
+            update, session_id = params.get("update"), params.get("sessionId")
+            if session_id != self.session_id and self.session_id and session_id:
+                data = update.model_dump() if isinstance(update, Event) else update
+                update = Unknown(name="other_session", data={"id": session_id, "update": data})
+            elif type(update) is dict or not isinstance(update, Event):
+                update = translate(update, self.tools, self.settings)
+            if update is not None:
+                self.listener.on_event(update)
+        elif method == "$/cancel_request":
+            self.listener.on_withdrawn(dig(params, "requestId"))
+        else:
+            self.listener.on_event(Unknown(name=str(method), data=params))
+
+    def on_request(self, request_id: str | int, method: str, params: Any) -> None:
+        if self._ending.is_set():
+            return
+        if method in (PERMISSION, ELICITATION):
+            self.listener.on_question(request_id, method, params)
+        else:
+            self.peer.refuse(request_id, METHOD_NOT_FOUND, "Method not found")
+
+    async def digest(self, size: int) -> None:
+        await self.listener.digest(size)
+
+    async def _read(self, done: anyio.Event) -> None:
+        try:
+            await self.peer.read(self.child.stdout)
+        except BridgeError as error:
+            self._fault = BridgeError(error.kind, f"{self.name} sent too much. {error}")
+        except Exception as error:  # no provider's output may take the host down
+            logger.error("Reading from %s failed with %s", self.name, type(error).__name__)
+            said = self.secrets.mask(str(error))[:500]
+            message = f"{self.name} sent something unreadable: {said}\nRecord a wire trace."
+            self._fault = BridgeError("provider_error", message)
+        done.set()
+        self.end()
+        if self._fault:
+            await self.child.stdout.aclose()
+
+    async def _drain_stderr(self, done: anyio.Event) -> None:
+        async for data in self.child.stderr:
+            self._keep(data)
+        done.set()
+
+    def _on_noise(self, line: bytes) -> None:
+        self._keep(line + b"\n")
+        if self._login_prompt and self._login_prompt in line:
+            self._fault = self.failure({"code": -32000, "message": "It asked for a new login."})
+            self.end()
+
+    def _keep(self, output: bytes) -> None:
+        self._stderr = (self._stderr + output)[-(self._stderr_limit + self.secrets.longest + 1) :]
+
+    async def _notice_exit(self) -> None:
+        await self.child.wait()  # a grandchild may keep stdout open, so its end proves nothing
+        self.end()
+
+    def _crash(self) -> BridgeError:
+        return BridgeError(
+            "provider_crashed",
+            f"{self.name} ended with {self.child.exit_status}. "
+            f"The next prompt starts it again.{self.stderr_tail}",
+            retryable=True,
+        )

@@ -1,0 +1,111 @@
+"""A session's settings as one list, whichever of ACP's two mechanisms carries each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from acp_bridge._types import Choice, Offered, Option, OptionValue
+from acp_bridge._values import dig, objects
+
+# slot: its key in a reply, the current id, the list, the id in the list, the method, its parameter
+_OLDER = {
+    "model": ("models", "currentModelId", "availableModels", "modelId", "set_model", "modelId"),
+    "mode": ("modes", "currentModeId", "availableModes", "id", "set_mode", "modeId"),
+}
+
+
+class Settings:
+    def __init__(self) -> None:
+        self.offered = Offered()
+        self.changing = False
+        self.unconfirmed: set[str] = set()
+        """The options whose value the provider acknowledged but never stated."""
+        self._config = Offered()
+        self._older: dict[str, Option] = {}
+
+    def absorb(self, message: Any) -> dict[str, OptionValue | None]:
+        """Take in whatever a reply or an update says of settings. Returns the changed values."""
+        before = {option.id: option.current for option in self.offered.options}
+        for slot, (key, current, listed, id_key, _, _) in _OLDER.items():
+            if isinstance(state := dig(message, key), dict):
+                self._older[slot] = Option(
+                    id=slot,
+                    name=slot.title(),
+                    category=slot,
+                    current=_text(state.get(current)),
+                    choices=tuple(_choices(state.get(listed), id_key)),
+                )
+        if isinstance(listed_options := dig(message, "configOptions"), list):
+            self._config = Offered(options=tuple(map(_option, objects(listed_options))))
+            self.unconfirmed -= {option.id for option in self._config.options}
+        self._combine()
+        if (mode := _text(dig(message, "currentModeId"))) and (
+            option := self.offered.option("mode")
+        ):
+            self._assume(option.id, mode)
+            self.unconfirmed.discard(option.id)
+        now = {option.id: option.current for option in self.offered.options}
+        return {key: value for key, value in now.items() if before.get(key, value) != value}
+
+    def request(self, option: Option, value: OptionValue) -> tuple[str, dict[str, Any]]:
+        """The method and parameters that set an option."""
+        if self._config.option(option.id) is None:
+            *_, method, parameter = _OLDER[option.id]
+            return f"session/{method}", {parameter: value}
+        kind = {"type": "boolean"} if isinstance(value, bool) else {}
+        return "session/set_config_option", {"configId": option.id, "value": value, **kind}
+
+    @contextmanager
+    def change(self, option: Option, value: OptionValue) -> Iterator[None]:
+        """Round a call that sets an option: a bare acknowledgement is taken at its word."""
+        before = set(self.unconfirmed)
+        self.unconfirmed.add(option.id)
+        self.changing = True
+        try:
+            yield
+        except BaseException:
+            self.unconfirmed = before
+            raise
+        finally:
+            self.changing = False
+        if option.id in self.unconfirmed:
+            self._assume(option.id, value)
+
+    def _assume(self, option_id: str, value: OptionValue) -> None:
+        def updated(option: Option) -> Option:
+            return option.model_copy(update={"current": value} if option.id == option_id else {})
+
+        self._config = Offered(options=tuple(map(updated, self._config.options)))
+        self._older = {slot: updated(option) for slot, option in self._older.items()}
+        self._combine()
+
+    def _combine(self) -> None:
+        older = [option for slot, option in self._older.items() if not self._config.option(slot)]
+        self.offered = Offered(options=(*self._config.options, *older))
+
+
+def _option(raw: dict[str, Any]) -> Option:
+    current = raw.get("currentValue")
+    return Option(
+        id=str(raw.get("id")),
+        name=_text(raw.get("name")) or str(raw.get("id")),
+        description=_text(raw.get("description")),
+        category=_text(raw.get("category")),
+        type=_text(raw.get("type")) or "select",
+        current=current if isinstance(current, str | bool) else None,
+        choices=tuple(_choices(raw.get("options"), "value")),
+    )
+
+
+def _choices(listed: Any, id_key: str, group: str | None = None) -> Iterator[Choice]:
+    for raw in objects(listed):
+        name, value = _text(raw.get("name")), _text(raw.get(id_key))
+        if value is None:
+            yield from _choices(raw.get("options"), id_key, name or _text(raw.get("group")))
+        else:
+            description = _text(raw.get("description"))
+            yield Choice(value=value, name=name or value, description=description, group=group)
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str) else None

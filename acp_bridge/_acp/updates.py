@@ -1,0 +1,71 @@
+"""Turns the updates that need state or repair into events."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from acp_bridge._acp.settings import Settings
+from acp_bridge._acp.wire import DIRECT
+from acp_bridge._values import dig
+from acp_bridge.events import Attachment, Event, OptionsChanged, ToolCall, Unknown
+
+_FINISHED = ("completed", "failed")
+
+
+class Tools:
+    """The merged state of each tool call. An update replaces fields, so none accumulates."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, dict[str, Any]] = {}
+        self.calls: dict[str, ToolCall] = {}
+
+    def merge(self, update: dict[str, Any]) -> ToolCall:
+        call_id = str(update.get("toolCallId") or "")
+        fields = self._fields.get(call_id, {}) | _without_nulls(update)
+        fields["toolCallId"] = call_id
+        if "kind" in fields:
+            fields["tool_kind"] = fields.pop("kind")
+        try:
+            call = ToolCall.model_validate(fields)
+        except ValidationError as error:  # a malformed field must not hide the call
+            for problem in error.errors():
+                fields.pop(str(problem["loc"][0]), None)
+            call = ToolCall.model_validate(fields)
+        self._fields[call_id], self.calls[call_id] = fields, call
+        return call
+
+    @property
+    def unfinished(self) -> list[str]:
+        return [call.id for call in self.calls.values() if call.status not in _FINISHED]
+
+    def forget_finished(self) -> None:
+        """Keeps the calls that run on in the background, whose later updates need their state."""
+        self._fields = {call_id: self._fields[call_id] for call_id in self.unfinished}
+        self.calls = {}
+
+
+def translate(update: Any, tools: Tools, settings: Settings) -> Event | None:
+    name = str(dig(update, "sessionUpdate"))
+    if name in ("tool_call", "tool_call_update"):
+        return tools.merge(update)
+    if name in ("config_option_update", "current_mode_update"):
+        changed = settings.absorb(update)
+        return OptionsChanged(values=changed) if changed and not settings.changing else None
+    if name == "agent_message_chunk" and dig(update, "content", "type") not in ("text", None):
+        return _event(Attachment, name, update)
+    if name in DIRECT:
+        return _event(DIRECT[name], name, update)
+    return Unknown(name=name, data=update)
+
+
+def _event(kind: type[Event], name: str, update: dict[str, Any]) -> Event:
+    fields = _without_nulls(update)
+    fields.pop("kind", None)
+    try:
+        return kind.model_validate(fields)
+    except ValidationError:
+        return Unknown(name=name, data=update)
+
+
+def _without_nulls(update: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in update.items() if value is not None}

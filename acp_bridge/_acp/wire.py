@@ -1,0 +1,69 @@
+"""From a line to a message, with the commonest events built in the same pass."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from pydantic_core import SchemaValidator, ValidationError, core_schema
+
+from acp_bridge._transport.framing import salvage, with_valid_text
+from acp_bridge._values import dig
+from acp_bridge.events import Commands, ContextUsage, Event, Notice, Plan, Text, Thought
+
+DIRECT: dict[str, type[Event]] = {
+    "agent_message_chunk": Text,
+    "agent_thought_chunk": Thought,
+    "plan": Plan,
+    "notice": Notice,
+    "usage_update": ContextUsage,
+    "available_commands_update": Commands,
+}
+"""The updates that are an event as they stand. Any other stays a dict."""
+
+
+@cache
+def _validator() -> SchemaValidator:
+    """Parsing with `json` first and validating after would halve the event rate."""
+    anything = core_schema.any_schema()
+
+    def or_anything(schema: core_schema.CoreSchema) -> core_schema.CoreSchema:
+        return core_schema.union_schema([schema, anything], mode="left_to_right")
+
+    def fields(**schemas: core_schema.CoreSchema) -> dict[str, core_schema.TypedDictField]:
+        return {name: core_schema.typed_dict_field(schema) for name, schema in schemas.items()}
+
+    for event in DIRECT.values():
+        event.model_rebuild()
+    direct = {name: event.__pydantic_core_schema__ for name, event in DIRECT.items()}
+    update = or_anything(core_schema.tagged_union_schema({**direct}, "sessionUpdate"))
+    params = core_schema.typed_dict_schema(fields(sessionId=anything, update=update))
+    envelope = fields(
+        id=anything, method=anything, params=or_anything(params), result=anything, error=anything
+    )
+    return SchemaValidator(core_schema.typed_dict_schema(envelope, total=False))
+
+
+class Decoder:
+    def __init__(self, nesting: int, on_noise: Callable[[bytes], None]) -> None:
+        self._parse = _validator().validate_json
+        self._nesting = nesting
+        self._on_noise = on_noise
+        self._half = ""
+
+    def decode(self, line: bytes) -> dict[str, Any] | None:
+        try:
+            message: dict[str, Any] | None = self._parse(line)
+        except ValidationError:
+            if message := salvage(line, self._nesting):
+                self._join_halves(dig(message, "params", "update", "content"))
+                return with_valid_text(message)
+            self._on_noise(line)
+        return message
+
+    def _join_halves(self, content: Any) -> None:
+        """JavaScript agents may cut a chunk between the two halves of an emoji."""
+        if isinstance(text := dig(content, "text"), str) and text:
+            if "\udc00" <= text[0] <= "\udfff":
+                text = self._half + text
+            self._half = text[-1] if "\ud800" <= text[-1] <= "\udbff" else ""
+            content["text"] = text.removesuffix(self._half)
