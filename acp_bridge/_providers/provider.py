@@ -1,0 +1,208 @@
+"""`Provider`: how to run an agent. It holds the secrets, and is never stored."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._providers.bases import BASES, NO_BASE
+from acp_bridge._providers.quirks import Quirks
+from acp_bridge._secrets import secret_arguments
+from acp_bridge._types import Launch, Timeouts
+from acp_bridge._values import Frozen, FrozenDict, Input, T
+
+AroundProcess = Callable[[Launch], AbstractAsyncContextManager[Launch]]
+
+
+def _not_a_string(value: object) -> object:
+    if isinstance(value, str | bytes):
+        raise ValueError("give a list, not a string; no shell splits it")
+    return value
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _variable_names(env: Mapping[str, T]) -> Mapping[str, T]:
+    if not all(re.fullmatch(r"[^=\0]+", name) for name in env):
+        raise ValueError("a variable's name cannot be empty or contain '='")
+    return env
+
+
+def _no_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("cannot contain a NUL character")
+    return text
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("cannot be blank")
+    return text
+
+
+def _http_url(text: str) -> str:
+    if not re.match(r"https?://\S+$", text):
+        raise ValueError("must be an http:// or https:// URL")
+    return text
+
+
+_Text = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_no_nul)]
+_Word = Annotated[_Text, AfterValidator(_not_blank)]
+_Url = Annotated[_Text, AfterValidator(_http_url)]
+_List = Annotated[Sequence[T], BeforeValidator(_not_a_string), AfterValidator(tuple)]
+
+
+class McpServer(Input):
+    """An MCP server for the agent: a `command` that it starts, or a `url` that it calls."""
+
+    name: _Word
+    command: _Word | None = None
+    args: _List[_Text] = Field(default=(), repr=False)
+    env: Frozen[_Text] = Field(default_factory=FrozenDict, repr=False)
+    url: _Url | None = Field(default=None, repr=False)
+    headers: Frozen[_Text] = Field(default_factory=FrozenDict, repr=False)
+    transport: Literal["http", "sse"] = "http"
+    """How a `url` is spoken to."""
+
+    @model_validator(mode="after")
+    def _one_way_in(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give either a command or a url")
+        return self
+
+
+class Provider(Input):
+    """Any ACP agent. With a `base`, it keeps that built-in's ways and replaces what is given."""
+
+    name: _Word
+    base: str | None = None
+    """A built-in provider. A built-in's name implies it."""
+    command: _List[_Text] | None = Field(default=None, repr=False)
+    env: Annotated[Frozen[_Text | None], AfterValidator(_variable_names)] = Field(
+        default_factory=FrozenDict, repr=False
+    )
+    """Variables for the child. None unsets one."""
+    inherit_env: _List[_Word] = ()
+    """Names or globs of further variables to pass on from the host."""
+    home: _Word | None = None
+    """The directory for the provider's own settings, login and conversations."""
+    base_url: _Url | None = Field(default=None, repr=False)
+    auth_method: _Word | None = None
+    """`api-key`, `login`, or one of the ids that the agent offers."""
+    system_prompt: str | None = Field(default=None, repr=False)
+    """Added to the agent's own."""
+    mcp_servers: _List[McpServer] = ()
+    unlisted_models: _List[_Word] | None = None
+    """Globs for the ids that may run although the provider does not list them."""
+    identity: str | None = Field(default=None, repr=False)
+    """Tells apart providers that are otherwise alike, such as those of two tenants."""
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    around_process: AroundProcess | None = Field(default=None, repr=False)
+    """Wraps each process's life: given a `Launch`, it yields the one to use."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_base(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("base") is None:
+            name = fields.get("name")
+            return {**fields, "base": name if isinstance(name, str) and name in BASES else None}
+        return fields
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        if self.base is not None and self.base not in BASES:
+            known = suggest(self.base, BASES, "The built-in providers are")
+            raise ValueError(f"there is no base {quote(self.base)}. {known.removesuffix('.')}")
+        command = quirks_of(self).command if self.command is None else self.command
+        if not command or not command[0].strip():
+            raise ValueError(f'{quote(self.name)} needs a command, or a base such as "claude"')
+        for field in ("home", "base_url"):
+            if getattr(self, field) and not getattr(quirks_of(self), f"{field}_variable"):
+                raise ValueError(f"{field} needs a base that has one; set its variable in env")
+        if len({server.name for server in self.mcp_servers}) < len(self.mcp_servers):
+            raise ValueError("two MCP servers have the same name")
+        return self
+
+
+def quirks_of(provider: Provider) -> Quirks:
+    return BASES[provider.base] if provider.base else NO_BASE
+
+
+def unlisted_globs(provider: Provider) -> Sequence[str]:
+    given = provider.unlisted_models
+    return quirks_of(provider).unlisted_models if given is None else given
+
+
+def agent_of(provider: Provider) -> str | list[str]:
+    """Which program this is, wherever it is installed and whatever key it is given."""
+    if provider.base:
+        return provider.base
+    program, *arguments = provider.command or ()
+    secrets = set(secret_arguments([program, *arguments]))
+    parts = [_base_name(program)]
+    for argument in arguments:
+        flag, equals, value = argument.partition("=") if "=" in argument else ("", "", argument)
+        is_path = not value.startswith("@") and "://" not in value  # not an npm scope or a URL
+        value = "" if value in secrets else _base_name(value) if is_path else value
+        parts.append(flag + equals + value)
+    return parts
+
+
+def digest_of(provider: Provider) -> str:
+    """The owner's digest. Stored records depend on exactly these bytes."""
+    servers = sorted(server.name for server in provider.mcp_servers)
+    facts = [agent_of(provider), provider.system_prompt or "", servers, provider.identity or ""]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def _base_name(path: str) -> str:
+    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
+
+
+class Registry:
+    """The providers that a bridge knows by name."""
+
+    def __init__(self, providers: Sequence[Provider]) -> None:
+        if isinstance(providers, str) or not all(isinstance(p, Provider) for p in providers):
+            raise BridgeError("invalid_argument", "providers must be a list of Provider objects.")
+        self._given = {provider.name: provider for provider in providers}
+        if len(self._given) < len(providers):
+            raise BridgeError("invalid_argument", "Two providers have the same name. Rename one.")
+
+    def get(self, provider: str | Provider) -> Provider:
+        if isinstance(provider, Provider):
+            return provider
+        if isinstance(provider, str) and provider in BASES and provider not in self._given:
+            self._given[provider] = Provider(name=provider)
+        if isinstance(provider, str) and provider in self._given:
+            return self._given[provider]
+        known = suggest(provider, {**BASES, **self._given}, "Define it, or use one of")
+        raise BridgeError("invalid_argument", f"There is no provider {quote(provider)}. {known}")
+
+    def owner_of(self, name: str, digest: str, candidate: Provider | None) -> Provider:
+        """The provider that a record belongs to: the candidate, or else the one of its name."""
+        if candidate and digest_of(candidate) == digest:
+            return candidate
+        if name in self._given or name in BASES:
+            if digest_of(named := self.get(name)) == digest:
+                return named
+        elif not candidate:
+            self.get(name)
+        raise owner_mismatch(name)
+
+
+def owner_mismatch(name: str) -> BridgeError:
+    return BridgeError(
+        "owner_mismatch",
+        f"The session was made with a provider {quote(name)} whose base or command, system prompt, "
+        "MCP servers or identity differ from this one's. Open it with that provider, or pass "
+        "rebind=True to move it to this one.",
+    )
