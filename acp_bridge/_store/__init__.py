@@ -1,0 +1,1 @@
+"""Session records, and the SQLite file that keeps them."""
