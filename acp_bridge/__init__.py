@@ -1,0 +1,49 @@
+"""Run Claude Code, Codex and Gemini CLI over ACP, on the model and options you chose."""
+
+from acp_bridge import events
+from acp_bridge._bridge import Bridge
+from acp_bridge._content import Image, Resource
+from acp_bridge._errors import BridgeError
+from acp_bridge._providers.provider import McpServer, Provider
+from acp_bridge._session.session import Session
+from acp_bridge._session.turn import Turn
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import (
+    Change,
+    Elicitation,
+    Launch,
+    Limits,
+    Message,
+    Offered,
+    Option,
+    PermissionRequest,
+    Result,
+    Timeouts,
+    Usage,
+)
+from acp_bridge._version import __version__
+
+__all__ = [
+    "Bridge",
+    "BridgeError",
+    "Change",
+    "Elicitation",
+    "Image",
+    "Launch",
+    "Limits",
+    "McpServer",
+    "Message",
+    "Offered",
+    "Option",
+    "PermissionRequest",
+    "Provider",
+    "Resource",
+    "Result",
+    "Session",
+    "Snapshot",
+    "Timeouts",
+    "Turn",
+    "Usage",
+    "__version__",
+    "events",
+]

@@ -1,0 +1,47 @@
+"""Bringing a provider up to date by prompt, where it cannot keep things itself."""
+
+import re
+from collections.abc import Sequence
+
+from acp_bridge._acp.failures import cause_of
+from acp_bridge._content import Block
+from acp_bridge._errors import BridgeError
+from acp_bridge._types import Message
+from acp_bridge.events import HistoryHandedOver
+
+_OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation)>)")
+
+
+def system_prompt_block(text: str) -> Block:
+    lead = "Follow these instructions for the whole conversation."
+    return {"type": "text", "text": f"{lead}\n<instructions>\n{text}\n</instructions>\n"}
+
+
+def handover(messages: Sequence[Message], chars: int) -> tuple[Block, HistoryHandedOver]:
+    """The end of a transcript as a prompt block, with at most `chars` of its text."""
+    excess = sum(len(message.text) for message in messages) - chars
+    lines = [
+        "This conversation began earlier. Here is its transcript, as context: do not answer it. "
+        "The new message comes after it.",
+        "<earlier_conversation>",
+        *["[The beginning is left out.]"] * (excess > 0),
+    ]
+    for position, message in enumerate(messages):
+        text = message.text[max(excess, 0) :] if position == 0 else message.text
+        # An answer must not be able to pass itself off as something that the user said.
+        lines.append(f"<{message.role}>{_OUR_TAGS.sub('&lt;', text)}</{message.role}>")
+    block = {"type": "text", "text": "\n".join([*lines, "</earlier_conversation>\n"])}
+    return block, HistoryHandedOver(messages=len(messages), truncated=excess > 0)
+
+
+def conversation_lost(provider: str, refusal: BridgeError | None) -> BridgeError:
+    cause = cause_of(refusal) if refusal else "It cannot resume one, and there is no transcript."
+    return BridgeError(
+        "conversation_lost",
+        f"{provider} no longer has this session's conversation: {cause}\n"
+        "Check its home and the session's directory. Or go on in a new conversation with "
+        "switch_provider(): name the same provider, give the model and options again, and "
+        "pass history=False to leave the transcript behind.",
+        code=refusal.code if refusal else None,
+        data=refusal.data if refusal else None,
+    )

@@ -1,0 +1,55 @@
+"""What a turn comes to: which model ran, how we know, and what it used."""
+
+from typing import Any
+
+from acp_bridge._providers.quirks import Observer
+from acp_bridge._session.connection import Connection
+from acp_bridge._session.output import Output
+from acp_bridge._types import ModelEvidence, Usage
+from acp_bridge._values import dig
+
+_TOKENS = {
+    "input_tokens": "inputTokens",
+    "output_tokens": "outputTokens",
+    "thought_tokens": "thoughtTokens",
+    "cached_read_tokens": "cachedReadTokens",
+    "cached_write_tokens": "cachedWriteTokens",
+    "total_tokens": "totalTokens",
+}
+
+
+def model_that_ran(
+    connection: Connection, observer: Observer, chosen: str | None
+) -> tuple[str | None, ModelEvidence | None, bool]:
+    """The model, the evidence for it, and whether it is another than the one chosen."""
+
+    def differs(model: str) -> bool:
+        return chosen is not None and not connection.planner.quirks.same_model(chosen, model)
+
+    if observer.models:  # of several, the one that was not asked for is the news
+        model = next(filter(differs, observer.models), observer.models[-1])
+        return model, "observed", differs(model)
+    option = connection.offered.option("model")
+    if option and isinstance(option.current, str):
+        unconfirmed = option.id in connection.process.client.settings.unconfirmed
+        return option.current, "accepted" if unconfirmed else "reported", differs(option.current)
+    return chosen, "accepted" if chosen else None, False
+
+
+def take_usage(connection: Connection, output: Output, reply: Any) -> Usage:
+    """This turn's share. Providers state cost as a running total, which this moves on."""
+    stated = output.observer.tokens(reply)
+    fields: dict[str, Any] = {}
+    if stated:
+        fields = {ours: n for ours, key in _TOKENS.items() if type(n := dig(stated, key)) is int}
+        if "input_tokens" in fields and "output_tokens" in fields:
+            fields.setdefault("total_tokens", fields["input_tokens"] + fields["output_tokens"])
+    if context := output.context_usage:
+        fields |= {"context_used": context.used, "context_size": context.size}
+    router = connection.process.router
+    if router.cost:
+        (total, currency), router.cost = router.cost, None
+        if connection.cost is not None and total >= connection.cost:
+            fields |= {"cost": round(total - connection.cost, 10), "currency": currency}
+        connection.cost = total
+    return Usage(**fields)

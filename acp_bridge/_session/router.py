@@ -1,0 +1,133 @@
+"""Where one process's output goes: to the running turn, between turns, or nowhere."""
+
+import contextvars
+import logging
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from acp_bridge._acp.client import PERMISSION, Client
+from acp_bridge._providers.quirks import Observer
+from acp_bridge._session.jobs import Job
+from acp_bridge._session.output import Output
+from acp_bridge._session.questions import NO_FORM_ANSWER, NO_PERMISSION_ANSWER, Answerer
+from acp_bridge._session.queue import Backlog, Signal
+from acp_bridge._values import dig
+from acp_bridge.events import Commands, ContextUsage, Event, Notice, PermissionDecided, Unknown
+
+logger = logging.getLogger("acp_bridge")
+
+_LONGEST_SETTLING_SECONDS = 10
+
+
+def _is_history(event: Event) -> bool:
+    if isinstance(event, Unknown):
+        return event.name.endswith("_chunk") or event.name == "other_session"
+    return not isinstance(event, Notice | Commands | ContextUsage)
+
+
+class Router:
+    def __init__(
+        self,
+        client: Client,
+        observer: Observer,
+        backlog: Backlog,
+        answerer: Answerer,
+        tasks: TaskGroup,
+    ) -> None:
+        self.turn: Output | None = None
+        self.observer = observer
+        """Sifts what comes between turns."""
+        self.replaying = False
+        self.replayed = False
+        self.cost: tuple[float, str | None] | None = None
+        """The provider's running total, as it last stated it."""
+        self._client = client
+        self._backlog = backlog
+        self._answerer = answerer
+        self._tasks = tasks
+        self._questions: dict[object, Job[None]] = {}
+        self._heard = Signal()
+
+    def on_event(self, event: Event) -> None:
+        if type(event) is ContextUsage:
+            cost = dig(event.model_extra, "cost")
+            if isinstance(amount := dig(cost, "amount"), int | float):
+                self.cost = amount, str(dig(cost, "currency") or "") or None
+        if self.turn:
+            self.turn.on_event(event)
+        elif self.replaying and _is_history(event):
+            self.replayed = True
+        elif sifted := self.observer.sift(event):
+            self._backlog.put(sifted)
+
+    async def digest(self, size: int) -> None:
+        self._heard.wake()
+        if self.turn:
+            await self.turn.digest(size)
+
+    async def wait_for_quiet(self, seconds: float) -> None:
+        """For output that has no end marker: a replay behind its reply, or after a cancel."""
+        with anyio.move_on_after(_LONGEST_SETTLING_SECONDS):
+            while True:
+                with anyio.move_on_after(seconds) as quiet:
+                    await self._heard.wait()
+                if quiet.cancelled_caught:
+                    return
+
+    def on_ending(self) -> None:
+        if self.turn:
+            self.turn.stop_holding_back()
+        self.withdraw_questions()
+
+    def on_question(self, request_id: str | int, method: str, params: Any) -> None:
+        work = partial(self._answer, request_id, method, params, self.turn)
+        context = self.turn.context if self.turn else contextvars.Context()
+        self.on_withdrawn(request_id)  # an id used twice
+        self._questions[request_id] = job = context.run(Job, self._tasks, work)
+        if self.turn:
+            self.turn.owe(+1)
+            if self.turn.cancelling:
+                job.cancel()
+
+    def on_withdrawn(self, request_id: Any) -> None:
+        if isinstance(request_id, str | int) and (job := self._questions.get(request_id)):
+            job.cancel()
+
+    def withdraw_questions(self) -> None:
+        for job in self._questions.values():
+            job.cancel()
+
+    async def _answer(self, request_id: Any, method: str, params: Any, turn: Output | None) -> None:
+        reply: Any = NO_PERMISSION_ANSWER if method == PERMISSION else NO_FORM_ANSWER
+        try:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            if method == PERMISSION:
+                asked = dig(params, "toolCall")
+                tool_call = self._client.tools.merge(asked if isinstance(asked, dict) else {})
+                answer, granted = await self._answerer.permission(tool_call, params)
+                self._report(PermissionDecided(tool_call=tool_call, granted=granted), turn)
+            else:
+                answer = await self._answerer.form(params)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            reply = answer
+        except Exception as error:
+            if turn and not turn.finished:
+                turn.fail(error)
+            else:
+                logger.error("A callback failed between turns.", exc_info=error)
+                text = f"A callback raised {type(error).__name__}; the request was refused."
+                self._backlog.put(Notice(severity="error", text=text))
+        finally:
+            self._questions.pop(request_id, None)
+            self._client.peer.respond(request_id, reply)
+            if turn:
+                turn.owe(-1)
+
+    def _report(self, event: Event, turn: Output | None) -> None:
+        if turn and not turn.finished:
+            turn.emit(event)
+        else:
+            self._backlog.put(event)

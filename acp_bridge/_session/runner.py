@@ -1,0 +1,174 @@
+"""The one routine that starts a process if need be, and brings it to the record."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+
+import anyio
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._providers.launch import plan_launch
+from acp_bridge._providers.provider import Provider, quirks_of, unlisted_globs
+from acp_bridge._session.connection import Connection
+from acp_bridge._session.handshake import Handshake
+from acp_bridge._session.host import Host
+from acp_bridge._session.jobs import Gate, wait_out
+from acp_bridge._session.keeper import Keeper
+from acp_bridge._session.planner import Planner
+from acp_bridge._session.process import Process
+from acp_bridge._session.questions import Answerer
+from acp_bridge._session.queue import Backlog
+from acp_bridge._store.record import Snapshot
+from acp_bridge._store.tables import Stored, Tables
+from acp_bridge._types import Offered
+from acp_bridge.events import Notice
+
+logger = logging.getLogger("acp_bridge")
+
+Propose = Callable[[Stored], Stored]
+
+
+def _as_it_is(stored: Stored) -> Stored:
+    return stored
+
+
+class Runner:
+    """Whoever holds `activity` may use the process. Whoever holds `changes` may alter choices.
+
+    Take `activity` first, or else only if it is free.
+    """
+
+    def __init__(self, host: Host, keeper: Keeper) -> None:
+        self.host = host
+        self.keeper = keeper
+        self.backlog = Backlog(host.limits.queued_events)
+        self.answerer = Answerer(keeper.id)
+        self.activity = Gate(self._on_busy)
+        self.changes = Gate()
+        self.connection: Connection | None = None
+        self.last_offered: Offered | None = None
+        """What the last start was offered, even if it then failed."""
+        self._processes: list[Process] = []
+
+    @property
+    def live(self) -> Connection | None:
+        return self.connection if self.connection and self.connection.alive else None
+
+    async def ready(self, propose: Propose = _as_it_is, *, borrow: bool = False) -> Connection:
+        """A process on the record, or on what `propose` makes of it, read back."""
+        while True:
+            if not (connection := self.live):
+                await self.stop()
+                self.connection = connection = await self.connect(None, propose, borrow=borrow)
+                self.last_offered = connection.offered
+            if await connection.bring_to(propose(self.keeper.stored).record):
+                return connection
+            connection.process.end()
+
+    async def ready_or_stop(self, *, borrow: bool = False) -> Connection:
+        """A saved choice that fails ends the process, so that its correction is deferred too."""
+        while True:
+            await self.wait_for_changes()
+            record = self.keeper.record
+            try:
+                connection = await self.ready(borrow=borrow)
+            except BaseException as error:
+                if isinstance(error, Exception):
+                    self.end()
+                await self.wait_for_ending()
+                raise
+            if self.is_current(record):
+                return connection
+
+    async def warm_up(self, *, borrow: bool = False) -> None:
+        connection = await self.ready_or_stop(borrow=borrow)
+        if connection.conversation == "forked":
+            await self.keeper.update(connection.stamp)
+        elif connection.offered != self.keeper.stored.offered:
+            # Not the conversation's id: providers do not keep one that was never prompted.
+            await self.keeper.update(lambda stored: stored._replace(offered=connection.offered))
+
+    async def wait_for_changes(self) -> None:
+        """A change that was asked for first goes first."""
+        if self.changes.busy:
+            async with self.changes.join():
+                pass
+
+    def is_current(self, record: Snapshot) -> bool:
+        now = self.keeper.record
+        return (now.model, now.config_options) == (record.model, record.config_options)
+
+    async def connect(
+        self, provider: Provider | None, propose: Propose, *, borrow: bool
+    ) -> Connection:
+        """Start a process and open the conversation. Leaves nothing behind if it fails."""
+        host = self.host
+        async with AsyncExitStack() as held:
+            await host.slots.acquire(borrow=borrow)
+            held.callback(host.slots.release)
+            await held.enter_async_context(self.keeper.lease())
+            provider, stored = provider or self.keeper.provider, propose(self.keeper.stored)
+            stored, has_transcript = await host.store.run(lambda tables: _history(tables, stored))
+            planner = Planner(provider.name, quirks_of(provider), unlisted_globs(provider))
+            plan = await plan_launch(
+                provider,
+                stored.record.cwd,
+                planner.launch_model(stored.record.model),
+                may_install=host.may_install,
+                watchdog=host.watchdog,
+                report=self.report,
+            )
+            async with host.starting:
+                process = Process(host, plan, held.pop_all(), self.backlog, self.answerer)
+                self._processes = [*(p for p in self._processes if not p.ended.is_set()), process]
+                handshake = Handshake(process, provider, planner, stored, has_transcript)
+                try:
+                    with anyio.move_on_after(provider.timeouts.start):
+                        return await handshake.run(elicitation=bool(self.answerer.on_elicitation))
+                except BaseException:
+                    await process.stop()
+                    raise
+        await process.stop()
+        raise BridgeError(
+            "timeout",
+            f"{provider.name} did not start within {provider.timeouts.start:g} s: it stalled at "
+            f"{handshake.phase}. Try again, or raise Timeouts.start."
+            + (process.client.stderr_tail if handshake.phase != "launch" else ""),
+            retryable=True,
+        )
+
+    def end(self) -> None:
+        for process in self._processes:
+            process.end()
+
+    async def stop(self) -> None:
+        self.end()
+        await self.wait_for_ending()
+
+    async def wait_for_ending(self) -> None:
+        """Wait out every process that is on its way, so that an error leaves none behind."""
+        for process in list(self._processes):
+            if not process.alive:
+                await wait_out(process.ended)
+        if self.connection and self.connection.process.ended.is_set():
+            self.connection = None
+        self._processes = [process for process in self._processes if not process.ended.is_set()]
+
+    def report(self, text: str) -> None:
+        logger.warning("%s", text)
+        self.backlog.put(Notice(text=text))
+
+    def _on_busy(self, busy: bool) -> None:
+        if self.connection:
+            self.connection.process.set_busy(busy)
+
+
+def _history(tables: Tables, stored: Stored) -> tuple[Stored, bool]:
+    """The conversation to open, and whether a transcript could stand in for it."""
+    record = stored.record
+    count = tables.count_messages(record.id)
+    source = record.forked_from if record.conversation == "borrowed" else None
+    if source and 0 < count < tables.count_messages(source):
+        # The provider would copy the source as it is now, with turns that came after the fork.
+        stored = Stored(record._without_conversation())
+    return stored, count > record.history_start
