@@ -3,10 +3,11 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
-from acp_bridge._providers.quirks import Observer, Package, Quirks, Setup
+from acp_bridge._providers.quirks import Observer, Package, Quirks, Setup, user_home
 from acp_bridge._types import Launch
 from acp_bridge._values import dig, objects
 from acp_bridge.events import ContextUsage, Event, Notice, Text, Unknown
@@ -68,6 +69,12 @@ class Claude(Quirks):
         "CLAUDE_CONFIG_DIR",
     )
     key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
+    login_variables = (
+        "CLAUDE_CODE_OAUTH_TOKEN",
+        "CLAUDE_CODE_USE_BEDROCK",
+        "CLAUDE_CODE_USE_FOUNDRY",
+        "CLAUDE_CODE_USE_VERTEX",
+    )
     home_variable = "CLAUDE_CONFIG_DIR"
     base_url_variable = "ANTHROPIC_BASE_URL"
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
@@ -79,6 +86,10 @@ class Claude(Quirks):
     unlisted_at_launch = True  # a call would guess at the id
     asking_modes = ("default",)  # it starts in `auto`, which writes unasked
     observer = ClaudeObserver
+
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        home = Path(env.get("CLAUDE_CONFIG_DIR") or user_home(env) / ".claude")
+        return [home / ".credentials.json"]
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         # Suggestions are requests to the model that nobody here would read.

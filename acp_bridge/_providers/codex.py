@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.quirks import Observer, Package, Quirks, Setup, merged
+from acp_bridge._providers.quirks import Observer, Package, Quirks, Setup, merged, user_home
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
 from acp_bridge.events import Event, Notice, Text, Thought, Unknown
@@ -78,6 +78,9 @@ class Codex(Quirks):
     resumes_its_fork = False  # 2.13 leaves it open
     observer = CodexObserver
 
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        return [_home(env) / "auth.json"]
+
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         # Shell snapshots copy the environment's keys into files that anyone can read.
         config = merged(_given_config(launch.env), {"features": {"shell_snapshot": False}})
@@ -125,10 +128,13 @@ def _given_config(env: Mapping[str, str]) -> dict[str, Any]:
         raise BridgeError("invalid_argument", message) from None
 
 
+def _home(env: Mapping[str, str]) -> Path:
+    return Path(env.get("CODEX_HOME") or user_home(env) / ".codex")
+
+
 def _user_config(env: Mapping[str, str]) -> dict[str, Any]:
-    home = Path(env.get("CODEX_HOME") or Path(env.get("HOME") or Path.home(), ".codex"))
     try:
-        config = tomllib.loads((home / "config.toml").read_text("utf-8-sig"))
+        config = tomllib.loads((_home(env) / "config.toml").read_text("utf-8-sig"))
     except (OSError, ValueError):  # absent, or broken in a way that codex reports itself
         return {}
     return config | (dig(config, "profiles", str(config.get("profile"))) or {})

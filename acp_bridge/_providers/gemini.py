@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 from acp_bridge._acp.agent import Agent
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.gemini_home import overlay_home
-from acp_bridge._providers.quirks import Ask, Observer, Package, Quirks, Setup
+from acp_bridge._providers.quirks import Ask, Observer, Package, Quirks, Setup, user_home
 from acp_bridge._types import Launch
 from acp_bridge._values import dig, objects
 from acp_bridge.events import Event, Notice, Text
@@ -58,6 +58,7 @@ class Gemini(Quirks):
         "GOOGLE_VERTEX_BASE_URL",
     )
     key_variables = ("GEMINI_API_KEY",)
+    login_variables = ("GOOGLE_API_KEY", "GOOGLE_APPLICATION_CREDENTIALS")
     home_variable = "GEMINI_CLI_HOME"
     base_url_variable = "GOOGLE_GEMINI_BASE_URL"
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
@@ -75,6 +76,9 @@ class Gemini(Quirks):
     asking_modes = ("default",)
     observer = GeminiObserver
 
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        return [Path(env.get("GEMINI_CLI_HOME") or user_home(env), ".gemini", "oauth_creds.json")]
+
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         # A start deletes the sessions that other processes in this directory have yet to prompt.
         settings: dict[str, Any] = {"general": {"sessionRetention": {"enabled": False}}}
@@ -84,7 +88,7 @@ class Gemini(Quirks):
         home = overlay_home(launch.env, settings, setup.cache_dir)
         env = {"NO_BROWSER": "true", **launch.env, "GEMINI_CLI_HOME": str(home)}
         if setup.has_mcp_servers and _TRUST not in env:  # it drops them in an untrusted folder
-            _check_nothing_to_trust(Path(launch.cwd), Path(env.get("HOME") or Path.home()))
+            _check_nothing_to_trust(Path(launch.cwd), user_home(env))
             env[_TRUST] = "true"
         command = launch.command
         if setup.node and "GEMINI_CLI_NO_RELAUNCH" not in env:

@@ -73,6 +73,8 @@ class Quirks:
     variables: Sequence[str] = ()
     """Globs for the host's variables that this provider is given."""
     key_variables: Sequence[str] = ()
+    login_variables: Sequence[str] = ()
+    """Variables that are not API keys, and yet authenticate it."""
     home_variable: str | None = None
     base_url_variable: str | None = None
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {}
@@ -90,6 +92,10 @@ class Quirks:
     resumes_its_fork = True
     """Whether to resume a fork before using it, which some agents need."""
     observer: type[Observer] = Observer
+
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        """Where it keeps a login, unless that is in the system's keyring. They need not exist."""
+        return ()
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         """Adjust a launch. Runs in a thread, and again if `around_process` supplies the key."""
@@ -126,6 +132,10 @@ class Quirks:
 
     async def name_session(self, client: Client, agent: Agent, title: str) -> None:
         """Runs once for each session that the provider has just made."""
+
+
+def user_home(env: Mapping[str, str]) -> Path:
+    return Path(env.get("HOME") or Path.home())
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
