@@ -1,0 +1,139 @@
+"""A provider cut off from its user's set-up, with a stub for its model's API."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.environment import inherited
+from acp_bridge._providers.provider import Provider, Registry, quirks_of
+from acp_bridge._secrets import secret_arguments
+from fake_providers.stubs import AnthropicStub, GeminiStub, OpenAIStub, Stub
+
+DUMMY_KEY = "dummy-key-for-the-stub"
+# What a program needs to start at all, and says nothing of who runs it.
+_HARMLESS = {"PATH", "PYTHONPATH", "LANG", "SHELL", "COMSPEC", "PATHEXT", "SYSTEMROOT"}
+
+
+@dataclass(frozen=True)
+class Api:
+    """A model API, and the variables from which an agent reads its address and its key."""
+
+    stub: type[Stub]
+    url_variable: str
+    key_variable: str
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, Any] = field(default_factory=dict)
+    """JSON files for the home. With `env`, they turn off retries and telemetry."""
+
+
+_CODEX_CONFIG = {
+    "analytics": {"enabled": False},
+    "features": {"plugins": False},
+    "model_providers": {
+        "acp_bridge": {"name": "acp-bridge", "request_max_retries": 0, "stream_max_retries": 0}
+    },
+}
+_GEMINI_SETTINGS = {"general": {"maxAttempts": 1}, "privacy": {"usageStatisticsEnabled": False}}
+API_OF_BASE = {
+    "claude": Api(
+        AnthropicStub,
+        "ANTHROPIC_BASE_URL",
+        "ANTHROPIC_API_KEY",
+        env={"CLAUDE_CODE_MAX_RETRIES": "0", "DISABLE_TELEMETRY": "1", "DISABLE_AUTOUPDATER": "1"},
+    ),
+    "codex": Api(
+        OpenAIStub,
+        "OPENAI_BASE_URL",
+        "OPENAI_API_KEY",
+        env={"CODEX_CONFIG": json.dumps(_CODEX_CONFIG)},
+    ),
+    "gemini": Api(
+        GeminiStub,
+        "GOOGLE_GEMINI_BASE_URL",
+        "GEMINI_API_KEY",
+        files={".gemini/settings.json": _GEMINI_SETTINGS},
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Rig:
+    """A real CLI that is ready to run with no account."""
+
+    provider: Provider
+    stub: Stub
+    home: Path
+    """The CLI's `HOME`."""
+    cwd: Path
+    """An empty directory for its sessions."""
+
+
+@contextmanager
+def rig(provider: str | Provider, **overrides: Any) -> Iterator[Rig]:
+    """Point claude, codex or gemini at a stub, with a dummy key and a throwaway home.
+
+    Of `provider`, only the name, base, command, unlisted models and timeouts are kept.
+    `overrides` are fields of `Provider`; an `env` is laid over the rig's own.
+    """
+    provider = Registry(()).get(provider)
+    if not (api := API_OF_BASE.get(provider.base or "")):
+        message = f"{quote(provider.name)} needs one of these bases: {', '.join(API_OF_BASE)}."
+        raise BridgeError("invalid_argument", message)
+    with scratch() as root, api.stub() as stub:
+        env = connect(api, stub, root / "home") | dict(overrides.pop("env", {}))
+        yield Rig(isolated(provider, root, env, **overrides), stub, root / "home", root / "project")
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="acp-rig-", ignore_cleanup_errors=True) as name:
+        root = Path(name).resolve()
+        for folder in ("home", "project", "tmp"):
+            (root / folder).mkdir()
+        yield root
+
+
+def connect(api: Api, stub: Stub, home: Path) -> dict[str, str | None]:
+    """Write the agent's settings, and return the variables that lead it to the stub."""
+    for name, content in api.files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(json.dumps(content))
+    return {**api.env, api.url_variable: stub.url, api.key_variable: DUMMY_KEY}
+
+
+def isolated(
+    provider: Provider, root: Path, env: Mapping[str, str | None], **overrides: Any
+) -> Provider:
+    """The same program, without its user's home, variables, keys, hooks or MCP servers."""
+    unset = inherited(quirks_of(provider).variables).keys() - _HARMLESS
+    own = {
+        **dict.fromkeys(sorted(unset)),
+        **{name: value for name, value in provider.env.items() if name in _HARMLESS},
+        **dict.fromkeys(("HOME", "USERPROFILE"), str(root / "home")),
+        **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(root / "tmp")),
+        "ACP_BRIDGE_CACHE_DIR": str(root / "cache"),
+    }
+    fields: dict[str, Any] = {
+        "name": provider.name,
+        "base": provider.base,
+        "command": provider.command and _without_keys(list(provider.command)),
+        "unlisted_models": provider.unlisted_models,
+        "timeouts": provider.timeouts,
+    }
+    return Provider(**fields | overrides, env=own | dict(env))
+
+
+def _without_keys(command: list[str]) -> list[str]:
+    for secret in secret_arguments(command):
+        command = [
+            part.removesuffix(secret) + DUMMY_KEY
+            if secret in (part, part.partition("=")[2])
+            else part
+            for part in command
+        ]
+    return command

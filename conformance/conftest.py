@@ -1,0 +1,101 @@
+"""Fixtures for the real CLIs. A test that uses one is marked `real`."""
+
+import psutil
+import pytest
+
+from acp_bridge import BridgeError
+from acp_bridge._providers.install import installed
+from acp_bridge._providers.node import require_node
+from conformance.versions import ALL, CACHE, CURRENT
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("conformance")
+    group.addoption(
+        "--require-real", action="store_true", help="fail the tests that lack a real CLI or tool"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "real: needs what `python -m conformance.install` fetches")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "require" in getattr(item, "fixturenames", ()):
+            item.add_marker("real")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def private_directories(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACP_BRIDGE_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("ACP_BRIDGE_NO_INSTALL", "1")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+
+def is_sealed():
+    return [name for name, link in psutil.net_if_stats().items() if link.isup] == ["lo"]
+
+
+def obstacle_to(package):
+    """Why this package cannot be used here, with the fix; None if it can."""
+    if not installed(package, CACHE):
+        return f"{package.name}@{package.version} is missing: run `python -m conformance.install`."
+    if not package.executable:
+        return None
+    if not is_sealed():
+        return (
+            "Real CLIs run only with loopback as the sole network: run "
+            f"`.ci/sealed ACP_BRIDGE_CACHE_DIR={CACHE} python -m pytest conformance -m real`."
+        )
+    try:
+        require_node(package.name, package.node, None)
+    except BridgeError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture
+def require(request):
+    """`require(package)` is the package's path. Without it the test is skipped, or in CI fails."""
+
+    def check(package):
+        if obstacle := obstacle_to(package):
+            if request.config.getoption("--require-real"):
+                pytest.fail(obstacle, pytrace=False)
+            pytest.skip(obstacle)
+        return installed(package, CACHE)
+
+    return check
+
+
+@pytest.fixture(params=ALL, ids=lambda cli: cli.id)
+def cli(request, require):
+    """Each of the eight real versions. `with cli.rig(**overrides) as rig` makes it ready."""
+    require(request.param.package)
+    return request.param
+
+
+@pytest.fixture(params=CURRENT, ids=lambda cli: cli.id)
+def current_cli(request, require):
+    """Each of the three versions that the bridge installs."""
+    require(request.param.package)
+    return request.param
+
+
+@pytest.fixture
+def find_cli(require):
+    """`find_cli("claude")` is the current version; `find_cli("claude-0.44")` is that one."""
+
+    def find(name):
+        [cli, *_] = [cli for cli in ALL if name in (cli.name, cli.id)]
+        require(cli.package)
+        return cli
+
+    return find

@@ -1,0 +1,57 @@
+"""The real CLIs that the project is tested against, and the tools that check it."""
+
+from dataclasses import dataclass, replace
+
+from acp_bridge import Provider
+from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.install import cache_directory, installed
+from acp_bridge._providers.quirks import Package
+from acp_bridge.testing import rig
+
+CACHE = cache_directory()
+
+
+@dataclass(frozen=True)
+class Cli:
+    name: str
+    package: Package
+
+    @property
+    def version(self):
+        return tuple(map(int, self.package.version.split(".")))
+
+    @property
+    def id(self):
+        return f"{self.name}-{self.package.version.removesuffix('.0')}"
+
+    @property
+    def executable(self):
+        return installed(self.package, CACHE)
+
+    @property
+    def provider(self):
+        return Provider(name=self.name, command=[self.executable, *BASES[self.name].command[1:]])
+
+    def rig(self, **overrides):
+        # One compile cache for all tests saves gemini a third of each start.
+        env = {"NODE_COMPILE_CACHE": str(CACHE / "node-compile-cache")} | overrides.pop("env", {})
+        return rig(self.provider, env=env, **overrides)
+
+
+def _older(name, version, /, **changes):
+    return Cli(name, replace(BASES[name].package, version=version, **changes))
+
+
+CURRENT = [Cli(name, BASES[name].package) for name in ("claude", "codex", "gemini")]
+ALL = [
+    CURRENT[0],
+    _older("claude", "0.44.0", node=18),
+    _older("claude", "0.31.0", node=18),
+    CURRENT[1],
+    _older("codex", "0.16.0", name="@zed-industries/codex-acp"),
+    _older("codex", "0.15.0", name="@zed-industries/codex-acp"),
+    CURRENT[2],
+    _older("gemini", "0.47.0"),
+]
+SCHEMA = Package("@agentclientprotocol/sdk", "2.12.1", None, node=18)
+ACPX = Package("acpx", "0.19.1", "acpx", node=22)
