@@ -1,0 +1,4 @@
+from acp_bridge._cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The `acp-bridge` command. It translates; the rules are `Session`'s."""
+
+import signal
+import sys
+from contextlib import suppress
+from typing import NoReturn
+
+import click
+
+from acp_bridge._cli import failures
+from acp_bridge._cli.options import Settings
+from acp_bridge._cli.run import run
+from acp_bridge._cli.serve import serve
+from acp_bridge._errors import BridgeError
+from acp_bridge._version import __version__
+
+
+@click.group(
+    commands=[run, serve],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog="Try it without an account: acp-bridge run fake hi --model fake-large",
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def cli() -> None:
+    """Run Claude Code, Codex and Gemini CLI on the model and options you chose."""
+
+
+with suppress(ModuleNotFoundError):
+    from acp_bridge._cli.verify import verify
+
+    cli.add_command(verify)
+
+
+def main() -> NoReturn:
+    # Known before parsing, so that a mistake in the arguments is reported as JSON too.
+    settings = Settings(json="--json" in sys.argv)
+    try:
+        status = cli.main(prog_name="acp-bridge", obj=settings, standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = error.exit_code
+    except click.Abort:
+        status = 128 + signal.SIGINT
+    except (BridgeError, click.ClickException, OSError) as error:
+        status = failures.report(error, settings)
+    sys.exit(status)

@@ -1,0 +1,88 @@
+"""A prompt from the command line's argument, stdin and files."""
+
+import mimetypes
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from acp_bridge._cli import output
+from acp_bridge._cli.config import decode
+from acp_bridge._content import Image, Part, Resource, to_blocks
+from acp_bridge._errors import BridgeError
+
+_IMAGES: dict[str, bytes | tuple[bytes, ...]] = {
+    "image/png": b"\x89PNG",
+    "image/jpeg": b"\xff\xd8\xff",
+    "image/gif": (b"GIF87a", b"GIF89a"),
+}
+
+
+def gather(prompt: str | None, attachments: Sequence[str], limit: int) -> list[Part]:
+    """The attachments, then the prompt. `limit` is the most bytes to read from one source."""
+    if prompt is None and output.is_terminal(sys.stdin):
+        raise click.UsageError("Missing argument 'PROMPT'. Give it, or pipe it in.")
+    from_stdin = prompt in (None, "-")
+    if attachments.count("-") + from_stdin > 1:
+        raise click.UsageError("stdin can be read once: as the prompt, or as one attachment.")
+    parts = [_attachment(name, _read(name, limit)) for name in attachments]
+    if from_stdin and (prompt := _text(_read("-", limit))) is None:
+        message = "stdin is not UTF-8 text. To attach it, give a PROMPT and --attach -."
+        raise BridgeError("invalid_argument", message)
+    parts += [prompt] if prompt and prompt.strip() else []
+    to_blocks(parts)  # an empty prompt is refused before a session is made for it
+    return parts
+
+
+def stdin_has_unread_data() -> bool:
+    if os.name != "posix" or sys.stdin is None or sys.stdin.isatty():
+        return False
+    import fcntl
+    import termios
+
+    with suppress(OSError):  # such as /dev/null
+        return any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    return False
+
+
+def _read(name: str, limit: int) -> bytes:
+    if name == "-" and output.is_terminal(sys.stdin):
+        output.note("Reading from the terminal. End with Ctrl-D.", "dim")
+    if name == "-" and sys.stdin is None:
+        return b""
+    try:
+        with click.open_file(name, "rb") as file:
+            data: bytes = file.read(limit + 1)
+    except OSError as error:
+        raise BridgeError("invalid_argument", f"Cannot read {name}: {error.strerror}.") from None
+    if len(data) > limit:
+        what = "stdin" if name == "-" else name
+        message = f"{what} is larger than {limit:,} bytes. Raise Limits.message_bytes to allow it."
+        raise BridgeError("limit_exceeded", message)
+    return data
+
+
+def _text(data: bytes) -> str | None:
+    try:
+        text = decode(data)
+    except UnicodeError:
+        return None
+    return None if "\0" in text else text
+
+
+def _attachment(name: str, data: bytes) -> Part:
+    """Told apart by content: stdin has no name, and `.ts` or `.svg` would mislead."""
+    for mime_type, signature in _IMAGES.items():
+        if data.startswith(signature):
+            return Image(data=data, mime_type=mime_type)
+    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
+        return Image(data=data, mime_type="image/webp")
+    uri = "stdin:" if name == "-" else Path(os.path.abspath(name)).as_uri()
+    if not data.startswith(b"%PDF-") and (text := _text(data)) is not None:
+        return Resource(uri=uri, text=text)
+    guessed, compression = mimetypes.guess_type(uri)
+    known = guessed if guessed and not compression else "application/octet-stream"
+    return Resource(uri=uri, data=data, mime_type=known)

@@ -1,0 +1,87 @@
+"""How a command fails: its exit code, its message, and what to type next."""
+
+import shlex
+from contextlib import suppress
+
+import click
+
+from acp_bridge._cli import config, output
+from acp_bridge._cli.options import Settings
+from acp_bridge._errors import BridgeError, ErrorKind
+
+FAILED, NOT_READY, UNFINISHED, OUTPUT_CLOSED = 1, 5, 7, 141
+EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
+    FAILED: ("provider_error", "provider_crashed", "limit_exceeded"),
+    2: ("invalid_argument",),
+    3: ("unknown_model", "unknown_option", "not_applied", "unsupported"),
+    4: (
+        "session_not_found",
+        "session_exists",
+        "session_busy",
+        "session_closed",
+        "owner_mismatch",
+        "conversation_lost",
+        "record_damaged",
+        "store_failed",
+    ),
+    NOT_READY: ("provider_not_installed", "auth_required"),
+    6: ("rate_limited", "timeout"),
+}
+
+# The library's advice is worded for Python. These are the same steps for the command line.
+_EQUIVALENTS = {
+    "rebind=True": "Add --rebind to `acp-bridge run` to go on with the same conversation, or "
+    "--switch to start a new one from the transcript.",
+    "switch_provider()": "Add --switch to `acp-bridge run`, with --model and --option again. "
+    "--no-history leaves the transcript behind.",
+    "cwd=": "Add --cwd DIR to `acp-bridge run`.",
+    "Resource(uri=": "Leave out --attach, and name the file in the prompt.",
+    "Timeouts.": "Timeouts go under [providers.NAME.timeouts] in {config}.",
+    "Limits.": "Limits go under [limits] in {config}.",
+    "Provider.env": "env and inherit_env go under [providers.NAME] in {config}.",
+    "Define it": "Define it under [providers.NAME] in {config}.",
+    "wire trace": "--trace FILE records one.",
+    "List the sessions": "`acp-bridge sessions` lists them; --state-dir DIR looks elsewhere.",
+}
+
+
+def report(error: BridgeError | click.ClickException | OSError, settings: Settings) -> int:
+    """Tell of an expected error, and return the exit code."""
+    if isinstance(error, OSError):
+        output.note(f"error: {error}", "red")
+        return FAILED
+    if isinstance(error, click.ClickException):
+        status, context = error.exit_code, getattr(error, "ctx", None)
+        hint = context and f"See `{context.command_path} --help`."
+        error = BridgeError("invalid_argument", error.format_message())
+    else:
+        status = next((code for code, kinds in EXIT_CODES.items() if error.kind in kinds), FAILED)
+        hint = _hint(error, settings)
+    output.note(f"error: {error}", "red")
+    if hint:
+        output.note(f"hint: {hint}")
+    if settings.json:
+        names = ("kind", "message", "retryable", "prompt_sent", "code", "data", "partial")
+        fields = {name: getattr(error, name) for name in names} | {"hint": hint}
+        with suppress(OSError):  # stderr has it
+            output.print_json({"kind": "error", "error": fields})
+    return status
+
+
+def _hint(error: BridgeError, settings: Settings) -> str | None:
+    for words, hint in _EQUIVALENTS.items():
+        if words in error.message:
+            return hint.format(config=settings.config.path or config.default_path())
+    if error.kind in EXIT_CODES[NOT_READY]:
+        return "`acp-bridge doctor` checks the set-up."
+    if error.kind in ("unknown_model", "unknown_option", "not_applied") or (
+        "with None" in error.message
+    ):
+        if settings.session is None:
+            return "Correct or leave out --model or --option." if "None" in error.message else None
+        name = shlex.quote(settings.session)
+        return (
+            "The session keeps this choice until you replace it with --model or --option, or run "
+            f"`acp-bridge set-model {name} --clear` or `acp-bridge set-option {name} ID --clear`."
+        )
+    return None

@@ -1,0 +1,124 @@
+"""The options that commands share. Each fills in the `Settings` that `click.pass_obj` hands on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from acp_bridge._bridge import Bridge
+from acp_bridge._cli import config, output
+from acp_bridge._errors import BridgeError
+from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.provider import Provider, Registry
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass
+class Settings:
+    state_dir: Path | None = None
+    config_file: Path | None = None
+    json: bool = False
+    trace: Path | None = None
+    no_install: bool = False
+    verbose: int = 0
+    session: str | None = None
+    """The session that the command is about, for the advice that follows an error."""
+
+    @cached_property
+    def config(self) -> config.Config:
+        return config.load(self.config_file)
+
+    def provider(self, name: str) -> Provider:
+        """The config file's provider of this name, or else the built-in one."""
+        return Registry(self.config.providers).get(name)
+
+    def bridge(self, **arguments: Any) -> Bridge:
+        return Bridge(
+            state_dir=self.state_dir,
+            providers=self.config.providers,
+            limits=self.config.limits,
+            install=not self.no_install,
+            trace=self.trace,
+            **arguments,
+        )
+
+
+def _remember(context: click.Context, parameter: click.Parameter, value: object) -> None:
+    settings = context.ensure_object(Settings)
+    if value:  # `sessions` and its sub-command each have the option, and one may leave it out
+        setattr(settings, str(parameter.name), value)
+    output.show_logs(settings.verbose)
+
+
+def _shared(*names: str, **attributes: Any) -> Callable[[F], F]:
+    return click.option(*names, expose_value=False, callback=_remember, **attributes)
+
+
+def common_options(command: F) -> F:
+    """`--state-dir`, `--config` and `-v`, which every command has."""
+    command = _shared("-v", "--verbose", count=True, help="Log more. Twice for debugging.")(command)
+    command = _shared(
+        "--config",
+        "config_file",
+        type=click.Path(dir_okay=False, readable=False, path_type=Path),
+        help="TOML file of providers and limits. Default: $ACP_BRIDGE_CONFIG, or the user's.",
+    )(command)
+    return _shared(
+        "--state-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="Where sessions are kept. Default: $ACP_BRIDGE_STATE_DIR, or the user's.",
+    )(command)
+
+
+def json_option(command: F) -> F:
+    return _shared("--json", is_flag=True, help="Print one JSON object per line.")(command)
+
+
+def trace_option(command: F) -> F:
+    return _shared(
+        "--trace",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Add every ACP message to this file, with secrets masked.",
+    )(command)
+
+
+def install_option(command: F) -> F:
+    return _shared("--no-install", is_flag=True, help="Never install a missing provider.")(command)
+
+
+def _pairs(
+    context: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str]:
+    parts = [pair.partition("=") for pair in given]
+    if not all(equals for _, equals, _ in parts):
+        raise click.BadParameter("Write it as ID=VALUE, such as effort=high.")
+    return {config_id: value for config_id, _, value in parts}
+
+
+def choice_options(command: F) -> F:
+    """`--model` and `--option`, which reach the command as `model` and `options`."""
+    command = click.option(
+        "-o",
+        "--option",
+        "options",
+        metavar="ID=VALUE",
+        multiple=True,
+        callback=_pairs,
+        help="Set an option, such as effort=high. Repeatable.",
+    )(command)
+    return click.option(
+        "-m", "--model", metavar="ID", help="The model; `acp-bridge models PROVIDER` lists them."
+    )(command)
+
+
+def complete_provider(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    try:
+        defined = [provider.name for provider in context.ensure_object(Settings).config.providers]
+    except BridgeError:  # running the command will report it
+        defined = []
+    return [name for name in dict.fromkeys([*BASES, *defined]) if name.startswith(start)]

@@ -1,0 +1,166 @@
+"""All that the commands print. Text passes through here so that none of it drives a terminal."""
+
+import json
+import logging
+import os
+import re
+import select
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+from pydantic import BaseModel
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+Cell = str | tuple[str, str]
+"""Text, or text and a colour."""
+
+_CONTROLS = r"\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\udfff"
+_IN_A_PIPE = re.compile(f"[{_CONTROLS}]")  # it may end on a terminal too, through `tee`
+_ON_A_TERMINAL = re.compile(rf"[{_CONTROLS}\f\r\u2028-\u202e\u2066-\u2069]")
+
+_writing = threading.Lock()
+_spinning: list["Console"] = []
+_mid_line = False
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
+
+
+def safe(text: str, *, piped: bool = False) -> str:
+    """The text with its control characters spelled out. Newlines and tabs stay."""
+    pattern = _IN_A_PIPE if piped else _ON_A_TERMINAL
+    return pattern.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str) -> str:
+    """For a name or title, which must not pass for a line of ours."""
+    return safe(" ".join(text.split()))
+
+
+def write(text: str) -> None:
+    """To stdout, as it is. Unbuffered, so that a write that is stuck cannot hold up the exit."""
+    global _mid_line
+    if sys.stdout is None:
+        raise BrokenPipeError
+    on_terminal = is_terminal(sys.stdout)
+    data = memoryview(text.encode(sys.stdout.encoding if on_terminal else "utf-8", "replace"))
+    with _writing:
+        while data:
+            try:
+                data = data[os.write(sys.stdout.fileno(), data) :]
+            except BlockingIOError:
+                select.select([], [sys.stdout], [])
+    if text and on_terminal:
+        _mid_line = not text.endswith("\n")
+
+
+def end_line() -> None:
+    """Keep what comes next off the line that an answer has begun on the terminal."""
+    if _mid_line:
+        write("\n")
+
+
+def say(text: str) -> None:
+    """A line on stdout."""
+    write(safe(text, piped=not is_terminal(sys.stdout)) + "\n")
+
+
+def note(text: str, colour: str | None = None, *, end: str = "\n") -> None:
+    """A line on stderr. `colour` may also be "dim"."""
+    text = safe(text)
+    if _spinning:
+        _spinning[-1].print(text, style=colour, soft_wrap=True)
+        return
+    if colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+        text = click.style(text, dim=True) if colour == "dim" else click.style(text, fg=colour)
+    with suppress(OSError):  # with stderr gone, there is nowhere to say so
+        if is_terminal(sys.stderr):
+            end_line()
+        click.echo(text + end, err=True, nl=False)
+
+
+def json_line(value: object) -> str:
+    """In ASCII, which escapes every control character. pydantic's encoder refuses deep nesting."""
+    try:
+        return json.dumps(value, default=_plain, allow_nan=False) + "\n"
+    except ValueError:  # a provider sent NaN or Infinity, which JSON lacks
+        lenient = json.dumps(value, default=_plain)
+        return json.dumps(json.loads(lenient, parse_constant=lambda name: None)) + "\n"
+
+
+def print_json(value: object) -> None:
+    write(json_line(value))
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        return {key: v for key, v in value if key not in fields or not fields[key].exclude}
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Cell]]) -> None:
+    """To stdout. A terminal gets cells folded to its width, and a pipe gets a line for each row."""
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    cells = [[cell if isinstance(cell, tuple) else (cell, "") for cell in row] for row in rows]
+    titles = header or [""] * max(map(len, cells), default=0)
+    columns = [Column(title, overflow="fold") for title in titles]
+    table = Table(*columns, box=None, pad_edge=False, show_header=bool(header))
+    for row in cells:
+        table.add_row(*(Text(one_line(text), style=colour) for text, colour in row))
+    console = _console(width=None if is_terminal(sys.stdout) else 100_000)
+    with console.capture() as drawn:
+        console.print(table)
+    write(re.sub(r" +$", "", drawn.get(), flags=re.MULTILINE))
+
+
+@contextmanager
+def spinner(text: str) -> Iterator[None]:
+    """On stderr, if that is a terminal. It leaves nothing behind."""
+    if not is_terminal(sys.stderr):
+        yield
+        return
+    from rich.live import Live
+    from rich.spinner import Spinner
+    from rich.text import Text
+
+    _spinning.append(console := _console(stderr=True))
+    wheel = Spinner("dots" if console.encoding.startswith("utf") else "line", Text(one_line(text)))
+    try:
+        with Live(wheel, console=console, transient=True, redirect_stdout=False):
+            yield
+    finally:
+        _spinning.remove(console)
+
+
+def _console(*, stderr: bool = False, width: int | None = None) -> "Console":
+    from rich.console import Console
+
+    return Console(
+        stderr=stderr,
+        width=width,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(self.format(record), "yellow" if record.levelno >= logging.WARNING else "dim")
+
+
+def show_logs(verbosity: int) -> None:
+    logging.basicConfig(handlers=[_Notes()], format="%(message)s")
+    logging.getLogger("acp_bridge").setLevel(max(logging.WARNING - 10 * verbosity, logging.DEBUG))

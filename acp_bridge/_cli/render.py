@@ -1,0 +1,91 @@
+"""Showing a turn: the answer on stdout and the rest on stderr, or all of it as JSON lines."""
+
+import sys
+
+import anyio
+from anyio.to_thread import run_sync
+
+from acp_bridge import events
+from acp_bridge._cli import output
+from acp_bridge._cli.options import Settings
+from acp_bridge._session.session import Session
+from acp_bridge._types import Result
+
+
+class Renderer:
+    def __init__(self, settings: Settings) -> None:
+        self.screen = anyio.Lock(fast_acquire=True)
+        self._settings = settings
+        self._piped = not output.is_terminal(sys.stdout)
+        self._mid_line = False
+        self._tools: dict[str, str] = {}
+
+    async def event(self, event: events.Event) -> None:
+        async with self.screen:
+            if self._settings.json:
+                await self._write(output.json_line(event))
+            elif isinstance(event, events.Text):
+                await self._answer(event.text)
+            else:
+                self._aside(event)
+
+    async def end_answer(self) -> None:
+        if not self._piped:
+            output.end_line()
+        elif self._mid_line:
+            await self._write("\n")
+
+    async def result(self, result: Result, session: Session, *, asked: bool) -> None:
+        if self._settings.json:
+            session_id = session.id if self._settings.session else None
+            about = {"provider": session.provider, "session_id": session_id}
+            await self._write(output.json_line({"kind": "result", **dict(result), **about}))
+            return
+        for call in result.denied:
+            output.note(f"refused: {_title(call)}", "yellow")
+        if result.denied and not asked:
+            how = "--permissions all, or with --permissions ask on a terminal"
+            output.note(f"hint: To allow such calls, run with {how}.")
+        if result.stop_reason != "end_turn":
+            output.note(f"stopped: {output.one_line(result.stop_reason)}", "yellow")
+        ran = f"{result.model} ({result.model_evidence})" if result.model else "unknown"
+        if result.substituted:
+            output.note(output.one_line(f"model: {ran}, substituted for {session.model}"), "yellow")
+        elif result.model or result.stop_reason != "cancelled":
+            output.note(output.one_line(f"model: {ran}"), "dim")
+
+    async def _answer(self, text: str) -> None:
+        if text:
+            self._mid_line = not text.endswith("\n")
+            shown = text if self._piped else text.replace("\r", "")
+            await self._write(output.safe(shown, piped=self._piped))
+
+    def _aside(self, event: events.Event) -> None:
+        match event:
+            case events.ToolCall(id=call_id):
+                line = f"tool{' failed' * (event.status == 'failed')}: {_title(event)}"
+                # A pending call's title is often a placeholder, and it may yet be refused.
+                if event.status != "pending" and self._tools.get(call_id) != line:
+                    self._tools[call_id] = line
+                    output.note(line, "dim")
+            case events.Notice():
+                text = output.one_line(f"{event.severity}: {event.text} {event.description or ''}")
+                output.note(text, "dim" if event.severity == "info" else "yellow")
+            case events.HistoryHandedOver():
+                cut = ", without the beginning" * event.truncated
+                output.note(f"history: handed over {event.messages} messages{cut}", "dim")
+            case events.Attachment():
+                kind = output.one_line(str(event.content.get("type")))
+                output.note(f"The answer has a part of type {kind}; --json prints it.", "yellow")
+            case events.Thought() if self._settings.verbose and event.text.strip():
+                output.note(output.one_line(f"thought: {event.text}"), "dim")
+
+    async def _write(self, text: str) -> None:
+        if self._piped:  # a reader that stalls must not keep signals from being heard
+            await run_sync(output.write, text, abandon_on_cancel=True)
+        else:
+            output.write(text)
+
+
+def _title(call: events.ToolCall) -> str:
+    return output.one_line(call.title or call.name or call.id)

@@ -1,0 +1,117 @@
+"""`acp-bridge run`."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+import click
+
+from acp_bridge._cli import content, output, permissions
+from acp_bridge._cli.failures import UNFINISHED
+from acp_bridge._cli.options import (
+    Settings,
+    choice_options,
+    common_options,
+    complete_provider,
+    install_option,
+    json_option,
+    trace_option,
+)
+from acp_bridge._cli.render import Renderer
+from acp_bridge._cli.signals import Interrupts, run_async
+from acp_bridge._cli.target import Target
+from acp_bridge._content import Part
+from acp_bridge._errors import BridgeError
+from acp_bridge._session.session import Session
+from acp_bridge._types import Limits, Permissions, Result
+
+
+@click.command(short_help="Send a prompt and stream the answer.")
+@click.argument("provider_name", metavar="PROVIDER", shell_complete=complete_provider)
+@click.argument("prompt", required=False)
+@choice_options
+@click.option(
+    "-a",
+    "--attach",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    multiple=True,
+    help="Attach an image or any other file; - is stdin. Repeatable.",
+)
+@click.option(
+    "--cwd",
+    type=click.Path(exists=True, file_okay=False),
+    metavar="DIR",
+    help="Where the agent works. Default: the session's directory, or this one.",
+)
+@click.option(
+    "--permissions",
+    "policy",
+    type=click.Choice(["deny", "read", "all", "ask"]),
+    help="Which tool calls to allow. Default: ask on a terminal, otherwise read.",
+)
+@click.option("-s", "--session", "name", metavar="NAME", help="Create or resume this session.")
+@click.option(
+    "--switch",
+    is_flag=True,
+    help="Move the session to a new conversation on PROVIDER, which is given the transcript.",
+)
+@click.option("--no-history", is_flag=True, help="With --switch: leave the transcript behind.")
+@click.option(
+    "--rebind", is_flag=True, help="Resume the session although its provider's set-up has changed."
+)
+@json_option
+@trace_option
+@install_option
+@common_options
+@click.pass_obj
+def run(
+    settings: Settings,
+    provider_name: str,
+    prompt: str | None,
+    attach: tuple[str, ...],
+    policy: Literal["deny", "read", "all", "ask"] | None,
+    **wanted: Any,
+) -> None:
+    """Send PROMPT to PROVIDER and stream the answer. Without PROMPT, or with -, read stdin.
+
+    PROVIDER is claude, codex, gemini, fake, or one from the config file. Nothing is saved without
+    --session.
+    """
+    target = Target(settings.provider(provider_name), **wanted)
+    settings.session = target.name
+    keyboard = permissions.open_keyboard() if policy in (None, "ask") else None
+    if policy == "ask" and keyboard is None:
+        raise click.UsageError("--permissions ask needs a terminal. Choose deny, read or all.")
+    parts = content.gather(prompt, attach, (settings.config.limits or Limits()).message_bytes)
+    bridge, interrupts = settings.bridge(persist=target.name is not None), Interrupts()
+
+    async def work() -> Result:
+        renderer = Renderer(settings)
+        answerer: Permissions = policy if policy in ("deny", "all") else "read"
+        if keyboard is not None:
+            answerer = partial(permissions.ask, keyboard, renderer.screen)
+        async with bridge:
+            interrupts.session = session = await target.session(bridge, answerer)
+            result = await _turn(session, parts, renderer)
+            await renderer.result(result, session, asked=keyboard is not None)
+            return result
+
+    if run_async(work, interrupts).stop_reason != "end_turn":
+        raise click.exceptions.Exit(UNFINISHED)
+
+
+async def _turn(session: Session, parts: list[Part], renderer: Renderer) -> Result:
+    try:
+        with ExitStack() as starting:
+            starting.enter_context(output.spinner(f"Starting {session.provider}"))
+            async with session.stream(parts) as turn:
+                starting.close()
+                if content.stdin_has_unread_data():
+                    output.note("stdin is not sent. To send it too, add --attach -.", "yellow")
+                async for event in turn:
+                    await renderer.event(event)
+    except BridgeError:
+        await renderer.end_answer()
+        raise
+    await renderer.end_answer()
+    return turn.result

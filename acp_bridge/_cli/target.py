@@ -1,0 +1,94 @@
+"""From the flags of `run` to the session that its prompt goes to."""
+
+from dataclasses import dataclass
+
+import click
+
+from acp_bridge._bridge import Bridge
+from acp_bridge._cli import output
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.provider import Provider
+from acp_bridge._session.choices import KEEP, Wish
+from acp_bridge._session.session import Session
+from acp_bridge._types import Permissions
+
+
+@dataclass(frozen=True)
+class Target:
+    provider: Provider
+    name: str | None
+    cwd: str | None
+    model: str | None
+    options: dict[str, str]
+    switch: bool
+    no_history: bool
+    rebind: bool
+
+    def __post_init__(self) -> None:
+        if self.name is None and (self.switch or self.rebind):
+            raise click.UsageError("--switch and --rebind need --session NAME.")
+        if self.no_history and not self.switch:
+            raise click.UsageError("--no-history needs --switch.")
+        Wish.initial(self.model, self.options)  # refused before the session is moved or rebound
+
+    async def session(self, bridge: Bridge, permissions: Permissions) -> Session:
+        if self.name is not None:
+            try:
+                return await self._resume(bridge, self.name, permissions)
+            except BridgeError as error:
+                if error.kind != "session_not_found" or self.switch or self.rebind:
+                    raise
+        session = await bridge.create_session(
+            self.provider,
+            cwd=self.cwd or ".",
+            name=self.name,
+            model=self.model,
+            config_options=self.options,
+            permissions=permissions,
+        )
+        if self.name is not None:  # a mistyped name must not pass for a resume
+            output.note(f"session: {self.name} is new", "dim")
+        return session
+
+    async def _resume(self, bridge: Bridge, name: str, permissions: Permissions) -> Session:
+        try:
+            # A switch replaces the owner anyway, and the old one may no longer be defined.
+            session = await bridge.open_session(
+                name,
+                provider=self.provider,
+                cwd=self.cwd,
+                rebind=self.rebind or self.switch,
+                permissions=permissions,
+            )
+        except BridgeError as error:
+            if error.kind == "owner_mismatch":
+                await self._refuse_another_provider(bridge, name)
+            raise
+        if self.switch:
+            await self._switch(session)
+        elif self.model is not None or self.options:
+            await session.configure(model=self.model or KEEP, config_options=self.options)
+        return session
+
+    async def _refuse_another_provider(self, bridge: Bridge, name: str) -> None:
+        for record in await bridge.list_sessions():
+            if name in (record.id, record.name) and record.provider != self.provider.name:
+                raise BridgeError(
+                    "owner_mismatch",
+                    f"Session {quote(name)} runs on {quote(record.provider)}, not on "
+                    f"{quote(self.provider.name)}. Name that provider, or add --switch to move the "
+                    "session and its transcript to this one.",
+                )
+
+    async def _switch(self, session: Session) -> None:
+        before = {"model": session.model, **session.config_options}
+        change = await session.switch_provider(
+            self.provider,
+            model=self.model,
+            config_options=self.options,
+            history=not self.no_history,
+        )
+        after = {"model": change.model, **change.config_options}
+        dropped = [f"{k}={v}" for k, v in before.items() if v is not None and after.get(k) is None]
+        if dropped:
+            output.note(f"The switch does not carry over: {', '.join(dropped)}.", "yellow")
