@@ -31,8 +31,11 @@ def cache_directory() -> Path:
 
 
 def installed(package: Package, cache_dir: Path) -> str | None:
-    """The executable, if the package is in the cache."""
-    return shutil.which(package.executable, path=_prefix(package, cache_dir) / "node_modules/.bin")
+    """The executable if the package is in the cache, or its directory if it names none."""
+    modules = _prefix(package, cache_dir) / "node_modules"
+    if package.executable:
+        return shutil.which(package.executable, path=modules / ".bin")
+    return str(modules / package.name) if (modules / package.name).is_dir() else None
 
 
 async def install(

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,27 @@ class Plan:
         if not (around_process := self.provider.around_process):
             yield self._checked(self.launch)
             return
-        async with around_process(replace(self.launch, env=dict(self.launch.env))) as launch:
+        manager = around_process(replace(self.launch, env=dict(self.launch.env)))
+        if not isinstance(manager, AbstractAsyncContextManager):
+            message = (
+                "around_process must be an async context manager, unless under acp_bridge.sync."
+            )
+            raise BridgeError("invalid_argument", message)
+        async with manager as launch:
             if not isinstance(launch, Launch) or isinstance(launch.command, str):
                 message = "around_process must yield a Launch whose command is a list."
                 raise BridgeError("invalid_argument", message)
-            if self._has_key(launch) and not self._has_key(self.launch):
-                launch = await run_sync(_shape, self.provider, launch, self.setup)
+            if self._needs_reshaping(launch):
+                setup = replace(self.setup, node=None)  # the command may be a wrapper's by now
+                launch = await run_sync(_shape, self.provider, launch, setup)
             yield self._checked(launch)
+
+    def _needs_reshaping(self, launch: Launch) -> bool:
+        """Whether `around_process` has supplied something that the quirks build on."""
+        quirks, before = quirks_of(self.provider), self.launch.env
+        supplied = {name for name, value in launch.env.items() if value != before.get(name)}
+        new_keys = {name for name in quirks.key_variables if not before.get(name)}
+        return not supplied.isdisjoint({*new_keys, quirks.base_url_variable, quirks.home_variable})
 
     def _has_key(self, launch: Launch) -> bool:
         return any(launch.env.get(name) for name in quirks_of(self.provider).key_variables)
@@ -96,7 +110,7 @@ async def plan_launch(
             base_url=provider.base_url,
             auth_method=provider.auth_method,
             has_mcp_servers=bool(provider.mcp_servers),
-            cache_dir=cache_dir,
+            cache_dir=Path(env.get("ACP_BRIDGE_CACHE_DIR") or cache_dir),
             node=node,
         )
         launch = Launch([executable or program, *arguments], env, cwd)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -17,7 +17,9 @@ from acp_bridge._secrets import secret_arguments
 from acp_bridge._types import Launch, Timeouts
 from acp_bridge._values import Frozen, FrozenDict, Input, T
 
-AroundProcess = Callable[[Launch], AbstractAsyncContextManager[Launch]]
+AroundProcess = Callable[
+    [Launch], AbstractAsyncContextManager[Launch] | AbstractContextManager[Launch]
+]
 
 
 def _not_a_string(value: object) -> object:

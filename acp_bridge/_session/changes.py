@@ -73,7 +73,7 @@ async def switch_provider(runner: Runner, provider: Provider, wish: Wish, histor
         return Stored(wish.applied_to(record, provider))
 
     if old := runner.live:
-        new = await runner.connect(provider, propose, borrow=True)
+        new = await runner.connect(provider, propose)
         try:
             await new.bring_to(propose(keeper.stored).record)
             await keeper.update(

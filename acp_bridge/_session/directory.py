@@ -40,9 +40,9 @@ class Directory:
         *,
         replace: bool = False,
         known: Snapshot | None = None,
-        borrow: bool | None = None,
+        start: bool = False,
     ) -> Session:
-        """Save a new record. Unless `borrow` is None, also start it. All of that, or nothing.
+        """Save a new record. If asked to, also start it. All of that, or nothing.
 
         `known` is a record that the caller has already, and need not be told of.
         """
@@ -55,8 +55,8 @@ class Directory:
         runner = session._runner
         try:
             Callbacks(callbacks.permissions, None, callbacks.on_elicitation).attach_to(runner)
-            if borrow is not None:
-                await session._handle.between_turns("fork", partial(runner.warm_up, borrow=borrow))
+            if start:
+                await session._handle.between_turns("fork", runner.warm_up)
             callbacks.attach_to(runner)
             if runner.keeper.record != known:
                 await runner.keeper.announce(runner.keeper.record)
@@ -146,8 +146,8 @@ class Directory:
                 "Fork without a provider, or create a session.",
             )
         # The provider must make its copy now, before the source's next turn.
-        borrow = source.live is not None if copy.conversation == "borrowed" else None
-        return await self.add(Stored(copy, offered), provider, callbacks, messages, borrow=borrow)
+        start = copy.conversation == "borrowed"
+        return await self.add(Stored(copy, offered), provider, callbacks, messages, start=start)
 
     async def delete(self, id_or_name: str) -> None:
         session_id = await self._host.store.run(lambda tables: tables.find(id_or_name))

@@ -98,20 +98,25 @@ class Gate:
             called.set()
 
 
+def held_gates() -> list[Gate]:
+    """The gates that stay shut until the running code is done."""
+    return [ticket.gate for ticket in _held.get() if ticket.gate.held_by_caller]
+
+
 class Ticket:
     def __init__(self, gate: Gate, called: anyio.Event | None) -> None:
         self.called = called
-        self._gate = gate
+        self.gate = gate
 
     async def __aenter__(self) -> None:
         try:
             if self.called:
                 await self.called.wait()
         except BaseException:
-            self._gate.leave(self)
+            self.gate.leave(self)
             raise
         self._token = _held.set((*_held.get(), self))
 
     async def __aexit__(self, *exc_info: object) -> None:
         _held.reset(self._token)
-        self._gate.leave(self)
+        self.gate.leave(self)

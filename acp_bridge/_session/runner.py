@@ -12,7 +12,7 @@ from acp_bridge._providers.provider import Provider, quirks_of, unlisted_globs
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.handshake import Handshake
 from acp_bridge._session.host import Host
-from acp_bridge._session.jobs import Gate, wait_out
+from acp_bridge._session.jobs import Gate, held_gates, wait_out
 from acp_bridge._session.keeper import Keeper
 from acp_bridge._session.planner import Planner
 from acp_bridge._session.process import Process
@@ -32,6 +32,16 @@ def _as_it_is(stored: Stored) -> Stored:
     return stored
 
 
+class _Activity(Gate):
+    def __init__(self, runner: "Runner") -> None:
+        super().__init__(self._tell_process)
+        self.runner = runner
+
+    def _tell_process(self, busy: bool) -> None:
+        if connection := self.runner.connection:
+            connection.process.set_busy(busy)
+
+
 class Runner:
     """Whoever holds `activity` may use the process. Whoever holds `changes` may alter choices.
 
@@ -43,7 +53,7 @@ class Runner:
         self.keeper = keeper
         self.backlog = Backlog(host.limits.queued_events)
         self.answerer = Answerer(keeper.id)
-        self.activity = Gate(self._on_busy)
+        self.activity = _Activity(self)
         self.changes = Gate()
         self.connection: Connection | None = None
         self.last_offered: Offered | None = None
@@ -52,26 +62,27 @@ class Runner:
 
     @property
     def live(self) -> Connection | None:
-        return self.connection if self.connection and self.connection.alive else None
+        connection = self.connection  # once: the blocking API asks from other threads
+        return connection if connection and connection.alive else None
 
-    async def ready(self, propose: Propose = _as_it_is, *, borrow: bool = False) -> Connection:
+    async def ready(self, propose: Propose = _as_it_is) -> Connection:
         """A process on the record, or on what `propose` makes of it, read back."""
         while True:
             if not (connection := self.live):
                 await self.stop()
-                self.connection = connection = await self.connect(None, propose, borrow=borrow)
+                self.connection = connection = await self.connect(None, propose)
                 self.last_offered = connection.offered
             if await connection.bring_to(propose(self.keeper.stored).record):
                 return connection
             connection.process.end()
 
-    async def ready_or_stop(self, *, borrow: bool = False) -> Connection:
+    async def ready_or_stop(self) -> Connection:
         """A saved choice that fails ends the process, so that its correction is deferred too."""
         while True:
             await self.wait_for_changes()
             record = self.keeper.record
             try:
-                connection = await self.ready(borrow=borrow)
+                connection = await self.ready()
             except BaseException as error:
                 if isinstance(error, Exception):
                     self.end()
@@ -80,8 +91,8 @@ class Runner:
             if self.is_current(record):
                 return connection
 
-    async def warm_up(self, *, borrow: bool = False) -> None:
-        connection = await self.ready_or_stop(borrow=borrow)
+    async def warm_up(self) -> None:
+        connection = await self.ready_or_stop()
         if connection.conversation == "forked":
             await self.keeper.update(connection.stamp)
         elif connection.offered != self.keeper.stored.offered:
@@ -98,13 +109,13 @@ class Runner:
         now = self.keeper.record
         return (now.model, now.config_options) == (record.model, record.config_options)
 
-    async def connect(
-        self, provider: Provider | None, propose: Propose, *, borrow: bool
-    ) -> Connection:
+    async def connect(self, provider: Provider | None, propose: Propose) -> Connection:
         """Start a process and open the conversation. Leaves nothing behind if it fails."""
         host = self.host
         async with AsyncExitStack() as held:
-            await host.slots.acquire(borrow=borrow)
+            # A switch, a fork or a callback keeps a process busy, and would wait for its slot.
+            busy = [gate.runner for gate in held_gates() if isinstance(gate, _Activity)]
+            await host.slots.acquire(borrow=any(runner.live for runner in busy))
             held.callback(host.slots.release)
             await held.enter_async_context(self.keeper.lease())
             provider, stored = provider or self.keeper.provider, propose(self.keeper.stored)
@@ -157,10 +168,6 @@ class Runner:
     def report(self, text: str) -> None:
         logger.warning("%s", text)
         self.backlog.put(Notice(text=text))
-
-    def _on_busy(self, busy: bool) -> None:
-        if self.connection:
-            self.connection.process.set_busy(busy)
 
 
 def _history(tables: Tables, stored: Stored) -> tuple[Stored, bool]:
