@@ -4,11 +4,20 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote, unquote
 
 MASK = "[masked]"
 _SHORTEST = 6  # masking anything shorter would garble ordinary words
-_SECRET_NAME = re.compile(
-    r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTHORIZATION|COOKIE|HEADERS", re.IGNORECASE
+_WORDS = (
+    r"KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|COOKIE|HEADERS"
+    r"|(?:AUTH|[_-]PASS|[_-]PWD|[_-]PAT)\b(?!-)"
+)
+_SECRET_NAME = re.compile(_WORDS, re.IGNORECASE)
+# In a query, a header, a connection string or JSON. A bare colon would match within a PATH.
+_NAMED_INSIDE = re.compile(
+    rf"""(?:{_WORDS})[\w-]{{0,40}}(?:=|["']\s*:\s*|:\s+|:(?=Bearer))["']?"""
+    r"""(?:(?:Bearer|Basic|Token)\s+)?([^\s"'&,;{}]+)""",
+    re.IGNORECASE,
 )
 _KEY_SHAPE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\w[\w+=.:/-]{19,}")
 _URL_PASSWORD = re.compile(r"://(?:[^/@:\s]*:)?([^/@\s]+)@")
@@ -19,8 +28,8 @@ def secrets_in(values: Mapping[str, str | None]) -> Iterator[str]:
     for name, value in values.items():
         if not value:
             continue
-        yield from _URL_PASSWORD.findall(value)
-        if _SECRET_NAME.search(name):
+        yield from _inside(value)
+        if _is_secret(name, value):
             yield value
             yield from (line.rpartition(" ")[2] for line in value.splitlines())  # "Bearer …"
         elif _KEY_SHAPE.fullmatch(value) and "://" not in value and "MODEL" not in name:
@@ -28,18 +37,37 @@ def secrets_in(values: Mapping[str, str | None]) -> Iterator[str]:
 
 
 def secret_arguments(command: Sequence[str]) -> Iterator[str]:
-    """The values of flags such as `--api-key`."""
+    """The values of flags such as `--api-key`, and the secrets inside any argument."""
     for argument, following in zip(command, [*command[1:], ""], strict=True):
         flag, equals, value = argument.partition("=")
-        if _SECRET_NAME.search(flag) and (equals or flag.startswith("-")):
-            yield value if equals else following
+        value = value if equals else following
+        if (equals or flag.startswith("-")) and _is_secret(flag, value):
+            yield value
+        yield from _inside(argument)
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_count = "TOKENS" in name.upper() and value.isdigit()
+    return not is_count and bool(_SECRET_NAME.search(name))
+
+
+def _inside(text: str) -> Iterator[str]:
+    """The secrets that are part of a longer value."""
+    for found in (*_URL_PASSWORD.findall(text), *_NAMED_INSIDE.findall(text)):
+        if not re.fullmatch(r"[A-Z]+(_[A-Z]+)+|\d{1,7}", found):  # a variable's name, or a count
+            yield from (found, unquote(found))
+
+
+def _spellings(value: str) -> set[str]:
+    """As it is, inside a JSON string, and inside a URL."""
+    in_json = {json.dumps(value, ensure_ascii=only)[1:-1] for only in (True, False)}
+    return {value, *in_json, quote(value, safe="", errors="replace")}
 
 
 class Secrets:
     def __init__(self, values: Iterable[str] = ()) -> None:
-        plain = {value for value in values if len(value) >= _SHORTEST}
-        escaped = {json.dumps(value)[1:-1] for value in plain}
-        self._values = sorted(plain | escaped, key=len, reverse=True)
+        spelled = {form for v in values if len(v) >= _SHORTEST for form in _spellings(v)}
+        self._values = sorted(spelled, key=len, reverse=True)
         self.longest = len(self._values[0]) if self._values else 0
 
     def mask(self, text: str) -> str:
@@ -50,8 +78,14 @@ class Secrets:
     def mask_json(self, value: Any) -> Any:
         if isinstance(value, str):
             return self.mask(value)
+        # Plain loops: a comprehension or `map` would double the depth of the recursion.
+        masked: Any = value
         if isinstance(value, dict):
-            return dict(
-                zip(map(self.mask, value), map(self.mask_json, value.values()), strict=True)
-            )
-        return list(map(self.mask_json, value)) if isinstance(value, list) else value
+            masked = {}
+            for key, item in value.items():
+                masked[self.mask(key)] = self.mask_json(item)
+        elif isinstance(value, list):
+            masked = []
+            for item in value:
+                masked.append(self.mask_json(item))
+        return masked

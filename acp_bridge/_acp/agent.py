@@ -27,7 +27,7 @@ def greeting(*, elicitation: bool) -> dict[str, Any]:
 
 
 def parse_version(text: object) -> tuple[int, ...]:
-    found = re.search(r"\d+(\.\d+)*", str(text))
+    found = re.search(r"\d{1,9}(\.\d{1,9})*", str(text))
     return tuple(map(int, found[0].split("."))) if found else ()
 
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import anyio
 
-from acp_bridge._acp.failures import METHOD_NOT_FOUND, classify
+from acp_bridge._acp.failures import METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
 from acp_bridge._acp.wire import Decoder
@@ -15,7 +15,7 @@ from acp_bridge._transport.peer import Call, Peer, Tap
 from acp_bridge._transport.process import Child
 from acp_bridge._types import Limits, Option, OptionValue
 from acp_bridge._values import dig
-from acp_bridge.events import Event, Unknown
+from acp_bridge.events import Event, Notice, Unknown
 
 logger = logging.getLogger("acp_bridge")
 
@@ -54,7 +54,7 @@ class Client:
         self.settings = Settings()
         self.tools = Tools()
         self.peer = Peer(self, limits.message_bytes, tap)
-        self.decode = Decoder(limits.nesting, self._on_noise).decode
+        self.decode = Decoder(limits.nesting, self.on_noise).decode
         self._login_hint = login_hint
         self._login_prompt = login_prompt
         self._stderr_limit = limits.stderr_bytes
@@ -77,7 +77,8 @@ class Client:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._read, read)
                 tasks.start_soon(self._drain_stderr, drained)
-                tasks.start_soon(self.peer.write, self.child.stdin)
+                tasks.start_soon(self._write)
+                tasks.start_soon(self.child.keep_guarded)
                 tasks.start_soon(self._notice_exit)
                 await self._ending.wait()
                 self.listener.on_ending()
@@ -126,7 +127,7 @@ class Client:
         text = self.secrets.mask(self._stderr.decode(errors="replace"))
         if len(self._stderr) > self._stderr_limit + self.secrets.longest:
             text = text[self.secrets.longest :]  # the cut may have left half a secret
-        tail = text[-self._stderr_limit :].strip()
+        tail = self.secrets.mask(printable(text))[-self._stderr_limit :].strip()
         return f"\nIts last output:\n{tail}" if tail else ""
 
     def on_notification(self, method: str, params: Any) -> None:
@@ -162,20 +163,26 @@ class Client:
             self._fault = BridgeError(error.kind, f"{self.name} sent too much. {error}")
         except Exception as error:  # no provider's output may take the host down
             logger.error("Reading from %s failed with %s", self.name, type(error).__name__)
-            said = self.secrets.mask(str(error))[:500]
+            said = printable(self.secrets.mask(str(error))[:500])
             message = f"{self.name} sent something unreadable: {said}\nRecord a wire trace."
             self._fault = BridgeError("provider_error", message)
+        if self._fault and not self.peer.waiting:  # no call will raise it
+            self.listener.on_event(Notice(severity="error", text=str(self._fault)))
         done.set()
         self.end()
-        if self._fault:
-            await self.child.stdout.aclose()
+        async for _ in self.child.stdout:  # blocked in a write, it would not see its input close
+            pass
+
+    async def _write(self) -> None:
+        await self.peer.write(self.child.stdin)
+        self.end()
 
     async def _drain_stderr(self, done: anyio.Event) -> None:
         async for data in self.child.stderr:
             self._keep(data)
         done.set()
 
-    def _on_noise(self, line: bytes) -> None:
+    def on_noise(self, line: bytes) -> None:
         self._keep(line + b"\n")
         if self._login_prompt and self._login_prompt in line:
             self._fault = self.failure({"code": -32000, "message": "It asked for a new login."})
@@ -189,9 +196,11 @@ class Client:
         self.end()
 
     def _crash(self) -> BridgeError:
+        what = f"ended with {self.child.exit_status}"
+        if self.child.forced:
+            what = "lost its connection to the bridge, and was stopped"
         return BridgeError(
             "provider_crashed",
-            f"{self.name} ended with {self.child.exit_status}. "
-            f"The next prompt starts it again.{self.stderr_tail}",
+            f"{self.name} {what}. The next prompt starts it again.{self.stderr_tail}",
             retryable=True,
         )

@@ -17,15 +17,24 @@ _AUTH = r"authenticat|unauthori[sz]ed|(invalid|incorrect).{0,8}api.?key|api.?key
 _PASSING = r"overloaded|server.?error|unavailable|high demand|disconnected"
 _GONE = r"(session|thread|conversation)\b.{0,60}\bnot found|(unknown|no such) session|no rollout"
 _DETAIL_CHARS = 2000
+_CONTROLS = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\a\x1b\n]*(\a|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+)
+
+
+def printable(text: str) -> str:
+    """A provider's words without terminal escapes, since errors get printed."""
+    return _CONTROLS.sub("", text)
 
 
 def classify(provider: str, error: Any, login_hint: str) -> BridgeError:
     """The error for a JSON-RPC error object whose secrets are already masked."""
     code, data = dig(error, "code"), dig(error, "data")
-    code = code if isinstance(code, int) else INTERNAL_ERROR
+    code = code if type(code) is int else INTERNAL_ERROR
     said = str(dig(error, "message") or error).strip()[:_DETAIL_CHARS]
     if data is not None:
         said += f" {json.dumps(data, ensure_ascii=False)[:_DETAIL_CHARS]}"
+    said = printable(said)
 
     def says(words: str, status: str) -> bool:
         return bool(re.search(rf"{words}|(?<![\w.:/-]){status}(?![\w-])", f"{code} {said}", re.I))

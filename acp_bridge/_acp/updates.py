@@ -1,15 +1,22 @@
 """Turns the updates that need state or repair into events."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.wire import DIRECT
 from acp_bridge._values import dig
-from acp_bridge.events import Attachment, Event, OptionsChanged, ToolCall, Unknown
+from acp_bridge.events import Attachment, Commands, Event, OptionsChanged, Plan, ToolCall, Unknown
+
+E = TypeVar("E", bound=Event)
 
 _FINISHED = ("completed", "failed")
+# Without these an event would say something untrue, such as that the plan is empty.
+_SUBSTANCE: dict[type[Event], tuple[str, ...]] = {
+    Plan: ("entries",),
+    Commands: ("availableCommands",),
+}
 
 
 class Tools:
@@ -20,17 +27,14 @@ class Tools:
         self.calls: dict[str, ToolCall] = {}
 
     def merge(self, update: dict[str, Any]) -> ToolCall:
-        call_id = str(update.get("toolCallId") or "")
-        fields = self._fields.get(call_id, {}) | _without_nulls(update)
-        fields["toolCallId"] = call_id
-        if "kind" in fields:
-            fields["tool_kind"] = fields.pop("kind")
-        try:
-            call = ToolCall.model_validate(fields)
-        except ValidationError as error:  # a malformed field must not hide the call
-            for problem in error.errors():
-                fields.pop(str(problem["loc"][0]), None)
-            call = ToolCall.model_validate(fields)
+        stated_id = update.get("toolCallId")
+        call_id = "" if stated_id is None else str(stated_id)
+        news = _without_nulls(update) | {"toolCallId": call_id}
+        if "kind" in news:
+            news["tool_kind"] = news.pop("kind")
+        known = self._fields.get(call_id, {})
+        call = _lenient(ToolCall, known, news)
+        fields = known | news
         self._fields[call_id], self.calls[call_id] = fields, call
         return call
 
@@ -62,9 +66,22 @@ def _event(kind: type[Event], name: str, update: dict[str, Any]) -> Event:
     fields = _without_nulls(update)
     fields.pop("kind", None)
     try:
-        return kind.model_validate(fields)
+        return _lenient(kind, {}, fields)
     except ValidationError:
         return Unknown(name=name, data=update)
+
+
+def _lenient(kind: type[E], known: dict[str, Any], news: dict[str, Any]) -> E:
+    """A malformed field must not hide the rest: it is taken out of `news`."""
+    while True:
+        try:
+            return kind.model_validate(known | news)
+        except ValidationError as error:
+            malformed = {str(problem["loc"][0]) for problem in error.errors()} & news.keys()
+            if not malformed or not malformed.isdisjoint(_SUBSTANCE.get(kind, ())):
+                raise
+            for key in malformed:
+                del news[key]
 
 
 def _without_nulls(update: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """From a line to a message, with the commonest events built in the same pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -50,15 +50,24 @@ class Decoder:
         self._on_noise = on_noise
         self._half = ""
 
-    def decode(self, line: bytes) -> dict[str, Any] | None:
+    def decode(self, line: bytes) -> Sequence[dict[str, Any]]:
+        """The messages in a line: as a rule, one."""
         try:
-            message: dict[str, Any] | None = self._parse(line)
+            message = self._parse(line)
         except ValidationError:
-            if message := salvage(line, self._nesting):
-                self._join_halves(dig(message, "params", "update", "content"))
-                return with_valid_text(message)
-            self._on_noise(line)
-        return message
+            return self._repair(line)
+        if "params" in message or "result" in message or b'"jsonrpc"' in line:
+            return (message,)
+        self._on_noise(line)  # a structured log, which may well have an `id` or a `method`
+        return ()
+
+    def _repair(self, line: bytes) -> list[dict[str, Any]]:
+        messages, noise = salvage(line, self._nesting)
+        if noise.strip():
+            self._on_noise(noise.encode())
+        for message in messages:
+            self._join_halves(dig(message, "params", "update", "content"))
+        return [with_valid_text(message) for message in messages]
 
     def _join_halves(self, content: Any) -> None:
         """JavaScript agents may cut a chunk between the two halves of an emoji."""

@@ -1,10 +1,14 @@
 """Bytes to lines, and lines to JSON."""
 
 import json
+import re
 from typing import Any
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._values import valid_text
+
+_OBJECT_START = re.compile(r'\{\s*"')
+_FALSE_STARTS = 20  # each may cost a pass over the line
 
 
 class Framer:
@@ -45,26 +49,34 @@ class Framer:
             lines.append(None)  # at once: the end of the line may never come
 
 
-def salvage(line: bytes, nesting: int) -> dict[str, Any] | None:
-    """The message in a line that strict parsing refused, or None if the line is only noise.
+def salvage(line: bytes, nesting: int) -> tuple[list[dict[str, Any]], str]:
+    """The messages in a line that strict parsing refused, and the noise between them.
 
-    Copes with invalid UTF-8, lone surrogates, deep nesting, and log text or terminal escapes
-    on either side of the message.
+    Copes with invalid UTF-8, lone surrogates, deep nesting, a missing line break, and log text
+    or terminal escapes on either side of a message.
     """
-    text = line.decode(errors="replace")
-    starts = (text.find("{"), text.find('{"'), text.rfind("{", 0, max(text.find('"jsonrpc"'), 0)))
-    for start in sorted({start for start in starts if start >= 0}):
+    text, parse = line.decode(errors="replace"), json.JSONDecoder(strict=False).raw_decode
+    messages, noise = [], []
+    taken = position = false_starts = 0
+    if '"jsonrpc"' not in text:
+        return [], text
+    while false_starts < _FALSE_STARTS and (found := _OBJECT_START.search(text, position)):
         try:
-            message: dict[str, Any] = json.JSONDecoder(strict=False).raw_decode(text, start)[0]
-        except ValueError:
+            message, position = parse(text, found.start())
+        except ValueError as error:  # a message that was cut short may run into the next
+            broke_at = getattr(error, "pos", len(text))
+            position = max(found.start() + 1, text.rfind("{", 0, broke_at + 1))
+            false_starts += 1
             continue
         except RecursionError:
             raise _too_deep(nesting) from None
-        if depth(message) > nesting:
-            raise _too_deep(nesting)
         if "jsonrpc" in message:
-            return message
-    return None
+            if depth(message) > nesting:
+                raise _too_deep(nesting)
+            messages.append(message)
+            noise.append(text[taken : found.start()])
+            taken = position
+    return messages, "".join([*noise, text[taken:]])
 
 
 def depth(value: Any) -> int:

@@ -2,27 +2,33 @@
 
 import itertools
 import json
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
 
+from acp_bridge._errors import BridgeError
 from acp_bridge._transport.framing import Framer, too_large
+from acp_bridge._values import dig
 
 Tap = Callable[[str, bytes], None]
 """Is shown each line, after the word "sent" or "received"."""
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_PARSE_ERROR, _INVALID_REQUEST = -32700, -32600
+_SPARE_BYTES = 1024 * 1024  # for the small messages that wait behind one of the largest size
 
 
 class Handler(Protocol):
     """The protocol on top. It is called in the order of the wire, and only waits in `digest`."""
 
     @property
-    def decode(self) -> Callable[[bytes], dict[str, Any] | None]: ...
+    def decode(self) -> Callable[[bytes], Sequence[dict[str, Any]]]: ...
     def on_request(self, request_id: Any, method: str, params: Any) -> None: ...
     def on_notification(self, method: str, params: Any) -> None: ...
+    def on_noise(self, line: bytes) -> None: ...
     async def digest(self, size: int) -> None:
         """Called once after each read; holds the next one back for as long as it waits."""
 
@@ -52,10 +58,15 @@ class Peer:
         self._tap = tap
         self._ids = itertools.count(1)
         self._calls: dict[int, Call] = {}
-        self._outbox: list[bytes] = []
+        self._outbox = bytearray()
         self._wake = anyio.Event()
         self._closing = False
         self._gone = False
+
+    @property
+    def waiting(self) -> bool:
+        """Whether a request of ours has yet to be answered."""
+        return bool(self._calls)
 
     def request(self, method: str, params: Any, call: Call) -> None:
         request_id = next(self._ids)
@@ -90,7 +101,7 @@ class Peer:
         try:
             while self._outbox or not self._closing:
                 if self._outbox:
-                    data, self._outbox = b"".join(self._outbox), []
+                    data, self._outbox = bytes(self._outbox), bytearray()
                     await stream.send(data)
                 else:
                     await self._wake.wait()
@@ -104,6 +115,9 @@ class Peer:
         framer = Framer(self._limit)
         async for data in stream:
             self._dispatch(framer.feed(data))
+            if len(self._outbox) > self._limit + _SPARE_BYTES:
+                message = "It keeps asking, and does not read the answers. Record a wire trace."
+                raise BridgeError("limit_exceeded", message)
             await self._handler.digest(len(data))
         self._dispatch(framer.finish())
 
@@ -114,17 +128,25 @@ class Peer:
                 raise too_large(self._limit)
             if self._tap:
                 self._tap("received", line)
-            if (message := decode(line)) is None:
-                continue
-            # Their requests carry a method and their replies none, so ids never collide.
-            method, request_id = message.get("method"), message.get("id")
-            if method is None:
-                if type(request_id) is int and (call := self._calls.pop(request_id, None)):
-                    call.settle(message)
-            elif request_id is None:
-                on_notification(method, message.get("params"))
-            elif isinstance(request_id, str | int):
-                self._handler.on_request(request_id, method, message.get("params"))
+            for message in decode(line):
+                # Their requests carry a method and their replies none, so ids never collide.
+                method, request_id = message.get("method"), message.get("id")
+                if method is None:
+                    self._on_reply(request_id, message, line)
+                elif request_id is None:
+                    on_notification(method, message.get("params"))
+                elif type(request_id) in (str, int) or _is_finite(request_id):
+                    self._handler.on_request(request_id, method, message.get("params"))
+                else:
+                    self.refuse(None, _INVALID_REQUEST, "An id is a string or a number")
+
+    def _on_reply(self, request_id: Any, reply: dict[str, Any], line: bytes) -> None:
+        if request_id is None and dig(reply, "error", "code") == _PARSE_ERROR:
+            request_id = max(self._calls, default=None)  # it could not read even the id
+        if type(request_id) in (int, float) and (call := self._calls.pop(request_id, None)):
+            call.settle(reply)
+        else:
+            self._handler.on_noise(line)
 
     def _send(self, message: dict[str, Any]) -> None:
         line = _encode({"jsonrpc": "2.0", **message}).encode()
@@ -133,5 +155,10 @@ class Peer:
         if not self._closing:
             if self._tap:
                 self._tap("sent", line)
-            self._outbox += (line, b"\n")
+            self._outbox += line
+            self._outbox += b"\n"
             self._wake.set()
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, float) and math.isfinite(value)

@@ -25,6 +25,9 @@ class Child:
         self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
         self.wait = process.wait
         self.pid = process.pid
+        self.keep_guarded = watchdog.keep_alive
+        self.forced = False
+        """Whether it outstayed its grace, so that its exit status is of our making."""
         self._process = process
         self._marker = marker
         self._watchdog = watchdog
@@ -62,6 +65,7 @@ class Child:
                 with anyio.move_on_after(grace):
                     await self.wait()
             finally:
+                self.forced = self.running
                 await self._in_thread(trees.end)
             self._ended = True
 

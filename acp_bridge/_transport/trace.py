@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import stat
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,6 +18,7 @@ from acp_bridge._transport.peer import Tap
 
 logger = logging.getLogger("acp_bridge")
 
+_BACKLOG_BYTES = 256 * 1024 * 1024
 _Entry = tuple[float, str, str, bytes, Secrets]
 
 
@@ -23,25 +26,29 @@ class Trace:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._entries: list[_Entry] = []
+        self._size = 0
         self._wake = anyio.Event()
         self._closing = False
 
     @classmethod
     async def open(cls, path: Path) -> "Trace":
-        def open_private() -> BinaryIO:
-            return open(path, "ab", 0, opener=lambda name, flags: os.open(name, flags, 0o600))
-
         try:
-            return cls(await anyio.to_thread.run_sync(open_private))
+            return cls(await anyio.to_thread.run_sync(_open_private, path))
         except OSError as error:
             message = f"Cannot write the trace to {path}: {error.strerror}. Choose another file."
             raise BridgeError("invalid_argument", message) from None
 
     def tap(self, session_id: str, secrets: Secrets) -> Tap:
         def record(direction: str, line: bytes) -> None:
-            if not self._closing:
-                self._entries.append((time.time(), session_id, direction, line, secrets))
-                self._wake.set()
+            if self._closing:
+                return
+            if self._size > _BACKLOG_BYTES:
+                logger.error("The wire trace has stopped: its file cannot keep up.")
+                self.close()
+                return
+            self._entries.append((time.time(), session_id, direction, line, secrets))
+            self._size += len(line)
+            self._wake.set()
 
         return record
 
@@ -56,7 +63,7 @@ class Trace:
                 await self._wake.wait()
                 if not self._closing:
                     self._wake = anyio.Event()
-                entries, self._entries = self._entries, []
+                entries, self._entries, self._size = self._entries, [], 0
                 try:
                     await anyio.to_thread.run_sync(self._write, entries)
                 except OSError as error:
@@ -64,13 +71,25 @@ class Trace:
                     self.close()
 
     def _write(self, entries: list[_Entry]) -> None:
-        self._file.write("".join(_render(*entry) + "\n" for entry in entries).encode())
+        rest = memoryview("".join(_render(*entry) + "\n" for entry in entries).encode())
+        while rest:
+            rest = rest[self._file.write(rest) :]
+
+
+def _open_private(path: Path) -> BinaryIO:
+    def opener(name: str, flags: int) -> int:
+        with suppress(FileNotFoundError):
+            if stat.S_ISREG(os.stat(name).st_mode):  # not a terminal or a pipe
+                os.chmod(name, 0o600)
+        return os.open(name, flags, 0o600)
+
+    return open(path, "ab", 0, opener=opener)
 
 
 def _render(when: float, session_id: str, direction: str, line: bytes, secrets: Secrets) -> str:
     entry = {"time": when, "session_id": session_id, "direction": direction}
-    text = secrets.mask(line.decode(errors="replace"))
+    text = line.decode(errors="replace")
     try:
         return json.dumps(entry | {"message": secrets.mask_json(json.loads(text))}, allow_nan=False)
     except (ValueError, RecursionError):
-        return json.dumps(entry | {"text": text})
+        return json.dumps(entry | {"text": secrets.mask(text)})

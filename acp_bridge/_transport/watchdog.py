@@ -1,6 +1,7 @@
 """The host's side of the watchdog: one small process, alive while any child is."""
 
 import importlib.util
+import logging
 import os
 import subprocess
 import sys
@@ -9,9 +10,12 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
-import anyio.to_thread
+from anyio.abc import Process
+
+logger = logging.getLogger("acp_bridge")
 
 MARKER_PREFIX = "ACP_BRIDGE_TREE_"
+_RESTART_PAUSE_SECONDS = 0.5  # something may be killing it on sight
 
 
 class Watchdog:
@@ -19,7 +23,8 @@ class Watchdog:
         self.roots: dict[str, int] = {}
         # Apart from the default limiter, which the application may have filled.
         self.threads = anyio.CapacityLimiter(16)
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
+        self._pipe = -1
         self._lock = anyio.Lock()
 
     @asynccontextmanager
@@ -33,45 +38,72 @@ class Watchdog:
         finally:
             del self.roots[marker]
             self._tell(f"{marker} -\n")
-            with anyio.CancelScope(shield=True):
-                await self._adjust()
+            await self._adjust()
 
     def track(self, marker: str, pid: int) -> None:
         self.roots[marker] = pid
         self._tell(f"{marker} {pid}\n")
 
+    async def keep_alive(self) -> None:
+        """Replace the watchdog whenever it is killed. Any number of tasks may run this."""
+        while process := self._process:
+            if (status := await process.wait()) >= 0:
+                logger.warning("The watchdog exited with status %d, and guards nothing.", status)
+                return
+            await self._adjust()
+            await anyio.sleep(_RESTART_PAUSE_SECONDS)
+
     def _tell(self, line: str) -> None:
-        if self._process and self._process.stdin:
-            with suppress(BrokenPipeError):  # it was killed: the next `_adjust` starts another
-                self._process.stdin.write(line.encode())
+        if self._process:
+            with suppress(BrokenPipeError):  # it was killed: its successor is told everything
+                os.write(self._pipe, line.encode())
 
     async def _adjust(self) -> None:
-        async with self._lock:
-            if self._process and (not self.roots or self._process.poll() is not None):
-                process, self._process = self._process, None
-                await anyio.to_thread.run_sync(_dismiss, process, limiter=self.threads)
-            if self.roots and not self._process:
-                self._process = await anyio.to_thread.run_sync(_spawn, limiter=self.threads)
-                for marker, pid in self.roots.items():
-                    self.track(marker, pid)
+        """Have a watchdog running if there is a tree to watch, and none otherwise."""
+        with anyio.CancelScope(shield=True):
+            async with self._lock:
+                if old := self._process:
+                    if self.roots and old.returncode is None:
+                        return
+                    with suppress(ProcessLookupError):
+                        old.kill()
+                    await old.aclose()
+                await self._replace()
+
+    async def _replace(self) -> None:
+        old_pipe = self._pipe if self._process else None
+        try:
+            self._process, self._pipe = await _spawn() if self.roots else (None, -1)
+        except OSError as error:  # sessions still end their own trees
+            logger.warning("The watchdog could not start: %s", error)
+            self._process = None
+        if old_pipe is not None:
+            os.close(old_pipe)
+        for marker, pid in self.roots.items():
+            self.track(marker, pid)
+        if self._process:
+            logger.debug("Started the watchdog (pid %d).", self._process.pid)
 
 
-def _spawn() -> subprocess.Popen[bytes]:
+async def _spawn() -> tuple[Process, int]:
+    """The watchdog, and a plain pipe to it: telling it of a child must never wait."""
     here = Path(__file__).parent
     psutil = importlib.util.find_spec("psutil")
     assert psutil and psutil.origin
-    import_path = [here, Path(psutil.origin).parents[1]]
-    return subprocess.Popen(
-        [sys.executable, "-I", "-S", here / "watchdog_main.py", str(os.getpid()), *import_path],
-        bufsize=0,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        cwd=here.anchor,
-        start_new_session=True,
-    )
-
-
-def _dismiss(process: subprocess.Popen[bytes]) -> None:
-    with process:
-        process.kill()
+    program = [sys.executable, "-I", "-S", here / "watchdog_main.py"]
+    theirs, ours = os.pipe()
+    try:
+        process = await anyio.open_process(
+            [*map(str, [*program, os.getpid(), here, Path(psutil.origin).parents[1]])],
+            stdin=theirs,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd=here.anchor,
+            start_new_session=True,
+        )
+    except BaseException:
+        os.close(ours)
+        raise
+    finally:
+        os.close(theirs)
+    return process, ours

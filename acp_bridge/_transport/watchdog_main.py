@@ -6,6 +6,7 @@ Reads lines of "MARKER PID" (watch this tree) and "MARKER -" (it has ended).
 import importlib
 import os
 import select
+import signal
 import sys
 
 _GRACE_SECONDS = 1.5  # the providers' input has just closed: let them save their history
@@ -31,6 +32,7 @@ def watch(host: int) -> dict[str, int]:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a shutdown may signal it along with the host
     sys.path += sys.argv[2:]
     if left := watch(int(sys.argv[1])):
         trees = importlib.import_module("tree").Trees(left)
