@@ -58,7 +58,7 @@ STEPS: dict[str, Json] = {
             {"stderr": str, "repeat": COUNT},
             {"raw": str, "encoding": ("utf-8", "latin-1"), "repeat": COUNT, "split": COUNT},
             {"nest": COUNT},
-            {"spawn": ("detached", "holding_pipes")},
+            {"spawn": ("detached", "holding_pipes", "orphaned", "without_env")},
         ]
     )
 }
@@ -75,6 +75,7 @@ RULE = {
     "run": str,
     "report": str,
     "api_error": (400, 401, 404, 429, 500, 529, "quota"),
+    "input": ("ignore", "close"),
     "steps": [STEP],
 }
 SCRIPT = {

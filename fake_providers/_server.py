@@ -20,6 +20,7 @@ class Server:
     def __init__(self, agent: Agent, script: ScriptFile) -> None:
         self._agent = agent
         self._script = script
+        self._reading = True
 
     def serve(self) -> NoReturn:
         # A fault in the fake itself must look like a crash, never like a stalled turn.
@@ -27,9 +28,11 @@ class Server:
         start = Call({"method": "start"})
         self._find_rule(start)
         Player(self._agent, start).play()
-        for line in sys.stdin.buffer:
+        while self._reading and (line := sys.stdin.buffer.readline()):
             if line.strip():
                 self._receive(line)
+        if not self._reading:
+            time.sleep(LINGER_SECONDS)
         self._agent.home.record("eof")
         self._agent.input_ended()
         if "eof" in self._agent.script.get("ignore", self._agent.ignores()):
@@ -79,6 +82,9 @@ class Server:
         for index, rule in enumerate(script.get("rules", ())):
             if self._matches(rule, call) and self._is_due(rule, index):
                 call.rule = rule
+                self._reading = "input" not in rule
+                if rule.get("input") == "close":
+                    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                 return
 
     def _is_due(self, rule: Json, index: int) -> bool:
