@@ -214,7 +214,7 @@ class Bridge:
 
         async def restore() -> Session:
             owner = self._sessions.owner(saved, given, rebind)
-            record = moved(saved, owner, None if cwd is None else await check_cwd(cwd))
+            record = moved(saved, owner, None if cwd is None else await check_cwd(cwd), rebind)
             record = forked(record, owner, name) if fork else record
             messages = given_messages
             if messages is None:

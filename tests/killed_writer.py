@@ -1,4 +1,4 @@
-"""For each delay on stdin: fork a host that counts upwards, kill it, print its last acknowledgement.
+"""For each delay on stdin: fork a host that counts, kill it, and print its last acknowledgement.
 
 Forking saves an interpreter's start for each of the kills.
 """

@@ -86,7 +86,7 @@ class Directory:
         runner, keeper = session._runner, session._keeper
 
         def move(stored: Stored) -> Stored:
-            record = moved(stored.record, provider, cwd)
+            record = moved(stored.record, provider, cwd, rebind)
             return (
                 stored._replace(record=record)
                 if record.owner == stored.record.owner
@@ -191,11 +191,13 @@ async def check_cwd(cwd: PathLike) -> str:
     return real
 
 
-def moved(record: Snapshot, provider: Provider, cwd: str | None) -> Snapshot:
+def moved(record: Snapshot, provider: Provider, cwd: str | None, rebind: bool) -> Snapshot:
     """The record under `provider`, which the caller has checked or asked to rebind to."""
     if (digest := digest_of(provider)) != record.owner:
-        record = record._with(provider=provider.name, owner=digest, system_prompt_sent=False)
-    return record._with(cwd=cwd or record.cwd)
+        record = record._with(owner=digest, system_prompt_sent=False)
+    return record._with(
+        provider=provider.name if rebind else record.provider, cwd=cwd or record.cwd
+    )
 
 
 def forked(record: Snapshot, provider: Provider, name: str | None) -> Snapshot:
