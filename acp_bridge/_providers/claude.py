@@ -13,17 +13,26 @@ from acp_bridge._values import dig, objects
 from acp_bridge.events import ContextUsage, Event, Notice, Text, Unknown
 
 _FAMILIES = {"opusplan": ("opus", "sonnet"), "best": ("opus", "fable")}
-_FULL_ID = re.compile(r"(claude-[a-z0-9-]+?)(?:[-@](\d{8})|-latest)?(?:-v\d+(?::\d+)?)?$")
+_FULL_ID = re.compile(r"(claude-[a-z0-9-]+?)(?:[-@](\d{8})|-latest|-0)?(?:-v\d+(?::\d+)?)?$")
+_MARKERS = ("Compacting...", "\n\nCompacting completed.")  # 0.44 and 0.31 say these as answers
 
 
 class ClaudeObserver(Observer):
+    _announced: object = None
+
     def sift(self, event: Event) -> Event | None:
         if type(event) is Text:
             if event.meta and dig(event.meta, "claudeCode", "kind") == "informational":
                 return Notice(severity="warning", text=event.text)
+            if event.text in _MARKERS:
+                return Notice(text=event.text.strip())
+            if self._announced:
+                self.saw_model(self._announced)
+                self._announced = None
             return event if event.text else None  # 0.44 and 0.31 open with an empty chunk
         if type(event) is ContextUsage and "cost" not in (event.model_extra or ()):
-            self.saw_model(dig(event.meta, "_claude/model"))  # 0.101
+            # 0.101 names the model that is about to write; after a compaction, the last that did.
+            self._announced = dig(event.meta, "_claude/model")
         elif type(event) is Unknown and event.name == "_claude/sdkMessage":
             return self._read(dig(event.data, "message"))
         return event
@@ -38,9 +47,8 @@ class ClaudeObserver(Observer):
             # A bad key is retried for three minutes. One retry lets a login be refreshed.
             if status == 401 and message.get("attempt") != 1:
                 self.error, self.hopeless = {"code": -32000, "message": f"HTTP 401 {cause}"}, True
-            return Notice(
-                severity="warning", text=f"Retrying after {status or 'no'} answer: {cause}"
-            )
+            failure = f"HTTP {status}" if status else "no answer"
+            return Notice(severity="warning", text=f"Retrying after {failure}: {cause}")
         if dig(message, "type") == "assistant" and not message.get("parent_tool_use_id"):
             self.saw_model(dig(message, "message", "model"))
             self.error = None
@@ -106,7 +114,7 @@ class Claude(Quirks):
         chosen, ran = chosen.removesuffix("[1m]"), ran.removesuffix("[1m]")
         if super().same_model(chosen, ran):
             return True
-        wanted, got = _FULL_ID.search(chosen), _FULL_ID.search(ran)
+        wanted, got = (_FULL_ID.search(id_.replace(".", "-")) for id_ in (chosen, ran))
         if wanted and got:  # an id without a date is answered by a dated one
             return wanted[1] == got[1] and (wanted[2] is None or got[2] in (None, wanted[2]))
         return any(family in re.split(r"\W", ran) for family in _FAMILIES.get(chosen, (chosen,)))

@@ -19,18 +19,29 @@ from acp_bridge.events import Event, Notice, Text, Thought, Unknown
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
 _WITH_EFFORT = re.compile(rf"(.+?)(?:/({_EFFORT})|\[({_EFFORT})\])")
 _REROUTED = re.compile(r"Model rerouted\W+(?:Switched )?from \S+ to (\S+?)[.,:]?(?:\s|$)")
-_WARNINGS = ("Model metadata for `", "Model rerouted from ")  # 0.15 and 0.16 mark none
+# 0.15 and 0.16 send each of these as one chunk of the answer, with nothing to mark it.
+_WARNINGS = (
+    "Context compacted\n",
+    "Exceeded skills context budget",
+    "Falling back from WebSockets to HTTPS transport",
+    "Heads up: Long threads and multiple compactions",
+    "Model metadata for `",
+    "Model rerouted from ",
+    "Skill descriptions were shortened to fit",
+    "This session was recorded with model `",
+    "Under-development features enabled: ",
+    "Your account was flagged for potentially high-risk",
+)
 _MODEL_PROVIDER = "acp_bridge"
 
 
 class CodexObserver(Observer):
     def sift(self, event: Event) -> Event | None:
-        if type(event) is Text and event.message_id is None:
+        if type(event) is Text and event.message_id is None:  # in 2.13, not the model's text
             if self.error:
                 self.error["data"] = {"message": event.text.strip()}
                 return None
-            # In 2.13 only the model's own text has a message id.
-            if (self.agent and self.agent.version >= (2, 13)) or event.text.startswith(_WARNINGS):
+            if event.text.startswith(_WARNINGS):
                 event = Notice(severity="warning", text=event.text.strip())
         if type(event) is Thought and event.text.startswith(_WARNINGS):
             event = Notice(severity="warning", text=event.text.strip())
@@ -90,7 +101,8 @@ class Codex(Quirks):
         env = {**launch.env, "CODEX_CONFIG": json.dumps(config)}
         # 2.13 reads only the variable, 0.15 and 0.16 only the arguments.
         arguments = [part for setting in _dotted(config) for part in ("-c", setting)]
-        return replace(launch, command=[*launch.command, *arguments], env=env)
+        program, *given = launch.command
+        return replace(launch, command=[_unwrapped(program), *given, *arguments], env=env)
 
     def _model_provider(
         self, env: Mapping[str, str], config: dict[str, Any], setup: Setup
@@ -118,6 +130,17 @@ class Codex(Quirks):
     async def name_session(self, client: Client, agent: Agent, title: str) -> None:
         if agent.can("title"):  # or 2.13 shows the prompt to another model, to make one up
             await client.call("session/set_title", {"sessionId": client.session_id, "title": title})
+
+
+def _unwrapped(program: str) -> str:
+    """The npm script of 0.15 and 0.16 only waits for a native binary, and doubles its memory."""
+    script = Path(program).resolve()
+    if script.match("@zed-industries/codex-acp/bin/codex-acp.js"):
+        package = script.parents[1]
+        for scope in (package / "node_modules" / "@zed-industries", package.parent):
+            if len(binaries := list(scope.glob("codex-acp-*/bin/codex-acp"))) == 1:
+                return str(binaries[0])
+    return program
 
 
 def _given_config(env: Mapping[str, str]) -> dict[str, Any]:

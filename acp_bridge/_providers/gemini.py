@@ -8,13 +8,14 @@ from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.gemini_home import overlay_home
+from acp_bridge._providers.gemini_home import overlay_home, read_settings
 from acp_bridge._providers.quirks import Ask, Observer, Package, Quirks, Setup, user_home
 from acp_bridge._types import Launch
 from acp_bridge._values import dig, objects
 from acp_bridge.events import Event, Notice, Text
 
 _TRUST = "GEMINI_CLI_TRUST_WORKSPACE"
+_ALIASES = {"pro": r"-pro\b", "flash": r"-flash\b(?!-lite)", "flash-lite": r"-flash-lite\b"}
 _AUTH_TYPES = {"api-key": "gemini-api-key", "login": "oauth-personal"}
 
 
@@ -93,19 +94,27 @@ class Gemini(Quirks):
         command = launch.command
         if setup.node and "GEMINI_CLI_NO_RELAUNCH" not in env:
             # Its relaunch doubles the start-up only to raise the heap limit: do that directly.
-            import psutil
-
-            heap_mib = psutil.virtual_memory().total // 2**21
-            command = [setup.node, f"--max-old-space-size={heap_mib}", *command]
+            command = [setup.node, *_heap_limit(home), *command]
             env["GEMINI_CLI_NO_RELAUNCH"] = "true"
             env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
         return replace(launch, command=command, env=env)
 
     def same_model(self, chosen: str, ran: str) -> bool:
+        if chosen in _ALIASES and re.search(_ALIASES[chosen], ran):
+            return True
         return chosen.startswith("auto") or super().same_model(chosen, ran)
 
     def resume_method(self, agent: Agent) -> str | None:
         return agent.resume_method if agent.version >= (0, 72) else None  # 0.47 destroys history
+
+
+def _heap_limit(home: Path) -> list[str]:
+    """Node's arguments for the limit that gemini would give itself: half of the memory."""
+    import psutil
+
+    if dig(read_settings(home), "advanced", "autoConfigureMemory") is False:
+        return []
+    return [f"--max-old-space-size={psutil.virtual_memory().total // 2 // 2**20}"]
 
 
 def _check_nothing_to_trust(cwd: Path, home: Path) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._locks import lock, open_lock
-from acp_bridge._providers.quirks import merged
+from acp_bridge._providers.quirks import merged, user_home
 
 # It rebuilds its list of projects, and replaces the file in a way that would break a link.
 _NOT_LINKED = ("settings.json", "projects.json")
@@ -24,14 +24,14 @@ _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DO
 
 def overlay_home(env: Mapping[str, str], changes: dict[str, Any], cache_dir: Path) -> Path:
     overlays = cache_dir / "gemini-homes"
-    real = Path(env.get("GEMINI_CLI_HOME") or env.get("HOME") or Path.home()).absolute()
+    real = Path(env.get("GEMINI_CLI_HOME") or user_home(env)).absolute()
     if real.parent == overlays:
         real = (real / "real").readlink()
     overlay = overlays / hashlib.sha256(json.dumps([str(real), changes]).encode()).hexdigest()[:16]
     overlays.mkdir(mode=0o700, parents=True, exist_ok=True)
     (overlay / ".gemini").mkdir(parents=True, exist_ok=True)
     (real / ".gemini" / "tmp").mkdir(parents=True, exist_ok=True)  # where its sessions go
-    settings = merged(_read_settings(real / ".gemini" / "settings.json"), changes)
+    settings = merged(read_settings(real), changes)
     with open_lock(overlay / "lock") as file:
         lock(file, wait=True)
         _link(overlay / "real", real)
@@ -55,7 +55,8 @@ def _link(link: Path, target: Path) -> None:
     link.symlink_to(target, target.is_dir())
 
 
-def _read_settings(path: Path) -> dict[str, Any]:
+def read_settings(home: Path) -> dict[str, Any]:
+    path = home / ".gemini" / "settings.json"
     try:
         text = _STRING_OR_COMMENT.sub(lambda found: found[1] or "", path.read_text("utf-8-sig"))
         return dict(json.loads(text.strip() or "{}"))
