@@ -1,6 +1,5 @@
 """The config file. It may hold keys, so an error names the table and key and never the value."""
 
-import codecs
 import os
 import tomllib
 from collections.abc import Collection, Sequence
@@ -23,7 +22,14 @@ class Config:
     limits: Limits | None = None
 
 
-def default_path() -> Path:
+def _named(given: Path | None) -> Path | str | None:
+    return given or os.environ.get("ACP_BRIDGE_CONFIG")
+
+
+def locate(given: Path | None) -> Path:
+    """Never in the current directory unasked: a config file runs commands."""
+    if named := _named(given):
+        return Path(os.path.expanduser(named))
     from platformdirs import user_config_path
 
     return user_config_path("acp-bridge") / "config.toml"
@@ -31,12 +37,11 @@ def default_path() -> Path:
 
 def load(given: Path | None) -> Config:
     """A file that was named must exist. The default one need not."""
-    named = given or os.environ.get("ACP_BRIDGE_CONFIG")
-    path = Path(os.path.expanduser(named)) if named else default_path()
-    if not named and not (path.is_absolute() and os.path.lexists(path)):
+    path = locate(given)
+    if not _named(given) and not (path.is_absolute() and os.path.lexists(path)):
         return Config()
     try:
-        document = _table(tomllib.loads(decode(path.read_bytes())), "", ("providers", "limits"))
+        document = _table(tomllib.loads(path.read_text("utf-8-sig")), "", ("providers", "limits"))
         providers = _table(document.get("providers", {}), "providers")
         return Config(
             path,
@@ -52,12 +57,6 @@ def load(given: Path | None) -> Config:
     except ValueError as error:
         problem = str(error)
     raise BridgeError("invalid_argument", f"{path}: {problem}")
-
-
-def decode(data: bytes) -> str:
-    """Text as editors and shells save it: UTF-8, or UTF-16 behind a byte order mark."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
 
 
 def _provider(name: str, value: object) -> Provider:

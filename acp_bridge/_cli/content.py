@@ -10,7 +10,6 @@ from pathlib import Path
 import click
 
 from acp_bridge._cli import output
-from acp_bridge._cli.config import decode
 from acp_bridge._content import Image, Part, Resource, to_blocks
 from acp_bridge._errors import BridgeError
 
@@ -67,7 +66,7 @@ def _read(name: str, limit: int) -> bytes:
 
 def _text(data: bytes) -> str | None:
     try:
-        text = decode(data)
+        text = data.decode("utf-8-sig")
     except UnicodeError:
         return None
     return None if "\0" in text else text

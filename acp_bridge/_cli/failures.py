@@ -53,6 +53,8 @@ def report(error: BridgeError | click.ClickException | OSError, settings: Settin
     if isinstance(error, click.ClickException):
         status, context = error.exit_code, getattr(error, "ctx", None)
         hint = context and f"See `{context.command_path} --help`."
+        if "extra argument" in error.message:
+            hint = "Put quotes round a prompt or a name that has spaces."
         error = BridgeError("invalid_argument", error.format_message())
     else:
         status = next((code for code, kinds in EXIT_CODES.items() if error.kind in kinds), FAILED)
@@ -71,7 +73,7 @@ def report(error: BridgeError | click.ClickException | OSError, settings: Settin
 def _hint(error: BridgeError, settings: Settings) -> str | None:
     for words, hint in _EQUIVALENTS.items():
         if words in error.message:
-            return hint.format(config=settings.config.path or config.default_path())
+            return hint.format(config=config.locate(settings.config_file))
     if error.kind in EXIT_CODES[NOT_READY]:
         return "`acp-bridge doctor` checks the set-up."
     if error.kind in ("unknown_model", "unknown_option", "not_applied") or (
@@ -81,7 +83,7 @@ def _hint(error: BridgeError, settings: Settings) -> str | None:
             return "Correct or leave out --model or --option." if "None" in error.message else None
         name = shlex.quote(settings.session)
         return (
-            "The session keeps this choice until you replace it with --model or --option, or run "
-            f"`acp-bridge set-model {name} --clear` or `acp-bridge set-option {name} ID --clear`."
+            "The session keeps this choice. Replace it with --model or --option, or:\n"
+            f"  acp-bridge set-model {name} --clear\n  acp-bridge set-option {name} ID --clear"
         )
     return None

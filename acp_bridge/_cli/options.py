@@ -1,5 +1,6 @@
 """The options that commands share. Each fills in the `Settings` that `click.pass_obj` hands on."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,6 +50,10 @@ class Settings:
 
 def _remember(context: click.Context, parameter: click.Parameter, value: object) -> None:
     settings = context.ensure_object(Settings)
+    if value == "":  # an unset shell variable, which as a path would mean this directory
+        raise click.BadParameter("The path is empty.")
+    if isinstance(value, str):
+        value = Path(os.path.expanduser(value))
     if value:  # `sessions` and its sub-command each have the option, and one may leave it out
         setattr(settings, str(parameter.name), value)
     output.show_logs(settings.verbose)
@@ -64,12 +69,12 @@ def common_options(command: F) -> F:
     command = _shared(
         "--config",
         "config_file",
-        type=click.Path(dir_okay=False, readable=False, path_type=Path),
+        type=click.Path(dir_okay=False, readable=False),
         help="TOML file of providers and limits. Default: $ACP_BRIDGE_CONFIG, or the user's.",
     )(command)
     return _shared(
         "--state-dir",
-        type=click.Path(file_okay=False, path_type=Path),
+        type=click.Path(file_okay=False),
         metavar="DIR",
         help="Where sessions are kept. Default: $ACP_BRIDGE_STATE_DIR, or the user's.",
     )(command)
@@ -82,7 +87,7 @@ def json_option(command: F) -> F:
 def trace_option(command: F) -> F:
     return _shared(
         "--trace",
-        type=click.Path(dir_okay=False, path_type=Path),
+        type=click.Path(dir_okay=False),
         help="Add every ACP message to this file, with secrets masked.",
     )(command)
 

@@ -1,5 +1,6 @@
 """All that the commands print. Text passes through here so that none of it drives a terminal."""
 
+import errno
 import json
 import logging
 import os
@@ -24,6 +25,7 @@ Cell = str | tuple[str, str]
 _CONTROLS = r"\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\udfff"
 _IN_A_PIPE = re.compile(f"[{_CONTROLS}]")  # it may end on a terminal too, through `tee`
 _ON_A_TERMINAL = re.compile(rf"[{_CONTROLS}\f\r\u2028-\u202e\u2066-\u2069]")
+_WHOLE_ID_CHARS = 36
 
 _writing = threading.Lock()
 _spinning: list["Console"] = []
@@ -42,14 +44,27 @@ def safe(text: str, *, piped: bool = False) -> str:
 
 def one_line(text: str) -> str:
     """For a name or title, which must not pass for a line of ours."""
-    return safe(" ".join(text.split()))
+    return safe(" ".join(text.replace("\t", " ").splitlines()).strip())
+
+
+def spelled(value: str | bool) -> str:
+    """An option's value as it is typed."""
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def paint(text: str, colour: str | None, *, stderr: bool = False) -> str:
+    """In colour, or "dim", if the stream that it is for should have any."""
+    unwanted = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if not colour or unwanted or not is_terminal(sys.stderr if stderr else sys.stdout):
+        return text
+    return click.style(text, dim=True) if colour == "dim" else click.style(text, fg=colour)
 
 
 def write(text: str) -> None:
     """To stdout, as it is. Unbuffered, so that a write that is stuck cannot hold up the exit."""
     global _mid_line
     if sys.stdout is None:
-        raise BrokenPipeError
+        raise BrokenPipeError(errno.EPIPE, "stdout is closed")
     on_terminal = is_terminal(sys.stdout)
     data = memoryview(text.encode(sys.stdout.encoding if on_terminal else "utf-8", "replace"))
     with _writing:
@@ -74,17 +89,15 @@ def say(text: str) -> None:
 
 
 def note(text: str, colour: str | None = None, *, end: str = "\n") -> None:
-    """A line on stderr. `colour` may also be "dim"."""
+    """A line on stderr."""
     text = safe(text)
     if _spinning:
         _spinning[-1].print(text, style=colour, soft_wrap=True)
         return
-    if colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
-        text = click.style(text, dim=True) if colour == "dim" else click.style(text, fg=colour)
     with suppress(OSError):  # with stderr gone, there is nowhere to say so
         if is_terminal(sys.stderr):
             end_line()
-        click.echo(text + end, err=True, nl=False)
+        click.echo(paint(text, colour, stderr=True) + end, err=True, nl=False)
 
 
 def json_line(value: object) -> str:
@@ -115,6 +128,8 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Cell]]) ->
     cells = [[cell if isinstance(cell, tuple) else (cell, "") for cell in row] for row in rows]
     titles = header or [""] * max(map(len, cells), default=0)
     columns = [Column(title, overflow="fold") for title in titles]
+    if columns and all(len(row[0][0]) <= _WHOLE_ID_CHARS for row in cells):
+        columns[0].no_wrap = True  # it has the ids, which are there to be copied
     table = Table(*columns, box=None, pad_edge=False, show_header=bool(header))
     for row in cells:
         table.add_row(*(Text(one_line(text), style=colour) for text, colour in row))

@@ -13,6 +13,8 @@ from acp_bridge._types import PermissionRequest
 from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
 
+_SCREEN_LINES = 20
+
 
 def open_keyboard() -> int | None:
     """A descriptor to read answers from, if someone can see a question and answer it."""
@@ -38,9 +40,11 @@ async def ask(keyboard: int, screen: anyio.Lock, request: PermissionRequest) -> 
         termios.tcflush(keyboard, termios.TCIFLUSH)  # what was typed earlier answers nothing
         call = request.tool_call
         output.note(f"Permission needed ({output.one_line(call.tool_kind)}):", "yellow")
-        for detail in _details(call):
-            for line in detail.split("\n"):
-                output.note(f"  | {line}")
+        lines = [f"  | {line}" for detail in _details(call) for line in detail.split("\n")]
+        output.note(shown := "\n".join(lines))
+        if len(lines) > _SCREEN_LINES or len(shown) > _SCREEN_LINES * 80:
+            start = output.one_line(call.title)[:200]
+            output.note(f"Scroll up to read all {len(lines)} lines of: {start}", "yellow")
         more = f", a = {output.one_line(always.name)[:200]}" if always else ""
         output.note(f"Allow? [y = once, N = no{more}] ", "yellow", end="")
         typed = b""

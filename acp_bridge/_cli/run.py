@@ -19,6 +19,7 @@ from acp_bridge._cli.options import (
 )
 from acp_bridge._cli.render import Renderer
 from acp_bridge._cli.signals import Interrupts, run_async
+from acp_bridge._cli.stored import complete_session
 from acp_bridge._cli.target import Target
 from acp_bridge._content import Part
 from acp_bridge._errors import BridgeError
@@ -49,7 +50,14 @@ from acp_bridge._types import Limits, Permissions, Result
     type=click.Choice(["deny", "read", "all", "ask"]),
     help="Which tool calls to allow. Default: ask on a terminal, otherwise read.",
 )
-@click.option("-s", "--session", "name", metavar="NAME", help="Create or resume this session.")
+@click.option(
+    "-s",
+    "--session",
+    "name",
+    metavar="NAME",
+    shell_complete=complete_session,
+    help="Create or resume this session.",
+)
 @click.option(
     "--switch",
     is_flag=True,
@@ -66,6 +74,7 @@ from acp_bridge._types import Limits, Permissions, Result
 @click.pass_obj
 def run(
     settings: Settings,
+    /,
     provider_name: str,
     prompt: str | None,
     attach: tuple[str, ...],
@@ -83,6 +92,7 @@ def run(
     if policy == "ask" and keyboard is None:
         raise click.UsageError("--permissions ask needs a terminal. Choose deny, read or all.")
     parts = content.gather(prompt, attach, (settings.config.limits or Limits()).message_bytes)
+    get_session = target.resume if target.exists(settings) else target.create
     bridge, interrupts = settings.bridge(persist=target.name is not None), Interrupts()
 
     async def work() -> Result:
@@ -91,7 +101,7 @@ def run(
         if keyboard is not None:
             answerer = partial(permissions.ask, keyboard, renderer.screen)
         async with bridge:
-            interrupts.session = session = await target.session(bridge, answerer)
+            interrupts.session = session = await get_session(bridge, answerer)
             result = await _turn(session, parts, renderer)
             await renderer.result(result, session, asked=keyboard is not None)
             return result

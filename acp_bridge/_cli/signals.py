@@ -10,7 +10,6 @@ import click
 from anyio.abc import TaskGroup, TaskStatus
 
 from acp_bridge._cli import output
-from acp_bridge._cli.failures import OUTPUT_CLOSED
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.session import Session
 
@@ -69,6 +68,5 @@ def run_async(work: Callable[[], Awaitable[T]], interrupts: Interrupts | None = 
             output.end_line()
         raise click.exceptions.Exit(128 + watcher.received)
     if errors:
-        closed = isinstance(errors[0], BrokenPipeError)
-        raise click.exceptions.Exit(OUTPUT_CLOSED) if closed else errors[0]
+        raise errors[0]
     return results[0]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import click
 
 from acp_bridge._bridge import Bridge
-from acp_bridge._cli import output
+from acp_bridge._cli import output, stored
+from acp_bridge._cli.options import Settings
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session.choices import KEEP, Wish
@@ -31,13 +32,26 @@ class Target:
             raise click.UsageError("--no-history needs --switch.")
         Wish.initial(self.model, self.options)  # refused before the session is moved or rebound
 
-    async def session(self, bridge: Bridge, permissions: Permissions) -> Session:
-        if self.name is not None:
-            try:
-                return await self._resume(bridge, self.name, permissions)
-            except BridgeError as error:
-                if error.kind != "session_not_found" or self.switch or self.rebind:
-                    raise
+    def exists(self, settings: Settings) -> bool:
+        """Whether there is a session to resume. One on another provider is refused."""
+        if self.name is None:
+            return False
+        try:
+            owner = stored.record(settings, self.name).provider
+        except BridgeError as error:
+            if error.kind != "session_not_found" or self.switch or self.rebind:
+                raise
+            return False
+        if owner != self.provider.name and not (self.switch or self.rebind):
+            raise BridgeError(
+                "owner_mismatch",
+                f"Session {quote(self.name)} runs on {quote(owner)}, not on "
+                f"{quote(self.provider.name)}. Name that provider, or add --switch to move the "
+                "session and its transcript to this one.",
+            )
+        return True
+
+    async def create(self, bridge: Bridge, permissions: Permissions) -> Session:
         session = await bridge.create_session(
             self.provider,
             cwd=self.cwd or ".",
@@ -50,35 +64,20 @@ class Target:
             output.note(f"session: {self.name} is new", "dim")
         return session
 
-    async def _resume(self, bridge: Bridge, name: str, permissions: Permissions) -> Session:
-        try:
-            # A switch replaces the owner anyway, and the old one may no longer be defined.
-            session = await bridge.open_session(
-                name,
-                provider=self.provider,
-                cwd=self.cwd,
-                rebind=self.rebind or self.switch,
-                permissions=permissions,
-            )
-        except BridgeError as error:
-            if error.kind == "owner_mismatch":
-                await self._refuse_another_provider(bridge, name)
-            raise
+    async def resume(self, bridge: Bridge, permissions: Permissions) -> Session:
+        # A switch replaces the owner anyway, and the old one may no longer be defined.
+        session = await bridge.open_session(
+            str(self.name),
+            provider=self.provider,
+            cwd=self.cwd,
+            rebind=self.rebind or self.switch,
+            permissions=permissions,
+        )
         if self.switch:
             await self._switch(session)
         elif self.model is not None or self.options:
             await session.configure(model=self.model or KEEP, config_options=self.options)
         return session
-
-    async def _refuse_another_provider(self, bridge: Bridge, name: str) -> None:
-        for record in await bridge.list_sessions():
-            if name in (record.id, record.name) and record.provider != self.provider.name:
-                raise BridgeError(
-                    "owner_mismatch",
-                    f"Session {quote(name)} runs on {quote(record.provider)}, not on "
-                    f"{quote(self.provider.name)}. Name that provider, or add --switch to move the "
-                    "session and its transcript to this one.",
-                )
 
     async def _switch(self, session: Session) -> None:
         before = {"model": session.model, **session.config_options}

@@ -1,0 +1,160 @@
+"""`acp-bridge doctor`. It reads files, and runs nothing but `node --version`."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple
+
+import click
+
+from acp_bridge._bridge import state_directory
+from acp_bridge._cli import config, output
+from acp_bridge._cli.failures import NOT_READY
+from acp_bridge._cli.options import (
+    Settings,
+    common_options,
+    complete_provider,
+    install_option,
+    json_option,
+)
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers import node
+from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.environment import environment
+from acp_bridge._providers.install import cache_directory
+from acp_bridge._providers.launch import find_executable
+from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._providers.quirks import Package
+from acp_bridge._values import dig
+
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str | None = None
+
+
+@click.command()
+@click.argument("names", metavar="[PROVIDER]...", nargs=-1, shell_complete=complete_provider)
+@json_option
+@install_option
+@common_options
+@click.pass_obj
+def doctor(settings: Settings, names: tuple[str, ...]) -> None:
+    """Check Node, each provider's CLI and its login.
+
+    Installs nothing, starts no provider and shows no secret. Without PROVIDER, checks claude,
+    codex, gemini and those in the config file.
+    """
+    real = [name for name, quirks in BASES.items() if quirks.package]
+    everyone = [*real, *(provider.name for provider in settings.config.providers)]
+    providers = [settings.provider(name) for name in dict.fromkeys(names or everyone)]
+    may_install = settings.bridge()._settings.install
+    if not settings.json:
+        absent = "" if settings.config.path else " (absent)"
+        output.say(f"config file: {config.locate(settings.config_file)}{absent}")
+        output.say(f"sessions: {state_directory(settings.state_dir)}")
+    ready = True
+    for provider in providers:
+        findings = list(_examine(provider, may_install))
+        ready = ready and all(finding.status != "problem" for finding in findings)
+        if settings.json:
+            for finding in findings:
+                output.print_json({"provider": provider.name, **finding._asdict()})
+        else:
+            _show(provider.name, findings)
+    if not ready:
+        raise click.exceptions.Exit(NOT_READY)
+
+
+def _show(name: str, findings: list[Finding]) -> None:
+    """Not a table: its folding would break the paths and commands that are here to be copied."""
+    output.say(f"\n{name}")
+    for check, status, detail, fix in findings:
+        label = output.paint(f"{status:8}", _COLOURS[status])
+        output.write(f"  {label} {check:8} {output.one_line(detail)}\n")
+        if fix:
+            output.say(f"{'':11}{'fix:':8} {fix}")
+
+
+def _examine(provider: Provider, may_install: bool) -> Iterator[Finding]:
+    quirks, env, cache = quirks_of(provider), environment(provider), cache_directory()
+    package, executable = quirks.package, find_executable(provider, env, cache)
+    if executable:
+        if node.is_node_script(executable):
+            yield _node(provider.name, node.oldest_node(executable) if package else 0, env)
+        place = "in the cache" if executable.startswith(f"{cache}{os.sep}") else "on PATH"
+        yield Finding("cli", "ok", executable + f", {place}" * (provider.command is None))
+        if package:
+            yield _version(package, executable)
+    elif package and provider.command is None:
+        yield _node(provider.name, package.node, os.environ)
+        yield _missing(package, may_install)
+    else:
+        fix = "Install it, or give its full path in the provider's command."
+        program = (provider.command or quirks.command)[0]
+        yield Finding("cli", "problem", f"{quote(program)} was not found", fix)
+    if package:
+        yield _login(provider, env)
+
+
+def _node(user: str, oldest: int, env: Mapping[str, str]) -> Finding:
+    try:
+        path = node.require_node(user, oldest, env.get("PATH"))
+    except BridgeError as error:
+        detail, _, fix = error.message.rpartition(". ")
+        return Finding("node", "problem", detail, fix)
+    if not (version := node.node_version(path)):
+        return Finding(
+            "node", "problem", f"{path} does not state its version", "Reinstall Node.js."
+        )
+    return Finding("node", "ok", f"{'.'.join(map(str, version))} at {path}")
+
+
+def _missing(package: Package, may_install: bool) -> Finding:
+    absent, fix = f"{package.executable} is not on PATH or in the cache", _install_command(package)
+    if not may_install:
+        return Finding("cli", "problem", f"{absent}, and installing is turned off", fix)
+    if not shutil.which("npm"):
+        return Finding(
+            "cli", "problem", f"{absent}, and npm is missing", f"Install npm, then: {fix}"
+        )
+    return Finding("cli", "warning", f"{absent}; the first run installs it", fix)
+
+
+def _version(package: Package, executable: str) -> Finding:
+    manifest = node.manifest_of(executable)
+    # A wrapper script may lie under some other project's package.json.
+    is_its_own = dig(manifest, "bin", package.executable or "")
+    version = dig(manifest, "version") if is_its_own else None
+    if version == package.version:
+        return Finding("version", "ok", f"{version}, the pinned version")
+    detail = f"{version or 'unknown'}; the pinned version is {package.version}"
+    fix = f"Test it with `acp-bridge verify`, or run: {_install_command(package)}"
+    return Finding("version", "warning", detail, fix)
+
+
+def _login(provider: Provider, env: dict[str, str]) -> Finding:
+    """Whether there is a credential. Only a request to the model could show that it is valid."""
+    quirks = quirks_of(provider)
+    method = quirks.auth_methods.get(provider.auth_method or "")
+    logins = () if method == "key" else quirks.login_variables
+    for name in (*quirks.key_variables, *logins):
+        if env.get(name):
+            return Finding("login", "ok", f"{name} is set")
+    if method == "key":
+        fix = f"Set {' or '.join(quirks.key_variables)}."
+        return Finding("login", "problem", "auth_method asks for a key, and none is set", fix)
+    for path in quirks.login_files(env):
+        if os.path.isfile(path):
+            return Finding("login", "ok", f"{path} exists")
+    detail = "no key and no login file; a login in the system's keyring would not show here"
+    may_need_none = method == "other" or env.get(quirks.base_url_variable or "")
+    return Finding("login", "warning" if may_need_none else "problem", detail, quirks.login_hint)
+
+
+def _install_command(package: Package) -> str:
+    return f"npm install -g {package.name}@{package.version}"

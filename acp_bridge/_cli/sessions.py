@@ -1,0 +1,149 @@
+"""`acp-bridge sessions`."""
+
+import click
+
+from acp_bridge._cli import output, stored
+from acp_bridge._cli.options import (
+    Settings,
+    choice_options,
+    common_options,
+    complete_provider,
+    install_option,
+    json_option,
+    trace_option,
+)
+from acp_bridge._cli.signals import run_async
+from acp_bridge._session.choices import KEEP
+from acp_bridge._store.record import Snapshot
+from acp_bridge._store.tables import Tables
+
+
+@click.group(invoke_without_command=True, subcommand_metavar="[COMMAND] [ARGS]...")
+@json_option
+@common_options
+@click.pass_context
+def sessions(context: click.Context) -> None:
+    """List, show, fork and delete saved sessions.
+
+    SESSION is a name or an id. Without a command, list them.
+    """
+    if context.invoked_subcommand is None:
+        context.invoke(list_)
+
+
+@sessions.command("list")
+@json_option
+@common_options
+@click.pass_obj
+def list_(settings: Settings) -> None:
+    """List the sessions, oldest first."""
+    records = stored.read(settings, Tables.records)
+    if settings.json:
+        for record in records:
+            output.print_json(record)
+    elif records:
+        rows = [(r.name or r.id, r.provider, r.model or "-", _created(r), r.cwd) for r in records]
+        output.print_table(("SESSION", "PROVIDER", "MODEL", "CREATED", "DIRECTORY"), rows)
+    else:
+        output.note("No sessions. `acp-bridge run PROVIDER PROMPT --session NAME` makes one.")
+
+
+@sessions.command()
+@stored.session_argument
+@json_option
+@common_options
+@click.pass_obj
+def show(settings: Settings, name: str) -> None:
+    """Show a session's choices and transcript."""
+    record = stored.record(settings, name)
+    messages = stored.read(settings, lambda tables: tables.messages(record.id))
+    if settings.json:
+        output.print_json({**dict(record), "transcript": messages})
+        return
+    options = [f"{key}={output.spelled(value)}" for key, value in record.config_options.items()]
+    facts = {
+        "name": record.name,
+        "id": record.id,
+        "provider": record.provider,
+        "model": record.model or "not chosen",
+        "options": " ".join(options),
+        "directory": record.cwd,
+        "created": _created(record),
+        "forked from": record.forked_from,
+    }
+    output.print_table(None, [((key, "dim"), value) for key, value in facts.items() if value])
+    for message in messages:
+        model = f" ({output.one_line(message.model)})" if message.model else ""
+        # Indented, so that an answer cannot pass for a message of the user's.
+        lines = [f"  {line}" if line else "" for line in message.text.splitlines()]
+        output.say("\n".join(["", f"{message.role}{model}:", *lines]))
+
+
+@sessions.command()
+@stored.session_argument
+@click.argument("new_name", required=False)
+@choice_options
+@click.option(
+    "--provider", metavar="NAME", shell_complete=complete_provider, help="Fork to this provider."
+)
+@json_option
+@trace_option
+@install_option
+@common_options
+@click.pass_obj
+def fork(
+    settings: Settings,
+    name: str,
+    new_name: str | None,
+    model: str | None,
+    options: dict[str, str],
+    provider: str | None,
+) -> None:
+    """Copy a session, with its conversation and choices.
+
+    Prints the copy's name, or its id if it has none. The provider may be started to make the copy.
+    """
+
+    async def work() -> Snapshot:
+        async with settings.bridge() as bridge:
+            source = await bridge.open_session(name)
+            with output.spinner(f"Forking {name}"):
+                copy = await source.fork(
+                    name=new_name,
+                    model=KEEP if model is None else model,
+                    config_options=options,
+                    provider=provider,
+                )
+            return copy.snapshot()
+
+    record = run_async(work)
+    if settings.json:
+        output.print_json(record)
+    else:
+        output.say(record.name or record.id)
+
+
+@sessions.command()
+@stored.session_argument
+@json_option
+@common_options
+@click.pass_obj
+def delete(settings: Settings, name: str) -> None:
+    """Forget a session and its transcript.
+
+    The provider's own files stay.
+    """
+
+    async def work() -> None:
+        async with settings.bridge() as bridge:
+            await bridge.delete_session(name)
+
+    run_async(work)
+    if settings.json:
+        output.print_json({"deleted": name})
+    else:
+        output.note(f"Deleted {name}.")
+
+
+def _created(record: Snapshot) -> str:
+    return f"{record.created_at.astimezone():%Y-%m-%d %H:%M}"

@@ -1,0 +1,109 @@
+"""The command as a whole, `models`, `serve`, and the examples of docs/cli.md."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from acp_bridge import __version__
+from acp_bridge._cli import cli as group
+from acp_bridge._cli.failures import EXIT_CODES
+from acp_bridge._errors import ErrorKind
+from tests.test_cli_support import cli, config_file, environment, json_lines
+
+PAGE = (Path(__file__).parents[1] / "docs/cli.md").read_text()
+
+
+def examples(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
+
+
+def shell(script, cwd, **variables):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    done = subprocess.run(
+        ["bash", "--norc", "-euo", "pipefail", "-c", script],
+        cwd=cwd,
+        env=environment(PATH=path, HOME=str(cwd), **variables),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("script", examples("sh"), ids=lambda script: script[:40])
+def test_the_manuals_examples_run(script, cwd, tmp_path):
+    real = ("claude", "codex", "gemini")
+    config_file(tmp_path, "".join(f'[providers.{name}]\nbase = "fake-{name}"\n' for name in real))
+    [config] = examples("toml")
+    (cwd / "config.toml").write_text(config)
+    shell(script, cwd)
+
+
+def test_every_error_kind_has_the_exit_code_that_the_manual_states():
+    rows = re.findall(r"^\| (\d) \|.*\| (`.*) \|$", PAGE, re.MULTILINE)
+    assert {int(code): tuple(re.findall(r"\w+", kinds)) for code, kinds in rows} == EXIT_CODES
+    assert sorted(sum(EXIT_CODES.values(), ())) == sorted(get_args(ErrorKind))
+
+
+def test_every_command_takes_the_state_directory_and_the_config_file():
+    for command in [*group.commands.values(), *group.commands["sessions"].commands.values()]:
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        assert {"--state-dir", "--config"} <= flags, command.name
+
+
+def test_the_version_prints_without_the_slow_imports():
+    done = cli("--version", env=environment(PYTHONPROFILEIMPORTTIME="1"))
+    assert done.stdout == f"acp-bridge {__version__}\n"
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in loaded
+    assert not loaded & {"rich", "jsonrpcserver", "acp_bridge._server", "acp_bridge.testing"}
+
+
+def test_no_arguments_show_the_commands():
+    assert "set-model" in cli(status=2).stderr
+
+
+def test_completion_knows_commands_providers_and_sessions(fake, cwd, tmp_path):
+    config_file(tmp_path, '[providers.mine]\nbase = "fake"')
+    cli("run", "mine", "hi", "--session", "review")
+    script = """
+        eval "$(acp-bridge completion bash)"
+        for line in "doc" "run mi" "sessions show re"; do
+            COMP_WORDS=(acp-bridge $line) COMPREPLY=()
+            COMP_CWORD=$((${#COMP_WORDS[@]} - 1))
+            _acp_bridge_completion acp-bridge
+            echo "${COMPREPLY[@]}"
+        done
+    """
+    assert shell(script, cwd).splitlines() == ["doctor", "mine", "review"]
+
+
+def test_models_lists_the_offer_without_a_prompt_or_a_record(fake, tmp_path):
+    fake.script(models={"fake-large": {"effort": ["low", "max"]}})
+    listing = cli("models", "fake").stdout
+    assert re.search(r"^fake-small \*.*\nfake-large ", listing, re.MULTILINE)
+    assert re.search(r"^effort +low \*, high$", listing, re.MULTILINE)
+    [offer] = json_lines("models", "fake", "--model", "fake-large")
+    assert (offer["model"], offer["models"]) == ("fake-large", ["fake-small", "fake-large"])
+    [effort] = [option for option in offer["options"] if option["id"] == "effort"]
+    assert [choice["value"] for choice in effort["choices"]] == ["low", "max"]
+    assert fake.turns == []
+    assert not (tmp_path / "state").exists()
+
+
+@pytest.mark.parametrize("persist", [True, False])
+def test_serve_uses_the_config_file_and_persists_unless_told_not_to(cwd, tmp_path, persist):
+    config_file(tmp_path, '[providers.mine]\nbase = "fake"')
+    params = {"provider": "mine", "cwd": str(cwd)}
+    request = {"jsonrpc": "2.0", "id": 1, "method": "create_session", "params": params}
+    flags = ["--max-live", "2", "--suspend-after", "5"] if persist else ["--no-persist"]
+    reply = json.loads(cli("serve", *flags, stdin=json.dumps(request).encode() + b"\n").stdout)
+    made = reply["result"]["session_id"]
+    assert [record["id"] for record in json_lines("sessions")] == [made] * persist

@@ -1,0 +1,120 @@
+import shutil
+
+import pytest
+
+from fake_providers import Fake
+from tests.test_cli_support import cli, config_file, json_lines, running
+
+RUN = ("run", "fake", "again", "--session", "s")
+
+
+@pytest.fixture
+def saved(fake, cwd):
+    """The session "s", after one turn."""
+    choices = ("--model", "fake-large", "--option", "effort=high")
+    return cli("run", "fake", "first", "--session", "s", *choices, cwd=cwd)
+
+
+def test_a_named_session_resumes_with_its_choices_directory_and_conversation(saved, fake, cwd):
+    assert "session: s is new" in saved.stderr
+    assert "is new" not in cli(*RUN).stderr
+    turn = fake.turns[1]
+    assert (turn.model, turn.effort, fake.starts[1].cwd) == ("fake-large", "high", str(cwd))
+    assert "first" in str(turn.history)
+
+
+def test_choices_are_set_and_cleared_without_a_process(saved, fake):
+    [change] = json_lines("set-model", "s", "fake-small")
+    assert (change["status"], change["model"]) == ("deferred", "fake-small")
+    cli("set-option", "s", "verbose=true")
+    assert "s: model=fake-small verbose=true" in cli("set-option", "s", "effort", "--clear").stderr
+    assert "blank" in cli("set-model", "s", "", status=2).stderr
+    assert "either MODEL or --clear" in cli("set-model", "s", status=2).stderr
+    assert len(fake.starts) == 1
+    cli(*RUN)
+    turn = fake.turns[1]
+    assert (turn.model, turn.effort, turn.options["verbose"]) == ("fake-small", "low", True)
+
+
+def test_a_refused_choice_stays_until_it_is_cleared_as_advised(fake):
+    assert "set-model s --clear" in cli(*RUN, "--model", "nope", status=3).stderr
+    cli(*RUN, status=3)
+    assert fake.turns == []
+    cli("set-model", "s", "--clear")
+    assert cli(*RUN).stdout == "fake-small heard: again\n"
+
+
+def test_another_provider_is_refused_until_a_switch_is_asked_for(saved, fake):
+    other = ("run", "fake-codex", "again", "--session", "s")
+    assert 'runs on "fake", not on "fake-codex"' in cli(*other, status=4).stderr
+    assert len(fake.starts) == 1
+    done = cli(*other, "--switch", "--model", "gpt-5.5")
+    assert "does not carry over: effort=high" in done.stderr
+    turn = Fake(fake.home, "fake-codex").turns[-1]
+    assert turn.model == "gpt-5.5"
+    assert "<user>first</user>" in turn.prompt[0]["text"]
+    assert json_lines("sessions")[0]["provider"] == "fake-codex"
+
+
+def test_a_switch_is_the_way_on_from_a_lost_conversation(saved, fake):
+    shutil.rmtree(fake.home)
+    assert "Add --switch" in cli(*RUN, status=4).stderr
+    cli(*RUN, "--switch", "--no-history")
+    assert fake.turns[0].prompt == [{"type": "text", "text": "again"}]
+
+
+def test_rebind_is_the_way_past_a_changed_provider(saved, fake, tmp_path):
+    config_file(tmp_path, '[providers.fake]\nidentity = "another"')
+    assert "Add --rebind" in cli(*RUN, status=4).stderr
+    assert "first" in cli("sessions", "show", "s").stdout
+    cli(*RUN, "--rebind")
+    assert fake.turns[1].model == "fake-large"
+    assert "first" in str(fake.turns[1].history)
+
+
+def test_rebind_follows_a_renamed_provider(saved, tmp_path):
+    config_file(tmp_path, '[providers.renamed]\nbase = "fake"')
+    renamed = ("run", "renamed", "again", "--session", "s")
+    cli(*renamed, status=4)
+    assert json_lines(*renamed, "--rebind")[-1]["provider"] == "renamed"
+
+
+def test_a_session_follows_its_directory(saved, fake, cwd, tmp_path):
+    moved = cwd.rename(tmp_path / "moved")
+    assert "Add --cwd" in cli(*RUN, status=2).stderr
+    cli(*RUN, "--cwd", moved)
+    assert fake.starts[-1].cwd == str(moved)
+
+
+def test_sessions_are_forked_listed_shown_and_deleted(saved, fake, cwd):
+    assert cli("sessions", "fork", "s", "copy", "--model", "fake-small").stdout == "copy\n"
+    cli("run", "fake", "second", "--session", "copy")
+    assert fake.turns[1].model == "fake-small"
+    assert "first" in str(fake.turns[1].history)
+    rows = [line.split() for line in cli("sessions").stdout.splitlines()[1:]]
+    assert [[*row[:3], row[-1]] for row in rows] == [
+        ["s", "fake", "fake-large", str(cwd)],
+        ["copy", "fake", "fake-small", str(cwd)],
+    ]
+    [shown] = json_lines("sessions", "show", "s")
+    assert [said["text"] for said in shown["transcript"]] == ["first", "fake-large heard: first"]
+    cli("sessions", "delete", shown["id"])
+    assert [record["name"] for record in json_lines("sessions", "list")] == ["copy"]
+    assert "`acp-bridge sessions`" in cli("sessions", "show", "s", status=4).stderr
+
+
+def test_the_state_directory_may_be_named_before_or_after_a_sub_command(fake, tmp_path):
+    elsewhere = ("--state-dir", tmp_path / "elsewhere")
+    cli(*RUN, *elsewhere)
+    assert "No sessions" in cli("sessions").stderr
+    assert len(json_lines("sessions", *elsewhere, "list")) == 1
+    assert len(json_lines("sessions", "list", *elsewhere)) == 1
+
+
+def test_a_running_session_cannot_be_changed_from_outside(fake):
+    fake.script({"steps": [{"say": "so far\n"}, {"wait": "go"}]})
+    with running(*RUN) as process:
+        process.stdout.readline()
+        [line] = json_lines("set-model", "s", "fake-large", status=4)
+        fake.release("go")
+        assert (line["error"]["kind"], process.wait(30)) == ("session_busy", 0)

@@ -1,0 +1,98 @@
+import re
+import shlex
+
+import pytest
+
+from tests.test_cli_support import DEFUSED, HOSTILE, Terminal, cli
+
+QUESTION = "Allow? ["
+
+
+@pytest.fixture
+def notes(fake, cwd, monkeypatch):
+    """The file that the fake asks to write."""
+    monkeypatch.chdir(cwd)
+    asks = {"permission": HOSTILE, "input": {"command": "rm x\rls"}, "write": "notes"}
+    fake.script({"steps": [{"say": "Let me"}, {"touch": "asking"}, asks | {"content": "hi"}]})
+    return cwd / "notes"
+
+
+@pytest.mark.parametrize(
+    ("keys", "granted"), [("y\n", True), ("a\n", True), ("\n", False), ("\x04", False)]
+)
+def test_a_question_shows_what_is_asked_and_only_yes_grants_it(notes, keys, granted):
+    with Terminal('"$@" run fake hi', NO_COLOR="1") as terminal:
+        terminal.expect(QUESTION)
+        terminal.type(keys)
+        screen = terminal.finish()
+    assert f"Let me\nPermission needed (edit):\n  | {DEFUSED}\n  | path: {notes}\n" in screen
+    assert r"  | command: rm x\rls" in screen
+    assert notes.exists() == granted
+
+
+def test_the_question_is_asked_although_stdin_and_stdout_are_pipes(notes):
+    with Terminal('echo hi | "$@" run fake | cat') as terminal:
+        terminal.expect(QUESTION)
+        terminal.type("y\n")
+        terminal.finish()
+    assert notes.exists()
+
+
+def test_keys_typed_before_the_question_do_not_answer_it(notes):
+    with Terminal('"$@" run fake hi') as terminal:
+        terminal.type("y\n")
+        terminal.expect(QUESTION)
+        terminal.type("n\n")
+        terminal.finish()
+    assert not notes.exists()
+
+
+def test_ctrl_c_at_the_question_cancels_the_turn(fake, notes):
+    with Terminal('exec "$@" run fake hi') as terminal:
+        terminal.expect(QUESTION)
+        terminal.type("\x03")
+        assert "stopped: cancelled" in terminal.finish(130)
+    assert [answer["result"] for answer in fake.answers] == [{"outcome": {"outcome": "cancelled"}}]
+    assert not notes.exists()
+
+
+def test_a_spinner_shows_until_the_provider_has_started(fake):
+    fake.script({"on": "initialize", "steps": [{"wait": "go"}]})
+    with Terminal('"$@" run fake hi') as terminal:
+        terminal.expect("Starting fake")
+        fake.release("go")
+        after = terminal.finish().rpartition("Starting fake")[2]
+    assert "\x1b[?25h" in after  # the cursor is back
+    assert "\x1b[2Kfake-small heard: hi\n" in after
+
+
+def test_a_missing_prompt_does_not_wait_for_the_keyboard():
+    with Terminal('"$@" run fake') as terminal:
+        assert "Missing argument 'PROMPT'" in terminal.finish(2)
+
+
+def test_nothing_from_a_provider_drives_the_terminal_and_no_color_is_honoured(fake):
+    steps = [{"think": HOSTILE}, {"tool": HOSTILE}, {"warn": HOSTILE}, {"say": HOSTILE}]
+    fake.script(
+        {"match": "crash", "steps": [{"crash": 1, "stderr": "\x9b2J\x08[/oops]"}]},
+        {"report": HOSTILE, "steps": steps},
+        models={HOSTILE: {}},
+    )
+    commands = ["run fake hi -v -s s -m fake-large", "sessions show s", "models fake"]
+    line = "; ".join(f'"$@" {command}' for command in [*commands, "run fake crash"])
+    with Terminal(line, NO_COLOR="1", COLUMNS="300") as terminal:
+        screen = terminal.finish(1)
+    for lead in ("thought: ", "tool: ", "warning: ", "\n", "model: ", "assistant (", "\n  "):
+        assert lead + DEFUSED in screen
+    assert DEFUSED in screen.partition("MODEL")[2]
+    assert "[/oops]" in screen.partition("error:")[2]
+    spinner_codes = r"\x1b\[(\?25[hl]|2K|1A)|\r"
+    assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", re.sub(spinner_codes, "", screen))
+
+
+def test_a_narrow_listing_keeps_ids_whole(fake):
+    cli("run", "fake", "hi", "--session", name := "a-session-with-a-rather-long-name")
+    with Terminal(f'"$@" sessions; "$@" sessions show {shlex.quote(name)}x', COLUMNS="80") as shell:
+        screen = shell.finish(4)
+    assert f"\n{name}  fake" in screen
+    assert "\x1b[31merror: " in screen
