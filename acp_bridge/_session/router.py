@@ -2,7 +2,6 @@
 
 import contextvars
 import logging
-from functools import partial
 from typing import Any
 
 import anyio
@@ -48,13 +47,13 @@ class Router:
         self._backlog = backlog
         self._answerer = answerer
         self._tasks = tasks
-        self._questions: dict[object, Job[None]] = {}
+        self._questions: dict[Job[None], object] = {}
         self._heard = Signal()
 
     def on_event(self, event: Event) -> None:
         if type(event) is ContextUsage:
             cost = dig(event.model_extra, "cost")
-            if isinstance(amount := dig(cost, "amount"), int | float):
+            if type(amount := dig(cost, "amount")) in (int, float) and 0 <= amount < 1e15:
                 self.cost = amount, str(dig(cost, "currency") or "") or None
         if self.turn:
             self.turn.on_event(event)
@@ -83,48 +82,57 @@ class Router:
         self.withdraw_questions()
 
     def on_question(self, request_id: str | int, method: str, params: Any) -> None:
-        work = partial(self._answer, request_id, method, params, self.turn)
-        context = self.turn.context if self.turn else contextvars.Context()
-        self.on_withdrawn(request_id)  # an id used twice
-        self._questions[request_id] = job = context.run(Job, self._tasks, work)
-        if self.turn:
-            self.turn.owe(+1)
-            if self.turn.cancelling:
+        turn = self.turn
+
+        async def answer() -> None:
+            try:
+                await self._answer(request_id, method, params, turn)
+            finally:
+                del self._questions[job]
+                if turn:
+                    turn.owe(-1)
+
+        job = (turn.context if turn else contextvars.Context()).run(Job, self._tasks, answer)
+        self._questions[job] = request_id
+        if turn:
+            turn.owe(+1)
+            if turn.cancelling:
                 job.cancel()
 
     def on_withdrawn(self, request_id: Any) -> None:
-        if isinstance(request_id, str | int) and (job := self._questions.get(request_id)):
-            job.cancel()
+        for job, its_id in self._questions.items():
+            if its_id == request_id:
+                job.cancel()
 
     def withdraw_questions(self) -> None:
-        for job in self._questions.values():
+        for job in self._questions:
             job.cancel()
 
     async def _answer(self, request_id: Any, method: str, params: Any, turn: Output | None) -> None:
-        reply: Any = NO_PERMISSION_ANSWER if method == PERMISSION else NO_FORM_ANSWER
+        peer = self._client.peer
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if method == PERMISSION:
                 asked = dig(params, "toolCall")
                 tool_call = self._client.tools.merge(asked if isinstance(asked, dict) else {})
                 answer, granted = await self._answerer.permission(tool_call, params)
+                await anyio.lowlevel.checkpoint_if_cancelled()
                 self._report(PermissionDecided(tool_call=tool_call, granted=granted), turn)
             else:
                 answer = await self._answerer.form(params)
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            reply = answer
-        except Exception as error:
+            peer.respond(request_id, answer)
+        except BaseException as error:
+            peer.respond(
+                request_id, NO_PERMISSION_ANSWER if method == PERMISSION else NO_FORM_ANSWER
+            )
+            if not isinstance(error, Exception):
+                raise
             if turn and not turn.finished:
                 turn.fail(error)
             else:
                 logger.error("A callback failed between turns.", exc_info=error)
                 text = f"A callback raised {type(error).__name__}; the request was refused."
                 self._backlog.put(Notice(severity="error", text=text))
-        finally:
-            self._questions.pop(request_id, None)
-            self._client.peer.respond(request_id, reply)
-            if turn:
-                turn.owe(-1)
 
     def _report(self, event: Event, turn: Output | None) -> None:
         if turn and not turn.finished:
