@@ -1,0 +1,216 @@
+"""The blocking twins. Each method takes its signature and its docstring from the async one."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from weakref import WeakValueDictionary
+
+from acp_bridge._bridge import Bridge as AsyncBridge
+from acp_bridge._content import Content
+from acp_bridge._errors import BridgeError
+from acp_bridge._session.session import Session as AsyncSession
+from acp_bridge._session.turn import Turn as AsyncTurn
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import OptionValue, Result
+from acp_bridge.events import Event
+from acp_bridge.sync._callbacks import adapted
+from acp_bridge.sync._loop import Loop
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    @wraps(method)
+    def call(self: "Bridge | Session", /, *args: Any, **kwargs: Any) -> Any:
+        loop = self._loop
+        args = tuple(adapted(loop, value) for value in args)
+        kwargs = {name: adapted(loop, value, name) for name, value in kwargs.items()}
+
+        async def work() -> object:
+            result = await method(self._twin, *args, **kwargs)
+            if isinstance(result, AsyncSession):  # only the loop touches `_sessions`: no lock
+                return self._sessions.setdefault(result, Session(result, loop, self._sessions))
+            return result
+
+        return loop.call(work)
+
+    return call
+
+
+def _giving_session(
+    method: Callable[Concatenate[Any, P], Awaitable[AsyncSession]],
+) -> Callable[Concatenate[Any, P], "Session"]:
+    return cast(Any, _blocking(method))  # type: ignore[no-any-return]
+
+
+def _takes_parameters_of(
+    model: Callable[Concatenate[Any, P], None],
+) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    return wraps(model)
+
+
+class Turn:
+    """Iterate it for the events. A turn that fails raises at the end of them."""
+
+    def __init__(self, twin: AsyncTurn, loop: Loop) -> None:
+        self._twin = twin
+        self._loop = loop
+        self._batch: deque[Event] = deque()
+
+    @property
+    def result(self) -> Result:
+        """Available once the events have ended or the `with` block is left."""
+        return self._twin.result
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        while True:
+            try:
+                return self._batch.popleft()
+            except IndexError:
+                if self._twin._exhausted:
+                    raise StopIteration from None
+            self._loop.call(self._take_over)
+
+    async def _take_over(self) -> None:
+        """All that has arrived, in one hop. The provider is held back until we come for more."""
+        if first := await anext(self._twin, None):
+            self._batch.extend([first, *self._twin._events])
+            self._twin._events.clear()
+
+
+class Session:
+    """Made by `Bridge`. It may be used from any thread."""
+
+    def __init__(self, twin: AsyncSession, loop: Loop, sessions: "_Sessions") -> None:
+        self._twin = twin
+        self._loop = loop
+        self._sessions = sessions
+
+    def __repr__(self) -> str:
+        return repr(self._twin)
+
+    @property
+    def id(self) -> str:
+        return self._twin.id
+
+    @property
+    def name(self) -> str | None:
+        return self._twin.name
+
+    @property
+    def provider(self) -> str:
+        """The provider's name."""
+        return self._twin.provider
+
+    @property
+    def model(self) -> str | None:
+        """The chosen model. None leaves it to the provider."""
+        return self._twin.model
+
+    @property
+    def config_options(self) -> dict[str, OptionValue]:
+        """A copy of the chosen options."""
+        return self._twin.config_options
+
+    @property
+    def has_live_session(self) -> bool:
+        """Whether a process is running and holds this session. Starts nothing, never blocks."""
+        return self._twin.has_live_session
+
+    def snapshot(self) -> Snapshot:
+        """The record, to keep elsewhere and give to `Bridge.restore_session`."""
+        return self._twin.snapshot()
+
+    transcript = _blocking(AsyncSession.transcript)
+    offered = _blocking(AsyncSession.offered)
+    memory_usage = _blocking(AsyncSession.memory_usage)
+    set_model = _blocking(AsyncSession.set_model)
+    set_config_option = _blocking(AsyncSession.set_config_option)
+    configure = _blocking(AsyncSession.configure)
+    switch_provider = _blocking(AsyncSession.switch_provider)
+    prompt = _blocking(AsyncSession.prompt)
+    cancel = _blocking(AsyncSession.cancel)
+    start = _blocking(AsyncSession.start)
+    suspend = _blocking(AsyncSession.suspend)
+    fork = _giving_session(AsyncSession.fork)
+
+    @contextmanager
+    def stream(self, content: Content) -> Iterator[Turn]:
+        """As `prompt`, with events. The block begins once the prompt is sent.
+
+        Leaving it early cancels the turn.
+        """
+        loop, block = self._loop, AsyncExitStack()
+        try:
+            turn = loop.call(lambda: block.enter_async_context(self._twin.stream(content)))
+            yield Turn(turn, loop)
+            if not turn._exhausted:
+                loop.call(block.aclose)  # raises the turn's error, which the caller has not had
+        finally:
+            with suppress(Exception):  # the body's own exception goes before the turn's
+                loop.call(block.aclose)
+
+    def events(self) -> Iterator[Event]:
+        """What happens between turns, until the session is closed. Each event is given once."""
+
+        def take() -> Event | None:
+            with self._unless_closed():
+                return self._loop.call(lambda: anext(self._twin.events(), None))
+            return None
+
+        return iter(take, None)
+
+    def close(self) -> None:
+        """End any turn, the process and this object. The record stays."""
+        with self._unless_closed():
+            self._loop.call(self._twin.close)
+
+    @contextmanager
+    def _unless_closed(self) -> Iterator[None]:
+        """For calls that the bridge's closing has made needless."""
+        try:
+            yield
+        except BridgeError:
+            if not self._loop.closed:
+                raise
+
+
+_Sessions = WeakValueDictionary[AsyncSession, Session]
+
+
+class Bridge:
+    """Open from the moment it is made until `close`, the end of a `with` block, or exit.
+
+    It takes the arguments of `acp_bridge.Bridge`, and may be used from any thread.
+    """
+
+    @_takes_parameters_of(AsyncBridge.__init__)
+    def __init__(self, **settings: Any) -> None:
+        self._loop = loop = Loop()
+        self._sessions: _Sessions = WeakValueDictionary()
+        self._twin = AsyncBridge(**{name: adapted(loop, v, name) for name, v in settings.items()})
+        loop.open(self._twin)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    create_session = _giving_session(AsyncBridge.create_session)
+    open_session = _giving_session(AsyncBridge.open_session)
+    restore_session = _giving_session(AsyncBridge.restore_session)
+    list_sessions = _blocking(AsyncBridge.list_sessions)
+    delete_session = _blocking(AsyncBridge.delete_session)
+
+    def close(self) -> None:
+        """End every session and wait for its process to go. A callback's call does not wait."""
+        self._loop.close()
