@@ -1,0 +1,139 @@
+"""The Python programs in docs/examples, run as their users run them."""
+
+import hashlib
+import json
+import re
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+
+import anyio
+import pytest
+
+from tests.support import survivors, until
+
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+
+
+@pytest.fixture
+def start(cwd):
+    children = []
+
+    def start(example, *arguments):
+        command = [sys.executable, EXAMPLES / example, *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        children.append(subprocess.Popen(command, cwd=cwd, **pipes))
+        return children[-1]
+
+    yield start
+    for child in children:
+        with child:
+            child.kill()
+
+
+def output(child):
+    stdout, stderr = child.communicate(timeout=60)
+    assert child.returncode == 0, stderr
+    return stdout.splitlines()
+
+
+def profiles_of_turns(fake):
+    profiles = {entry["pid"]: entry["profile"] for entry in fake.entries("start")}
+    return [profiles[turn.pid] for turn in fake.turns]
+
+
+def test_the_web_service_switches_models_before_the_first_turn_and_after(start, fake):
+    server = start("web_service.py", "--port", "0")
+    port = next(found[1] for line in server.stderr if (found := re.search(r"\.1:(\d+)", line)))
+
+    def post(path, **body):
+        with closing(HTTPConnection("127.0.0.1", int(port), timeout=60)) as connection:
+            connection.request("POST", path, json.dumps(body))
+            reply = connection.getresponse()
+            is_json = reply.getheader("content-type") == "application/json"
+            return reply.status, json.load(reply) if is_json else None
+
+    def refusal(model):
+        status, body = post(f"{session}/model", model=model)
+        return status, body["kind"]
+
+    session = f"/sessions/{post('/sessions')[1]['id']}"
+    change = post(f"{session}/model", model="fake-large")
+    assert change == (200, {"status": "deferred", "model": "fake-large"})
+    assert refusal("") == refusal("  ") == refusal(7) == (400, "invalid_argument")
+    assert post(f"{session}/model")[0] == 400
+    assert post("/sessions/nobody/model", model="fake-large")[0] == 404
+    assert not fake.starts
+
+    assert post(f"{session}/prompt", text="one")[1]["text"] == "fake-large heard: one"
+    assert refusal(" ") == (400, "invalid_argument")
+    assert refusal("fake-huge") == (400, "unknown_model")
+    assert post(f"{session}/model", model="fake-small")[1]["status"] == "applied"
+    post(f"{session}/prompt", text="two")
+    assert [turn.model for turn in fake.turns] == ["fake-large", "fake-small"]
+
+    assert post(f"{session}/close")[0] == 204
+    assert refusal("fake-large") == (400, "session_closed")
+    assert not survivors(fake)
+
+
+def test_three_providers_are_in_their_turns_at_the_same_time(start, fake):
+    fake.script({"match": "Why?", "steps": [{"wait": "go"}, {"say": "Because."}]})
+    child = start("three_providers.py", "Why?")
+    anyio.run(until, lambda: len(fake.turns) == 3)
+    fake.release("go")
+    assert [re.sub(r" \(.*\)", "", line) for line in sorted(output(child))] == [
+        f"{profile}: Because." for profile in sorted(profiles_of_turns(fake))
+    ]
+    assert len(set(profiles_of_turns(fake))) == 3 and not survivors(fake)
+
+
+def test_one_of_three_providers_failing_leaves_the_other_answers(start, fake):
+    fake.script({"match": "Why?", "times": 1, "steps": [{"crash": 1}]})
+    lines = output(start("three_providers.py", "Why?"))
+    assert sum("failed (provider_crashed)" in line for line in lines) == 1
+    assert sum(line.endswith("heard: Why?") for line in lines) == 2
+
+
+def test_the_threaded_runtime_goes_on_after_a_restart_with_a_new_key(start, fake, cwd, tmp_path):
+    keys = ["first-secret-key", "second-secret-key"]
+    (cwd / "key.txt").write_text(keys[0])
+    output(start("threaded_runtime.py", "one", "a", "b", "--model", "fake-large"))
+    (cwd / "key.txt").write_text(keys[1])
+    lines = output(start("threaded_runtime.py", "two", "a", "b"))
+
+    assert lines == ["a: fake-large heard: two", "b: fake-large heard: two"]
+    before, after = fake.turns[:2], fake.turns[2:]
+    assert len({turn.session_id for turn in before}) == 2
+    assert {turn.session_id for turn in after} == {turn.session_id for turn in before}
+    assert all("fake-large heard: one" in str(turn.history) for turn in after)
+    assert [process.env["FAKE_API_KEY"] for process in fake.starts] == [
+        hashlib.sha256(key.encode()).hexdigest() for key in keys for _ in "ab"
+    ]
+    assert b"secret-key" not in (cwd / "runtime.db").read_bytes()
+    assert not (tmp_path / "state").exists()
+    assert len((EXAMPLES / "threaded_runtime.py").read_text().splitlines()) < 100
+
+
+def test_the_fallback_passes_a_rate_limit_and_a_dead_provider_with_the_conversation(start, fake):
+    fake.script(
+        {"match": "second", "times": 1, "api_error": 429},
+        {"on": "initialize", "skip": 1, "times": 1, "steps": [{"crash": 1}]},
+        {"match": "first", "times": 1, "steps": [{"say": "The word is plum."}]},
+    )
+    lines = output(start("fallback.py", "first", "second"))
+    assert lines[0] == "fake-claude: The word is plum."
+    assert re.fullmatch("fake-gemini: .* heard: second", lines[1])
+    started = [entry["profile"] for entry in fake.entries("start")]
+    assert started == ["fake-claude", "fake-codex", "fake-gemini"]
+    assert profiles_of_turns(fake)[-1] == "fake-gemini"
+    assert "The word is plum." in str(fake.turns[-1].prompt)
+
+
+def test_the_fallback_does_not_repeat_a_prompt_after_a_tool_has_run(start, fake):
+    fake.script({"steps": [{"tool": "Deploy"}, {"crash": 1}]})
+    child = start("fallback.py", "deploy")
+    assert "BridgeError" in child.communicate(timeout=60)[1] and child.returncode == 1
+    assert profiles_of_turns(fake) == ["fake-claude"]
