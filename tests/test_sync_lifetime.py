@@ -174,6 +174,23 @@ asked.wait()
     assert fake.requests("session/cancel") and not survivors(fake)
 
 
+def test_exit_ends_every_tree_where_no_thread_can_be_started_any_more(fake, cwd):
+    fake.script({"steps": [{"spawn": "detached"}]})
+    code = """
+import atexit
+
+def refuse(thread):  # as Python 3.12 does
+    raise RuntimeError("can't create new thread at interpreter shutdown")
+
+atexit.register(setattr, threading.Thread, "start", refuse)
+for _ in range(4):
+    bridge.create_session("fake", cwd=".").prompt("hi")
+"""
+    with host(code, cwd, says=""):
+        pass
+    assert len(fake.children) == 4 and not survivors(fake)
+
+
 def test_a_forked_process_is_refused_and_leaves_its_parent_s_bridge_alone(fake, cwd):
     code = """
 session.start()
