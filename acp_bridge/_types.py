@@ -4,14 +4,15 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from acp_bridge._values import Frozen, Input, Value
+from acp_bridge._values import Frozen, Input, Value, valid_text
 from acp_bridge.events import Notice, ToolCall
 
 OptionValue = str | bool
 ModelEvidence = Literal["observed", "reported", "accepted"]
 _Seconds = Annotated[float, Field(gt=0, strict=True)]
+_ValidText = Annotated[str, AfterValidator(valid_text)]
 _Count = Annotated[int, Field(gt=0, strict=True)]
 
 CATEGORIES = {"model": "model", "effort": "thought_level", "mode": "mode"}
@@ -156,8 +157,8 @@ class Message(Value):
     """One entry of a transcript."""
 
     role: Literal["user", "assistant"]
-    text: str
-    model: str | None = None
+    text: _ValidText
+    model: _ValidText | None = None
 
 
 class PermissionOption(Value):

@@ -130,7 +130,10 @@ async def test_tool_events_carry_the_merged_state_and_close_when_a_turn_fails(se
                 seen.append(event)
     assert (seen[0].title, seen[-1].title, seen[-1].status) == ("Build", "Building", "failed")
     assert {(e.tool_kind, e.raw_input["target"]) for e in seen} == {("execute", "all")}
-    assert (caught.value.partial.tool_calls, caught.value.prompt_sent) == ((seen[-1],), True)
+    assert (
+        [call.status for call in caught.value.partial.tool_calls],
+        caught.value.prompt_sent,
+    ) == (["failed"], True)
 
 
 async def test_usage_is_per_turn_and_what_is_not_said_is_none(session, fake):

@@ -33,14 +33,21 @@ def _path_as_text(value: object) -> object:
 
 
 def _variable_names(env: Mapping[str, T]) -> Mapping[str, T]:
-    if not all(re.fullmatch(r"[^=\0]+", name) for name in env):
-        raise ValueError("a variable's name cannot be empty or contain '='")
+    if not all("=" not in name and name.isprintable() and name for name in env):
+        raise ValueError("a variable's name must be printable text without '='")
     return env
 
 
-def _no_nul(text: str) -> str:
-    if "\0" in text:
-        raise ValueError("cannot contain a NUL character")
+def _fit_for_a_process(text: str) -> str:
+    # The surrogates in between stand for the raw bytes of a path.
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+        raise ValueError("cannot contain NUL or half a surrogate pair")
+    return text
+
+
+def _printable(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("must be printable text")
     return text
 
 
@@ -56,7 +63,7 @@ def _http_url(text: str) -> str:
     return text
 
 
-_Text = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_no_nul)]
+_Text = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_fit_for_a_process)]
 _Word = Annotated[_Text, AfterValidator(_not_blank)]
 _Url = Annotated[_Text, AfterValidator(_http_url)]
 _List = Annotated[Sequence[T], BeforeValidator(_not_a_string), AfterValidator(tuple)]
@@ -84,7 +91,7 @@ class McpServer(Input):
 class Provider(Input):
     """Any ACP agent. With a `base`, it keeps that built-in's ways and replaces what is given."""
 
-    name: _Word
+    name: Annotated[_Word, AfterValidator(_printable)]
     base: str | None = None
     """A built-in provider. A built-in's name implies it."""
     command: _List[_Text] | None = Field(default=None, repr=False)

@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from acp_bridge._acp.failures import printable
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.connection import Connection
@@ -99,7 +100,7 @@ class Exchange:
         return BridgeError(
             "timeout",
             f"{provider.name} {what}, and was stopped. Try again, or raise Timeouts.{limit}."
-            f"{self._client.secrets.mask(said)}{self._client.stderr_tail}",
+            f"{printable(self._client.secrets.mask(said))}{self._client.stderr_tail}",
             retryable=True,
         )
 

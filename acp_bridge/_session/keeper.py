@@ -1,6 +1,6 @@
 """Keeps one session's record the same in memory, in the store and with the caller."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import BinaryIO
 
@@ -13,9 +13,9 @@ from acp_bridge._session.host import Host
 from acp_bridge._session.jobs import Gate, settled
 from acp_bridge._store.record import Snapshot
 from acp_bridge._store.tables import Stored
-from acp_bridge._types import Message
 
 OnChange = Callable[[Snapshot], Awaitable[object] | object]
+Propose = Callable[[Stored], Stored]
 
 
 class Keeper:
@@ -37,13 +37,7 @@ class Keeper:
         """Our provider, unless another host has since switched the session to a different one."""
         return self._host.providers.owner_of(record.provider, record.owner, self.provider)
 
-    async def update(
-        self,
-        change: Callable[[Stored], Stored] | None,
-        *,
-        messages: Sequence[Message] = (),
-        provider: Provider | None = None,
-    ) -> None:
+    async def update(self, change: Propose, *, provider: Provider | None = None) -> None:
         """Write, tell `on_change`, and only then show the change. Once begun it runs to its end.
 
         `change` is given what the store now holds, possibly in another thread.
@@ -51,16 +45,15 @@ class Keeper:
         async with self.writing.join():
             await anyio.lowlevel.checkpoint_if_cancelled()
             with anyio.CancelScope(shield=True):
-                if versions := await self._write(change, messages):
-                    before, after = versions
+                before, after = await self._write(change)
+                try:
                     owner = provider or self.owner_of(after.record)
                     if after.record != self.record:
-                        try:
-                            await self.announce(after.record)
-                        except Exception:
-                            await self._write(lambda now: before if now == after else now, ())
-                            raise
-                    self.stored, self.provider = after, owner
+                        await self.announce(after.record)
+                except Exception:
+                    await self._write(lambda now: before if now == after else now)
+                    raise
+                self.stored, self.provider = after, owner
 
     async def announce(self, record: Snapshot) -> None:
         if self.on_change:
@@ -96,9 +89,7 @@ class Keeper:
                 unlock(self._lease)
                 self._lease = None
 
-    async def _write(
-        self, change: Callable[[Stored], Stored] | None, messages: Sequence[Message]
-    ) -> tuple[Stored, Stored] | None:
+    async def _write(self, change: Propose) -> tuple[Stored, Stored]:
         return await self._host.store.run(
-            lambda tables: tables.update(self.id, change, messages, leased=self._holders > 0)
+            lambda tables: tables.update(self.id, change, leased=self._holders > 0)
         )

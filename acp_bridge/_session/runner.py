@@ -1,7 +1,6 @@
 """The one routine that starts a process if need be, and brings it to the record."""
 
 import logging
-from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 import anyio
@@ -13,7 +12,7 @@ from acp_bridge._session.connection import Connection
 from acp_bridge._session.handshake import Handshake
 from acp_bridge._session.host import Host
 from acp_bridge._session.jobs import Gate, held_gates, wait_out
-from acp_bridge._session.keeper import Keeper
+from acp_bridge._session.keeper import Keeper, Propose
 from acp_bridge._session.planner import Planner
 from acp_bridge._session.process import Process
 from acp_bridge._session.questions import Answerer
@@ -24,8 +23,6 @@ from acp_bridge._types import Offered
 from acp_bridge.events import Notice
 
 logger = logging.getLogger("acp_bridge")
-
-Propose = Callable[[Stored], Stored]
 
 
 def _as_it_is(stored: Stored) -> Stored:

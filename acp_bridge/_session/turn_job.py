@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import anyio
-
 from acp_bridge._content import Block, as_text
 from acp_bridge._errors import BridgeError
 from acp_bridge._session import history
@@ -93,8 +91,8 @@ class TurnJob:
             await self._runner.wait_for_ending()
         if isinstance(error, BridgeError):
             error.prompt_sent = True
-            masked = connection.process.client.secrets.mask(result.text)
-            error.partial = result.model_copy(update={"text": masked})
+            masked = connection.process.client.secrets.mask_json(result.model_dump())
+            error.partial = Result.model_validate(masked)
         self.result, self.error = result, error
 
     async def _prepare(self, connection: Connection) -> tuple[list[Block], Event | None]:
@@ -177,14 +175,10 @@ class TurnJob:
             return  # there is no sign that the prompt reached a model
         connection.conversation, connection.resumed = "established", False
         connection.has_system_prompt = bool(connection.provider.system_prompt)
-        messages = []
         if keeper.record.keep_transcript:
             mask = connection.process.client.secrets.mask
-            messages = [
-                Message(role="user", text=mask(as_text(self._blocks))),
-                Message(role="assistant", text=mask(result.text), model=result.model),
-            ]
-        stamp = connection.stamp if connection.differs_from(keeper.stored) else None
-        if stamp or messages:
-            with anyio.CancelScope(shield=True):
-                await keeper.update(stamp, messages=messages)
+            asked = Message(role="user", text=mask(as_text(self._blocks)))
+            answered = Message(role="assistant", text=mask(result.text), model=result.model)
+            await self._runner.host.store.append(keeper.id, [asked, answered])
+        if connection.differs_from(keeper.stored):
+            await keeper.update(connection.stamp)

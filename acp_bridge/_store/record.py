@@ -70,10 +70,11 @@ def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -
                 "Upgrade acp-bridge.",
             )
         record = Snapshot.model_validate(fields)
+        json.dumps(dict(record), ensure_ascii=False, default=str).encode()  # no lone surrogates
     except ValidationError as error:
         problem = explain(error, Snapshot)
     except (ValueError, RecursionError):
-        problem = "It is not JSON."
+        problem = "It is not JSON with valid text."
     else:
         if version != FORMAT_VERSION:
             problem = "It has no valid format_version."

@@ -82,22 +82,18 @@ class Tables:
                 self._append(record.id, messages)
 
     def update(
-        self,
-        session_id: str,
-        change: Callable[[Stored], Stored] | None,
-        messages: Sequence[Message],
-        *,
-        leased: bool,
-    ) -> tuple[Stored, Stored] | None:
+        self, session_id: str, change: Callable[[Stored], Stored], *, leased: bool
+    ) -> tuple[Stored, Stored]:
         """Change the record as it stands on disk. Returns it before and after."""
         with self._writing(None if leased else session_id):
-            versions = None
-            if change:
-                versions = (before := self.read(session_id)), (after := change(before))
-                if after != before:
-                    self._put(after)
+            before = self.read(session_id)
+            if (after := change(before)) != before:
+                self._put(after)
+            return before, after
+
+    def append(self, session_id: str, messages: Sequence[Message]) -> None:
+        with self._writing(None):
             self._append(session_id, messages)
-            return versions
 
     def delete(self, session_id: str) -> None:
         with self._writing(session_id):
