@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
+from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.gemini_home import overlay_home, read_settings
 from acp_bridge._providers.quirks import Ask, Observer, Package, Quirks, Setup, user_home
@@ -104,8 +105,22 @@ class Gemini(Quirks):
             return True
         return chosen.startswith("auto") or super().same_model(chosen, ran)
 
+    def reword(self, blocks: list[Block]) -> list[Block]:
+        if all(block["type"] in ("text", "image") for block in blocks):
+            return blocks
+        # Beside a resource it drops images, unless they are resources too.
+        return [
+            _as_resource(block, f"image:{place}") if block["type"] == "image" else block
+            for place, block in enumerate(blocks, 1)
+        ]
+
     def resume_method(self, agent: Agent) -> str | None:
         return agent.resume_method if agent.version >= (0, 72) else None  # 0.47 destroys history
+
+
+def _as_resource(image: Block, uri: str) -> Block:
+    resource = {"uri": uri, "blob": image["data"], "mimeType": image["mimeType"]}
+    return {"type": "resource", "resource": resource}
 
 
 def _heap_limit(home: Path) -> list[str]:

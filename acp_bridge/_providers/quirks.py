@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
+from acp_bridge._content import Block
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
 from acp_bridge.events import Event
@@ -98,7 +99,7 @@ class Quirks:
         return ()
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
-        """Adjust a launch. Runs in a thread, and again if `around_process` supplies the key."""
+        """Adjust a launch. Runs in a thread, and again on what `around_process` supplies."""
         return launch
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
@@ -125,6 +126,10 @@ class Quirks:
         if agent.can("systemPrompt"):
             return {"systemPrompt": {"mode": "append", "content": [{"type": "text", "text": text}]}}
         return None
+
+    def reword(self, blocks: list[Block]) -> list[Block]:
+        """A prompt in the form in which all of it reaches the model."""
+        return blocks
 
     def session_meta(self) -> dict[str, Any]:
         """The `_meta` of every request that opens a session."""
