@@ -1,30 +1,71 @@
-"""Fixtures for the real CLIs. A test that uses one is marked `real`."""
+"""The options, and the fixtures for the real CLIs. A test that uses one is marked `real`."""
+
+import shlex
+from pathlib import Path
 
 import psutil
 import pytest
 
-from acp_bridge import BridgeError
+from acp_bridge import BridgeError, Provider
 from acp_bridge._providers.install import installed
 from acp_bridge._providers.node import require_node
+from acp_bridge.testing._subject import APIS, Subject
+from conformance import table
 from conformance.versions import ALL, CACHE, CURRENT
+
+_AGENT = pytest.StashKey()
 
 
 def pytest_addoption(parser):
-    group = parser.getgroup("conformance")
-    group.addoption(
-        "--require-real", action="store_true", help="fail the tests that lack a real CLI or tool"
+    add = parser.getgroup("conformance").addoption
+    add("--require-real", action="store_true", help="fail the tests that lack a real CLI or tool")
+    add("--write-table", action="store_true", help="put the outcomes in docs/testing.md")
+    add("--agent", metavar="COMMAND", help="run the scenarios on this agent, and nothing else")
+    add("--agent-base", metavar="NAME", help="the built-in provider that the agent is a build of")
+    add("--agent-api", choices=list(APIS), help="the model API that the agent calls")
+    add(
+        "--agent-env",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a variable for the agent; {url} and {key} stand for the stub's",
     )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real: needs what `python -m conformance.install` fetches")
+    option = config.option
+    if option.agent is not None:
+        try:
+            command = shlex.split(option.agent)
+            provider = Provider(name="agent", base=option.agent_base, command=command)
+            config.stash[_AGENT] = Subject.of(provider, option.agent_api, option.agent_env)
+        except (BridgeError, ValueError) as error:
+            raise pytest.UsageError(f"--agent: {error}") from None
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    def uses(item, fixture):
+        return item.path.is_relative_to(Path(__file__).parent) and fixture in item.fixturenames
+
+    items[:] = [item for item in items if uses(item, "agent") == (_AGENT in config.stash)]
     for item in items:
-        if "require" in getattr(item, "fixturenames", ()):
+        if uses(item, "require"):
             item.add_marker("real")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if config.getoption("--write-table") and not hasattr(config, "workerinput"):
+        reports = [r for kind in terminalreporter.stats.values() for r in kind]
+        noted = [pair for report in reports for pair in getattr(report, "user_properties", ())]
+        table.write({(cell[0], cell[1]): cell[2] for key, cell in noted if key == "cell"})
+        terminalreporter.write_line(f"Wrote the table in {table.PAGE}.")
+
+
+@pytest.fixture
+def agent(request):
+    return request.config.stash[_AGENT]
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from acp_bridge._providers.quirks import Package
 from acp_bridge.testing import rig
 
 CACHE = cache_directory()
+# One compile cache for all tests saves gemini a third of each start.
+SHARED_ENV = {"NODE_COMPILE_CACHE": str(CACHE / "node-compile-cache")}
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,7 @@ class Cli:
         return Provider(name=self.name, command=[self.executable, *BASES[self.name].command[1:]])
 
     def rig(self, **overrides):
-        # One compile cache for all tests saves gemini a third of each start.
-        env = {"NODE_COMPILE_CACHE": str(CACHE / "node-compile-cache")} | overrides.pop("env", {})
-        return rig(self.provider, env=env, **overrides)
+        return rig(self.provider, env=SHARED_ENV | overrides.pop("env", {}), **overrides)
 
 
 def _older(name, version, /, **changes):
@@ -53,5 +53,5 @@ ALL = [
     CURRENT[2],
     _older("gemini", "0.47.0"),
 ]
-SCHEMA = Package("@agentclientprotocol/sdk", "2.12.1", None, node=18)
+SCHEMA = Package("@agentclientprotocol/sdk", "2.12.1", "", node=18)
 ACPX = Package("acpx", "0.19.1", "acpx", node=22)

@@ -182,7 +182,7 @@ class Gemini(Lookalike):
             raise RpcError(500, f"models/{call.model} is not found.")
         if status in (429, "quota"):
             daily = "You have exhausted your daily quota on this model."
-            text = daily if status == "quota" else "Resource has been exhausted."
+            text = daily if status == "quota" else "Resource has been exhausted (e.g. check quota)."
             raise RpcError(429 if self.current else 500, text)
         name = STATUS_NAMES.get(status, "INTERNAL")
         error: Json = {

@@ -1,0 +1,136 @@
+"""`acp-bridge verify`."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from acp_bridge._cli import output
+from acp_bridge._cli.failures import FAILED, NOT_READY
+from acp_bridge._cli.options import (
+    Settings,
+    common_options,
+    complete_provider,
+    install_option,
+    json_option,
+)
+from acp_bridge._cli.signals import run_async
+from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._version import __version__
+
+if TYPE_CHECKING:
+    from acp_bridge.testing._subject import Subject
+    from acp_bridge.testing._trial import Verdict
+
+_COLOURS = {"pass": "green", "fail": "red"}
+
+
+@click.command()
+@click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
+@click.option(
+    "--scenario", "wanted", metavar="NAME", multiple=True, help="Run only this one. Repeatable."
+)
+@click.option(
+    "--api",
+    type=click.Choice(["anthropic", "openai", "gemini"]),
+    help="The model API that a provider without a base calls.",
+)
+@click.option(
+    "--env",
+    metavar="NAME=VALUE",
+    multiple=True,
+    help="A variable for the provider; {url} and {key} stand for the stub's. Repeatable.",
+)
+@click.option(
+    "--report",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the outcomes here as JSON, with each failure's wire trace.",
+)
+@json_option
+@install_option
+@common_options
+@click.pass_obj
+def verify(
+    settings: Settings,
+    name: str,
+    wanted: tuple[str, ...],
+    api: str | None,
+    env: tuple[str, ...],
+    report: Path | None,
+) -> None:
+    """Check that a provider runs the model you choose, with no account.
+
+    Runs your own CLI against a local stub of its model's API, with a dummy key and a throwaway
+    home. Exits with 1 if a scenario fails, and with 5 if no model call could be witnessed.
+    """
+    from acp_bridge.testing._subject import Subject
+
+    subject = Subject.of(settings.provider(name), api, env, not settings.no_install)
+    scenarios = _scenarios_named(wanted)
+    if report:
+        _write(report, "", "a")  # a bad path is better known before the run
+    verdicts = run_async(lambda: _run(subject, scenarios, settings))
+    counts = Counter(verdict.outcome for verdict in verdicts)
+    summary = {"provider": name, "bridge_version": __version__, "outcomes": dict(counts)}
+    if report:
+        entries = [_entry(verdict) | {"trace": verdict.trace} for verdict in verdicts]
+        _write(report, json.dumps(summary | {"scenarios": entries}, indent=2) + "\n", "w")
+    if settings.json:
+        output.print_json({"kind": "summary", **summary})
+    else:
+        output.print_table(["scenario", "outcome", "model seen", "detail"], map(_row, verdicts))
+        output.note(f"{name}: {', '.join(f'{n} {outcome}' for outcome, n in counts.items())}")
+    if counts["fail"]:
+        if not report:
+            output.note("hint: --report FILE keeps each failure's wire trace.")
+        raise click.exceptions.Exit(FAILED)
+    if counts["unverified"] and not any(verdict.models for verdict in verdicts):
+        output.note(f"hint: No model call was witnessed. Give {name} a base, or name its --api.")
+        raise click.exceptions.Exit(NOT_READY)
+
+
+def _scenarios_named(wanted: tuple[str, ...]) -> list[str]:
+    from acp_bridge.testing._scenarios import SCENARIOS
+
+    for name in wanted:
+        if name not in SCENARIOS:
+            known = suggest(name, SCENARIOS, "The scenarios are")
+            raise BridgeError("invalid_argument", f"There is no scenario {quote(name)}. {known}")
+    return [name for name in SCENARIOS if name in wanted or not wanted]
+
+
+async def _run(subject: "Subject", names: list[str], settings: Settings) -> list["Verdict"]:
+    from acp_bridge.testing._scenarios import SCENARIOS
+    from acp_bridge.testing._trial import Verdict, run
+
+    verdicts: list[Verdict] = []
+    for number, name in enumerate(names, 1):
+        if verdicts and not verdicts[0].started:
+            verdict = Verdict(name, "unverified", "not run, since the agent did not start")
+        else:
+            with output.spinner(f"{subject.provider.name}: {name} ({number} of {len(names)})"):
+                verdict = await run(name, SCENARIOS[name], subject)
+        if settings.json:
+            output.print_json({"kind": "scenario", **_entry(verdict)})
+        verdicts.append(verdict)
+    return verdicts
+
+
+def _entry(verdict: "Verdict") -> dict[str, Any]:
+    return {name: getattr(verdict, name) for name in ("scenario", "outcome", "models", "detail")}
+
+
+def _row(verdict: "Verdict") -> list[output.Cell]:
+    outcome = (verdict.outcome, _COLOURS.get(verdict.outcome, "yellow"))
+    return [verdict.scenario, outcome, ", ".join(verdict.models) or "-", verdict.detail]
+
+
+def _write(report: Path, text: str, mode: str) -> None:
+    try:
+        with report.open(mode) as file:
+            file.write(text)
+    except OSError as error:
+        message = f"Cannot write the report to {report}: {error.strerror}. Choose another file."
+        raise BridgeError("invalid_argument", message) from None

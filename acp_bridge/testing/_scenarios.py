@@ -1,0 +1,216 @@
+"""What any agent must do. `Trial.turn` checks the model and effort of every turn."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from anyio.to_thread import run_sync
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._session.session import Session
+from acp_bridge._types import PermissionRequest
+from acp_bridge.testing._trial import NoPass, Scenario, Trial, check
+
+_API_ERRORS = {429: "rate_limited", 500: "provider_error", 401: "auth_required"}
+_GONE_SECONDS = 5
+
+
+async def first_turn(trial: Trial) -> str:
+    async with trial.session() as probe:
+        models = await _models(probe, needed=1)
+    async with trial.session(start=False) as session:
+        change = await session.set_model(models[0])
+        check(change.status == "deferred", "a change before the first turn was not deferred")
+        check(not session.has_live_session, "a change before the first turn started the agent")
+        result, _ = await trial.turn(session, "First turn.")
+        check(result.text, "the turn has no answer")
+    return f"{models[0]}, chosen before the start, ran"
+
+
+async def live_switch(trial: Trial) -> str:
+    async with trial.session() as session:
+        models = (await _models(session, needed=2))[:2]
+        for model in models:
+            change = await session.set_model(model)
+            check(change.status == "applied", f"the switch to {model} was not applied")
+            await trial.turn(session, f"Turn on {model}.")
+    return f"{models[0]} ran, then {models[1]}"
+
+
+async def options(trial: Trial) -> str:
+    async with trial.session() as session:
+        if len(efforts := await _efforts(session)) < 2:
+            raise NoPass("not offered", "it has no choice of effort")
+        for effort in efforts[:2]:
+            await session.set_config_option("effort", effort)
+            await trial.turn(session, f"Turn with {effort} effort.")
+    return f"effort {efforts[0]} ran, then {efforts[1]}"
+
+
+async def resume(trial: Trial) -> str:
+    async with trial.session() as session:
+        await session.set_model(next(iter(await _models(session)), None))
+        await session.set_config_option("effort", next(iter(await _efforts(session)), None))
+        await trial.turn(session, "Remember the walrus.")
+    async with trial.bridge() as bridge:
+        _, seen = await trial.turn(await bridge.open_session(session.id), "What was it?")
+    check("walrus" in seen.text, "the conversation was lost in the restart")
+    return "choices and conversation outlived a restart"
+
+
+async def fork(trial: Trial) -> str:
+    async with trial.session() as source:
+        models: list[str | None] = [*await _models(source), None, None]
+        await source.set_model(models[0])
+        await trial.turn(source, "Remember the walrus.")
+        branch = await source.fork(model=models[1])
+        _, seen = await trial.turn(branch, "Remember the badger.")
+        check("walrus" in seen.text, "the fork lacks its source's conversation")
+        _, seen = await trial.turn(source, "Remember the heron.")
+        check("badger" not in seen.text, "the source saw its fork's turn")
+        _, seen = await trial.turn(branch, "What were they?")
+        check("heron" not in seen.text, "the fork saw a later turn of its source")
+    return "the fork had the conversation so far, and no more"
+
+
+async def cancel(trial: Trial) -> str:
+    async with trial.session() as session:
+        await run_sync(trial.witness.stall)
+        async with session.stream("Take your time.") as turn:
+            await trial.until(trial.witness.seen, "it made no model call", _patience(trial))
+            await session.cancel()
+        check(session.has_live_session, "it ignored the cancel, and had to be stopped")
+        reason = turn.result.stop_reason
+        check(reason == "cancelled", f"the cancelled turn ended as {reason}")
+        await trial.turn(session, "Go on.")
+    return "a stalled turn was cancelled, and the next one ran"
+
+
+async def permissions(trial: Trial) -> str:
+    grants: list[bool] = []
+
+    def decide(request: PermissionRequest) -> bool:
+        grants.append(grant)
+        return grant
+
+    async with trial.session(permissions=decide) as session:
+        if not trial.witness.knows_agent:
+            raise NoPass("unverified", "the stub does not know this agent's tools")
+        for grant in (False, True):
+            path = trial.cwd / f"{'granted' if grant else 'refused'}.txt"
+            await run_sync(trial.witness.write, path)
+            await trial.turn(session, "Write the file.")
+            written = await run_sync(path.exists)
+            check(grant in grants, f"it {'wrote' if written else 'gave up'} without asking")
+            check(written == grant, f"the {path.stem} write was {'made' if written else 'lost'}")
+    return "a refused write was not made, and a granted one was"
+
+
+async def api_errors(trial: Trial) -> str:
+    async with trial.session() as session:
+        for status, kind in _API_ERRORS.items():
+            await run_sync(trial.witness.fail, status)
+            before = len(await trial.seen())
+            try:
+                await session.prompt(f"Fail with {status}.")
+            except BridgeError as error:
+                check(error.kind == kind, f"HTTP {status} came as {error.kind}: {error}")
+            else:
+                raise NoPass("fail", f"HTTP {status} was passed off as an answer")
+            check(len(await trial.seen()) > before, f"the turn failed before HTTP {status} could")
+        await run_sync(trial.witness.answer)
+        await trial.turn(session, "Try again.")
+    return "429, 500 and 401 were told apart, and the next turn ran"
+
+
+async def usage(trial: Trial) -> str:
+    async with trial.session() as session:
+        for used in ((120, 34), (260, 11)):
+            result, _ = await trial.turn(session, await run_sync(trial.witness.meter, *used))
+            stated = (result.usage.input_tokens, result.usage.output_tokens)
+            if stated == (None, None):
+                raise NoPass("not offered", "it reports no token counts")
+            check(stated == used, f"tokens in and out were {used}, but it reported {stated}")
+    return "each turn's token counts were right"
+
+
+async def shutdown(trial: Trial) -> str:
+    """The witness here is the operating system."""
+    witness, started = trial.maybe_witness, trial.cwd / "tool-started"
+    async with trial.session(permissions="all") as session:
+        if witness and witness.knows_agent:
+            await run_sync(witness.run_tool, started)
+            processes, state = await _close_in_a_tool(trial, session, started), "running a tool"
+        else:
+            processes, state = await run_sync(_processes_in, trial.root), "idle"
+    check(processes, "none of its processes could be found")
+    left = "a process outlived the session"
+    await trial.until(lambda: not any(map(_is_running, processes)), left, _GONE_SECONDS)
+    return f"closed while {state}, it left no process"
+
+
+SCENARIOS: dict[str, Scenario] = {
+    "first turn": first_turn,
+    "live switch": live_switch,
+    "options": options,
+    "resume": resume,
+    "fork": fork,
+    "cancel": cancel,
+    "permissions": permissions,
+    "API errors": api_errors,
+    "usage": usage,
+    "shutdown": shutdown,
+}
+
+
+async def _models(session: Session, needed: int = 0) -> list[str]:
+    """The ids that stand for one model each. First are those that would not have run anyway."""
+    offered = await session.offered()
+    named = [id_ for id_ in reversed(offered.models) if not id_.startswith(("default", "auto"))]
+    if len(offered.models) < 2 or len(named) < needed:
+        if needed:
+            raise NoPass("not offered", "it has no choice of model")
+        return []
+    return sorted(named, key=lambda id_: id_ == offered.model)
+
+
+async def _efforts(session: Session) -> list[str]:
+    """The lowest three, since an agent may send the highest under another name."""
+    if not (option := (await session.offered()).option("effort")):
+        return []
+    named = [value for value in option.values if value != "default"][:3]
+    return sorted(named[::-1], key=lambda value: value == option.current)
+
+
+async def _close_in_a_tool(trial: Trial, session: Session, started: Path) -> set[psutil.Process]:
+    """Returns the processes that were running."""
+    try:
+        async with session.stream("Run it."):
+            await trial.until(started.exists, "the tool never ran", _patience(trial))
+            processes = await run_sync(_processes_in, trial.root)
+            await session.close()
+    except BridgeError as error:
+        if error.kind != "session_closed":
+            raise
+    return processes
+
+
+def _patience(trial: Trial) -> float:
+    return trial.provider.timeouts.turn / 2
+
+
+def _processes_in(root: Path) -> set[psutil.Process]:
+    """Found by their directory, and so without the bridge's own bookkeeping."""
+    found: set[psutil.Process] = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if Path(process.cwd()).is_relative_to(root):
+                found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def _is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,129 @@
+"""An agent to be tested, and how each scenario gets a fresh, witnessed copy of it."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.environment import environment
+from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._types import Timeouts
+from acp_bridge.testing._rig import API_OF_BASE, DUMMY_KEY, Api, connect, isolated
+from acp_bridge.testing._witness import FakeWitness, StubWitness, Witness
+from fake_providers import Fake
+
+APIS = {
+    name: Api(api.stub, api.url_variable, api.key_variable)
+    for name, api in zip(("anthropic", "openai", "gemini"), API_OF_BASE.values(), strict=True)
+}
+_TURN_SECONDS = 60  # a stub answers at once
+_WHICH_CLI = ("CLAUDE_CODE_EXECUTABLE", "CODEX_PATH")  # the program behind an adapter
+
+
+@dataclass(frozen=True)
+class Subject:
+    provider: Provider
+    api: str | None = None
+    """The stub for an agent whose base does not imply one."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Further variables, in which `{url}` and `{key}` stand for the stub's."""
+    may_install: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        provider: Provider,
+        api: str | None,
+        assignments: Sequence[str],
+        may_install: bool = False,
+    ) -> "Subject":
+        """From what was given on a command line."""
+        env = {}
+        for name, equals, value in (assignment.partition("=") for assignment in assignments):
+            if not (name and equals):
+                message = "Give each variable as NAME=VALUE, such as MY_BASE_URL={url}."
+                raise BridgeError("invalid_argument", message)
+            env[name] = value
+        subject = cls(provider, api, env, may_install)
+        if api and (provider.base in API_OF_BASE or _is_fake(subject._command)):
+            message = f"{quote(provider.name)} has its own witness. Leave out the API."
+            raise BridgeError("invalid_argument", message)
+        if not subject._api and any("{url}" in value for value in env.values()):
+            message = f"{{url}} needs a stub. Name the agent's API: {', '.join(APIS)}."
+            raise BridgeError("invalid_argument", message)
+        return subject
+
+    @contextmanager
+    def staged(self, root: Path) -> Iterator[tuple[Provider, Witness | None]]:
+        """The provider, confined to a scratch directory, and its witness if it has one."""
+        command = self._command
+        if _is_fake(command):
+            fake = Fake(root / "fake")
+            witness = self._script_fake(fake, _take_script(command))
+            yield self._confined(root, command, fake.env), witness
+        elif api := self._api:
+            with api.stub() as stub:
+                provider = self._confined(
+                    root, command, connect(api, stub, root / "home"), stub.url
+                )
+                yield provider, StubWitness(stub, knows_agent=self.api is None)
+        else:
+            yield self._confined(root, command, {}), None
+
+    @property
+    def _api(self) -> Api | None:
+        return APIS[self.api] if self.api else API_OF_BASE.get(self.provider.base or "")
+
+    @property
+    def _command(self) -> list[str]:
+        """With whole paths, since the agent runs in another directory and another home."""
+        program, *arguments = self.provider.command or quirks_of(self.provider).command
+        if os.path.dirname(program):
+            program = os.path.abspath(os.path.expanduser(program))
+        return [program, *(os.path.abspath(a) if os.path.isfile(a) else a for a in arguments)]
+
+    def _confined(
+        self, root: Path, command: list[str], env: Mapping[str, str | None], url: str = ""
+    ) -> Provider:
+        provider, usual = self.provider, environment(self.provider)
+        timeouts = provider.timeouts.model_dump()
+        timeouts["turn"] = min(timeouts["turn"], _TURN_SECONDS)
+        given = {
+            name: value.replace("{url}", url).replace("{key}", DUMMY_KEY)
+            for name, value in self.env.items()
+        }
+        return isolated(
+            provider.model_copy(update={"command": provider.command and command}),
+            root,
+            {**{name: usual[name] for name in _WHICH_CLI if name in usual}, **env, **given},
+            timeouts=Timeouts(**timeouts),
+        )
+
+    def _script_fake(self, fake: Fake, path: str | None) -> FakeWitness:
+        path = path or environment(self.provider).get("FAKE_PROVIDER_SCRIPT")
+        try:
+            script: dict[str, Any] = {**json.loads(Path(path).read_bytes())} if path else {}
+            return FakeWitness(fake, script)
+        except (OSError, ValueError, TypeError) as error:
+            message = f"Cannot play the script {path}: {error}"
+            raise BridgeError("invalid_argument", message) from None
+
+
+def _is_fake(command: Sequence[str]) -> bool:
+    return ("-m", "fake_providers") in pairwise(command)
+
+
+def _take_script(command: list[str]) -> str | None:
+    """Remove a fake's `--script`, which would shut out the scenario's, and return its value."""
+    for position, argument in enumerate(command):
+        if argument.startswith("--script="):
+            return command.pop(position).partition("=")[2]
+        if argument == "--script" and command[position + 1 :]:
+            del command[position]
+            return command.pop(position)
+    return None

@@ -1,0 +1,178 @@
+"""One scenario's run against one agent: what the scenario works with, and its verdict."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+from anyio.to_thread import run_sync
+
+from acp_bridge._bridge import Bridge
+from acp_bridge._errors import BridgeError
+from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._session.session import Session
+from acp_bridge._types import Permissions, Result
+from acp_bridge.events import HistoryHandedOver
+from acp_bridge.testing._rig import scratch
+from acp_bridge.testing._subject import Subject
+from acp_bridge.testing._witness import Seen, Witness
+
+Outcome = Literal["pass", "fail", "not offered", "handed over", "unverified"]
+_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Verdict:
+    scenario: str
+    outcome: Outcome
+    detail: str
+    models: list[str] = field(default_factory=list)
+    """The models that the witness saw, in order of first use."""
+    trace: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The messages on the wire, kept for a failure."""
+    started: bool = False
+    """Whether the agent got as far as a session."""
+
+
+class NoPass(Exception):
+    """Ends a scenario with any other outcome."""
+
+    def __init__(self, outcome: Outcome, detail: str) -> None:
+        super().__init__(detail)
+        self.outcome = outcome
+
+
+def check(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise NoPass("fail", otherwise)
+
+
+class Trial:
+    def __init__(
+        self, provider: Provider, witness: Witness | None, root: Path, may_install: bool
+    ) -> None:
+        self.provider = provider
+        self.root = root
+        self.cwd = root / "project"
+        self.maybe_witness = witness
+        self.may_install = may_install
+        self.started = False
+        self.handed_over = False
+        """Whether the bridge had to give the agent a transcript."""
+
+    @property
+    def witness(self) -> Witness:
+        if not self.maybe_witness:
+            raise NoPass("unverified", "nothing can see this agent's model calls")
+        return self.maybe_witness
+
+    def bridge(self) -> Bridge:
+        return Bridge(
+            state_dir=self.root / "state",
+            providers=[self.provider],
+            install=self.may_install,
+            trace=self.root / "trace",
+        )
+
+    @asynccontextmanager
+    async def session(
+        self, *, model: str | None = None, permissions: Permissions = "deny", start: bool = True
+    ) -> AsyncIterator[Session]:
+        """A new session, in a bridge of its own."""
+        async with self.bridge() as bridge:
+            session = await bridge.create_session(
+                self.provider, cwd=self.cwd, model=model, permissions=permissions
+            )
+            if start:
+                await session.start()
+                self.started = True
+            yield session
+
+    async def turn(self, session: Session, text: str) -> tuple[Result, Seen]:
+        """Prompt, and hold what the witness saw against the session's choices and the result."""
+        if not self.maybe_witness:
+            await session.start()  # a choice that does not even read back is still a failure
+        witness = self.witness
+        before = len(await self.seen())
+        async with session.stream(text) as turn:
+            async for event in turn:
+                self.handed_over |= isinstance(event, HistoryHandedOver)
+        result, requests = turn.result, (await self.seen())[before:]
+        check(requests, f"the turn ended, and {witness.name} saw no model call")
+        for seen in requests:
+            self._judge(session, result, seen)
+        check(text in requests[-1].text, f"{witness.name} did not see the prompt")
+        return result, requests[-1]
+
+    async def seen(self) -> list[Seen]:
+        return await run_sync(self.witness.seen)
+
+    async def until(self, condition: Callable[[], object], otherwise: str, seconds: float) -> None:
+        """For what happens in another process, which has no event to wait on."""
+        with anyio.move_on_after(seconds) as waiting:
+            while not await run_sync(condition):  # noqa: ASYNC110
+                await anyio.sleep(_POLL_SECONDS)
+        check(not waiting.cancelled_caught, otherwise)
+
+    def _judge(self, session: Session, result: Result, seen: Seen) -> None:
+        saw, effort = f"{self.witness.name} saw", session.config_options.get("effort")
+        for model, how in ((session.model, "chosen"), (result.model, "reported")):
+            check(self._ran(model, seen), f"{model} was {how}, but {saw} {seen.model}")
+        if effort and seen.effort is None and not self.witness.knows_agent:
+            raise NoPass("unverified", f"{saw} no effort, which this agent may send another way")
+        check(effort in (None, seen.effort), f"effort {effort} was chosen, but {saw} {seen.effort}")
+
+    def _ran(self, model: str | None, seen: Seen) -> bool:
+        # Agents that serve several vendors list their models as `vendor/model`.
+        return (
+            model is None
+            or model.rpartition("/")[2] == seen.model
+            or quirks_of(self.provider).same_model(model, seen.model or "")
+        )
+
+
+Scenario = Callable[[Trial], Awaitable[str]]
+"""Returns what it showed, or raises `NoPass`."""
+
+
+async def run(name: str, scenario: Scenario, subject: Subject) -> Verdict:
+    """Raises only if the agent is not installed or not properly described."""
+
+    def set_up() -> Trial:
+        root = stack.enter_context(scratch())
+        return Trial(*stack.enter_context(subject.staged(root)), root, subject.may_install)
+
+    stack = ExitStack()
+    try:
+        trial = await run_sync(set_up)
+        outcome, detail = await _play(scenario, trial)
+        seen = await trial.seen() if trial.maybe_witness else []
+        models = list(dict.fromkeys(request.model for request in seen if request.model))
+        trace = await run_sync(read_trace, trial.root / "trace") if outcome == "fail" else []
+        return Verdict(name, outcome, detail, models, trace, trial.started)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await run_sync(stack.close)
+
+
+async def _play(scenario: Scenario, trial: Trial) -> tuple[Outcome, str]:
+    try:
+        detail = await scenario(trial)
+    except NoPass as verdict:
+        return verdict.outcome, str(verdict)
+    except BridgeError as error:
+        if error.kind == "provider_not_installed":
+            raise
+        if error.kind == "auth_required" and not trial.maybe_witness:
+            return "unverified", "the agent wants a login, and is given none"
+        return "fail", f"{error.kind}: {error}"
+    if trial.handed_over:
+        return "handed over", f"{detail}, from the bridge's transcript"
+    return "pass", detail
+
+
+def read_trace(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_bytes().splitlines()]

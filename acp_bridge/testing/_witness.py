@@ -1,0 +1,129 @@
+"""What saw a turn, other than the bridge: a model-API stub, or a fake's own record.
+
+A scenario tells its witness what the model does next, and later asks what really ran.
+"""
+
+import shlex
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fake_providers import Fake
+from fake_providers.stubs import HttpError, Shell, Stall, Stub, Text, WriteFile
+
+
+@dataclass(frozen=True)
+class Seen:
+    """One request to the model. `text` is the prompt and the conversation before it."""
+
+    model: str | None
+    effort: str | None
+    text: str
+
+
+class Witness(ABC):
+    name: str
+    knows_agent = True
+    """Whether it knows the agent's tools, and how the agent sends its effort."""
+
+    @abstractmethod
+    def seen(self) -> list[Seen]: ...
+
+    @abstractmethod
+    def answer(self) -> None:
+        """Go back to plain answers."""
+
+    @abstractmethod
+    def stall(self) -> None:
+        """Leave the next request unanswered."""
+
+    @abstractmethod
+    def fail(self, status: int) -> None:
+        """Answer every request with this HTTP status."""
+
+    @abstractmethod
+    def write(self, path: Path) -> None:
+        """Have the model create a file."""
+
+    @abstractmethod
+    def run_tool(self, started: Path) -> None:
+        """Have the model start a long command. The file appears once it runs."""
+
+    @abstractmethod
+    def meter(self, input_tokens: int, output_tokens: int) -> str:
+        """A prompt whose turn will use this many tokens."""
+
+
+class StubWitness(Witness):
+    name = "the stub"
+
+    def __init__(self, stub: Stub, *, knows_agent: bool) -> None:
+        self._stub = stub
+        self.knows_agent = knows_agent
+
+    def seen(self) -> list[Seen]:
+        return [Seen(turn.model, turn.effort, turn.text) for turn in self._stub.turns]
+
+    def answer(self) -> None:
+        self._stub.script()
+
+    def stall(self) -> None:
+        self._stub.script(Stall())
+
+    def fail(self, status: int) -> None:
+        self._stub.script(HttpError(status, times=None))
+
+    def write(self, path: Path) -> None:
+        self._stub.script(WriteFile(path))
+
+    def run_tool(self, started: Path) -> None:
+        code = "import sys, time; open(sys.argv[1], 'w').close(); time.sleep(120)"
+        self._stub.script(Shell(shlex.join([sys.executable, "-c", code, str(started)])))
+
+    def meter(self, input_tokens: int, output_tokens: int) -> str:
+        self._stub.script(Text(input_tokens=input_tokens, output_tokens=output_tokens))
+        return "Count this."
+
+
+class FakeWitness(Witness):
+    name = "the fake"
+
+    def __init__(self, fake: Fake, own_script: dict[str, Any]) -> None:
+        """The fake's own script stays in force, behind a scenario's rule."""
+        self._fake = fake
+        self._settings = dict(own_script)
+        self._rules = self._settings.pop("rules", [])
+        self.answer()
+
+    def seen(self) -> list[Seen]:
+        return [
+            Seen(turn.model, turn.effort, "\n".join([*turn.history, turn.text]))
+            for turn in self._fake.turns
+        ]
+
+    def answer(self) -> None:
+        self._play()
+
+    def stall(self) -> None:
+        self._play({"times": 1, "steps": [{"do": "stall"}]})
+
+    def fail(self, status: int) -> None:
+        self._play({"api_error": status})
+
+    def write(self, path: Path) -> None:
+        step = {"permission": "Write a file", "write": path, "content": "written by the fake\n"}
+        self._play({"times": 1, "steps": [step]})
+
+    def run_tool(self, started: Path) -> None:
+        steps = [{"spawn": "detached"}, {"touch": started}, {"do": "stall"}]
+        self._play({"times": 1, "steps": steps})
+
+    def meter(self, input_tokens: int, output_tokens: int) -> str:
+        # A fake counts one token, and one more for every four characters.
+        self._play({"times": 1, "steps": [{"say": "word" * (output_tokens - 1)}]})
+        return "word" * (input_tokens - 1)
+
+    def _play(self, *rules: dict[str, Any]) -> None:
+        self._fake.script(*rules, *self._rules, **self._settings)

@@ -1,0 +1,64 @@
+"""Every scenario on every fake and real CLI, or on the agent given with `--agent`."""
+
+import json
+
+import pytest
+
+from acp_bridge import Provider, Timeouts
+from acp_bridge.testing._scenarios import SCENARIOS
+from acp_bridge.testing._subject import Subject
+from acp_bridge.testing._trial import run
+from conformance import table
+from conformance.versions import SHARED_ENV
+from fake_providers import Fake
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(params=SCENARIOS)
+def play(request, record_property):
+    """Runs one scenario. Whatever is neither a pass nor a failure is a skip, with its reason."""
+
+    async def play(subject, row=None):
+        name = request.param
+        verdict = await run(name, SCENARIOS[name], subject)
+        if row:
+            record_property("cell", [row, name, verdict.outcome])
+        if verdict.outcome == "fail":
+            print(*map(json.dumps, verdict.trace), sep="\n")
+            pytest.fail(verdict.detail, pytrace=False)
+        if row and not request.config.getoption("--write-table"):
+            stale = f"The table in {table.PAGE.name} is stale. Run again with --write-table."
+            assert table.read()[row, name] == verdict.outcome, stale
+        if verdict.outcome != "pass":
+            pytest.skip(f"{verdict.outcome}: {verdict.detail}")
+
+    return play
+
+
+@pytest.mark.parametrize("row", table.FAKES)
+async def test_fake(row, play, tmp_path):
+    fake = Fake(tmp_path, *table.FAKES[row])
+    outlives_its_input = row.startswith("fake-codex-0.")
+    timeouts = Timeouts(stop=0.05) if outlives_its_input else Timeouts()
+    await play(Subject(Provider(name=fake.profile, command=fake.command, timeouts=timeouts)), row)
+
+
+async def test_real_cli(cli, play):
+    await play(Subject(cli.provider, env=SHARED_ENV), cli.id)
+
+
+async def test_agent(agent, play):
+    await play(agent)
+
+
+def test_the_table_has_every_provider_and_scenario_and_no_other():
+    cells = table.read()
+    assert list(cells) == [(row, name) for row in table.ROWS for name in SCENARIOS]
+    assert set(cells.values()) <= {"pass", "not offered", "handed over"}
+
+
+def test_each_fake_has_the_outcomes_of_its_real_cli():
+    cells = table.read()
+    real = {cell: outcome for cell, outcome in cells.items() if cell[0] not in table.FAKES}
+    assert {(row, name): cells[f"fake-{row}", name] for row, name in real} == real
