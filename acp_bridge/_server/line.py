@@ -46,6 +46,10 @@ class Line:
     def idle(self) -> bool:
         return not self._waiting and not self._alongside
 
+    @property
+    def claimed(self) -> bool:
+        return any(place.order is Order.CLAIM for place in self._waiting)
+
     def join(self, order: Order) -> Place:
         self._waiting[place := Place(order)] = None
         if order is Order.URGENT:

@@ -30,8 +30,6 @@ with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # o
 
 logger = logging.getLogger("acp_bridge")
 
-Reply = dict[str, Any] | None
-
 _UNREAD_BYTES = 256 * 1024 * 1024
 
 
@@ -71,7 +69,7 @@ class Server:
             return
         is_batch = isinstance(message, list) and bool(message)
         members = message if is_batch else [message]
-        replies: dict[int, Reply] = {}
+        replies: dict[int, Any] = {}
 
         async def answer(index: int) -> None:
             replies[index] = await self._answer(members[index])
@@ -96,7 +94,8 @@ class Server:
         self._outbox.stop_holding_back()
         self._call.sessions.stop()
 
-    async def _answer(self, message: Any) -> Reply:
+    async def _answer(self, message: Any) -> Any:
+        """The reply, or None to a notification."""
         request_id = dig(message, "id")
         if not _is_request(message):
             return wire.error_reply(

@@ -90,9 +90,15 @@ class Sessions:
             finally:
                 self._leave(line, place)
 
-        async with anyio.create_task_group() as waits, self._door:
-            for line in set(self._lines.values()):
+        def pass_unclaimed(lines: set[Line], waits: TaskGroup) -> None:
+            for line in [line for line in lines if not line.claimed]:
+                lines.remove(line)
                 waits.start_soon(pass_through, line, line.join(Order.URGENT))
+
+        async with anyio.create_task_group() as waits, self._door:
+            pass_unclaimed(lines := set(self._lines.values()), waits)
+        async with anyio.create_task_group() as waits:  # the forks that were made meanwhile
+            pass_unclaimed(lines, waits)
 
     def speaking(self, session: Session) -> anyio.Lock:
         """Held while passing events on, so that a turn's last come before the next one's first."""

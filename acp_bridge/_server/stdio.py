@@ -5,8 +5,8 @@ import math
 import os
 import signal
 import stat
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -42,11 +42,7 @@ async def serve(bridge: Bridge) -> None:
         output.lose_patience()
         server.interrupt()
 
-    with (
-        anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals,
-        _never_blocking(_STDIN),
-        _never_blocking(_STDOUT),
-    ):
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with anyio.create_task_group() as watchers:
             watchers.start_soon(stop_on, signals)
             async with open_server(bridge, output.write) as server:
@@ -102,22 +98,16 @@ class _Output:
 async def _transfer(
     move: Callable[[int, Any], T], fd: int, what: Any, wait: Callable[[int], Awaitable[None]]
 ) -> T:
-    if os.get_blocking(fd):
-        return await run_sync(move, fd, what, abandon_on_cancel=True)
+    """Read or write without blocking the loop, and without a thread that could wait for ever."""
+    if stat.S_ISREG(os.fstat(fd).st_mode):
+        return await run_sync(move, fd, what)
     while True:
-        try:
-            return move(fd, what)
-        except BlockingIOError:
-            await wait(fd)
-
-
-@contextmanager
-def _never_blocking(fd: int) -> Iterator[None]:
-    """Pipes and sockets only. A file cannot be polled, and a terminal is shared with the shell."""
-    mode, was_blocking = os.fstat(fd).st_mode, os.get_blocking(fd)
-    if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+        # Only for the one call: the flag is shared with the shell, and may be with stderr.
+        was_blocking = os.get_blocking(fd)
         os.set_blocking(fd, False)
-    try:
-        yield
-    finally:
-        os.set_blocking(fd, was_blocking)
+        try:
+            with suppress(BlockingIOError):
+                return move(fd, what)
+        finally:
+            os.set_blocking(fd, was_blocking)
+        await wait(fd)
