@@ -95,3 +95,12 @@ def test_a_command_that_is_not_there_is_a_problem(env, tmp_path):
     shown = cli("doctor", "mine", env=env, status=5).stdout
     assert '"absent" was not found' in shown
     assert "dummy-secret" not in shown
+
+
+def test_run_tells_of_an_install_unless_that_is_forbidden(env, tmp_path):
+    install(tmp_path, node="24.1.0")  # whose npm installs nothing
+    assert "turned off" in cli("run", "claude", "hi", "--no-install", env=env, status=5).stderr
+    assert not (tmp_path / "ran").exists()
+    said = cli("run", "claude", "hi", env=env, status=5).stderr
+    assert said.startswith(f"Installing {PINNED.name}@{PINNED.version}")
+    assert "`acp-bridge doctor`" in said

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from contextlib import suppress
 from itertools import takewhile
 from typing import NoReturn
 
@@ -16,12 +15,13 @@ from acp_bridge._cli.options import Settings
 from acp_bridge._cli.run import run
 from acp_bridge._cli.serve import serve
 from acp_bridge._cli.sessions import sessions
+from acp_bridge._cli.verify import verify
 from acp_bridge._errors import BridgeError
 from acp_bridge._version import __version__
 
 
 @click.group(
-    commands=[run, models, sessions, set_model, set_option, doctor, serve, completion],
+    commands=[run, models, sessions, set_model, set_option, doctor, verify, serve, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Try it without an account: acp-bridge run fake hi --model fake-large",
 )
@@ -30,16 +30,9 @@ def cli() -> None:
     """Run Claude Code, Codex and Gemini CLI on the model and options you chose."""
 
 
-with suppress(ModuleNotFoundError):
-    from acp_bridge._cli.verify import verify
-
-    cli.add_command(verify)
-
-
 def main() -> NoReturn:
     # Known before parsing, so that a mistake in the arguments is reported as JSON too.
     settings = Settings(json="--json" in takewhile("--".__ne__, sys.argv))
-    status: int | str | None
     try:
         status = cli.main(prog_name="acp-bridge", obj=settings, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -47,10 +40,6 @@ def main() -> NoReturn:
         status = error.exit_code
     except click.Abort:
         status = 128 + signal.SIGINT
-    except SystemExit as stop:
-        # click makes a closed stdout status 1, which here would blame the provider.
-        closed = isinstance(stop.__context__, BrokenPipeError)
-        status = failures.OUTPUT_CLOSED if closed else stop.code
     except (BridgeError, click.ClickException, OSError) as error:
         status = failures.report(error, settings)
     sys.exit(status)

@@ -87,7 +87,8 @@ def _examine(provider: Provider, may_install: bool) -> Iterator[Finding]:
         if node.is_node_script(executable):
             yield _node(provider.name, node.oldest_node(executable) if package else 0, env)
         place = "in the cache" if executable.startswith(f"{cache}{os.sep}") else "on PATH"
-        yield Finding("cli", "ok", executable + f", {place}" * (provider.command is None))
+        searched = package and provider.command is None
+        yield Finding("cli", "ok", f"{executable}, {place}" if searched else executable)
         if package:
             yield _version(package, executable)
     elif package and provider.command is None:

@@ -9,7 +9,7 @@ from acp_bridge._cli import config, output
 from acp_bridge._cli.options import Settings
 from acp_bridge._errors import BridgeError, ErrorKind
 
-FAILED, NOT_READY, UNFINISHED, OUTPUT_CLOSED = 1, 5, 7, 141
+FAILED, NOT_READY, UNFINISHED = 1, 5, 7
 EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
     FAILED: ("provider_error", "provider_crashed", "limit_exceeded"),
     2: ("invalid_argument",),
@@ -65,7 +65,7 @@ def report(error: BridgeError | click.ClickException | OSError, settings: Settin
     if settings.json:
         names = ("kind", "message", "retryable", "prompt_sent", "code", "data", "partial")
         fields = {name: getattr(error, name) for name in names} | {"hint": hint}
-        with suppress(OSError):  # stderr has it
+        with suppress(OSError, click.exceptions.Exit):  # stderr has it
             output.print_json({"kind": "error", "error": fields})
     return status
 

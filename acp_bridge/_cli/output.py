@@ -1,23 +1,25 @@
 """All that the commands print. Text passes through here so that none of it drives a terminal."""
 
-import errno
 import json
 import logging
 import os
 import re
 import select
 import sys
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TextIO
 
+import anyio
 import click
 from pydantic import BaseModel
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+CLOSED = 141
+"""The exit code once stdout is closed, as if by SIGPIPE."""
 
 Cell = str | tuple[str, str]
 """Text, or text and a colour."""
@@ -27,13 +29,12 @@ _IN_A_PIPE = re.compile(f"[{_CONTROLS}]")  # it may end on a terminal too, throu
 _ON_A_TERMINAL = re.compile(rf"[{_CONTROLS}\f\r\u2028-\u202e\u2066-\u2069]")
 _WHOLE_ID_CHARS = 36
 
-_writing = threading.Lock()
 _spinning: list["Console"] = []
 _mid_line = False
 
 
-def is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and stream.isatty()
+def is_terminal(file: TextIO | None) -> bool:
+    return file is not None and file.isatty()
 
 
 def safe(text: str, *, piped: bool = False) -> str:
@@ -61,20 +62,37 @@ def paint(text: str, colour: str | None, *, stderr: bool = False) -> str:
 
 
 def write(text: str) -> None:
-    """To stdout, as it is. Unbuffered, so that a write that is stuck cannot hold up the exit."""
+    """To stdout, as it is. Unbuffered, so that nothing is left to get stuck at the exit."""
     global _mid_line
-    if sys.stdout is None:
-        raise BrokenPipeError(errno.EPIPE, "stdout is closed")
     on_terminal = is_terminal(sys.stdout)
-    data = memoryview(text.encode(sys.stdout.encoding if on_terminal else "utf-8", "replace"))
-    with _writing:
-        while data:
-            try:
-                data = data[os.write(sys.stdout.fileno(), data) :]
-            except BlockingIOError:
-                select.select([], [sys.stdout], [])
+    _send(text.encode(sys.stdout.encoding if on_terminal else "utf-8", "replace"))
     if text and on_terminal:
         _mid_line = not text.endswith("\n")
+
+
+async def stream(text: str) -> None:
+    """As `write`, but a reader that stalls does not keep signals from being heard."""
+    if os.name != "posix" or sys.stdout is None or sys.stdout.isatty():
+        write(text)
+        return
+    data = text.encode(errors="replace")
+    for start in range(0, len(data), select.PIPE_BUF):  # as much as a ready pipe is sure to take
+        if not select.select([], [sys.stdout], [], 0)[1]:
+            await anyio.wait_writable(sys.stdout.fileno())
+        _send(data[start : start + select.PIPE_BUF])
+
+
+def _send(data: bytes) -> None:
+    if sys.stdout is None:
+        raise click.exceptions.Exit(CLOSED)
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(sys.stdout.fileno(), rest) :]
+        except BlockingIOError:
+            select.select([], [sys.stdout], [])
+        except BrokenPipeError:
+            raise click.exceptions.Exit(CLOSED) from None
 
 
 def end_line() -> None:

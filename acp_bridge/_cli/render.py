@@ -3,7 +3,6 @@
 import sys
 
 import anyio
-from anyio.to_thread import run_sync
 
 from acp_bridge import events
 from acp_bridge._cli import output
@@ -23,7 +22,7 @@ class Renderer:
     async def event(self, event: events.Event) -> None:
         async with self.screen:
             if self._settings.json:
-                await self._write(output.json_line(event))
+                await output.stream(output.json_line(event))
             elif isinstance(event, events.Text):
                 await self._answer(event.text)
             else:
@@ -33,13 +32,13 @@ class Renderer:
         if not self._piped:
             output.end_line()
         elif self._mid_line:
-            await self._write("\n")
+            await output.stream("\n")
 
     async def result(self, result: Result, session: Session, *, asked: bool) -> None:
         if self._settings.json:
             session_id = session.id if self._settings.session else None
             about = {"provider": session.provider, "session_id": session_id}
-            await self._write(output.json_line({"kind": "result", **dict(result), **about}))
+            await output.stream(output.json_line({"kind": "result", **dict(result), **about}))
             return
         for call in result.denied:
             output.note(f"refused: {_title(call)}", "yellow")
@@ -58,7 +57,7 @@ class Renderer:
         if text:
             self._mid_line = not text.endswith("\n")
             shown = text if self._piped else text.replace("\r", "")
-            await self._write(output.safe(shown, piped=self._piped))
+            await output.stream(output.safe(shown, piped=self._piped))
 
     def _aside(self, event: events.Event) -> None:
         match event:
@@ -79,12 +78,6 @@ class Renderer:
                 output.note(f"The answer has a part of type {kind}; --json prints it.", "yellow")
             case events.Thought() if self._settings.verbose and event.text.strip():
                 output.note(output.one_line(f"thought: {event.text}"), "dim")
-
-    async def _write(self, text: str) -> None:
-        if self._piped:  # a reader that stalls must not keep signals from being heard
-            await run_sync(output.write, text, abandon_on_cancel=True)
-        else:
-            output.write(text)
 
 
 def _title(call: events.ToolCall) -> str:
