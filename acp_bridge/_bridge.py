@@ -23,7 +23,7 @@ from acp_bridge._session.directory import (
 )
 from acp_bridge._session.handle import Callbacks
 from acp_bridge._session.host import Host
-from acp_bridge._session.jobs import Job, wait_out
+from acp_bridge._session.jobs import Job
 from acp_bridge._session.keeper import OnChange
 from acp_bridge._session.session import Session
 from acp_bridge._session.slots import Slots
@@ -122,7 +122,7 @@ class Bridge:
     ) -> None:
         self._is_open = False
         # The task group never sees the body's exception, so it cannot wrap it in a group.
-        Job(self._host.tasks, self._shut_down)
+        shutdown = Job(self._host.tasks, self._shut_down)
         try:
             await self._host.tasks.__aexit__(None, None, None)
         except BaseExceptionGroup as group:  # an interrupt that landed in one of our tasks
@@ -130,6 +130,7 @@ class Bridge:
         except anyio.get_cancelled_exc_class():
             if not isinstance(exc, Exception):
                 raise
+        await shutdown.finish()
 
     async def create_session(
         self,
@@ -255,13 +256,15 @@ class Bridge:
     async def _shut_down(self) -> None:
         for job in self._jobs:
             job.cancel()
-        await self._sessions.close_all()
-        for job in list(self._jobs):
-            await wait_out(job.done)
-        await self._sessions.close_all()  # those that were being made meanwhile
-        if self._host.trace:
-            self._host.trace.close()
-        await self._host.store.close()
+        try:
+            await self._sessions.close_all()
+            for job in list(self._jobs):
+                await job.done.wait()
+            await self._sessions.close_all()  # those that were being made meanwhile
+        finally:
+            if self._host.trace:
+                self._host.trace.close()
+            await self._host.store.close()
 
 
 def state_directory(given: PathLike | None) -> Path:

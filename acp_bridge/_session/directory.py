@@ -14,7 +14,6 @@ from acp_bridge._providers.provider import Provider, agent_of, digest_of, owner_
 from acp_bridge._session.choices import Wish, check_id
 from acp_bridge._session.handle import Callbacks, Handle
 from acp_bridge._session.host import Host
-from acp_bridge._session.jobs import wait_out
 from acp_bridge._session.keeper import Keeper
 from acp_bridge._session.runner import Runner
 from acp_bridge._session.session import Session
@@ -157,7 +156,7 @@ class Directory:
 
     async def close_all(self) -> None:
         for closing in [session._handle.begin_close() for session in self._open.values()]:
-            await wait_out(closing.done)
+            await closing.finish()
 
     def _session(self, stored: Stored, provider: Provider) -> Session:
         if session := self._open.get(stored.record.id):  # opened while it was being saved

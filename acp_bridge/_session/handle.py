@@ -9,7 +9,7 @@ import anyio
 
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._session.jobs import Gate, Job, wait_out
+from acp_bridge._session.jobs import Gate, Job
 from acp_bridge._session.keeper import OnChange
 from acp_bridge._session.output import Output
 from acp_bridge._session.runner import Runner
@@ -109,7 +109,7 @@ class Handle:
     async def close(self) -> None:
         closing = self.begin_close()
         if not self._called_by_own_work():
-            await wait_out(closing.done)
+            await closing.finish()
 
     async def _close(self) -> None:
         # A turn gets a moment to stop by itself, so that the provider saves it.

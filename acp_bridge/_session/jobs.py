@@ -35,6 +35,12 @@ class Job(Generic[T]):
         self.cancel()
         await wait_out(self.done)
 
+    async def finish(self) -> None:
+        """Wait for clean-up work, which a cancelled caller does not stop."""
+        await wait_out(self.done)
+        if self.error:
+            raise self.error
+
     async def result(self, if_cancelled: Callable[[], Exception]) -> T:
         try:
             await self.done.wait()

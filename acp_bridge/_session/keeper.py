@@ -90,6 +90,5 @@ class Keeper:
                 self._lease = None
 
     async def _write(self, change: Propose) -> tuple[Stored, Stored]:
-        return await self._host.store.run(
-            lambda tables: tables.update(self.id, change, leased=self._holders > 0)
-        )
+        leased = self._holders > 0
+        return await self._host.store.run(lambda t: t.update(self.id, change, leased=leased))

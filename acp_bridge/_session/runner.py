@@ -92,6 +92,10 @@ class Runner:
         connection = await self.ready_or_stop()
         if connection.conversation == "forked":
             await self.keeper.update(connection.stamp)
+        elif self.keeper.record.conversation == "borrowed":  # it goes by its transcript instead
+            await self.keeper.update(
+                lambda stored: Stored(stored.record._without_conversation(), connection.offered)
+            )
         elif connection.offered != self.keeper.stored.offered:
             # Not the conversation's id: providers do not keep one that was never prompted.
             await self.keeper.update(lambda stored: stored._replace(offered=connection.offered))

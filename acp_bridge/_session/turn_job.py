@@ -75,7 +75,8 @@ class TurnJob:
             return
         output.observer = connection.planner.quirks.observer(connection.agent)
         connection.process.client.tools.forget_finished()
-        exchange = Exchange(connection, output, preamble + self._blocks)
+        blocks = connection.planner.quirks.reword(preamble + self._blocks)
+        exchange = Exchange(connection, output, blocks)
         self.sent = True
         output.arrived.wake()
         if news:
