@@ -14,7 +14,7 @@ from acp_bridge import __version__
 from acp_bridge._cli import cli as group
 from acp_bridge._cli.failures import EXIT_CODES
 from acp_bridge._errors import ErrorKind
-from tests.test_cli_support import cli, config_file, environment, json_lines
+from tests.cli_support import cli, config_file, environment, json_lines
 
 PAGE = (Path(__file__).parents[1] / "docs/cli.md").read_text()
 

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from tests.test_cli_support import cli, config_file, environment
+from tests.cli_support import cli, config_file, environment
 
 SECRET = "sk-dummy-1234567890"
 MINE = '[providers.mine]\nbase = "fake"\n\nenv = { GREETING = "héllo" }\n'

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from acp_bridge._providers.bases import BASES
-from tests.test_cli_support import cli, config_file, json_lines
+from tests.cli_support import cli, config_file, json_lines
 
 PINNED = BASES["claude"].package
 

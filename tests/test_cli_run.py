@@ -5,8 +5,7 @@ import signal
 
 import pytest
 
-from tests.support import survivors
-from tests.test_cli_support import (
+from tests.cli_support import (
     DEFUSED,
     HOSTILE,
     cli,
@@ -15,6 +14,7 @@ from tests.test_cli_support import (
     running,
     wait_for,
 )
+from tests.support import survivors
 
 STALL = {"steps": [{"say": "so far"}, {"do": "stall"}]}
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from fake_providers import Fake
-from tests.test_cli_support import cli, config_file, json_lines, running
+from tests.cli_support import cli, config_file, json_lines, running
 
 RUN = ("run", "fake", "again", "--session", "s")
 

@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from tests.test_cli_support import DEFUSED, HOSTILE, Terminal, cli
+from tests.cli_support import DEFUSED, HOSTILE, Terminal, cli
 
 QUESTION = "Allow? ["
 
