@@ -84,7 +84,7 @@ class Secrets:
             masked = {}
             for key, item in value.items():
                 masked[self.mask(key)] = self.mask_json(item)
-        elif isinstance(value, list):
+        elif isinstance(value, list | tuple):
             masked = []
             for item in value:
                 masked.append(self.mask_json(item))

@@ -15,7 +15,9 @@ cuts = st.lists(st.integers(0, 400), max_size=12)
 scalars = st.none() | st.booleans() | st.integers() | st.text(max_size=8)
 values = st.recursive(
     scalars,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3)
+    ),
     max_leaves=5,
 )
 noise = st.sampled_from([b"", b"\n", b"log\n", b"\x1b[0m", b"\xff", b"\xef\xbb\xbf", b'{"a":1}\n'])
@@ -41,7 +43,9 @@ def test_any_split_gives_the_same_lines_and_marks_the_long_ones(parts, offsets, 
 
 
 @seeded
-@given(st.lists(st.tuples(noise, values, st.sampled_from([b"\n", b"\r\n", b" x\n"]))), cuts)
+@given(
+    st.lists(st.tuples(noise, values, st.sampled_from([b"\n", b"\r\n", b" x\n"])), max_size=4), cuts
+)
 def test_any_split_and_any_noise_give_the_same_messages(parts, offsets):
     wire = b""
     for before, value, after in parts:

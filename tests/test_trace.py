@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import stat
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -84,6 +85,16 @@ async def test_a_trace_that_cannot_be_opened_is_refused(tmp_path):
             pass
 
 
+async def test_a_trace_that_fails_fails_no_session(fake, cwd, trace, caplog):
+    os.mkfifo(trace)
+    reader = os.open(trace, os.O_RDONLY | os.O_NONBLOCK)
+    async with Bridge(trace=trace) as bridge:
+        os.close(reader)
+        result = await (await chosen_session(bridge, fake, cwd)).prompt("hi")
+    assert result.text == "fake-large heard: hi"
+    assert "The wire trace has stopped" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("step", "kind"),
     [
@@ -111,7 +122,9 @@ async def test_secrets_reach_no_trace_error_log_or_store(
     assert error.data in (None, {MASKED: [MASKED]})
     assert "Started fake" in caplog.text
     stored = [path.read_bytes() for path in (tmp_path / "state").rglob("*") if path.is_file()]
-    written = f"{error!r} {caplog.text} {trace.read_text()} {stored}"
+    written = (
+        f"{error!r} {error.partial.model_dump_json()} {caplog.text} {trace.read_text()} {stored}"
+    )
     assert MASKED in trace.read_text()
     assert [s for s in SECRETS if s in written or json.dumps(s)[1:-1] in written] == []
 

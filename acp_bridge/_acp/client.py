@@ -58,7 +58,7 @@ class Client:
         self._login_hint = login_hint
         self._login_prompt = login_prompt
         self._stderr_limit = limits.stderr_bytes
-        self._stderr = b""
+        self._stderr = bytearray()
         self._fault: BridgeError | None = None
         self._ending = anyio.Event()
 
@@ -189,7 +189,8 @@ class Client:
             self.end()
 
     def _keep(self, output: bytes) -> None:
-        self._stderr = (self._stderr + output)[-(self._stderr_limit + self.secrets.longest + 1) :]
+        self._stderr += output
+        del self._stderr[: -(self._stderr_limit + self.secrets.longest + 1)]
 
     async def _notice_exit(self) -> None:
         await self.child.wait()  # a grandchild may keep stdout open, so its end proves nothing

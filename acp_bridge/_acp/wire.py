@@ -20,6 +20,8 @@ DIRECT: dict[str, type[Event]] = {
 }
 """The updates that are an event as they stand. Any other stays a dict."""
 
+_BRACE = ord("{")
+
 
 @cache
 def _validator() -> SchemaValidator:
@@ -52,6 +54,10 @@ class Decoder:
 
     def decode(self, line: bytes) -> Sequence[dict[str, Any]]:
         """The messages in a line: as a rule, one."""
+        if _BRACE not in line:  # a failed parse costs too much for a flood of short lines
+            if line:
+                self._on_noise(line)
+            return ()
         try:
             message = self._parse(line)
         except ValidationError:

@@ -9,6 +9,7 @@ from acp_bridge._values import valid_text
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _FALSE_STARTS = 20  # each may cost a pass over the line
+_parse = json.JSONDecoder(strict=False).raw_decode
 
 
 class Framer:
@@ -55,14 +56,14 @@ def salvage(line: bytes, nesting: int) -> tuple[list[dict[str, Any]], str]:
     Copes with invalid UTF-8, lone surrogates, deep nesting, a missing line break, and log text
     or terminal escapes on either side of a message.
     """
-    text, parse = line.decode(errors="replace"), json.JSONDecoder(strict=False).raw_decode
+    text = line.decode(errors="replace")
     messages, noise = [], []
     taken = position = false_starts = 0
     if '"jsonrpc"' not in text:
         return [], text
     while false_starts < _FALSE_STARTS and (found := _OBJECT_START.search(text, position)):
         try:
-            message, position = parse(text, found.start())
+            message, position = _parse(text, found.start())
         except ValueError as error:  # a message that was cut short may run into the next
             broke_at = getattr(error, "pos", len(text))
             position = max(found.start() + 1, text.rfind("{", 0, broke_at + 1))

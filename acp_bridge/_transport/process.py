@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
-import anyio.to_thread
 from anyio.abc import Process
 
+from acp_bridge._threads import off_loop
 from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
 from acp_bridge._types import Launch
 
@@ -85,7 +85,7 @@ class Child:
         return trees
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await anyio.to_thread.run_sync(work, limiter=self._watchdog.threads)
+        return await off_loop(work, self._watchdog.threads)
 
 
 @asynccontextmanager

@@ -6,14 +6,15 @@ import os
 import stat
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 import anyio
-import anyio.to_thread
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._secrets import Secrets
+from acp_bridge._threads import off_loop
 from acp_bridge._transport.peer import Tap
 
 logger = logging.getLogger("acp_bridge")
@@ -33,7 +34,7 @@ class Trace:
     @classmethod
     async def open(cls, path: Path) -> "Trace":
         try:
-            return cls(await anyio.to_thread.run_sync(_open_private, path))
+            return cls(await off_loop(partial(_open_private, path)))
         except OSError as error:
             message = f"Cannot write the trace to {path}: {error.strerror}. Choose another file."
             raise BridgeError("invalid_argument", message) from None
@@ -65,7 +66,7 @@ class Trace:
                     self._wake = anyio.Event()
                 entries, self._entries, self._size = self._entries, [], 0
                 try:
-                    await anyio.to_thread.run_sync(self._write, entries)
+                    await off_loop(partial(self._write, entries))
                 except OSError as error:
                     logger.error("The wire trace has stopped: %s", error)
                     self.close()
