@@ -1,0 +1,56 @@
+"""What the tests of the real CLIs share."""
+
+from contextlib import asynccontextmanager
+
+import psutil
+from anyio.to_thread import run_sync
+
+from acp_bridge import Bridge
+from fake_providers.stubs import Stall
+
+ANSWER = "Hello from the stub."
+KEY_VARIABLE = {
+    "claude": "ANTHROPIC_API_KEY",
+    "codex": "OPENAI_API_KEY",
+    "gemini": "GEMINI_API_KEY",
+}
+# Two listed models: as they are chosen, and how the id that reaches the API begins.
+MODELS = {
+    "claude": [("sonnet", "claude-sonnet"), ("haiku", "claude-haiku")],
+    "codex": [("gpt-5.5", "gpt-5.5"), ("gpt-6-sol", "gpt-6-sol")],
+    "old codex": [("gpt-5.4", "gpt-5.4"), ("gpt-5.2", "gpt-5.2")],
+    "gemini": [("gemini-2.5-pro", "gemini-2.5-pro"), ("gemini-3-flash-preview", "gemini-3-flash")],
+}
+
+
+def models_of(cli):
+    return MODELS["old codex" if cli.name == "codex" and cli.version < (1,) else cli.name]
+
+
+@asynccontextmanager
+async def session_on(rig, provider=None, **arguments):
+    async with Bridge(persist=False) as bridge:
+        yield await bridge.create_session(provider or rig.provider, cwd=rig.cwd, **arguments)
+
+
+async def cancelled_turn(rig, session):
+    """The result of a turn that is cancelled while the API is silent."""
+    rig.stub.script(Stall())
+    next_turn = len(rig.stub.turns) + 1
+    async with session.stream("Take your time.") as turn:
+        await run_sync(rig.stub.wait_for_turn, next_turn)
+        await session.cancel()
+        async for _ in turn:
+            pass
+    return turn.result
+
+
+def processes_in(rig):
+    """The CLI and its tools, found by their directory, so that orphans are found too."""
+    found = psutil.process_iter(["cwd", "name", "status"])
+    return [p for p in found if p.info["cwd"] == str(rig.cwd) and p.info["status"] != "zombie"]
+
+
+def files_holding(text, *folders):
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return [path for path in files if text.encode() in path.read_bytes()]

@@ -1,0 +1,178 @@
+"""What each built-in provider's file makes of its CLI's ways, on the look-alikes."""
+
+import pytest
+
+from acp_bridge import Image, Resource
+from acp_bridge._providers.bases import BASES
+from fake_providers import Fake
+from tests.support import provider_for, raises
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def start(bridge, tmp_path, cwd):
+    """`await start("codex-0.16")` is a look-alike, and a session on it."""
+
+    async def start(name, **choices):
+        base, _, version = name.partition("-")
+        fake = Fake(tmp_path / name, f"fake-{base}", f"{version}.0" if version else None)
+        return fake, await bridge.create_session(provider_for(fake), cwd=cwd, **choices)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("base", "chosen", "ran", "same"),
+    [
+        ("claude", "default", "claude-opus-5-5", True),
+        ("claude", "sonnet", "claude-sonnet-5-5", True),
+        ("claude", "sonnet", "claude-3-7-sonnet-20250219", True),
+        ("claude", "sonnet[1m]", "claude-sonnet-4-6", True),
+        ("claude", "opusplan", "claude-sonnet-5-5", True),
+        ("claude", "claude-sonnet-4-6[1m]", "claude-sonnet-4-6", True),
+        ("claude", "claude-haiku-4-5", "claude-haiku-4-5-20251001", True),
+        ("claude", "claude-opus-4-0", "claude-opus-4-20250514", True),
+        ("claude", "claude-3-5-haiku-latest", "claude-3-5-haiku-20241022", True),
+        ("claude", "claude-opus-4-5@20251101", "claude-opus-4-5-20251101", True),
+        ("claude", "us.anthropic.claude-opus-4-5-20251101-v1:0", "claude-opus-4-5-20251101", True),
+        ("claude", "claude-sonnet-4-5", "anthropic/claude-sonnet-4.5", True),
+        ("claude", "haiku", "claude-sonnet-5-5", False),
+        ("claude", "opusplan", "claude-haiku-5-5", False),
+        ("claude", "claude-opus-4", "claude-opus-4-5", False),
+        ("claude", "claude-opus-4-0", "claude-opus-4-1-20250805", False),
+        ("claude", "claude-opus-4-5-20251101", "claude-opus-4-7", False),
+        ("claude", "claude-3-5-sonnet-20240620", "claude-3-5-sonnet-20241022", False),
+        ("codex", "gpt-5.4", "gpt-5.4", True),
+        ("codex", "gpt-5.4", "gpt-5.4-mini", False),
+        ("gemini", "auto", "gemini-3.8-flash", True),
+        ("gemini", "auto-gemini-3", "gemini-3.8-flash", True),
+        ("gemini", "pro", "gemini-3.1-pro-preview-customtools", True),
+        ("gemini", "flash", "gemini-3-flash-preview", True),
+        ("gemini", "flash-lite", "gemini-3.5-flash-lite", True),
+        ("gemini", "flash", "gemini-3.5-flash-lite", False),
+        ("gemini", "flash-lite", "gemini-3.8-flash", False),
+        ("gemini", "gemini-3.5-flash", "gemini-3.8-flash", False),
+    ],
+)
+def test_an_alias_or_a_dated_id_is_no_other_model(base, chosen, ran, same):
+    assert BASES[base].same_model(chosen, ran) == same
+
+
+@pytest.mark.parametrize("name", ["codex-2.13", "codex-0.16", "codex-0.15"])
+async def test_codex_is_given_a_model_and_an_effort_apart(start, name):
+    fake, session = await start(name, model="gpt-5.5/high")
+    assert (session.model, session.config_options) == ("gpt-5.5", {"effort": "high"})
+    await session.prompt("hi")
+    await session.set_model("gpt-5.5[low]")
+    await session.prompt("hi")
+    assert [(t.model, t.effort) for t in fake.turns] == [("gpt-5.5", "high"), ("gpt-5.5", "low")]
+
+
+async def test_an_old_claudes_sonnet_is_the_one_that_it_lists(start):
+    fake, session = await start("claude-0.31", model="sonnet")
+    assert not (await session.prompt("hi")).substituted
+    assert fake.requests("session/set_config_option")[0]["value"] == "sonnet[1m]"
+
+
+@pytest.mark.parametrize(
+    ("name", "unlisted", "listed"),
+    [
+        ("claude", "claude-opus-4-5-20251101", "default"),
+        ("claude-0.31", "claude-opus-4-5-20251101", "default"),
+        ("codex", "gpt-9", "gpt-5.5"),
+        ("codex-0.16", "gpt-9", "gpt-5.5"),
+        ("gemini", "gemini-9", "gemini-2.5-pro"),
+    ],
+)
+async def test_an_unlisted_id_runs_verbatim_and_any_other_is_never_sent(
+    start, name, unlisted, listed
+):
+    fake, session = await start(name, model=listed)
+    for model in (listed, unlisted, listed, unlisted):
+        await session.set_model(model)
+        result = await session.prompt("hi")
+        assert not result.substituted and "metadata" not in result.text
+        assert (fake.turns[-1].model == unlisted) == (model == unlisted)
+    with raises("unknown_model"):
+        await session.set_model("not-a-model")
+    assert "not-a-model" not in str([fake.received, fake.starts])
+
+
+@pytest.mark.parametrize(
+    ("name", "chosen", "rule", "ran"),
+    [
+        ("claude", "sonnet", {"run": "claude-haiku-5-5"}, "claude-haiku-5-5"),
+        ("codex", "gpt-5.5", {"run": "gpt-5.2"}, "gpt-5.2"),
+        ("gemini", "gemini-3.5-flash-lite", {"api_error": "quota"}, "gemini-3.8-flash"),
+    ],
+)
+async def test_a_fallback_is_a_substitution_for_one_turn(start, name, chosen, rule, ran):
+    fake, session = await start(name, model=chosen)
+    fake.script(rule | {"times": 1})
+    result = await session.prompt("hi")
+    assert (result.model, result.model_evidence, result.substituted) == (ran, "observed", True)
+    assert not (await session.prompt("hi")).substituted
+    assert fake.turns[0].model == ran and chosen in fake.turns[1].model
+
+
+@pytest.mark.parametrize(
+    ("name", "choices"),
+    [
+        ("claude", {"model": "haiku", "config_options": {"mode": "plan"}}),
+        ("gemini", {"model": "gemini-3.5-flash"}),
+    ],
+)
+async def test_a_swap_that_the_provider_does_not_announce_is_a_substitution(start, name, choices):
+    fake, session = await start(name, **choices)
+    result = await session.prompt("hi")
+    assert (result.substituted, result.model) == (True, fake.turns[0].model)
+
+
+async def test_the_model_that_claude_names_after_a_compaction_did_not_answer(start):
+    fake, session = await start("claude", model="haiku")
+    stale = {"sessionUpdate": "usage_update", "_meta": {"_claude/model": "claude-sonnet-5-5"}}
+    fake.script({"steps": [{"update": stale}, {"result": {"stopReason": "end_turn"}}]})
+    result = await session.prompt("/compact")
+    assert (result.model_evidence, result.substituted) == ("reported", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "marker"),
+    [
+        ("claude-0.44", "Compacting..."),
+        ("codex-0.16", "Context compacted\n"),
+        ("codex-0.15", "This session was recorded with model `a` but is resuming with `b`."),
+        ("gemini", "[MODE_UPDATE] plan"),
+    ],
+)
+async def test_a_marker_among_the_answer_becomes_a_notice(start, name, marker):
+    fake, session = await start(name)
+    fake.script({"match": "hi", "steps": [{"say": ["One. ", marker, "Two."]}]})
+    result = await session.prompt("hi")
+    assert (result.text, len(result.notices)) == ("One. Two.", 1)
+
+
+async def test_claude_is_not_left_to_retry_a_bad_key(start):
+    fake, session = await start("claude")
+    fake.script({"api_error": 401})
+    with raises("auth_required", "HTTP 401"):
+        await session.prompt("hi")
+    assert fake.requests("session/cancel")
+
+
+async def test_codex_is_given_a_title_so_that_no_other_model_sees_the_prompt(start):
+    fake, session = await start("codex")
+    await session.prompt("hi")
+    await (await session.fork()).prompt("hi")
+    assert (len(fake.turns), fake.entries("side_request")) == (2, [])
+
+
+async def test_gemini_gets_an_image_as_a_resource_beside_another(start):
+    fake, session = await start("gemini")
+    image = Image(data=b"png", mime_type="image/png")
+    await session.prompt(["See?", image])
+    await session.prompt(["See?", image, Resource(uri="file:///notes.txt")])
+    alone, together = (turn.prompt[1] for turn in fake.turns)
+    assert alone["type"] == "image"
+    assert together["resource"] == {"uri": "image:2", "blob": "cG5n", "mimeType": "image/png"}

@@ -1,0 +1,172 @@
+"""The command, variables and files that each built-in provider is launched with."""
+
+import json
+import os
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from acp_bridge import McpServer, Provider
+from acp_bridge._providers.bases import BASES
+from fake_providers import Fake
+from tests.support import provider_for, raises
+
+pytestmark = pytest.mark.anyio
+
+KEY = "a-key-that-is-long-enough"
+
+
+class Launched(Exception):
+    pass
+
+
+def write(path, text="", mode=0o644):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """The user's, on a host that has none of the providers' variables."""
+    for name in list(os.environ):
+        if name.startswith(("ANTHROPIC", "CLAUDE", "CODEX", "OPENAI", "GEMINI", "GOOGLE")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("ACP_BRIDGE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def launch_of(bridge, cwd, home):
+    """What a provider would be launched as. Nothing is run."""
+
+    def stop(launch):
+        raise Launched(launch)
+
+    async def launch_of(name, command=("not-run",), **fields):
+        provider = Provider(name=name, command=command, around_process=stop, **fields)
+        with pytest.raises(Launched) as caught:
+            await (await bridge.create_session(provider, cwd=cwd)).start()
+        return caught.value.args[0]
+
+    return launch_of
+
+
+def codex_provider(launch):
+    config = json.loads(launch.env["CODEX_CONFIG"])
+    return config.get("model_providers", {}).get(config.get("model_provider"))
+
+
+def gemini_folder(launch):
+    return Path(launch.env["GEMINI_CLI_HOME"], ".gemini")
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "moved"),
+    [
+        ("claude", "/h/.claude/.credentials.json", "/x/.credentials.json"),
+        ("codex", "/h/.codex/auth.json", "/x/auth.json"),
+        ("gemini", "/h/.gemini/oauth_creds.json", "/x/.gemini/oauth_creds.json"),
+    ],
+)
+def test_a_login_is_looked_for_in_the_providers_home(name, usual, moved):
+    quirks = BASES[name]
+    assert quirks.login_files({"HOME": "/h"}) == [Path(usual)]
+    assert quirks.login_files({"HOME": "/h", quirks.home_variable: "/x"}) == [Path(moved)]
+
+
+async def test_codex_is_told_the_name_of_its_key_and_never_the_key(launch_of):
+    launch = await launch_of("codex", env={"OPENAI_API_KEY": KEY})
+    assert codex_provider(launch)["env_key"] == "OPENAI_API_KEY"
+    assert 'model_providers.acp_bridge.env_key="OPENAI_API_KEY"' in launch.command
+    assert "features.shell_snapshot=false" in launch.command
+    assert KEY not in str([launch.command, launch.env["CODEX_CONFIG"]])
+
+
+async def test_codex_keeps_its_login_and_the_users_own_model_provider(launch_of, home):
+    assert codex_provider(await launch_of("codex")) is None
+    write(home / ".codex/config.toml", 'model_provider = "mine"')
+    env = {"OPENAI_API_KEY": KEY}
+    assert codex_provider(await launch_of("codex", env=env)) is None
+    launch = await launch_of("codex", env=env, base_url="http://127.0.0.1:1/v1")
+    assert codex_provider(launch)["base_url"] == "http://127.0.0.1:1/v1"
+
+
+async def test_codex_goes_to_the_url_that_around_process_supplies(bridge, tmp_path, cwd, home):
+    @asynccontextmanager
+    async def tenant(launch):
+        supplied = {"OPENAI_API_KEY": "the-tenants", "OPENAI_BASE_URL": "http://127.0.0.1:2"}
+        yield replace(launch, env={**launch.env, **supplied})
+
+    fake = Fake(tmp_path / "codex", "fake-codex", "0.16.0")
+    env = {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": "http://127.0.0.1:1"}
+    provider = provider_for(fake, env=env, around_process=tenant)
+    await (await bridge.create_session(provider, cwd=cwd)).start()
+    *_, last = (part for part in fake.starts[0].argv if "base_url" in part)
+    assert last.endswith('"http://127.0.0.1:2"')
+
+
+@pytest.mark.parametrize("scope", ["..", "node_modules/@zed-industries"], ids=["local", "global"])
+async def test_an_old_codex_is_launched_without_its_wrapper(launch_of, tmp_path, scope):
+    package = tmp_path / "@zed-industries/codex-acp"
+    wrapper = write(package / "bin/codex-acp.js", mode=0o755)
+    assert (await launch_of("codex", [wrapper])).command[0] == str(wrapper)
+    binary = write(package / scope / "codex-acp-linux-x64/bin/codex-acp", mode=0o755)
+    assert (await launch_of("codex", [wrapper])).command[0] == str(binary.resolve())
+
+
+async def test_gemini_gets_a_private_copy_of_the_settings_and_links_to_the_rest(launch_of, home):
+    text = '{"url": "http://a//b", /* mine */ "general": {"vimMode": true}} // done'
+    settings = write(home / ".gemini/settings.json", text)
+    memory = write(home / ".gemini/GEMINI.md")
+    folder = gemini_folder(await launch_of("gemini", env={"GEMINI_API_KEY": KEY}))
+    assert json.loads((folder / "settings.json").read_text()) == {
+        "url": "http://a//b",
+        "general": {"vimMode": True, "sessionRetention": {"enabled": False}},
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+    }
+    assert (folder / "settings.json").stat().st_mode & 0o777 == 0o600
+    assert settings.read_text() == text
+    assert (folder / "GEMINI.md").samefile(memory)
+    assert (folder / "tmp").samefile(home / ".gemini/tmp")
+
+    memory.unlink()
+    await launch_of("gemini", env={"GEMINI_API_KEY": KEY})
+    assert not (folder / "GEMINI.md").is_symlink()
+
+
+async def test_broken_settings_are_named(launch_of, home):
+    write(home / ".gemini/settings.json", "{")
+    with raises("invalid_argument", r"settings\.json is not a JSON object"):
+        await launch_of("gemini")
+    with raises("invalid_argument", "CODEX_CONFIG is not a JSON object"):
+        await launch_of("codex", env={"CODEX_CONFIG": "{"})
+
+
+async def test_gemini_is_given_half_the_memory_unless_it_is_set_not_to(launch_of, home, tmp_path):
+    node = write(tmp_path / "bin/node", "#!/bin/sh\n", 0o755)
+    script = write(tmp_path / "bin/gemini", "#!/usr/bin/env node\n", 0o755)
+    env = {"PATH": str(node.parent)}
+    launch = await launch_of("gemini", None, env=env)
+    half = f"--max-old-space-size={psutil.virtual_memory().total // 2**21}"
+    assert launch.command == [str(node), half, str(script), "--acp"]
+    assert launch.env["GEMINI_CLI_NO_RELAUNCH"] == "true"
+
+    write(home / ".gemini/settings.json", '{"advanced": {"autoConfigureMemory": false}}')
+    assert half not in (await launch_of("gemini", None, env=env)).command
+
+
+async def test_gemini_trusts_a_folder_only_for_mcp_and_if_nothing_there_would_act(launch_of, cwd):
+    trust, servers = "GEMINI_CLI_TRUST_WORKSPACE", [McpServer(name="zoo", command="zoo")]
+    assert trust not in (await launch_of("gemini")).env
+    assert (await launch_of("gemini", mcp_servers=servers)).env[trust] == "true"
+
+    write(cwd / ".gemini/settings.json")
+    with raises("unsupported", trust):
+        await launch_of("gemini", mcp_servers=servers)
+    assert await launch_of("gemini", mcp_servers=servers, env={trust: "true"})
