@@ -6,7 +6,7 @@ import threading
 from ._call import Call
 from ._claude_settings import ClaudeSettings
 from ._lookalike import Lookalike
-from ._session import Session
+from ._session import DOLLARS_PER_TURN, Session
 from ._wire import Json, RpcError, dig, internal_error, text_chunk
 
 # Each failure's `errorKind`, and the start of its text.
@@ -66,6 +66,8 @@ class Claude(Lookalike):
             self.settings.put(session, "mode", session.saved.get("mode") or first)
         else:
             session.hold()
+        if call.method == "session/fork" or not self.current:
+            session.saved.pop("cost", None)
         if call.method == "session/fork" and not self.current:
             session.saved.pop("written", None)
             session.saved.pop("model")
@@ -145,11 +147,12 @@ class Claude(Lookalike):
         if status in (401, 429, 500, 529) and not self._outlast_retries(call, status, kind):
             return {}
         text = text.format(model=call.model)
-        if self.version != "0.31.0":
-            self.wire.update(call.session_id, self.answer_chunk(call, text))
-        else:
+        if self.version == "0.31.0":
             self.session(call).notes["just_failed"] = True
             kind = "invalid_request" if status == 404 else kind
+        self._send_raw(call, _assistant("<synthetic>", text) | {"error": kind})
+        if self.version != "0.31.0":
+            self.wire.update(call.session_id, self.answer_chunk(call, text))
         if status == 401 and self.current:
             raise RpcError(-32000, "Authentication required")
         raise RpcError(-32603, f"Internal error: {text}", {"errorKind": kind})
@@ -158,15 +161,21 @@ class Claude(Lookalike):
         limit = os.environ.get("CLAUDE_CODE_MAX_RETRIES", "")
         retries = int(limit) if limit.isdecimal() else 10
         for attempt in range(1, retries + 1):
-            if self.session(call).notes["raw_messages"]:
-                message: Json = {"type": "system", "subtype": "api_retry", "attempt": attempt}
-                message |= {"max_retries": retries, "retry_delay_ms": RETRY_SECONDS * 1000}
-                message |= {"error_status": status, "error": kind}
-                params = {"sessionId": call.session_id, "message": message}
-                self.wire.send(method="_claude/sdkMessage", params=params)
+            message: Json = {"type": "system", "subtype": "api_retry", "attempt": attempt}
+            message |= {"max_retries": retries, "retry_delay_ms": RETRY_SECONDS * 1000}
+            self._send_raw(call, message | {"error_status": status, "error": kind})
             if call.cancelled.wait(RETRY_SECONDS):
                 return False
         return True
+
+    def _send_raw(self, call: Call, message: Json) -> None:
+        """Pass on one of the CLI's own messages, if the client asked for all or for its kind."""
+        wanted = self.session(call).notes["raw_messages"]
+        if isinstance(wanted, list):
+            wanted = any(pattern.items() <= message.items() for pattern in wanted)
+        if wanted:
+            params = {"sessionId": call.session_id, "message": message}
+            self.wire.send(method="_claude/sdkMessage", params=params)
 
     def _usage_update(self, call: Call, session: Session) -> Json:
         update = call.usage_update(self.settings.model(session).context)
@@ -181,9 +190,10 @@ class Claude(Lookalike):
             nothing = {} if self.current else {"usage": dict.fromkeys(usage, 0)}
             return {"stopReason": call.stop_reason(), **nothing}
         self._warn_of_gateway(session)
-        self.wire.update(
-            session.id, {**self._usage_update(call, session), "cost": session.charge()}
-        )
+        self._send_raw(call, _assistant(call.reported_model, "".join(call.said)))
+        session.save(cost=session.saved.get("cost", 0) + DOLLARS_PER_TURN)
+        cost = {"amount": session.saved["cost"], "currency": "USD"}
+        self.wire.update(session.id, {**self._usage_update(call, session), "cost": cost})
         result: Json = {"stopReason": "end_turn", "usage": usage}
         if self.current:
             count = tokens | {"cachedInputTokens": 0, "cachedWriteTokens": 0}
@@ -199,3 +209,8 @@ class Claude(Lookalike):
         if due and os.environ.get("ANTHROPIC_BASE_URL"):
             session.notes["warned"] = True
             self.warn(session.id, "Auto mode is billed differently through a gateway.")
+
+
+def _assistant(model: str, text: str) -> Json:
+    message = {"model": model, "content": [{"type": "text", "text": text}]}
+    return {"type": "assistant", "parent_tool_use_id": None, "message": message}

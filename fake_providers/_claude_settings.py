@@ -60,7 +60,7 @@ def unlisted(model_id: str) -> Model:
         return Model("Opus 4.5", model_id, ("low", "medium", "high"), auto_mode=False)
     if model_id == OLD_HAIKU.id:
         return OLD_HAIKU._replace(name="Haiku 4.5")
-    return Model(model_id, model_id)
+    return Model("Opus 4.8" if model_id == "claude-opus-4-8" else model_id, model_id)
 
 
 def generation(model_id: str) -> list[str]:
@@ -100,7 +100,7 @@ class ClaudeSettings(Settings):
             Option("model", "Model", "model", names, "default"),
         ]
         if model.efforts and version == "0.31.0":
-            usual = "xhigh" if model.name == model.id else "high"
+            usual = "xhigh" if "xhigh" in model.efforts else "high"
             options.append(Option("effort", "Effort", "effort", titled(*model.efforts), usual))
         elif model.efforts:
             efforts = titled("default", *model.efforts)

@@ -51,6 +51,7 @@ class Codex(Lookalike):
 
     def refused(self, call: Call) -> None:
         call.cancelled.set()
+        self.session(call).notes["refused"] = call
 
     # Logging in
 
@@ -174,7 +175,8 @@ class Codex(Lookalike):
         result: Json = {"stopReason": call.stop_reason()}
         session = self.sessions.get(call.session_id)
         model = session.values["model"] if session else call.model
-        ran = not call.failure and not call.cancelled.is_set()
+        refused = session is not None and session.notes.pop("refused", None) is call
+        ran = not call.failure and (refused or not call.cancelled.is_set())
         if ran:
             size = 475_000 if model in WIDE_MODELS else 258_400
             self.wire.update(call.session_id, call.usage_update(size))

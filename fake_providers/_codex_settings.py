@@ -144,8 +144,15 @@ class CodexSettings(Settings):
             self.announce_options(session)
         return reply
 
+    def set_mode(self, call: Call) -> Json:
+        super().set_mode(call)
+        if self.current:
+            self.announce_options(self.agent.session(call))
+        return {}
+
     def set_model(self, call: Call) -> Json:
         session, wanted = self.agent.session(call), call.param("modelId")
+        before = self.values(session)
         pair = re.fullmatch(r"(.+)\[(.+)\]" if self.current else r"(.+)/(\w+)", wanted)
         model, effort = pair.groups() if pair else (wanted, None)
         if self.current and not pair:
@@ -156,7 +163,8 @@ class CodexSettings(Settings):
         self.put(session, "model", model if effort in EFFORTS else wanted)
         if effort:
             self.put(session, EFFORT, effort)
-        self.announce_options(session)
+        if self.values(session) != before:
+            self.announce_options(session)
         return {}
 
     def refusal(self, name: str, value: object, known: bool) -> RpcError:
