@@ -178,8 +178,8 @@ async def _efforts(session: Session) -> list[str]:
     """The lowest three, since an agent may send the highest under another name."""
     if not (option := (await session.offered()).option("effort")):
         return []
-    named = [value for value in option.values if value != "default"][:3]
-    return sorted(named[::-1], key=lambda value: value == option.current)
+    named = [value for value in option.values if value != "default"][2::-1]
+    return sorted(named, key=lambda value: value == option.current)
 
 
 async def _close_in_a_tool(trial: Trial, session: Session, started: Path) -> set[psutil.Process]:
