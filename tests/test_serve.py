@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from acp_bridge import Bridge, Session
+from acp_bridge import Bridge, Limits, Session
 from acp_bridge._server import sessions
 from acp_bridge._server.server import open_server
 from tests.support import survivors, until
@@ -172,6 +172,15 @@ async def test_events_between_turns_have_no_request_id(bridge, fake, cwd):
         await client.call("prompt", "s", content="hi")
         fake.release("go")
         await until(lambda: "late" in [event.get("text") for event in client.events(None)])
+
+
+async def test_a_notice_tells_of_events_dropped_between_turns(fake, cwd):
+    fake.script({"steps": [{"reply": {}}, {"wait": "go"}, {"say": "${n}", "count": 20}]})
+    async with Bridge(limits=Limits(queued_events=5)) as bridge, connected(bridge, cwd) as client:
+        await client.call("prompt", "s", content="hi")
+        fake.release("go")
+        await until(lambda: "19" in [event.get("text") for event in client.events(None)])
+    assert any("dropped" in event.get("text", "") for event in client.events(None))
 
 
 async def test_a_failed_turn_carries_the_providers_error_and_the_partial_result(bridge, fake, cwd):

@@ -1,8 +1,11 @@
 """Requests that are written without waiting for the earlier ones' replies."""
 
+import random
+
 import anyio
 import pytest
 
+from acp_bridge import Bridge
 from tests.support import survivors, until
 from tests.test_serve import STALL, connected
 
@@ -49,6 +52,39 @@ async def test_a_name_can_be_closed_opened_deleted_and_made_again_at_once(bridge
         client.send("prompt", "s", content="new")
     assert not [reply for reply in client.replies().values() if "error" in reply]
     assert [(t.model, t.text) for t in fake.turns] == [("fake-large", "old"), ("fake-small", "new")]
+
+
+def random_request(rng, cwd):
+    key, other = rng.choices("abc", k=2)
+    return rng.choice(
+        [
+            ("create_session", {"provider": "fake", "cwd": str(cwd), "name": key}),
+            ("set_model", {"session_id": key, "model": f"model-{rng.random()}"}),
+            ("switch_provider", {"session_id": key, "provider": "fake"}),
+            ("fork", {"session_id": key, "name": other}),
+            ("get_session", {"session_id": key}),
+            (rng.choice(["close", "open_session", "delete_session"]), {"session_id": key}),
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_requests_written_at_once_come_out_as_if_each_were_awaited(cwd, seed):
+    async def outcomes(one_by_one):
+        rng = random.Random(seed)
+        async with Bridge(persist=False) as bridge, connected(bridge) as client:
+            for method, params in (random_request(rng, cwd) for _ in range(60)):
+                sent = client.send(method, **params)
+                if one_by_one:
+                    await client.reply(sent)
+        return {
+            sent: reply["error"]["data"]["kind"]
+            if "error" in reply
+            else (reply["result"] or {}).get("model")
+            for sent, reply in client.replies().items()
+        }
+
+    assert await outcomes(one_by_one=False) == await outcomes(one_by_one=True)
 
 
 async def test_the_list_shows_earlier_changes(bridge, cwd):
