@@ -2,11 +2,11 @@
 
 import base64
 import json
-import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import anyio
 import pytest
 
 from acp_bridge import Provider
@@ -139,12 +139,11 @@ async def test_missing_and_bad_keys_are_refused_without_waiting_out_the_retries(
         provider = with_default_retries(current_cli, rig)
         rig.stub.script(HttpError(401, times=None))
         for key in (None, "a-bad-key-0123456789"):
-            began = time.monotonic()
             async with session_on(rig, changed(provider, {variable: key})) as session:
-                with raises("auth_required", variable) as caught:
+                # claude's own retries take three minutes.
+                with anyio.fail_after(60), raises("auth_required", variable) as caught:
                     await session.prompt("hi")
                 assert processes_in(rig) == []
-            assert time.monotonic() - began < 60  # claude's own retries take three minutes
         assert rig.stub.turns[-1].key == key
         assert key not in str(caught.value)
 

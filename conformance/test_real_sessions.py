@@ -31,6 +31,7 @@ async def test_a_new_host_brings_back_the_model_the_effort_and_the_conversation(
                 cli.name, cwd=rig.cwd, name="zoo", model=model, config_options=options
             )
             await session.prompt("Where is the walrus?")
+        shutil.rmtree(rig.provider.env["ACP_BRIDGE_CACHE_DIR"], ignore_errors=True)
 
         async with Bridge(providers=[rig.provider]) as bridge:
             handed = await was_handed_history(await bridge.open_session("zoo"), "And now?")

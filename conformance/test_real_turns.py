@@ -9,6 +9,7 @@ import pytest
 from acp_bridge import Image, McpServer, Resource
 from conformance.real import ANSWER, models_of, session_on
 from fake_providers.stubs import McpCall, Text, ToolCall, WriteFile
+from tests.support import raises
 
 pytestmark = pytest.mark.anyio
 
@@ -45,17 +46,18 @@ async def test_a_write_is_blocked_by_default_and_happens_when_granted(current_cl
 
 async def test_an_mcp_tool_and_the_system_prompt_hold_across_a_resume(cli):
     zoo = McpServer(name="zoo", command=sys.executable, args=["-c", ZOO], env={"ZOO": "Oslo"})
-    # 0.44 goes on without a server that takes two seconds to start, as this one may.
-    servers = [] if cli.id == "claude-0.44" else [zoo]
-    with cli.rig(mcp_servers=servers, system_prompt="Speak like a zookeeper.") as rig:
+    with cli.rig(mcp_servers=[zoo], system_prompt="Speak like a zookeeper.") as rig:
         async with session_on(rig, permissions="all") as session:
-            for animal, resume in [("walrus", False), ("eel", True), ("narwhal", False)]:
-                if resume:
-                    await session.suspend()
-                rig.stub.script(*[McpCall("zoo", "count", {"animal": animal})] * len(servers))
+            for animal in ("walrus", "eel"):
+                await session.suspend()
+                while cli.id == "claude-0.31":  # it waits 5 s at most, too few on a busy machine
+                    await session.prompt("Ready?")
+                    if "mcp__zoo__count" in rig.stub.turns[-1].tools:
+                        break
+                rig.stub.script(McpCall("zoo", "count", {"animal": animal}))
                 assert (await session.prompt("Count them.")).text == ANSWER
                 sent = rig.stub.turns[-1].text
-                assert not servers or f"Oslo has {len(animal)} of {animal}" in sent
+                assert f"Oslo has {len(animal)} of {animal}" in sent
                 assert sent.count("Speak like a zookeeper.") == 1
 
 
@@ -135,5 +137,7 @@ async def test_geminis_mode_marker_is_a_notice_and_no_part_of_the_answer(find_cl
         rig.stub.script(ToolCall("enter_plan_mode", {"reason": "To think."}))
         async with session_on(rig, permissions="all") as session:
             result = await session.prompt("Plan it.")
+            with raises("not_applied", "GEMINI_CLI_TRUST_WORKSPACE"):
+                await session.set_config_option("mode", "yolo")
     assert result.text == ANSWER
     assert [notice.text for notice in result.notices] == ["The mode is now plan."]

@@ -80,6 +80,12 @@ def test_a_login_is_looked_for_in_the_providers_home(name, usual, moved):
     assert quirks.login_files({"HOME": "/h", quirks.home_variable: "/x"}) == [Path(moved)]
 
 
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
+def test_the_manual_lists_the_variables_that_are_passed(name):
+    row = f"| `{name}` | {', '.join(f'`{glob}`' for glob in BASES[name].variables)} |"
+    assert row in (Path(__file__).parents[1] / "docs/providers.md").read_text().splitlines()
+
+
 async def test_codex_is_told_the_name_of_its_key_and_never_the_key(launch_of):
     launch = await launch_of("codex", env={"OPENAI_API_KEY": KEY})
     assert codex_provider(launch)["env_key"] == "OPENAI_API_KEY"

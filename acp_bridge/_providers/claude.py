@@ -75,6 +75,8 @@ class Claude(Quirks):
         "CLAUDE_CODE_OAUTH_TOKEN",
         "CLAUDE_CODE_USE_*",
         "CLAUDE_CONFIG_DIR",
+        "DISABLE_ERROR_REPORTING",
+        "DISABLE_TELEMETRY",
     )
     key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     login_variables = (
@@ -102,6 +104,8 @@ class Claude(Quirks):
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         # Suggestions are requests to the model that nobody here would read.
         env = {"CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false", **launch.env}
+        if setup.has_mcp_servers:  # 0.44 would prompt without a server that takes 2 s to start
+            env = {"MCP_CONNECTION_NONBLOCKING": "0", "MCP_CONNECT_TIMEOUT_MS": "20000", **env}
         if model := setup.unlisted_model:
             env |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
         return replace(launch, env=env)
