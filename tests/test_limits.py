@@ -93,6 +93,17 @@ async def test_the_deepest_error_is_still_a_typed_error(limited, fake):
             await session.prompt("hi")
 
 
+async def test_a_failed_turn_keeps_its_deepest_tool_call(limited, fake):
+    nested = "[" * 500 + "]" * 500
+    update = {"sessionUpdate": "tool_call", "toolCallId": "t", "title": "Deep", "rawInput": "?"}
+    call = line(method="session/update", params={"update": update}).replace('"?"', nested)
+    fake.script({"steps": [{"raw": call}, {"crash": 1}]})
+    async with limited() as session:
+        with raises("provider_crashed") as caught:
+            await session.prompt("hi")
+    assert [call.title for call in caught.value.partial.tool_calls] == ["Deep"]
+
+
 async def test_a_stream_longer_than_the_queue_loses_nothing(limited, fake):
     fake.script({"steps": [{"say": "${n}", "count": 3000}]})
     async with limited(queued_events=5) as session:
