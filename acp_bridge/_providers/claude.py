@@ -52,7 +52,7 @@ class ClaudeObserver(Observer):
         if dig(message, "type") == "assistant" and not message.get("parent_tool_use_id"):
             self.saw_model(dig(message, "message", "model"))
             self.error = None
-            if cause := message.get("error"):  # 0.31 ends a 404 as an empty success
+            if cause := message.get("error"):  # 0.31 may end a failed turn as an empty success
                 blocks = objects(dig(message, "message", "content"))
                 said = " ".join(str(block.get("text", "")) for block in blocks)
                 if cause != "max_output_tokens":

@@ -83,6 +83,10 @@ class Codex(Quirks):
         "chatgpt": "login",
     }
     login_hint = "Set a valid OPENAI_API_KEY, or run `codex login`."
+    resume_hint = (  # 2.13 ties a conversation to its model provider
+        "Codex resumes a conversation only as it began: with a key or base URL from the bridge, "
+        "or with neither. If that has changed, change it back."
+    )
     unlisted_models = ("gpt-*",)
     unlisted_at_launch = True  # 2.13 refuses the call
     asking_modes = ("read-only",)  # 2.13 starts in `agent`, which writes unasked

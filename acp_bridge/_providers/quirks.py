@@ -85,6 +85,8 @@ class Quirks:
     """What it prints when it waits for a person to log in."""
     mode_hint = ""
     """Why a listed mode may be refused."""
+    resume_hint = ""
+    """Why a conversation that it still has may be refused."""
     unlisted_models: Sequence[str] = ()
     unlisted_at_launch = False
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
