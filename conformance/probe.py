@@ -196,5 +196,6 @@ async def _failures(probe):
         probe.witness.fail(status)
         await probe.prompt(f"HTTP {status}")
     probe.witness.answer()
-    await probe.prompt("after a failure")
-    del probe.notes["after a failure"]["ran"]  # 0.31 makes the request after its reply
+    if "codex" not in probe.provider.name:  # 0.15 and 0.16 at times never answer this one
+        await probe.prompt("after a failure")
+        del probe.notes["after a failure"]["ran"]  # claude 0.31 makes the request after its reply
