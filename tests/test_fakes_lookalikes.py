@@ -3,7 +3,7 @@
 import json
 
 import pytest
-import test_fakes
+from tests import test_fakes
 from test_fakes import current
 
 from fake_providers import Fake

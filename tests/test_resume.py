@@ -81,6 +81,17 @@ async def test_a_resume_that_succeeds_in_name_only_is_conversation_lost(session,
     assert not session.has_live_session
 
 
+@pytest.mark.parametrize("offer", ["configOptions", "models"])
+async def test_a_resume_that_states_no_settings_still_gets_the_choices(session, fake, offer):
+    silent = {"configOptions": None, "models": None, "modes": None}
+    fake.script({"on": "session/resume", "steps": [{"reply": silent}]}, offer=offer)
+    await session.set_model("fake-large")
+    await session.prompt("one")
+    await session.suspend()
+    await session.prompt("two")
+    assert (fake.turns[1].model, fake.turns[1].history[0]) == ("fake-large", "one")
+
+
 @pytest.mark.parametrize("history", [True, False])
 async def test_switching_to_the_same_provider_goes_on_after_a_loss(session, fake, history):
     await session.prompt("one")

@@ -1,6 +1,7 @@
 """One ACP conversation with one child process, from its first line to its exit."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import anyio
@@ -8,24 +9,26 @@ import anyio
 from acp_bridge._acp.failures import METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
-from acp_bridge._acp.wire import Decoder
+from acp_bridge._acp.wire import DIRECT, Decoder
 from acp_bridge._errors import BridgeError
 from acp_bridge._secrets import Secrets
 from acp_bridge._transport.peer import Call, Peer, Tap
 from acp_bridge._transport.process import Child
 from acp_bridge._types import Limits, Option, OptionValue
 from acp_bridge._values import dig
-from acp_bridge.events import Event, Notice, Unknown
+from acp_bridge.events import ContextUsage, Event, Notice, Unknown
 
 logger = logging.getLogger("acp_bridge")
 
 PERMISSION = "session/request_permission"
 ELICITATION = "elicitation/create"
+_BUILT = frozenset(DIRECT.values())  # isinstance is slow on pydantic's classes
 _LAST_WORDS_SECONDS = 0.5  # a process outside our reach may hold the pipes open for ever
 
 
 class Listener(Protocol):
-    def on_event(self, event: Event) -> None: ...
+    @property
+    def on_event(self) -> Callable[[Event], None]: ...
     def on_question(self, request_id: str | int, method: str, params: Any) -> None: ...
     def on_withdrawn(self, request_id: Any) -> None: ...
     async def digest(self, size: int) -> None: ...
@@ -53,6 +56,8 @@ class Client:
         self.session_id: str | None = None
         self.settings = Settings()
         self.tools = Tools()
+        self.cost: tuple[float, str | None] | None = None
+        """The provider's running total and its currency, as last stated."""
         self.peer = Peer(self, limits.message_bytes, tap)
         self.decode = Decoder(limits.nesting, self.on_noise).decode
         self._login_hint = login_hint
@@ -107,8 +112,13 @@ class Client:
 
     async def set(self, option: Option, value: OptionValue) -> None:
         method, params = self.settings.request(option, value)
-        with self.settings.change(option, value):
-            await self.call(method, {"sessionId": self.session_id, **params})
+        try:
+            with self.settings.change(option, value):
+                await self.call(method, {"sessionId": self.session_id, **params})
+        except BridgeError as error:
+            if error.code != METHOD_NOT_FOUND or not self.settings.try_older(option):
+                raise
+            await self.set(option, value)
 
     def result(self, call: Call) -> Any:
         """Raises if the call failed. The error has a `code` only if the provider answered."""
@@ -132,18 +142,25 @@ class Client:
 
     def on_notification(self, method: str, params: Any) -> None:
         if method == "session/update" and type(params) is dict:
-            update, session_id = params.get("update"), params.get("sessionId")
+            update: Any = params.get("update")
+            session_id = params.get("sessionId")
             if session_id != self.session_id and self.session_id and session_id:
                 data = update.model_dump() if isinstance(update, Event) else update
                 update = Unknown(name="other_session", data={"id": session_id, "update": data})
-            elif type(update) is dict or not isinstance(update, Event):
+            elif type(update) not in _BUILT:
                 update = translate(update, self.tools, self.settings)
+            if type(update) is ContextUsage:
+                self._note_cost(dig(update.model_extra, "cost"))
             if update is not None:
                 self.listener.on_event(update)
         elif method == "$/cancel_request":
             self.listener.on_withdrawn(dig(params, "requestId"))
         else:
             self.listener.on_event(Unknown(name=str(method), data=params))
+
+    def _note_cost(self, cost: Any) -> None:
+        if type(amount := dig(cost, "amount")) in (int, float) and 0 <= amount < 1e15:
+            self.cost = amount, str(dig(cost, "currency") or "") or None
 
     def on_request(self, request_id: str | int, method: str, params: Any) -> None:
         if self._ending.is_set():

@@ -12,7 +12,7 @@ INTERNAL_ERROR = -32603
 _AUTH_REQUIRED = -32000
 _NOT_FOUND = -32002
 
-_RATE = r"rate.?limit|quota|usage.?limit|too many requests|resource.?exhausted|credit balance"
+_RATE = r"rate.?limit|quota|usage.?limit|too many requests|resource.{0,10}exhausted|credit balance"
 _AUTH = r"authenticat|unauthori[sz]ed|(invalid|incorrect).{0,8}api.?key|api.?key.{0,8}valid"
 _PASSING = r"overloaded|server.?error|unavailable|high demand|disconnected"
 _GONE = r"(session|thread|conversation)\b.{0,60}\bnot found|(unknown|no such) session|no rollout"

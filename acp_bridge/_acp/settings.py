@@ -20,6 +20,7 @@ class Settings:
         self.changing = False
         self.unconfirmed: set[str] = set()
         """The options whose value the provider acknowledged but never stated."""
+        self._recalled = False
         self._config = Offered()
         self._older: dict[str, Option] = {}
 
@@ -46,6 +47,20 @@ class Settings:
             self.unconfirmed.discard(option.id)
         now = {option.id: option.current for option in self.offered.options}
         return {key: value for key, value in now.items() if before.get(key, value) != value}
+
+    def recall(self, earlier: Offered) -> None:
+        """For a resumed session that states no settings: the last ones seen, values unknown."""
+        options = [option.model_copy(update={"current": None}) for option in earlier.options]
+        self._config, self._recalled = Offered(options=tuple(options)), True
+        self._combine()
+
+    def try_older(self, option: Option) -> bool:
+        """Which mechanism a recalled option had is not kept. False if there is no other to try."""
+        if recalled := self._recalled and option.id in _OLDER:
+            self._older = {each.id: each for each in self._config.options if each.id in _OLDER}
+            self._config, self._recalled = Offered(), False
+            self._combine()
+        return recalled
 
     def request(self, option: Option, value: OptionValue) -> tuple[str, dict[str, Any]]:
         """The method and parameters that set an option."""

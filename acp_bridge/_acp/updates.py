@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from acp_bridge._acp.settings import Settings
-from acp_bridge._acp.wire import DIRECT
+from acp_bridge._acp.wire import DIRECT, TOOL_UPDATES
 from acp_bridge._values import dig
 from acp_bridge.events import Attachment, Commands, Event, OptionsChanged, Plan, ToolCall, Unknown
 
@@ -29,13 +29,13 @@ class Tools:
     def merge(self, update: dict[str, Any]) -> ToolCall:
         stated_id = update.get("toolCallId")
         call_id = "" if stated_id is None else str(stated_id)
-        news = _without_nulls(update) | {"toolCallId": call_id}
+        news = _without_nulls(update)
+        news["toolCallId"] = call_id
         if "kind" in news:
             news["tool_kind"] = news.pop("kind")
         known = self._fields.get(call_id, {})
-        call = _lenient(ToolCall, known, news)
-        fields = known | news
-        self._fields[call_id], self.calls[call_id] = fields, call
+        self.calls[call_id] = call = _lenient(ToolCall, known, news)
+        self._fields[call_id] = known | news
         return call
 
     @property
@@ -50,7 +50,7 @@ class Tools:
 
 def translate(update: Any, tools: Tools, settings: Settings) -> Event | None:
     name = str(dig(update, "sessionUpdate"))
-    if name in ("tool_call", "tool_call_update"):
+    if name in TOOL_UPDATES:
         return tools.merge(update)
     if name in ("config_option_update", "current_mode_update"):
         changed = settings.absorb(update)
@@ -75,7 +75,8 @@ def _lenient(kind: type[E], known: dict[str, Any], news: dict[str, Any]) -> E:
     """A malformed field must not hide the rest: it is taken out of `news`."""
     while True:
         try:
-            return kind.model_validate(known | news)
+            event: E = kind.__pydantic_validator__.validate_python(known | news)
+            return event
         except ValidationError as error:
             malformed = {str(problem["loc"][0]) for problem in error.errors()} & news.keys()
             if not malformed or not malformed.isdisjoint(_SUBSTANCE.get(kind, ())):

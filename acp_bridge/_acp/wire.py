@@ -19,6 +19,7 @@ DIRECT: dict[str, type[Event]] = {
     "available_commands_update": Commands,
 }
 """The updates that are an event as they stand. Any other stays a dict."""
+TOOL_UPDATES = ("tool_call", "tool_call_update")
 
 _BRACE = ord("{")
 
@@ -37,7 +38,8 @@ def _validator() -> SchemaValidator:
     for event in DIRECT.values():
         event.model_rebuild()
     direct = {name: event.__pydantic_core_schema__ for name, event in DIRECT.items()}
-    update = or_anything(core_schema.tagged_union_schema({**direct}, "sessionUpdate"))
+    tools = dict.fromkeys(TOOL_UPDATES, anything)  # named, since a miss builds an error first
+    update = or_anything(core_schema.tagged_union_schema({**direct, **tools}, "sessionUpdate"))
     params = core_schema.typed_dict_schema(fields(sessionId=anything, update=update))
     envelope = fields(
         id=anything, method=anything, params=or_anything(params), result=anything, error=anything

@@ -103,7 +103,7 @@ class Connection:
     def explain(self, error: BridgeError) -> BridgeError:
         """A provider may answer a load with success, and only later say that it has nothing."""
         if self.resumed and session_is_gone(error):
-            return conversation_lost(self.provider.name, error)
+            return conversation_lost(self.provider, error)
         return error
 
     async def _set(self, step: Step) -> None:

@@ -33,7 +33,7 @@ class Exchange:
         params = {"sessionId": self._client.session_id, "prompt": blocks}
         self._client.peer.request("session/prompt", params, self._call)
         if not self._call.done:
-            self._router.turn, self._router.replaying = output, False
+            self._router.route_to(output)
 
     async def reply(self) -> Any:
         """The provider's result. After a cancel it may be None, whatever the provider did."""
@@ -74,7 +74,7 @@ class Exchange:
         self._router.withdraw_questions()  # some providers wait for these before they stop
 
     def _on_reply(self) -> None:
-        self._router.turn = None
+        self._router.route_to(None)
         if self._output.paused:  # it has stopped waiting for the answers that it asked for
             self._router.withdraw_questions()
         self._output.changed.wake()

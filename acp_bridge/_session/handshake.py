@@ -116,7 +116,7 @@ class Handshake:
             refusal and record.conversation == "established"
         )
         if lost_for_good and record.conversation != "new":
-            raise conversation_lost(self._provider.name, refusal)
+            raise conversation_lost(self._provider, refusal)
         if record.conversation == "new":
             text = f"{self._provider.name} kept nothing of the unanswered prompt, and starts anew."
             router.on_event(Notice(text=text))
@@ -129,6 +129,9 @@ class Handshake:
         self._process.client.session_id = session_id
         self._process.router.replaying = method == "session/load"
         await self._call(method, {"sessionId": session_id, **self._fields})
+        settings = self._process.client.settings
+        if self._stored.offered and not settings.offered.options:
+            settings.recall(self._stored.offered)
         return True
 
     async def _fork(self) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from acp_bridge._acp.failures import cause_of
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._types import Message
 from acp_bridge.events import HistoryHandedOver
 
@@ -34,11 +35,13 @@ def handover(messages: Sequence[Message], chars: int) -> tuple[Block, HistoryHan
     return block, HistoryHandedOver(messages=len(messages), truncated=excess > 0)
 
 
-def conversation_lost(provider: str, refusal: BridgeError | None) -> BridgeError:
+def conversation_lost(provider: Provider, refusal: BridgeError | None) -> BridgeError:
     cause = cause_of(refusal) if refusal else "It cannot resume one, and there is no transcript."
+    hint = quirks_of(provider).resume_hint
     return BridgeError(
         "conversation_lost",
-        f"{provider} no longer has this session's conversation: {cause}\n"
+        f"{provider.name} no longer has this session's conversation: {cause}\n"
+        f"{hint}{' ' * bool(hint)}"
         "Check its home and the session's directory. Or go on in a new conversation with "
         "switch_provider(): name the same provider, give the model and options again, and "
         "pass history=False to leave the transcript behind.",

@@ -46,9 +46,9 @@ def take_usage(connection: Connection, output: Output, reply: Any) -> Usage:
             fields.setdefault("total_tokens", fields["input_tokens"] + fields["output_tokens"])
     if context := output.context_usage:
         fields |= {"context_used": context.used, "context_size": context.size}
-    router = connection.process.router
-    if router.cost:
-        (total, currency), router.cost = router.cost, None
+    client = connection.process.client
+    if client.cost:
+        (total, currency), client.cost = client.cost, None
         if connection.cost is not None and total >= connection.cost:
             fields |= {"cost": round(total - connection.cost, 10), "currency": currency}
         connection.cost = total

@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import anyio
@@ -41,8 +42,7 @@ class Router:
         """Sifts what comes between turns."""
         self.replaying = False
         self.replayed = False
-        self.cost: tuple[float, str | None] | None = None
-        """The provider's running total, as it last stated it."""
+        self.on_event: Callable[[Event], None] = self._between_turns
         self._client = client
         self._backlog = backlog
         self._answerer = answerer
@@ -50,14 +50,12 @@ class Router:
         self._questions: dict[Job[None], object] = {}
         self._heard = Signal()
 
-    def on_event(self, event: Event) -> None:
-        if type(event) is ContextUsage:
-            cost = dig(event.model_extra, "cost")
-            if type(amount := dig(cost, "amount")) in (int, float) and 0 <= amount < 1e15:
-                self.cost = amount, str(dig(cost, "currency") or "") or None
-        if self.turn:
-            self.turn.on_event(event)
-        elif self.replaying and _is_history(event):
+    def route_to(self, turn: Output | None) -> None:
+        self.turn, self.replaying = turn, False
+        self.on_event = turn.on_event if turn else self._between_turns
+
+    def _between_turns(self, event: Event) -> None:
+        if self.replaying and _is_history(event):
             self.replayed = True
         elif sifted := self.observer.sift(event):
             self._backlog.put(sifted)

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import anyio
@@ -11,6 +12,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._transport.framing import Framer, too_large
+from acp_bridge._transport.pipe import Pipe
 from acp_bridge._values import dig
 
 Tap = Callable[[str, bytes], None]
@@ -60,6 +62,7 @@ class Peer:
         self._calls: dict[int, Call] = {}
         self._outbox = bytearray()
         self._wake = anyio.Event()
+        self._idle_pipe: Pipe | None = None
         self._closing = False
         self._gone = False
 
@@ -92,7 +95,7 @@ class Peer:
 
     def abandon(self) -> None:
         """No reply can come any more."""
-        self._gone = True
+        self._gone = self._closing = True
         while self._calls:
             self._calls.popitem()[1].settle(None)
 
@@ -104,7 +107,9 @@ class Peer:
                     data, self._outbox = bytes(self._outbox), bytearray()
                     await stream.send(data)
                 else:
+                    self._idle_pipe = stream if isinstance(stream, Pipe) else None
                     await self._wake.wait()
+                    self._idle_pipe = None
                     self._wake = anyio.Event()
             await stream.aclose()
         except (anyio.BrokenResourceError, anyio.ClosedResourceError, ConnectionError):
@@ -155,9 +160,13 @@ class Peer:
         if not self._closing:
             if self._tap:
                 self._tap("sent", line)
-            self._outbox += line
-            self._outbox += b"\n"
-            self._wake.set()
+            rest = memoryview(line + b"\n")
+            if self._idle_pipe and not self._outbox:  # waking the writer costs a fifth of a turn
+                with suppress(OSError):  # which the writer then meets, and deals with
+                    rest = rest[self._idle_pipe.send_nowait(rest) :]
+            if rest:
+                self._outbox += rest
+                self._wake.set()
 
 
 def _is_finite(value: object) -> bool:

@@ -2,14 +2,16 @@
 
 import os
 import signal
+import subprocess
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 from anyio.abc import Process
 
 from acp_bridge._threads import off_loop
+from acp_bridge._transport.pipe import Pipe
 from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
 from acp_bridge._types import Launch
 
@@ -20,9 +22,12 @@ T = TypeVar("T")
 
 
 class Child:
-    def __init__(self, process: Process, marker: str, watchdog: Watchdog) -> None:
-        assert process.stdin and process.stdout and process.stderr
-        self.stdin, self.stdout, self.stderr = process.stdin, process.stdout, process.stderr
+    def __init__(
+        self, process: Process, pipe: Pipe | None, marker: str, watchdog: Watchdog
+    ) -> None:
+        stdin = pipe or process.stdin
+        assert stdin and process.stdout and process.stderr
+        self.stdin, self.stdout, self.stderr = stdin, process.stdout, process.stderr
         self.wait = process.wait
         self.pid = process.pid
         self.keep_guarded = watchdog.keep_alive
@@ -93,16 +98,22 @@ async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
     """Start a process, with no shell. It and its descendants are gone when the block ends."""
     # Passing on our own markers keeps a nested bridge's children in the outer one's tree.
     inherited = {name: "1" for name in os.environ if name.startswith(MARKER_PREFIX)}
-    async with watchdog.guard() as marker:
-        with anyio.CancelScope(shield=True):
+    async with watchdog.guard() as marker, AsyncExitStack() as own_end:
+        with anyio.CancelScope(shield=True), ExitStack() as childs_end:
+            stdin, pipe = subprocess.PIPE, None
+            if os.name == "posix":
+                stdin, writing = os.pipe()
+                childs_end.callback(os.close, stdin)
+                pipe = await own_end.enter_async_context(Pipe(writing))
             process = await anyio.open_process(
                 launch.command,
+                stdin=stdin,
                 cwd=launch.cwd,
                 env={**launch.env, **inherited, marker: "1"},
                 start_new_session=True,
             )
         watchdog.track(marker, process.pid)
-        child = Child(process, marker, watchdog)
+        child = Child(process, pipe, marker, watchdog)
         try:
             yield child
         finally:
