@@ -1,6 +1,8 @@
 """What the tests of the real CLIs share."""
 
-from contextlib import asynccontextmanager
+import os
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import psutil
 from anyio.to_thread import run_sync
@@ -52,5 +54,10 @@ def processes_in(rig):
 
 
 def files_holding(text, *folders):
-    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return [path for path in files if text.encode() in path.read_bytes()]
+    found = []
+    for parent, _, names in (entry for folder in folders for entry in os.walk(folder)):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):  # a live CLI's files come and go
+                if path.is_file() and text.encode() in path.read_bytes():
+                    found.append(path)
+    return found

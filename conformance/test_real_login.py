@@ -13,7 +13,7 @@ from acp_bridge import Provider
 from acp_bridge.testing._rig import DUMMY_KEY
 from conformance.real import ANSWER, KEY_VARIABLE, files_holding, processes_in, session_on
 from conformance.real_google import google_login
-from fake_providers.stubs import HttpError, WriteFile
+from fake_providers.stubs import HttpError, Shell
 from tests.support import raises
 
 pytestmark = pytest.mark.anyio
@@ -67,11 +67,13 @@ async def test_a_key_beats_the_login_and_leaves_no_trace(cli, google):
     with cli.rig(env=google.env) as rig:
         write(rig.home, FILES[cli.name])
         async with session_on(rig, permissions="all") as session:
-            rig.stub.script(WriteFile(rig.cwd / "notes.txt"))
+            rig.stub.script(Shell("touch notes.txt"))
             await session.prompt("Take notes.")
+            assert files_holding(DUMMY_KEY, rig.home) == []  # codex 2.13 tidies up as it leaves
             await session.suspend()
             await session.prompt("Thanks.")
         assert {request.key for request in rig.stub.turns} == {DUMMY_KEY}
+        assert (rig.cwd / "notes.txt").exists()
         assert read(rig.home, FILES[cli.name]) == FILES[cli.name]
         assert files_holding("Take notes.", rig.home)
         assert files_holding(DUMMY_KEY, rig.home.parent) == []  # home, cache and TMPDIR
@@ -178,3 +180,21 @@ async def test_home_base_url_and_a_key_from_around_process_work_together(current
         assert files_holding("walrus", home)
         assert {path for path in rig.home.rglob("*") if path.is_file()} <= before
         assert files_holding("key-for-start", home, rig.home.parent) == []
+
+
+async def test_codex_says_why_it_will_not_resume_without_the_key_that_it_began_with(find_cli):
+    env = {"OPENAI_API_KEY": None, "OPENAI_BASE_URL": None}
+    with find_cli("codex").rig(env=env) as rig:
+        mine = f'name = "Mine"\nbase_url = "{rig.stub.url}"\n'
+        config = f'model_provider = "mine"\n[model_providers.mine]\n{mine}'
+        write(rig.home, {".codex/config.toml": config})
+        with_key = changed(rig.provider, {"OPENAI_API_KEY": DUMMY_KEY}, base_url=rig.stub.url)
+        async with session_on(rig, with_key) as session:
+            await session.prompt("Remember the walrus.")
+            its_id = session.snapshot().provider_session_id
+        async with session_on(rig, adopt=its_id) as session:
+            with raises("conversation_lost", "only as it began"):
+                await session.prompt("Which was it?")
+        async with session_on(rig, with_key, adopt=its_id) as session:
+            await session.prompt("Which was it?")
+        assert ["walrus" in turn.text for turn in rig.stub.turns] == [True, True]

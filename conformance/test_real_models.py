@@ -58,6 +58,7 @@ async def test_codex_runs_a_model_and_effort_written_as_one_id(find_cli, version
             await session.prompt("hi")
         sent = [(turn.model, turn.effort) for turn in rig.stub.turns]
         assert sent == [("gpt-5.5", "high"), ("gpt-5.5", "low")]
+        assert {request.model for request in rig.stub.requests} == {"gpt-5.5"}  # not even a title
 
 
 async def test_an_unlisted_id_arrives_verbatim_however_it_is_reached(cli):

@@ -1,6 +1,7 @@
 """The JSON-RPC face, from a config file to the model's API."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -14,7 +15,6 @@ def line(request_id, method, **params):
 
 
 def config_for(provider):
-    """TOML cannot unset a variable, but the sealed host has none that matters."""
     env = [f"{name} = {json.dumps(v)}" for name, v in provider.env.items() if v is not None]
     table = f"providers.{provider.name}"
     return "\n".join(
@@ -43,7 +43,9 @@ def test_choices_made_before_the_first_turn_reach_the_api(current_cli, tmp_path,
 
     with current_cli.rig() as rig:
         (tmp_path / "config.toml").write_text(config_for(rig.provider))
-        with subprocess.Popen(command, **pipes) as server:
+        # TOML cannot unset a variable, so the server must not have those that the rig unsets.
+        env = {name: v for name, v in os.environ.items() if rig.provider.env.get(name, v)}
+        with subprocess.Popen(command, env=env, **pipes) as server:
             send(line(1, "create_session", provider=current_cli.name, cwd=str(rig.cwd)))
             session = {"session_id": results[1]["session_id"]}
             rest = [

@@ -161,6 +161,15 @@ async def test_claude_is_not_left_to_retry_a_bad_key(start):
     assert fake.requests("session/cancel")
 
 
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
+async def test_a_provider_set_to_use_a_key_does_not_start_without_one(bridge, tmp_path, cwd, name):
+    fake = Fake(tmp_path / name, f"fake-{name}")
+    session = await bridge.create_session(provider_for(fake, auth_method="api-key"), cwd=cwd)
+    with raises("auth_required", "_API_KEY"):
+        await session.prompt("hi")
+    assert fake.starts == []
+
+
 async def test_codex_is_given_a_title_so_that_no_other_model_sees_the_prompt(start):
     fake, session = await start("codex")
     await session.prompt("hi")
