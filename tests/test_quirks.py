@@ -153,6 +153,19 @@ async def test_a_marker_among_the_answer_becomes_a_notice(start, name, marker):
     assert (result.text, len(result.notices)) == ("One. Two.", 1)
 
 
+@pytest.mark.parametrize(
+    ("name", "starts"), [("claude", 1), ("claude-0.31", 2), ("codex", 1), ("codex-0.16", 2)]
+)
+async def test_a_rate_limit_restarts_only_the_versions_that_it_unsettles(start, name, starts):
+    fake, session = await start(name)
+    await session.prompt("hi")
+    fake.script({"times": 1, "api_error": 429})
+    with raises("rate_limited"):
+        await session.prompt("hi")
+    assert "heard: again" in (await session.prompt("again")).text
+    assert len(fake.starts) == starts
+
+
 async def test_claude_is_not_left_to_retry_a_bad_key(start):
     fake, session = await start("claude")
     fake.script({"api_error": 401})

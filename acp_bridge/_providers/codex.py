@@ -128,6 +128,9 @@ class Codex(Quirks):
             return found[1], {"effort": found[2] or found[3]}
         return model, {}
 
+    def survives_api_errors(self, agent: Agent) -> bool:
+        return agent.version >= (2,)  # 0.15 and 0.16 may never answer the next prompt
+
     def session_meta(self) -> dict[str, Any]:
         return {"mcpStartupAwaitTimeoutMs": 20_000}  # 2.13 would prompt without a slow server
 
