@@ -7,29 +7,24 @@ from types import TracebackType
 from typing import Annotated, Any, Self, TypeVar
 
 import anyio
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.provider import Provider, Registry, digest_of
+from acp_bridge._providers.identity import digest_of
+from acp_bridge._providers.provider import Provider
+from acp_bridge._providers.registry import Registry
+from acp_bridge._session.callbacks import Callbacks
 from acp_bridge._session.choices import Options, Wish, check_id
-from acp_bridge._session.directory import (
-    Directory,
-    PathLike,
-    check_cwd,
-    check_name,
-    forked,
-    moved,
-    new_id,
-)
-from acp_bridge._session.handle import Callbacks
+from acp_bridge._session.directory import Directory
 from acp_bridge._session.host import Host
 from acp_bridge._session.jobs import Job
 from acp_bridge._session.keeper import OnChange
+from acp_bridge._session.records import PathLike, check_cwd, check_name, forked, moved, new_id
 from acp_bridge._session.session import Session
 from acp_bridge._session.slots import Slots
 from acp_bridge._store.record import Snapshot, read_record
 from acp_bridge._store.store import Store
-from acp_bridge._store.tables import Stored, Tables
+from acp_bridge._store.tables import Stored, Tables, Transcript
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import ElicitationCallback, Limits, Message, Permissions
@@ -38,17 +33,26 @@ from acp_bridge._values import Input
 T = TypeVar("T")
 
 
+def _usable(path: Path) -> Path:
+    if "\0" in str(path):
+        raise ValueError("cannot contain NUL")
+    return Path(os.path.expanduser(path))
+
+
+_Path = Annotated[Path, AfterValidator(_usable)]
+
+
 class _Settings(Input, title="Bridge"):
-    state_dir: Path | None
+    state_dir: _Path | None
     persist: bool
     max_live: Annotated[int, Field(gt=0, strict=True)] | None
     suspend_after: Annotated[float, Field(gt=0, strict=True)] | None
     limits: Limits
     install: bool
-    trace: Path | None
+    trace: _Path | None
 
 
-class _Transcript(Input, title="restore_session"):
+class _Messages(Input, title="restore_session"):
     transcript: Sequence[Message] | None
 
 
@@ -161,9 +165,8 @@ class Bridge:
                 conversation="new" if adopt is None else "established",
                 keep_transcript=bool(keep_transcript),
             )
-            return await self._sessions.add(
-                Stored(wish.applied_to(record, owner)), owner, callbacks
-            )
+            stored = Stored(wish.applied_to(record, owner))
+            return await self._sessions.add(stored, owner, callbacks, Transcript([], adopt is None))
 
         return await self._run(create)
 
@@ -211,26 +214,26 @@ class Bridge:
         saved = read_record(snapshot, "The snapshot")
         given = None if provider is None else self._providers.get(provider)
         callbacks = Callbacks(permissions, on_change, on_elicitation)
-        given_messages = _Transcript(transcript=transcript).transcript
+        given_messages = _Messages(transcript=transcript).transcript
+
+        if replace and fork:
+            raise BridgeError("invalid_argument", "Give replace=True or fork=True, not both.")
+        owner = self._providers.to_open(saved.provider, saved.owner, given, None, rebind)
 
         async def restore() -> Session:
-            owner = self._sessions.owner(saved, given, rebind)
-            record = moved(saved, owner, None if cwd is None else await check_cwd(cwd), rebind)
+            new_cwd = None if cwd is None else await check_cwd(cwd)
+            record = moved(saved, owner if rebind else None, new_cwd)
             record = forked(record, owner, name) if fork else record
-            messages = given_messages
-            if messages is None:
-                messages = await self._host.store.run(lambda tables: tables.messages(saved.id))
+            messages, whole = await self._host.store.run(lambda tables: tables.transcript(saved.id))
+            if given_messages is not None:
+                messages, whole = list(given_messages), True
             record = record._with(
                 name=check_name(name) or record.name,
                 history_start=min(record.history_start, len(messages)),
             )
-            return await self._sessions.add(
-                Stored(record),
-                owner,
-                callbacks,
-                messages,
-                replace=replace and not fork,
-                known=saved,
+            kept = Transcript(messages, whole or (saved.conversation == "new" and not messages))
+            return await self._sessions.restore(
+                record, owner, callbacks, kept, overwrite=replace, is_news=record != saved
             )
 
         return await self._run(restore)
@@ -272,7 +275,7 @@ def state_directory(given: PathLike | None) -> Path:
         from platformdirs import user_state_path
 
         return user_state_path("acp-bridge")
-    return Path(given).expanduser().absolute()
+    return Path(os.path.expanduser(given)).absolute()
 
 
 def _not_open() -> BridgeError:

@@ -25,7 +25,7 @@ class Timeouts(Input):
     start: _Seconds = 60
     """From launch until the provider has a session."""
     call: _Seconds = 30
-    """One change of a setting, or one `on_change` callback."""
+    """One change of a setting, one `on_change` callback, or the exit of `around_process`."""
     silence: _Seconds = 300
     """A turn without a word from the provider; six times as long while a tool runs."""
     turn: _Seconds = 6 * 3600

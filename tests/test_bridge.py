@@ -94,6 +94,8 @@ async def test_a_bad_argument_creates_nothing(bridge, cwd, arguments, message):
         lambda: Bridge(max_live=0),
         lambda: Bridge(suspend_after=-1),
         lambda: Bridge(providers=["claude"]),
+        lambda: Bridge(providers=None),
+        lambda: Bridge(state_dir="a\0"),
         lambda: Limits(message_bytes=0),
     ],
 )

@@ -192,3 +192,15 @@ def test_a_bad_provider_is_refused_by_field_without_its_value(fields, message):
     with raises("invalid_argument", message) as caught:
         Provider(name="mine", **fields)
     assert "SECRET" not in str(caught.value)
+
+
+@pytest.mark.parametrize("change", [{"command": []}, {"command": "a b"}, {"env": {"A": "\0"}}])
+async def test_a_bad_launch_from_around_process_is_named(bridge, fake, cwd, change):
+    @asynccontextmanager
+    async def spoil(launch):
+        yield replace(launch, **change)
+
+    with raises("invalid_argument", "around_process"):
+        await (
+            await bridge.create_session(provider_for(fake, around_process=spoil), cwd=cwd)
+        ).start()

@@ -125,3 +125,20 @@ async def test_no_key_or_system_prompt_reaches_the_store_a_snapshot_or_a_repr(fa
         written = b"".join(path.read_bytes() for path in files)
     assert b"my key is" in written and b"SECRET" not in written
     assert "SECRET" not in f"{fork.snapshot().model_dump_json()} {provider!r} {session!r}"
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        "Authorization: Bearer {}",
+        "https://user:{}@host/x",
+        "https://host/x?token={}",
+        "--token={}",
+        "API_KEY={}",
+    ],
+)
+async def test_a_key_inside_an_argument_can_be_rotated(cwd, argument):
+    old, new = (Provider(name="a", command=["a", argument.format(key)]) for key in ("k+1", "k+2"))
+    snapshot = await saved_under(old, cwd)
+    async with Bridge(providers=[new]) as bridge:
+        assert (await bridge.open_session(snapshot.id)).snapshot() == snapshot

@@ -6,7 +6,7 @@ import pickle
 import anyio
 import pytest
 
-from acp_bridge import Bridge, Provider, Snapshot
+from acp_bridge import Bridge, Provider, Snapshot, events
 from tests.support import raises
 
 pytestmark = pytest.mark.anyio
@@ -112,3 +112,41 @@ async def test_on_change_can_neither_hang_nor_wait_for_its_own_session(bridge, s
     with raises("timeout", "on_change"):
         await session.set_model("fake-large")
     assert session.model is None
+
+
+@pytest.mark.parametrize("then", ["fork it", "delete the source"])
+async def test_a_restored_fork_never_gains_its_sources_later_turns(bridge, session, fake, then):
+    await session.prompt("shared")
+    fork = await bridge.restore_session(session.snapshot(), fork=True)
+    await session.prompt("later")
+    if then == "fork it":
+        fork = await fork.fork()
+    else:
+        await bridge.delete_session(session.id)
+    await fork.prompt("mine")
+    seen = str([fake.turns[-1].history, fake.turns[-1].prompt])
+    assert "shared" in seen and "later" not in seen
+
+
+async def test_a_transcript_that_began_late_is_handed_over_as_truncated(session):
+    await session.prompt("one")
+    async with Bridge(persist=False) as elsewhere:
+        await session.close()
+        restored = await elsewhere.restore_session(session.snapshot())
+        await restored.prompt("two")
+        await restored.switch_provider("fake")
+        async with restored.stream("three") as turn:
+            assert await anext(turn) == events.HistoryHandedOver(messages=2, truncated=True)
+
+
+async def test_a_replacement_that_on_change_refuses_overwrites_nothing(bridge, session):
+    earlier = session.snapshot()
+    await session.prompt("one")
+    with pytest.raises(ZeroDivisionError):
+        await bridge.restore_session(
+            earlier, replace=True, name="new", transcript=[], on_change=lambda snapshot: 1 / 0
+        )
+    assert (await bridge.list_sessions(), len(await session.transcript())) == (
+        [session.snapshot()],
+        2,
+    )

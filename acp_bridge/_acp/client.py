@@ -31,7 +31,7 @@ class Listener(Protocol):
     def on_event(self) -> Callable[[Event], None]: ...
     def on_question(self, request_id: str | int, method: str, params: Any) -> None: ...
     def on_withdrawn(self, request_id: Any) -> None: ...
-    async def digest(self, size: int) -> None: ...
+    async def after_read(self, size: int) -> None: ...
     def on_ending(self) -> None:
         """The process is on its way out: stop holding its output back."""
 
@@ -170,8 +170,8 @@ class Client:
         else:
             self.peer.refuse(request_id, METHOD_NOT_FOUND, "Method not found")
 
-    async def digest(self, size: int) -> None:
-        await self.listener.digest(size)
+    async def after_read(self, size: int) -> None:
+        await self.listener.after_read(size)
 
     async def _read(self, done: anyio.Event) -> None:
         try:

@@ -13,7 +13,8 @@ from acp_bridge._bridge import Bridge
 from acp_bridge._cli import config, output
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.bases import BASES
-from acp_bridge._providers.provider import Provider, Registry
+from acp_bridge._providers.provider import Provider
+from acp_bridge._providers.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -56,7 +56,7 @@ def list_(settings: Settings) -> None:
 def show(settings: Settings, name: str) -> None:
     """Show a session's choices and transcript."""
     record = stored.record(settings, name)
-    messages = stored.read(settings, lambda tables: tables.messages(record.id))
+    messages = stored.read(settings, lambda tables: tables.transcript(record.id)).messages
     if settings.json:
         output.print_json({**dict(record), "transcript": messages})
         return

@@ -44,9 +44,7 @@ class Plan:
             )
             raise BridgeError("invalid_argument", message)
         async with manager as launch:
-            if not isinstance(launch, Launch) or isinstance(launch.command, str):
-                message = "around_process must yield a Launch whose command is a list."
-                raise BridgeError("invalid_argument", message)
+            launch = _runnable(launch)
             if self._needs_reshaping(launch):
                 setup = replace(self.setup, node=None)  # the command may be a wrapper's by now
                 launch = await run_sync(_shape, self.provider, launch, setup)
@@ -70,6 +68,21 @@ class Plan:
             message = f"{self.provider.name} is set to use a key and has none. Set {keys}."
             raise BridgeError("auth_required", message)
         return launch
+
+
+def _runnable(launch: object) -> Launch:
+    """What `around_process` yielded, held to the rules of a provider's own fields."""
+    if not isinstance(launch, Launch):
+        raise BridgeError("invalid_argument", "around_process must yield a Launch.")
+    try:
+        valid = Provider(name="around_process", command=launch.command, env=launch.env)
+    except BridgeError as error:
+        message = (
+            f"around_process yielded a bad Launch. {error.message.replace('Provider', 'Launch')}"
+        )
+        raise BridgeError("invalid_argument", message) from None
+    env = {name: value for name, value in valid.env.items() if value is not None}
+    return replace(launch, command=valid.command or (), env=env)
 
 
 async def plan_launch(

@@ -1,7 +1,5 @@
 """`Provider`: how to run an agent. It holds the secrets, and is never stored."""
 
-import hashlib
-import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,10 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._errors import quote, suggest
 from acp_bridge._providers.bases import BASES, NO_BASE
 from acp_bridge._providers.quirks import Quirks
-from acp_bridge._secrets import secret_arguments
 from acp_bridge._types import Launch, Timeouts
 from acp_bridge._values import Frozen, FrozenDict, Input, T
 
@@ -148,70 +145,3 @@ def quirks_of(provider: Provider) -> Quirks:
 def unlisted_globs(provider: Provider) -> Sequence[str]:
     given = provider.unlisted_models
     return quirks_of(provider).unlisted_models if given is None else given
-
-
-def agent_of(provider: Provider) -> str | list[str]:
-    """Which program this is, wherever it is installed and whatever key it is given."""
-    if provider.base:
-        return provider.base
-    program, *arguments = provider.command or ()
-    secrets = set(secret_arguments([program, *arguments]))
-    parts = [_base_name(program)]
-    for argument in arguments:
-        flag, equals, value = argument.partition("=") if "=" in argument else ("", "", argument)
-        is_path = not value.startswith("@") and "://" not in value  # not an npm scope or a URL
-        value = "" if value in secrets else _base_name(value) if is_path else value
-        parts.append(flag + equals + value)
-    return parts
-
-
-def digest_of(provider: Provider) -> str:
-    """The owner's digest. Stored records depend on exactly these bytes."""
-    servers = sorted(server.name for server in provider.mcp_servers)
-    facts = [agent_of(provider), provider.system_prompt or "", servers, provider.identity or ""]
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-
-
-def _base_name(path: str) -> str:
-    return re.split(r"[/\\]", path.rstrip("/\\"))[-1]
-
-
-class Registry:
-    """The providers that a bridge knows by name."""
-
-    def __init__(self, providers: Sequence[Provider]) -> None:
-        if isinstance(providers, str) or not all(isinstance(p, Provider) for p in providers):
-            raise BridgeError("invalid_argument", "providers must be a list of Provider objects.")
-        self._given = {provider.name: provider for provider in providers}
-        if len(self._given) < len(providers):
-            raise BridgeError("invalid_argument", "Two providers have the same name. Rename one.")
-
-    def get(self, provider: str | Provider) -> Provider:
-        if isinstance(provider, Provider):
-            return provider
-        if isinstance(provider, str) and provider in BASES and provider not in self._given:
-            self._given[provider] = Provider(name=provider)
-        if isinstance(provider, str) and provider in self._given:
-            return self._given[provider]
-        known = suggest(provider, {**BASES, **self._given}, "Define it, or use one of")
-        raise BridgeError("invalid_argument", f"There is no provider {quote(provider)}. {known}")
-
-    def owner_of(self, name: str, digest: str, candidate: Provider | None) -> Provider:
-        """The provider that a record belongs to: the candidate, or else the one of its name."""
-        if candidate and digest_of(candidate) == digest:
-            return candidate
-        if name in self._given or name in BASES:
-            if digest_of(named := self.get(name)) == digest:
-                return named
-        elif not candidate:
-            self.get(name)
-        raise owner_mismatch(name)
-
-
-def owner_mismatch(name: str) -> BridgeError:
-    return BridgeError(
-        "owner_mismatch",
-        f"The session was made with a provider {quote(name)} whose base or command, system prompt, "
-        "MCP servers or identity differ from this one's. Open it with that provider, or pass "
-        "rebind=True to move it to this one.",
-    )

@@ -2,7 +2,8 @@
 
 import anyio
 
-from acp_bridge._providers.provider import Provider, digest_of
+from acp_bridge._providers.identity import digest_of
+from acp_bridge._providers.provider import Provider
 from acp_bridge._session.choices import KEEP, Wish
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.runner import Runner
@@ -75,7 +76,7 @@ async def switch_provider(runner: Runner, provider: Provider, wish: Wish, histor
     if old := runner.live:
         new = await runner.connect(provider, propose)
         try:
-            await new.bring_to(propose(keeper.stored).record)
+            await new.bring_to(propose(keeper.stored).record)  # it was launched for this record
             await keeper.update(
                 lambda stored: propose(stored)._replace(offered=new.offered), provider=provider
             )

@@ -36,6 +36,7 @@ class Connection:
     """The provider's running total before the next turn, if that is known."""
     settle_seconds: float = 0
     """How long it must be quiet before the next prompt, so that nothing old joins that turn."""
+    _brought_to: Snapshot | None = None
     _done: dict[str, OptionValue] = field(default_factory=dict)
 
     @property
@@ -72,6 +73,7 @@ class Connection:
     async def bring_to(self, record: Snapshot) -> bool:
         """Make the record's choices the provider's. False if that takes a new process."""
         tries: Counter[str] = Counter()
+        self._brought_to = None
         while step := self.planner.next_step(
             record.model, record.config_options, self.offered, self._done, self.launched_on
         ):
@@ -81,7 +83,15 @@ class Connection:
             if tries[step.option.id] > 2:  # two choices that keep undoing each other
                 raise self.planner.not_applied(step.option.id, step.value, step.option.current)
             await self._set(step)
+        self._brought_to = record
         return True
+
+    def is_on(self, record: Snapshot) -> bool:
+        """Whether these are the choices that `bring_to` last applied."""
+        last = self._brought_to
+        return bool(
+            last and (last.model, last.config_options) == (record.model, record.config_options)
+        )
 
     async def restore(self, earlier: Offered) -> None:
         """Undo a change that failed part-way. If even that fails, the process ends."""

@@ -1,68 +1,79 @@
 """Making, opening, forking and deleting sessions, with one object for each id."""
 
-import os
-import uuid
-from collections.abc import Sequence
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 import anyio
-from anyio.to_thread import run_sync
 
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._providers.provider import Provider, agent_of, digest_of, owner_mismatch
-from acp_bridge._session.choices import Wish, check_id
-from acp_bridge._session.handle import Callbacks, Handle
+from acp_bridge._errors import BridgeError
+from acp_bridge._providers.identity import agent_of
+from acp_bridge._providers.provider import Provider
+from acp_bridge._session.callbacks import Callbacks
+from acp_bridge._session.choices import Wish
+from acp_bridge._session.handle import Handle, Readers
 from acp_bridge._session.host import Host
 from acp_bridge._session.keeper import Keeper
+from acp_bridge._session.records import forked, moved, still_forkable
 from acp_bridge._session.runner import Runner
 from acp_bridge._session.session import Session
 from acp_bridge._store.record import Snapshot
-from acp_bridge._store.tables import Stored
-from acp_bridge._types import Message
+from acp_bridge._store.tables import Stored, Transcript
 from acp_bridge._values import FrozenDict
-
-PathLike = str | os.PathLike[str]
 
 
 class Directory:
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._store = host.store
         self._open: dict[str, Session] = {}
+        self._readers: Readers = {}
 
     async def add(
         self,
         stored: Stored,
         provider: Provider,
         callbacks: Callbacks,
-        messages: Sequence[Message] | None = None,
-        *,
-        replace: bool = False,
-        known: Snapshot | None = None,
-        start: bool = False,
+        transcript: Transcript,
+        prepare: Callable[[Handle], Awaitable[None]] | None = None,
     ) -> Session:
-        """Save a new record. If asked to, also start it. All of that, or nothing.
-
-        `known` is a record that the caller has already, and need not be told of.
-        """
-        record, store = stored.record, self._host.store
-        if replace and (old := self._open.get(record.id)):
-            await store.run(lambda tables: tables.check_free(record, replace=True))
-            await old.close()
-        await store.run(lambda tables: tables.insert(stored, messages, replace=replace))
+        """Save a new record, `prepare` it, and tell `on_change`. All of that, or nothing."""
+        await self._store.run(lambda tables: tables.insert(stored, transcript, replace=False))
         session = self._session(stored, provider)
-        runner = session._runner
+        runner = session._handle.runner
         try:
-            Callbacks(callbacks.permissions, None, callbacks.on_elicitation).attach_to(runner)
-            if start:
-                await session._handle.between_turns("fork", runner.warm_up)
-            callbacks.attach_to(runner)
-            if runner.keeper.record != known:
+            if prepare:
+                with replace(callbacks, on_change=None).attached_to(runner):
+                    await prepare(session._handle)
+            with callbacks.attached_to(runner):
                 await runner.keeper.announce(runner.keeper.record)
         except BaseException:
             with anyio.CancelScope(shield=True):
-                await (session.close() if replace else self.delete(record.id))
+                await self.delete(session.id)
             raise
+        return session
+
+    async def restore(
+        self,
+        record: Snapshot,
+        provider: Provider,
+        callbacks: Callbacks,
+        transcript: Transcript,
+        *,
+        overwrite: bool,
+        is_news: bool,
+    ) -> Session:
+        """All that can fail goes first, since what is overwritten cannot be brought back."""
+        stored = Stored(record)
+        await self._store.run(lambda tables: tables.check_free(record, replace=overwrite))
+        if is_news:
+            await Keeper(self._host, stored, provider, callbacks.on_change).announce(record)
+        if overwrite:
+            await self._close(record.id, "restore_session")
+        await self._store.run(lambda tables: tables.insert(stored, transcript, replace=overwrite))
+        session = self._session(stored, provider)
+        with callbacks.attached_to(session._handle.runner):
+            await session._keeper.refresh(lambda record: provider)  # if it was opened meanwhile
         return session
 
     async def open(
@@ -73,143 +84,104 @@ class Directory:
         rebind: bool,
         callbacks: Callbacks,
     ) -> Session:
-        store = self._host.store
         while True:
-            stored = await store.run(lambda tables: tables.read(tables.find(id_or_name)))
+            stored = await self._store.run(lambda tables: tables.read(tables.find(id_or_name)))
             session = self._open.get(stored.record.id)
             if not session or not session._handle.closing:
                 break
             await session._handle.closing.done.wait()
-        provider = self.owner(stored.record, given, rebind, session)
-        is_new, session = session is None, session or self._session(stored, provider)
-        runner, keeper = session._runner, session._keeper
 
-        def move(stored: Stored) -> Stored:
-            record = moved(stored.record, provider, cwd, rebind)
-            return (
-                stored._replace(record=record)
-                if record.owner == stored.record.owner
-                else Stored(record)
+        def owner(record: Snapshot) -> Provider:
+            # Asked again after each wait, in which a switch may have changed the answer.
+            held = session._keeper.provider if session else None
+            return self._host.providers.to_open(record.provider, record.owner, given, held, rebind)
+
+        is_new, session = not session, session or self._session(stored, owner(stored.record))
+        handle, keeper = session._handle, session._keeper
+
+        async def move() -> None:
+            record = (await self._store.run(lambda tables: tables.read(keeper.id))).record
+            provider = owner(record)
+            await handle.runner.stop()
+            await keeper.update(
+                partial(_moved, provider if rebind else None, cwd), provider=provider
             )
-
-        async def stop_and_move() -> None:
-            await runner.stop()
-            await keeper.update(move, provider=provider)
-            runner.last_offered = None
+            handle.runner.last_offered = None
 
         try:
-            callbacks.attach_to(runner)
-            if move(stored) != stored:
-                await session._handle.between_turns("open_session", stop_and_move)
-            elif not is_new and not keeper.writing.held_by_caller:
-                await keeper.refresh(provider)
+            with callbacks.attached_to(handle.runner):
+                if _moved(owner(stored.record) if rebind else None, cwd, stored) != stored:
+                    await handle.result(handle.between_turns("open_session", move))
+                elif not is_new and not keeper.writing.held_by_caller:
+                    await keeper.refresh(owner)
         except BaseException:
             if is_new:
                 await session.close()
             raise
         return session
 
-    def owner(
-        self, record: Snapshot, given: Provider | None, rebind: bool, session: Session | None = None
-    ) -> Provider:
-        """The provider to open a record with, once it is known to be the right one."""
-        providers = self._host.providers
-        if not given and not rebind:
-            held = session._keeper.provider if session else None
-            return providers.owner_of(record.provider, record.owner, held)
-        provider = given or providers.get(record.provider)
-        if not rebind and digest_of(provider) != record.owner:
-            raise owner_mismatch(record.provider)
-        return provider
-
     async def fork(
         self,
         source: Runner,
+        chosen: Snapshot,
         name: str | None,
         wish: Wish,
         provider: Provider | None,
         callbacks: Callbacks,
     ) -> Session:
         """The caller holds the source's `activity`, so its conversation stands still."""
-        await source.keeper.refresh()
-        record, offered, _ = source.keeper.stored
-        provider = provider or source.keeper.provider
-        messages = await self._host.store.run(lambda tables: tables.messages(record.id))
-        if agent_of(provider) != agent_of(source.keeper.provider):
+        keeper = source.keeper
+        record, offered, provider = (
+            keeper.record,
+            keeper.stored.offered,
+            provider or keeper.provider,
+        )
+        transcript = await self._store.run(lambda tables: tables.transcript(record.id))
+        had_conversation = record.conversation != "new"
+        record = await self._store.run(partial(still_forkable, record))
+        if agent_of(provider) == agent_of(keeper.provider):
+            record = record._with(model=chosen.model, config_options=chosen.config_options)
+        else:
             record, offered = record._with(model=None, config_options=FrozenDict()), None
         copy = wish.applied_to(forked(record, provider, name), provider, offered)
-        if copy.conversation == "new" and record.conversation != "new" and not messages:
+        if had_conversation and copy.conversation == "new" and not transcript.messages:
             raise BridgeError(
                 "unsupported",
                 f"{provider.name} cannot take over this conversation, which has no transcript. "
                 "Fork without a provider, or create a session.",
             )
-        # The provider must make its copy now, before the source's next turn.
-        start = copy.conversation == "borrowed"
-        return await self.add(Stored(copy, offered), provider, callbacks, messages, start=start)
+
+        async def copy_now(fork: Handle) -> None:
+            if copy.conversation == "borrowed":  # before the source's next turn
+                await fork.result(fork.between_turns("fork", fork.runner.warm_up))
+
+        return await self.add(Stored(copy, offered), provider, callbacks, transcript, copy_now)
 
     async def delete(self, id_or_name: str) -> None:
-        session_id = await self._host.store.run(lambda tables: tables.find(id_or_name))
-        if session := self._open.get(session_id):
-            await session.close()
-        await self._host.store.run(lambda tables: tables.delete(session_id))
+        session_id = await self._store.run(lambda tables: tables.find(id_or_name))
+        await self._close(session_id, "delete_session")
+        await self._store.run(lambda tables: tables.delete(session_id))
 
     async def close_all(self) -> None:
         for closing in [session._handle.begin_close() for session in self._open.values()]:
             await closing.finish()
 
+    async def _close(self, session_id: str, name: str) -> None:
+        """Ahead of a write to the record, and so not if that is bound to be refused."""
+        if session := self._open.get(session_id):
+            session._handle.refuse_own_work(name)
+            await session._keeper.refuse_if_live_elsewhere()
+            await session.close()
+
     def _session(self, stored: Stored, provider: Provider) -> Session:
-        if session := self._open.get(stored.record.id):  # opened while it was being saved
-            return session
-        runner = Runner(self._host, Keeper(self._host, stored, provider))
-        handle = Handle(runner, partial(self._open.pop, stored.record.id))
-        session = self._open[stored.record.id] = Session(handle, self.fork)
-        return session
+        session_id = stored.record.id
+        if session_id not in self._open:  # it may have been opened while it was being saved
+            runner = Runner(self._host, Keeper(self._host, stored, provider))
+            handle = Handle(runner, self._readers, partial(self._open.pop, session_id))
+            self._open[session_id] = Session(handle, self.fork)
+        return self._open[session_id]
 
 
-def new_id() -> str:
-    return uuid.uuid4().hex
-
-
-def check_name(name: str | None) -> str | None:
-    return None if name is None else check_id(name, "A session's name")
-
-
-async def check_cwd(cwd: PathLike) -> str:
-    path = os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd
-    if not isinstance(path, str) or not path:
-        raise BridgeError("invalid_argument", "cwd must be the path of a directory.")
-    if "\0" in path or path != path.encode(errors="replace").decode():
-        raise BridgeError("invalid_argument", f"cwd {quote(path)} is not valid text. Rename it.")
-    real = await run_sync(
-        lambda: os.path.isdir(full := os.path.expanduser(path)) and os.path.realpath(full)
-    )
-    if not real:
-        message = f"cwd {quote(path)} is not a directory. Create it, or give another."
-        raise BridgeError("invalid_argument", message)
-    return real
-
-
-def moved(record: Snapshot, provider: Provider, cwd: str | None, rebind: bool) -> Snapshot:
-    """The record under `provider`, which the caller has checked or asked to rebind to."""
-    if (digest := digest_of(provider)) != record.owner:
-        record = record._with(owner=digest, system_prompt_sent=False)
-    return record._with(
-        provider=provider.name if rebind else record.provider, cwd=cwd or record.cwd
-    )
-
-
-def forked(record: Snapshot, provider: Provider, name: str | None) -> Snapshot:
-    same_owner = digest_of(provider) == record.owner
-    if same_owner and record.conversation != "new":
-        record = record._with(conversation="borrowed")
-    else:
-        record = record._without_conversation()
-    return record._with(
-        id=new_id(),
-        name=check_name(name),
-        provider=provider.name,
-        owner=digest_of(provider),
-        created_at=datetime.now(UTC),
-        forked_from=record.id,
-    )
+def _moved(rebind_to: Provider | None, cwd: str | None, stored: Stored) -> Stored:
+    record = moved(stored.record, rebind_to, cwd)
+    return stored._replace(record=record) if record.owner == stored.record.owner else Stored(record)

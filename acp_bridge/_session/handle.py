@@ -2,99 +2,99 @@
 
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import anyio
 
 from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._session.jobs import Gate, Job
-from acp_bridge._session.keeper import OnChange
+from acp_bridge._errors import BridgeError
+from acp_bridge._session.jobs import Job, Ticket, held_gates
 from acp_bridge._session.output import Output
 from acp_bridge._session.runner import Runner
 from acp_bridge._session.turn import Turn, current_caller
 from acp_bridge._session.turn_job import TurnJob
-from acp_bridge._types import ElicitationCallback, Permissions
 
 T = TypeVar("T")
+Work = Callable[[], Awaitable[T]]
+Readers = dict[Hashable, list[Turn]]
+"""For each caller that is inside `stream` blocks on a bridge, their turns."""
 
 _TURN_GRACE_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Callbacks:
-    """What a caller attaches to a session and is never stored. None leaves one as it is."""
-
-    permissions: Permissions | None
-    on_change: OnChange | None
-    on_elicitation: ElicitationCallback | None
-
-    def __post_init__(self) -> None:
-        if not callable(self.permissions) and self.permissions not in (None, "deny", "read", "all"):
-            raise BridgeError(
-                "invalid_argument",
-                f'permissions cannot be {quote(self.permissions)}. Give "deny", "read", "all" '
-                "or a function.",
-            )
-        for name in ("on_change", "on_elicitation"):
-            if getattr(self, name) is not None and not callable(getattr(self, name)):
-                raise BridgeError("invalid_argument", f"{name} must be a function.")
-
-    def attach_to(self, runner: Runner) -> None:
-        answerer, keeper = runner.answerer, runner.keeper
-        answerer.permissions = self.permissions or answerer.permissions
-        answerer.on_elicitation = self.on_elicitation or answerer.on_elicitation
-        keeper.on_change = self.on_change or keeper.on_change
-
-
 class Handle:
-    def __init__(self, runner: Runner, on_closed: Callable[[], object]) -> None:
+    """Work takes its place in line when it is asked for, before anything is awaited."""
+
+    def __init__(self, runner: Runner, readers: Readers, on_closed: Callable[[], object]) -> None:
         self.runner = runner
         self.closing: Job[None] | None = None
+        self._readers = readers
         self._on_closed = on_closed
         self._jobs: set[Job[Any]] = set()
+        self._switches: set[Job[Any]] = set()
         self._turns: list[TurnJob] = []
-        self._readers: dict[Turn, Hashable] = {}
 
     def check_open(self) -> None:
         if self.closing:
             raise self._closed()
 
-    async def changing(self, work: Callable[[], Awaitable[T]]) -> T:
+    def change(self, work: Work[T]) -> Job[T]:
         """Run `work` after the changes already asked for, whether or not a turn is running."""
-        self._refuse_within("change it", self.runner.changes, self.runner.keeper.writing)
-        return await self._run(self.runner.changes, work)
+        runner = self.runner
+        if runner.changes.held_by_caller or runner.keeper.writing.held_by_caller:
+            raise _busy("change it")
+        if self._switches and not self._waits_for_caller():
+            return self.switch("configure", work)  # or the switch would wipe it out
+        return self._start(runner.changes.join(), work)
 
-    async def between_turns(self, name: str, work: Callable[[], Awaitable[T]]) -> T:
+    def switch(self, name: str, work: Work[T]) -> Job[T]:
+        """Run `work` between turns, as a change that later changes wait for."""
+
+        async def as_a_change() -> T:
+            async with self.runner.changes.join():
+                return await work()
+
+        self._switches.add(job := self._start(self._admit(name), as_a_change))
+        return job
+
+    def between_turns(self, name: str, work: Work[T]) -> Job[T]:
         """Run `work` with the process to itself, after all that was already asked for."""
-        self._admit(name)
 
         async def after_changes() -> T:
             await self.runner.wait_for_changes()
             return await work()
 
-        return await self._run(self.runner.activity, after_changes)
+        return self._start(self._admit(name), after_changes)
+
+    async def result(self, job: Job[T]) -> T:
+        return await job.result(self._closed)
 
     def queue_turn(self, blocks: list[Block], *, streaming: bool) -> TurnJob:
-        self._admit("prompt")
         output = Output(self.runner.host.limits.queued_events if streaming else None)
-        self._turns.append(turn := TurnJob(self.runner, blocks, output, self._turns.remove))
+        turn = TurnJob(self.runner, self._admit("prompt"), blocks, output, self._turns.remove)
+        self._turns.append(turn)
         return turn
 
     @contextmanager
     def reading(self, turn: Turn) -> Iterator[None]:
-        """The caller reads this turn's events, so the turn cannot end while the caller waits."""
-        self._readers[turn] = current_caller()
+        """The caller reads this turn's events, so the turn may be waiting for the caller."""
+        turns = self._readers.setdefault(reader := current_caller(), [])
+        turns.append(turn)
         try:
             yield
         finally:
-            del self._readers[turn]
+            turns.remove(turn)
+            if not turns:
+                del self._readers[reader]
+
+    def refuse_own_work(self, name: str) -> None:
+        if self._waits_for_caller():
+            raise _busy(f"call {name}")
 
     async def cancel_turn(self) -> None:
         if self._turns:
             (turn := self._turns[0]).cancel()
-            if not self._called_by_own_work():
+            if not self._called_back():
                 await turn.done.wait()
 
     def begin_close(self) -> Job[None]:
@@ -108,7 +108,7 @@ class Handle:
 
     async def close(self) -> None:
         closing = self.begin_close()
-        if not self._called_by_own_work():
+        if not self._called_back():
             await closing.finish()
 
     async def _close(self) -> None:
@@ -125,45 +125,48 @@ class Handle:
         for done in [*(turn.done for turn in self._turns), *(job.done for job in self._jobs)]:
             await done.wait()
 
-    async def _run(self, gate: Gate, work: Callable[[], Awaitable[T]]) -> T:
-        ticket = gate.join()
-
+    def _start(self, ticket: Ticket, work: Work[T]) -> Job[T]:
         async def in_turn() -> T:
             try:
                 async with ticket:
                     return await work()
             finally:
                 self._jobs.discard(job)
+                self._switches.discard(job)
 
         self._jobs.add(job := Job(self.runner.host.tasks, in_turn))
-        return await job.result(self._closed)
+        return job
 
-    def _admit(self, name: str) -> None:
+    def _admit(self, name: str) -> Ticket:
         self.check_open()
+        self.refuse_own_work(name)
+        ticket = self.runner.activity.join()
+        # Another session that waits for this caller cannot give up its live slot.
+        if any(gate.owner.live for gate in held_gates()):
+            self.runner.hurry()
+        for turn in self._read_by_caller():
+            turn._job.output.when_stalled(self.runner.hurry)
+        return ticket
+
+    def _waits_for_caller(self) -> bool:
         runner = self.runner
-        self._refuse_within(f"call {name}", runner.activity, runner.changes, runner.keeper.writing)
-        if self._readers:
-            me = current_caller()
-            if any(reader == me and not turn._exhausted for turn, reader in self._readers.items()):
-                raise self._busy(f"call {name}")
+        return self._called_back() or any(t._job.runner is runner for t in self._read_by_caller())
 
-    def _refuse_within(self, what: str, *gates: Gate) -> None:
-        for gate in gates:
-            if gate.held_by_caller:
-                raise self._busy(what)
+    def _called_back(self) -> bool:
+        return any(gate.owner is self.runner for gate in held_gates())
 
-    def _called_by_own_work(self) -> bool:
-        runner = self.runner
-        gates = (runner.activity, runner.changes, runner.keeper.writing)
-        return any(gate.held_by_caller for gate in gates)
-
-    def _busy(self, what: str) -> BridgeError:
-        return BridgeError(
-            "session_busy",
-            f"Cannot {what} from inside this session's own turn or callback: it would wait for "
-            "itself. Do it afterwards.",
-        )
+    def _read_by_caller(self) -> list[Turn]:
+        turns = self._readers.get(current_caller(), []) if self._readers else []
+        return [turn for turn in turns if not turn._exhausted]
 
     def _closed(self) -> BridgeError:
         message = f"Session {self.runner.keeper.id} is closed. Open it again with open_session."
         return BridgeError("session_closed", message)
+
+
+def _busy(what: str) -> BridgeError:
+    return BridgeError(
+        "session_busy",
+        f"Cannot {what} from inside this session's own turn or callback: it would wait for "
+        "itself. Do it afterwards.",
+    )

@@ -1,13 +1,12 @@
 """Bringing a provider up to date by prompt, where it cannot keep things itself."""
 
 import re
-from collections.abc import Sequence
 
 from acp_bridge._acp.failures import cause_of
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._types import Message
+from acp_bridge._store.tables import Transcript
 from acp_bridge.events import HistoryHandedOver
 
 _OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation)>)")
@@ -18,21 +17,23 @@ def system_prompt_block(text: str) -> Block:
     return {"type": "text", "text": f"{lead}\n<instructions>\n{text}\n</instructions>\n"}
 
 
-def handover(messages: Sequence[Message], chars: int) -> tuple[Block, HistoryHandedOver]:
+def handover(transcript: Transcript, chars: int) -> tuple[Block, HistoryHandedOver]:
     """The end of a transcript as a prompt block, with at most `chars` of its text."""
+    messages = transcript.messages
     excess = sum(len(message.text) for message in messages) - chars
+    truncated = excess > 0 or not transcript.whole
     lines = [
         "This conversation began earlier. Here is its transcript, as context: do not answer it. "
         "The new message comes after it.",
         "<earlier_conversation>",
-        *["[The beginning is left out.]"] * (excess > 0),
+        *["[The beginning is left out.]"] * truncated,
     ]
     for position, message in enumerate(messages):
         text = message.text[max(excess, 0) :] if position == 0 else message.text
         # An answer must not be able to pass itself off as something that the user said.
         lines.append(f"<{message.role}>{_OUR_TAGS.sub('&lt;', text)}</{message.role}>")
     block = {"type": "text", "text": "\n".join([*lines, "</earlier_conversation>\n"])}
-    return block, HistoryHandedOver(messages=len(messages), truncated=excess > 0)
+    return block, HistoryHandedOver(messages=len(messages), truncated=truncated)
 
 
 def conversation_lost(provider: Provider, refusal: BridgeError | None) -> BridgeError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import anyio
 from anyio.abc import TaskGroup
 
-from acp_bridge._providers.provider import Registry
+from acp_bridge._providers.registry import Registry
 from acp_bridge._session.slots import Slots
 from acp_bridge._store.store import Store
 from acp_bridge._transport.trace import Trace

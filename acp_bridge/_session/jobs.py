@@ -4,11 +4,12 @@ Work runs in a bridge's task and not in its caller's, because nothing shields a 
 `asyncio.timeout`. A cancelled caller only asks the work to stop, and it stops where it is safe.
 """
 
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from inspect import isawaitable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -57,6 +58,10 @@ class Job(Generic[T]):
                 self._outcome.append(await work())
         except Exception as error:
             self.error = error
+        except (
+            anyio.get_cancelled_exc_class()
+        ):  # not ours, and the task group would take it for its own
+            self.error = stray_cancel()
         finally:
             self.done.set()
 
@@ -70,13 +75,24 @@ async def wait_out(event: anyio.Event) -> None:
 
 async def settled(value: T | Awaitable[T]) -> T:
     """What a callback returned, whether it is a plain function or an async one."""
-    return await value if isawaitable(value) else value
+    try:
+        return await value if isawaitable(value) else value
+    except anyio.get_cancelled_exc_class():
+        if anyio.current_effective_deadline() == -math.inf:
+            raise
+        raise stray_cancel() from None
+
+
+def stray_cancel() -> RuntimeError:
+    return RuntimeError("A callback raised CancelledError, as awaiting a cancelled future does.")
 
 
 class Gate:
     """A first-come lock. A place in line is taken without waiting, so calls keep their order."""
 
     def __init__(self, on_busy: Callable[[bool], None] = lambda busy: None) -> None:
+        self.owner: Any = None
+        """What must wait while the gate is shut."""
         self._line: deque[Ticket] = deque()
         self._on_busy = on_busy
 

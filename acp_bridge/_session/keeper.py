@@ -19,11 +19,13 @@ Propose = Callable[[Stored], Stored]
 
 
 class Keeper:
-    def __init__(self, host: Host, stored: Stored, provider: Provider) -> None:
+    def __init__(
+        self, host: Host, stored: Stored, provider: Provider, on_change: OnChange | None = None
+    ) -> None:
         self.id = stored.record.id
         self.stored = stored
         self.provider = provider
-        self.on_change: OnChange | None = None
+        self.on_change = on_change
         self.writing = Gate()
         self._host = host
         self._lease: BinaryIO | None = None
@@ -66,11 +68,16 @@ class Keeper:
                 )
                 raise BridgeError("timeout", message, retryable=True)
 
-    async def refresh(self, provider: Provider | None = None) -> None:
+    async def refresh(self, owner_of: Callable[[Snapshot], Provider]) -> None:
         """Take in what other hosts have written."""
         async with self.writing.join():
             stored = await self._host.store.run(lambda tables: tables.read(self.id))
-            self.stored, self.provider = stored, provider or self.owner_of(stored.record)
+            self.stored, self.provider = stored, owner_of(stored.record)
+
+    async def refuse_if_live_elsewhere(self) -> None:
+        async with self.writing.join():
+            if not self._holders:
+                await self._host.store.run(lambda tables: tables.check_unleased(self.id))
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[None]:

@@ -2,6 +2,7 @@
 
 import contextvars
 from collections import deque
+from collections.abc import Callable
 
 import anyio
 
@@ -26,13 +27,15 @@ class Output:
         self.denied: list[ToolCall] = []
         self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
         self.context_usage: ContextUsage | None = None
-        self.callback_error: Exception | None = None
+        self.interruption: Exception | None = None
         self.cancelling = False
         self.finished = False
         self.heard_at = 0.0
         self._queue_limit = queue_limit or 0
         self._holds_back = bool(queue_limit)
         self._unread_bytes = 0
+        self._stalled = False
+        self._on_stall: Callable[[], None] = lambda: None
         self._owed = 0
         self._progress = False
         self._pieces: list[str] = []
@@ -75,7 +78,7 @@ class Output:
         self.events.append(event)
         self.arrived.wake()
 
-    async def digest(self, size: int) -> None:
+    async def after_read(self, size: int) -> None:
         """After each read: wake the consumer, and hold the provider back if it is behind."""
         if self._progress:
             self._progress, self.heard_at = False, anyio.current_time()
@@ -93,8 +96,17 @@ class Output:
                 self.events.pop()
         elif self._unread_bytes > _READ_AHEAD_BYTES or len(self.events) >= self._queue_limit:
             self.owe(+1)
+            self._stalled = True
+            self._on_stall()
             await self.drained.wait()
+            self._stalled = False
             self.owe(-1)
+
+    def when_stalled(self, callback: Callable[[], None]) -> None:
+        """Be told when the turn can go no further until its consumer reads on."""
+        self._on_stall = callback
+        if self._stalled:
+            callback()
 
     def caught_up(self) -> None:
         self._unread_bytes = 0
@@ -110,7 +122,7 @@ class Output:
         self.changed.wake()
 
     def fail(self, error: Exception) -> None:
-        self.callback_error = self.callback_error or error
+        self.interruption = self.interruption or error
         self.cancel()
 
     def finish(self) -> None:

@@ -10,7 +10,7 @@ from acp_bridge._acp.client import Client
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._session.host import Host
-from acp_bridge._session.jobs import wait_out
+from acp_bridge._session.jobs import stray_cancel, wait_out
 from acp_bridge._session.questions import Answerer
 from acp_bridge._session.queue import Backlog
 from acp_bridge._session.router import Router
@@ -88,6 +88,8 @@ class Process:
             if self._running:  # nobody is waiting to be told
                 said = self.client.secrets.mask(str(error))
                 self._complain(f"Ending {provider.name} raised {type(error).__name__}: {said}")
+        except anyio.get_cancelled_exc_class():
+            self._error = stray_cancel()
         finally:
             self._host.slots.gone(self)
             with anyio.CancelScope(shield=True):

@@ -60,10 +60,10 @@ class Router:
         elif sifted := self.observer.sift(event):
             self._backlog.put(sifted)
 
-    async def digest(self, size: int) -> None:
+    async def after_read(self, size: int) -> None:
         self._heard.wake()
         if self.turn:
-            await self.turn.digest(size)
+            await self.turn.after_read(size)
 
     async def wait_for_quiet(self, seconds: float) -> None:
         """For output that has no end marker: a replay behind its reply, or after a cancel."""

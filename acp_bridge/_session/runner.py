@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import AsyncExitStack
+from functools import partial
 
 import anyio
 
@@ -11,14 +12,14 @@ from acp_bridge._providers.provider import Provider, quirks_of, unlisted_globs
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.handshake import Handshake
 from acp_bridge._session.host import Host
-from acp_bridge._session.jobs import Gate, held_gates, wait_out
+from acp_bridge._session.jobs import Gate, wait_out
 from acp_bridge._session.keeper import Keeper, Propose
 from acp_bridge._session.planner import Planner
 from acp_bridge._session.process import Process
 from acp_bridge._session.questions import Answerer
 from acp_bridge._session.queue import Backlog
-from acp_bridge._store.record import Snapshot
-from acp_bridge._store.tables import Stored, Tables
+from acp_bridge._session.records import still_forkable
+from acp_bridge._store.tables import Stored
 from acp_bridge._types import Offered
 from acp_bridge.events import Notice
 
@@ -27,16 +28,6 @@ logger = logging.getLogger("acp_bridge")
 
 def _as_it_is(stored: Stored) -> Stored:
     return stored
-
-
-class _Activity(Gate):
-    def __init__(self, runner: "Runner") -> None:
-        super().__init__(self._tell_process)
-        self.runner = runner
-
-    def _tell_process(self, busy: bool) -> None:
-        if connection := self.runner.connection:
-            connection.process.set_busy(busy)
 
 
 class Runner:
@@ -50,12 +41,14 @@ class Runner:
         self.keeper = keeper
         self.backlog = Backlog(host.limits.queued_events)
         self.answerer = Answerer(keeper.id)
-        self.activity = _Activity(self)
+        self.activity = Gate(self._on_busy)
         self.changes = Gate()
+        self.activity.owner = self.changes.owner = keeper.writing.owner = self
         self.connection: Connection | None = None
         self.last_offered: Offered | None = None
         """What the last start was offered, even if it then failed."""
         self._processes: list[Process] = []
+        self._urgent = False
 
     @property
     def live(self) -> Connection | None:
@@ -75,18 +68,14 @@ class Runner:
 
     async def ready_or_stop(self) -> Connection:
         """A saved choice that fails ends the process, so that its correction is deferred too."""
-        while True:
-            await self.wait_for_changes()
-            record = self.keeper.record
-            try:
-                connection = await self.ready()
-            except BaseException as error:
-                if isinstance(error, Exception):
-                    self.end()
-                await self.wait_for_ending()
-                raise
-            if self.is_current(record):
-                return connection
+        await self.wait_for_changes()
+        try:
+            return await self.ready()
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self.end()
+            await self.wait_for_ending()
+            raise
 
     async def warm_up(self) -> None:
         connection = await self.ready_or_stop()
@@ -106,26 +95,23 @@ class Runner:
             async with self.changes.join():
                 pass
 
-    def is_current(self, record: Snapshot) -> bool:
-        now = self.keeper.record
-        return (now.model, now.config_options) == (record.model, record.config_options)
-
     async def connect(self, provider: Provider | None, propose: Propose) -> Connection:
         """Start a process and open the conversation. Leaves nothing behind if it fails."""
         host = self.host
         async with AsyncExitStack() as held:
-            # A switch, a fork or a callback keeps a process busy, and would wait for its slot.
-            busy = [gate.runner for gate in held_gates() if isinstance(gate, _Activity)]
-            await host.slots.acquire(borrow=any(runner.live for runner in busy))
+            # A switch would wait for the slot of the process that it is to replace.
+            await host.slots.acquire(self, borrow=self._urgent or self.live is not None)
             held.callback(host.slots.release)
             await held.enter_async_context(self.keeper.lease())
             provider, stored = provider or self.keeper.provider, propose(self.keeper.stored)
-            stored, has_transcript = await host.store.run(lambda tables: _history(tables, stored))
+            record = await host.store.run(partial(still_forkable, stored.record))
+            count = await host.store.run(lambda tables: tables.count_messages(record.id))
+            stored, has_transcript = stored._replace(record=record), count > record.history_start
             planner = Planner(provider.name, quirks_of(provider), unlisted_globs(provider))
             plan = await plan_launch(
                 provider,
-                stored.record.cwd,
-                planner.launch_model(stored.record.model),
+                record.cwd,
+                planner.launch_model(record.model),
                 may_install=host.may_install,
                 watchdog=host.watchdog,
                 report=self.report,
@@ -149,6 +135,11 @@ class Runner:
             retryable=True,
         )
 
+    def hurry(self) -> None:
+        """A live session waits for this one's work, which therefore must not wait for a slot."""
+        self._urgent = self.activity.busy
+        self.host.slots.admit(self)
+
     def end(self) -> None:
         for process in self._processes:
             process.end()
@@ -170,13 +161,7 @@ class Runner:
         logger.warning("%s", text)
         self.backlog.put(Notice(text=text))
 
-
-def _history(tables: Tables, stored: Stored) -> tuple[Stored, bool]:
-    """The conversation to open, and whether a transcript could stand in for it."""
-    record = stored.record
-    count = tables.count_messages(record.id)
-    source = record.forked_from if record.conversation == "borrowed" else None
-    if source and 0 < count < tables.count_messages(source):
-        # The provider would copy the source as it is now, with turns that came after the fork.
-        stored = Stored(record._without_conversation())
-    return stored, count > record.history_start
+    def _on_busy(self, busy: bool) -> None:
+        self._urgent = False
+        if self.connection:
+            self.connection.process.set_busy(busy)

@@ -2,13 +2,15 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from acp_bridge._content import Content, to_blocks
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session import changes
+from acp_bridge._session.callbacks import Callbacks
 from acp_bridge._session.choices import KEEP, Keep, Options, Wish, check_id
-from acp_bridge._session.handle import Callbacks, Handle
+from acp_bridge._session.handle import Handle
 from acp_bridge._session.keeper import OnChange
 from acp_bridge._session.runner import Runner
 from acp_bridge._session.turn import Turn
@@ -72,7 +74,9 @@ class Session:
     async def transcript(self) -> list[Message]:
         """The text of the conversation, across providers, with the keys that we passed masked."""
         self._handle.check_open()
-        return await self._runner.host.store.run(lambda tables: tables.messages(self.id))
+        return (
+            await self._runner.host.store.run(lambda tables: tables.transcript(self.id))
+        ).messages
 
     async def offered(self) -> Offered:
         """The provider's models and options. Starts it only if none were ever seen."""
@@ -106,7 +110,9 @@ class Session:
         """Change the model and options together: all of them, or none."""
         self._handle.check_open()
         wish = Wish.checked(model, config_options)
-        return await self._handle.changing(lambda: changes.configure(self._runner, wish))
+        return await self._handle.result(
+            self._handle.change(partial(changes.configure, self._runner, wish))
+        )
 
     async def switch_provider(
         self,
@@ -123,12 +129,8 @@ class Session:
         self._handle.check_open()
         target = self._runner.host.providers.get(provider)
         wish = Wish.initial(model, config_options)
-
-        async def switch() -> Change:
-            async with self._runner.changes.join():
-                return await changes.switch_provider(self._runner, target, wish, history)
-
-        return await self._handle.between_turns("switch_provider", switch)
+        switch = partial(changes.switch_provider, self._runner, target, wish, history)
+        return await self._handle.result(self._handle.switch("switch_provider", switch))
 
     async def prompt(self, content: Content) -> Result:
         """Run one turn, after those already asked for. Starts the provider if need be."""
@@ -169,11 +171,11 @@ class Session:
 
     async def start(self) -> None:
         """Start the provider and apply the choices now, so that the first prompt need not."""
-        await self._handle.between_turns("start", self._runner.warm_up)
+        await self._handle.result(self._handle.between_turns("start", self._runner.warm_up))
 
     async def suspend(self) -> None:
         """End the process, after the turns already asked for. The next prompt resumes."""
-        await self._handle.between_turns("suspend", self._runner.stop)
+        await self._handle.result(self._handle.between_turns("suspend", self._runner.stop))
 
     async def close(self) -> None:
         """End any turn, the process and this object. The record stays."""
@@ -198,9 +200,19 @@ class Session:
         wish = Wish.checked(model, config_options)
         callbacks = Callbacks(permissions, on_change, on_elicitation)
         target = None if provider is None else self._runner.host.providers.get(provider)
-        return await self._handle.between_turns(
-            "fork", lambda: self._fork(self._runner, name, wish, target, callbacks)
-        )
+        handle, keeper = self._handle, self._keeper
+        handle.refuse_own_work("fork")
+
+        async def choices_now() -> Snapshot:
+            await keeper.refresh(keeper.owner_of)
+            return keeper.record
+
+        async def fork() -> Session:
+            chosen = await handle.result(choices)
+            return await self._fork(self._runner, chosen, name, wish, target, callbacks)
+
+        choices = handle.change(choices_now)  # later changes do not wait for the running turn
+        return await handle.result(handle.between_turns("fork", fork))
 
     def _seen_offer(self) -> Offered | None:
         if connection := self._runner.live:
@@ -208,4 +220,6 @@ class Session:
         return self._keeper.stored.offered or self._runner.last_offered
 
 
-Fork = Callable[[Runner, str | None, Wish, Provider | None, Callbacks], Awaitable[Session]]
+Fork = Callable[
+    [Runner, Snapshot, str | None, Wish, Provider | None, Callbacks], Awaitable[Session]
+]

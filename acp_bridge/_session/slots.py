@@ -1,6 +1,5 @@
 """The limit on live processes: who waits, and who makes room."""
 
-from collections import deque
 from typing import Protocol
 
 import anyio
@@ -16,16 +15,16 @@ class Slots:
     def __init__(self, limit: int | None) -> None:
         self._limit = limit or float("inf")
         self._used = 0
-        self._waiting: deque[anyio.Event] = deque()
+        self._waiting: dict[object, anyio.Event] = {}  # in order of arrival
         self._idle: dict[Evictable, None] = {}  # least recently used first
         self._leaving: set[Evictable] = set()
 
-    async def acquire(self, *, borrow: bool) -> None:
+    async def acquire(self, who: object, *, borrow: bool) -> None:
         """`borrow` goes over the limit, for a caller that would otherwise wait for itself."""
         if borrow or (self._used < self._limit and not self._waiting):
             self._used += 1
             return
-        self._waiting.append(admitted := anyio.Event())
+        self._waiting[who] = admitted = anyio.Event()
         self._make_room()
         try:
             await admitted.wait()
@@ -33,14 +32,19 @@ class Slots:
             if admitted.is_set():
                 self.release()
             else:
-                self._waiting.remove(admitted)
+                del self._waiting[who]
             raise
 
     def release(self) -> None:
         self._used -= 1
         if self._waiting and self._used < self._limit:
+            self.admit(next(iter(self._waiting)))
+
+    def admit(self, who: object) -> None:
+        """End this one's wait, if it is waiting, even over the limit."""
+        if admitted := self._waiting.pop(who, None):
             self._used += 1
-            self._waiting.popleft().set()
+            admitted.set()
 
     def idle(self, process: Evictable) -> None:
         self._idle[process] = None

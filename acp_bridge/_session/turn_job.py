@@ -10,7 +10,7 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._session import history
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.exchange import Exchange, ask
-from acp_bridge._session.jobs import Job
+from acp_bridge._session.jobs import Job, Ticket
 from acp_bridge._session.outcome import model_that_ran, take_usage
 from acp_bridge._session.output import Output
 from acp_bridge._session.runner import Runner
@@ -25,6 +25,7 @@ class TurnJob:
     def __init__(
         self,
         runner: Runner,
+        ticket: Ticket,
         blocks: list[Block],
         output: Output,
         on_done: Callable[["TurnJob"], object],
@@ -33,10 +34,10 @@ class TurnJob:
         self.sent = False
         self.result: Result | None = None
         self.error: Exception | None = None
-        self._runner = runner
+        self.runner = runner
         self._blocks = blocks
         self._on_done = on_done
-        self._ticket = runner.activity.join()
+        self._ticket = ticket
         self._job = Job(runner.host.tasks, self._run)
         self.done = self._job.done
 
@@ -58,18 +59,17 @@ class TurnJob:
             self.error = error
         finally:
             if not self.sent:
-                self.error = self.error or self.output.callback_error
+                self.error = self.error or self.output.interruption
                 self.result = None if self.error else Result(stop_reason="cancelled")
             self.output.finish()
             self._on_done(self)
 
     async def _take_turn(self) -> None:
-        keeper, output = self._runner.keeper, self.output
+        keeper, output = self.runner.keeper, self.output
         while True:  # until no change slips in between the preparations and the prompt
-            connection = await self._runner.ready_or_stop()
-            record = keeper.record
+            connection = await self.runner.ready_or_stop()
             preamble, news = await self._prepare(connection)
-            if self._runner.is_current(record):
+            if connection.is_on(record := keeper.record):
                 break
         if output.cancelling:
             return
@@ -89,7 +89,7 @@ class TurnJob:
         except Exception as failure:
             error = error or failure
         if not connection.alive:
-            await self._runner.wait_for_ending()
+            await self.runner.wait_for_ending()
         if isinstance(error, BridgeError):
             error.prompt_sent = True
             masked = connection.process.client.secrets.mask_json(result.model_dump())
@@ -98,7 +98,7 @@ class TurnJob:
 
     async def _prepare(self, connection: Connection) -> tuple[list[Block], Event | None]:
         """Save which conversation the prompt goes to, and gather what must ride along."""
-        runner, record = self._runner, self._runner.keeper.record
+        runner, record = self.runner, self.runner.keeper.record
         connection.agent.check_prompt(self._blocks)
         if connection.settle_seconds:
             await connection.process.router.wait_for_quiet(connection.settle_seconds)
@@ -110,10 +110,11 @@ class TurnJob:
             preamble.append(history.system_prompt_block(connection.provider.system_prompt))
         if connection.conversation == "new":
             chars = runner.host.limits.history_chars
-            if messages := await runner.host.store.run(
-                lambda tables: tables.messages(record.id, record.history_start, chars)
-            ):
-                block, news = history.handover(messages, chars)
+            transcript = await runner.host.store.run(
+                lambda tables: tables.transcript(record.id, record.history_start, chars)
+            )
+            if transcript.messages:
+                block, news = history.handover(transcript, chars)
                 preamble.append(block)
         return preamble, news
 
@@ -133,8 +134,8 @@ class TurnJob:
             if error.kind != "rate_limited" or not survives:
                 connection.process.end()
             connection.distrust_model()
-            return None, self.output.callback_error or connection.explain(error)
-        return reply, self.output.callback_error
+            return None, self.output.interruption or connection.explain(error)
+        return reply, self.output.interruption
 
     def _sum_up(
         self,
@@ -171,7 +172,7 @@ class TurnJob:
         )
 
     async def _record(self, connection: Connection, result: Result, completed: bool) -> None:
-        keeper = self._runner.keeper
+        keeper = self.runner.keeper
         if not (completed or result.text or result.tool_calls):
             return  # there is no sign that the prompt reached a model
         connection.conversation, connection.resumed = "established", False
@@ -180,6 +181,6 @@ class TurnJob:
             mask = connection.process.client.secrets.mask
             asked = Message(role="user", text=mask(as_text(self._blocks)))
             answered = Message(role="assistant", text=mask(result.text), model=result.model)
-            await self._runner.host.store.append(keeper.id, [asked, answered])
+            await self.runner.host.store.append(keeper.id, [asked, answered])
         if connection.differs_from(keeper.stored):
             await keeper.update(connection.stamp)

@@ -19,7 +19,8 @@ CREATE TABLE sessions (
     name TEXT UNIQUE,
     record TEXT NOT NULL,
     offered TEXT,
-    cost REAL
+    cost REAL,
+    transcript_is_whole INTEGER NOT NULL DEFAULT 1
 );
 CREATE TABLE messages (
     session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,

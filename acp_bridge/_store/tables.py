@@ -24,6 +24,12 @@ class Stored(NamedTuple):
     """The provider's running total, where that outlives its process."""
 
 
+class Transcript(NamedTuple):
+    messages: list[Message]
+    whole: bool
+    """False if the conversation began before the transcript did, as an adopted one does."""
+
+
 class Tables:
     def __init__(self, directory: Path | None) -> None:
         self._directory = directory
@@ -71,15 +77,19 @@ class Tables:
                 fix = "Open it, or restore with replace=True or fork=True."
                 raise BridgeError("session_exists", f"Session {record.id} exists. {fix}")
 
-    def insert(self, stored: Stored, messages: Sequence[Message] | None, *, replace: bool) -> None:
-        """A replaced session keeps its transcript unless it is given another."""
-        record = stored.record
-        with self._writing(record.id):
-            self.check_free(record, replace=replace)
+    def check_unleased(self, session_id: str) -> None:
+        with self._writing(session_id):
+            pass
+
+    def insert(self, stored: Stored, transcript: Transcript, *, replace: bool) -> None:
+        session_id = stored.record.id
+        with self._writing(session_id):
+            self.check_free(stored.record, replace=replace)
+            self._db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
             self._put(stored)
-            if messages is not None:
-                self._db.execute("DELETE FROM messages WHERE session_id = ?", (record.id,))
-                self._append(record.id, messages)
+            self._append(session_id, transcript.messages)
+            query = "UPDATE sessions SET transcript_is_whole = ? WHERE id = ?"
+            self._db.execute(query, (transcript.whole, session_id))
 
     def update(
         self, session_id: str, change: Callable[[Stored], Stored], *, leased: bool
@@ -111,7 +121,7 @@ class Tables:
         query = "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE session_id = ?"
         return int(self._db.execute(query, (session_id,)).fetchone()[0])
 
-    def messages(self, session_id: str, start: int = 0, chars: int | None = None) -> list[Message]:
+    def transcript(self, session_id: str, start: int = 0, chars: int | None = None) -> Transcript:
         """The transcript from `start` on, or as little of its end as exceeds `chars`."""
         rows = self._db.execute(
             "SELECT role, text, model FROM messages WHERE session_id = ? AND position >= ?"
@@ -120,17 +130,24 @@ class Tables:
         )
         found, size = [], 0
         for role, text, model in rows:
-            found.append(Message(role=role, text=text, model=model))
+            try:
+                found.append(Message(role=role, text=text, model=model))
+            except ValidationError:
+                message = f"The transcript of session {session_id} is damaged. Delete the session."
+                raise BridgeError("record_damaged", message) from None
             size += len(text)
             if chars is not None and size > chars:
                 break
         rows.close()
-        return found[::-1]
+        query = "SELECT 1 FROM sessions WHERE id = ? AND transcript_is_whole"
+        whole = start > 0 or bool(self._db.execute(query, (session_id,)).fetchone())
+        return Transcript(found[::-1], whole)
 
     def _put(self, stored: Stored) -> None:
         record, offered, cost = stored
         self._db.execute(
-            "INSERT INTO sessions VALUES (:id, :name, :record, :offered, :cost) ON CONFLICT (id)"
+            "INSERT INTO sessions (id, name, record, offered, cost)"
+            " VALUES (:id, :name, :record, :offered, :cost) ON CONFLICT (id)"
             " DO UPDATE SET name = :name, record = :record, offered = :offered, cost = :cost",
             {
                 "id": record.id,

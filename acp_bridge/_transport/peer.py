@@ -24,14 +24,14 @@ _SPARE_BYTES = 1024 * 1024  # for the small messages that wait behind one of the
 
 
 class Handler(Protocol):
-    """The protocol on top. It is called in the order of the wire, and only waits in `digest`."""
+    """The protocol on top. It is called in the wire's order, and only waits in `after_read`."""
 
     @property
     def decode(self) -> Callable[[bytes], Sequence[dict[str, Any]]]: ...
     def on_request(self, request_id: Any, method: str, params: Any) -> None: ...
     def on_notification(self, method: str, params: Any) -> None: ...
     def on_noise(self, line: bytes) -> None: ...
-    async def digest(self, size: int) -> None:
+    async def after_read(self, size: int) -> None:
         """Called once after each read; holds the next one back for as long as it waits."""
 
 
@@ -123,7 +123,7 @@ class Peer:
             if len(self._outbox) > self._limit + _SPARE_BYTES:
                 message = "It keeps asking, and does not read the answers. Record a wire trace."
                 raise BridgeError("limit_exceeded", message)
-            await self._handler.digest(len(data))
+            await self._handler.after_read(len(data))
         self._dispatch(framer.finish())
 
     def _dispatch(self, lines: list[bytes | None]) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.environment import inherited
-from acp_bridge._providers.provider import Provider, Registry, quirks_of
+from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._providers.registry import Registry
 from acp_bridge._secrets import secret_arguments
 from fake_providers.stubs import AnthropicStub, GeminiStub, OpenAIStub, Stub
 
