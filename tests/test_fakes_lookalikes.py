@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from tests import test_fakes
-from test_fakes import current
 
 from fake_providers import Fake
+from tests import test_fakes
+from tests.test_fakes import current
 
 connect = test_fakes.connect
 WRITE = {"steps": [{"permission": "Write", "write": "out.txt"}]}

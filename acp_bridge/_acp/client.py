@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import anyio
+from pydantic import ValidationError
 
 from acp_bridge._acp.failures import METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
-from acp_bridge._acp.wire import DIRECT, Decoder
+from acp_bridge._acp.wire import Decoder, update_parser
 from acp_bridge._errors import BridgeError
 from acp_bridge._secrets import Secrets
 from acp_bridge._transport.peer import Call, Peer, Tap
@@ -22,7 +23,6 @@ logger = logging.getLogger("acp_bridge")
 
 PERMISSION = "session/request_permission"
 ELICITATION = "elicitation/create"
-_BUILT = frozenset(DIRECT.values())  # isinstance is slow on pydantic's classes
 _LAST_WORDS_SECONDS = 0.5  # a process outside our reach may hold the pipes open for ever
 
 
@@ -60,6 +60,7 @@ class Client:
         """The provider's running total and its currency, as last stated."""
         self.peer = Peer(self, limits.message_bytes, tap)
         self.decode = Decoder(limits.nesting, self.on_noise).decode
+        self._parse_update = update_parser()
         self._login_hint = login_hint
         self._login_prompt = login_prompt
         self._stderr_limit = limits.stderr_bytes
@@ -69,7 +70,7 @@ class Client:
 
     @property
     def open(self) -> bool:
-        return not self._ending.is_set() and self.child.running
+        return not self._ending.is_set()
 
     def end(self) -> None:
         """Begin to end the process; `run` returns once it has gone."""
@@ -140,25 +141,37 @@ class Client:
         tail = self.secrets.mask(printable(text))[-self._stderr_limit :].strip()
         return f"\nIts last output:\n{tail}" if tail else ""
 
+    def take(self, line: bytes) -> bool:
+        try:
+            parsed = self._parse_update(line)
+        except ValidationError:
+            return False
+        if parsed["session"] != self.session_id:
+            return False
+        if type(event := parsed["update"]) is dict:
+            event = self.tools.merge(event)
+        elif type(event) is ContextUsage:
+            self._note_cost(event)
+        self.listener.on_event(event)
+        return True
+
     def on_notification(self, method: str, params: Any) -> None:
         if method == "session/update" and type(params) is dict:
-            update: Any = params.get("update")
-            session_id = params.get("sessionId")
+            update, session_id = params.get("update"), params.get("sessionId")
             if session_id != self.session_id and self.session_id and session_id:
-                data = update.model_dump() if isinstance(update, Event) else update
-                update = Unknown(name="other_session", data={"id": session_id, "update": data})
-            elif type(update) not in _BUILT:
-                update = translate(update, self.tools, self.settings)
-            if type(update) is ContextUsage:
-                self._note_cost(dig(update.model_extra, "cost"))
-            if update is not None:
-                self.listener.on_event(update)
+                data = {"id": session_id, "update": update}
+                self.listener.on_event(Unknown(name="other_session", data=data))
+            elif event := translate(update, self.tools, self.settings):
+                if type(event) is ContextUsage:
+                    self._note_cost(event)
+                self.listener.on_event(event)
         elif method == "$/cancel_request":
             self.listener.on_withdrawn(dig(params, "requestId"))
         else:
             self.listener.on_event(Unknown(name=str(method), data=params))
 
-    def _note_cost(self, cost: Any) -> None:
+    def _note_cost(self, usage: ContextUsage) -> None:
+        cost = dig(usage.model_extra, "cost")
         if type(amount := dig(cost, "amount")) in (int, float) and 0 <= amount < 1e15:
             self.cost = amount, str(dig(cost, "currency") or "") or None
 

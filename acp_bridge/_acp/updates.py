@@ -86,4 +86,6 @@ def _lenient(kind: type[E], known: dict[str, Any], news: dict[str, Any]) -> E:
 
 
 def _without_nulls(update: dict[str, Any]) -> dict[str, Any]:
+    if None not in update.values():  # nearly always, and copying is quicker
+        return update.copy()
     return {key: value for key, value in update.items() if value is not None}

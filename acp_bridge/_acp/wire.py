@@ -1,10 +1,11 @@
-"""From a line to a message, with the commonest events built in the same pass."""
+"""From a line to a message, or for the commonest lines straight to an event."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from pydantic_core import SchemaValidator, ValidationError, core_schema
+from pydantic import AliasPath
+from pydantic_core import SchemaValidator, core_schema, from_json
 
 from acp_bridge._transport.framing import salvage, with_valid_text
 from acp_bridge._values import dig
@@ -18,38 +19,42 @@ DIRECT: dict[str, type[Event]] = {
     "usage_update": ContextUsage,
     "available_commands_update": Commands,
 }
-"""The updates that are an event as they stand. Any other stays a dict."""
+"""The updates that are an event as they stand."""
 TOOL_UPDATES = ("tool_call", "tool_call_update")
 
 _BRACE = ord("{")
 
 
 @cache
-def _validator() -> SchemaValidator:
-    """Parsing with `json` first and validating after would halve the event rate."""
-    anything = core_schema.any_schema()
+def update_parser() -> Callable[[bytes], dict[str, Any]]:
+    """The fast lane: from a well-formed update's line to its `session` and `update`, in one pass.
 
-    def or_anything(schema: core_schema.CoreSchema) -> core_schema.CoreSchema:
-        return core_schema.union_schema([schema, anything], mode="left_to_right")
-
-    def fields(**schemas: core_schema.CoreSchema) -> dict[str, core_schema.TypedDictField]:
-        return {name: core_schema.typed_dict_field(schema) for name, schema in schemas.items()}
-
+    Parsing with `json` first and validating after would halve the event rate. Any other line
+    raises ValidationError, and is for the `Decoder`.
+    """
     for event in DIRECT.values():
         event.model_rebuild()
-    direct = {name: event.__pydantic_core_schema__ for name, event in DIRECT.items()}
-    tools = dict.fromkeys(TOOL_UPDATES, anything)  # named, since a miss builds an error first
-    update = or_anything(core_schema.tagged_union_schema({**direct, **tools}, "sessionUpdate"))
-    params = core_schema.typed_dict_schema(fields(sessionId=anything, update=update))
-    envelope = fields(
-        id=anything, method=anything, params=or_anything(params), result=anything, error=anything
+    kinds: dict[Any, core_schema.CoreSchema] = {
+        **{name: event.__pydantic_core_schema__ for name, event in DIRECT.items()},
+        **dict.fromkeys(TOOL_UPDATES, core_schema.any_schema()),
+    }
+    field, update = (
+        core_schema.typed_dict_field,
+        core_schema.tagged_union_schema(kinds, "sessionUpdate"),
     )
-    return SchemaValidator(core_schema.typed_dict_schema(envelope, total=False))
+    fields = {
+        "id": field(core_schema.none_schema(), required=False),
+        "method": field(core_schema.literal_schema(["session/update"])),
+        "session": field(
+            core_schema.any_schema(), validation_alias=AliasPath("params", "sessionId").path
+        ),
+        "update": field(update, validation_alias=AliasPath("params", "update").path),
+    }
+    return SchemaValidator(core_schema.typed_dict_schema(fields)).validate_json
 
 
 class Decoder:
     def __init__(self, nesting: int, on_noise: Callable[[bytes], None]) -> None:
-        self._parse = _validator().validate_json
         self._nesting = nesting
         self._on_noise = on_noise
         self._half = ""
@@ -61,8 +66,10 @@ class Decoder:
                 self._on_noise(line)
             return ()
         try:
-            message = self._parse(line)
-        except ValidationError:
+            message = from_json(line)
+        except ValueError:
+            message = None
+        if type(message) is not dict:
             return self._repair(line)
         if "params" in message or "result" in message or b'"jsonrpc"' in line:
             return (message,)

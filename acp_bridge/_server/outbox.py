@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-from acp_bridge._server.wire import encode
+from acp_bridge._server.wire import encode, encode_event
 from acp_bridge._session.queue import Signal
 from acp_bridge.events import Event
 
@@ -36,7 +36,7 @@ class Outbox:
             % (encode(session_id), encode(request_id))
         )
         async for event in events:
-            self._put(head + encode(event) + b"}}\n")
+            self._put(b"%b%b}}\n" % (head, encode_event(event)))
             if self._size > _EVENT_BYTES:
                 await self.room()
 

@@ -1,7 +1,6 @@
 """A running process that holds a session. There is no half-made one."""
 
 import logging
-from collections import Counter
 from dataclasses import dataclass, field
 
 import anyio
@@ -72,15 +71,15 @@ class Connection:
 
     async def bring_to(self, record: Snapshot) -> bool:
         """Make the record's choices the provider's. False if that takes a new process."""
-        tries: Counter[str] = Counter()
+        tried: list[str] = []
         self._brought_to = None
         while step := self.planner.next_step(
             record.model, record.config_options, self.offered, self._done, self.launched_on
         ):
             if isinstance(step, Relaunch):
                 return False
-            tries[step.option.id] += 1
-            if tries[step.option.id] > 2:  # two choices that keep undoing each other
+            tried.append(step.option.id)
+            if tried.count(step.option.id) > 2:  # two choices that keep undoing each other
                 raise self.planner.not_applied(step.option.id, step.value, step.option.current)
             await self._set(step)
         self._brought_to = record

@@ -42,12 +42,12 @@ class Exchange:
             if output.observer.hopeless:
                 await self._abort()
                 raise client.failure(output.observer.error)
-            if (deadline := self._next_deadline()) <= anyio.current_time():
+            if (deadline := self._next_deadline(now := anyio.current_time())) <= now:
                 error = self._timeout()
                 await self._abort()
                 raise error
-            with anyio.CancelScope(deadline=deadline):
-                await output.changed.wait()
+            self._connection.process.alarm.ring_by(deadline)
+            await output.changed.wait()
         if not self._call.done:
             return await self._cancel()
         return client.result(self._call)
@@ -79,10 +79,9 @@ class Exchange:
             self._router.withdraw_questions()
         self._output.changed.wake()
 
-    def _next_deadline(self) -> float:
+    def _next_deadline(self, now: float) -> float:
         """Worked out when it falls due, since moving a timer at each event would be slow."""
         timeouts, output = self._connection.provider.timeouts, self._output
-        now = anyio.current_time()
         deadline = min(self._sent_at + timeouts.turn, now + timeouts.silence)
         return deadline if output.paused else min(deadline, output.heard_at + self._patience())
 

@@ -1,5 +1,6 @@
 """What a turn comes to: which model ran, how we know, and what it used."""
 
+from functools import cache
 from typing import Any
 
 from acp_bridge._providers.quirks import Observer
@@ -16,6 +17,9 @@ _TOKENS = {
     "cached_write_tokens": "cachedWriteTokens",
     "total_tokens": "totalTokens",
 }
+
+
+_no_usage = cache(Usage)
 
 
 def model_that_ran(
@@ -52,4 +56,4 @@ def take_usage(connection: Connection, output: Output, reply: Any) -> Usage:
         if connection.cost is not None and total >= connection.cost:
             fields |= {"cost": round(total - connection.cost, 10), "currency": currency}
         connection.cost = total
-    return Usage(**fields)
+    return Usage(**fields) if fields else _no_usage()

@@ -9,6 +9,7 @@ import anyio
 from acp_bridge._acp.client import Client
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
+from acp_bridge._session.alarm import Alarm
 from acp_bridge._session.host import Host
 from acp_bridge._session.jobs import stray_cancel, wait_out
 from acp_bridge._session.questions import Answerer
@@ -32,6 +33,7 @@ class Process:
     ) -> None:
         """`held` is what must stay taken until the process has gone: its slot and the lease."""
         self.ended = anyio.Event()
+        self.alarm = Alarm()
         self._host = host
         self._plan = plan
         self._backlog = backlog
@@ -40,7 +42,7 @@ class Process:
         self._launched = anyio.Event()
         self._running = False
         self._error: Exception | None = None
-        self._idle_since = math.inf
+        self._suspend_at = math.inf
         host.tasks.start_soon(self._live, held)
 
     @property
@@ -66,11 +68,14 @@ class Process:
         await wait_out(self.ended)
 
     def set_busy(self, busy: bool) -> None:
-        self._idle_since = math.inf if busy else anyio.current_time()
+        self._suspend_at = math.inf
         if busy:
             self._host.slots.busy(self)
         elif self.alive:
             self._host.slots.idle(self)
+            if seconds := self._host.suspend_after:
+                self._suspend_at = anyio.current_time() + seconds
+                self.alarm.ring_by(self._suspend_at)
 
     async def _live(self, held: AsyncExitStack) -> None:
         provider = self._plan.provider
@@ -122,17 +127,18 @@ class Process:
             self._launched.set()
             logger.info("Started %s (pid %d) for session %s.", provider.name, child.pid, session_id)
             async with anyio.create_task_group() as timer:
-                if host.suspend_after:
-                    timer.start_soon(self._end_when_idle, host.suspend_after)
+                timer.start_soon(self.alarm.run, self._on_alarm)
                 await self.client.run(provider.timeouts.stop)
                 timer.cancel_scope.cancel()
             logger.info("%s (pid %d) ended with %s.", provider.name, child.pid, child.exit_status)
 
-    async def _end_when_idle(self, seconds: float) -> None:
-        """Looks again when the time could be up, so that turns need not reset a timer."""
-        while (now := anyio.current_time()) < (due := self._idle_since + seconds):  # noqa: ASYNC110
-            await anyio.sleep_until(min(due, now + seconds))
-        self.end()
+    def _on_alarm(self) -> None:
+        if self.router.turn:
+            self.router.turn.changed.wake()
+        if self._suspend_at <= anyio.current_time():
+            self.end()
+        else:
+            self.alarm.ring_by(self._suspend_at)
 
     def _complain(self, text: str) -> None:
         logger.error("%s", text)

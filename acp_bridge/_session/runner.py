@@ -53,7 +53,8 @@ class Runner:
     @property
     def live(self) -> Connection | None:
         connection = self.connection  # once: the blocking API asks from other threads
-        return connection if connection and connection.alive else None
+        alive = connection and connection.alive and connection.process.client.child.running
+        return connection if alive else None
 
     async def ready(self, propose: Propose = _as_it_is) -> Connection:
         """A process on the record, or on what `propose` makes of it, read back."""

@@ -14,7 +14,7 @@ from acp_bridge._session.jobs import Job, Ticket
 from acp_bridge._session.outcome import model_that_ran, take_usage
 from acp_bridge._session.output import Output
 from acp_bridge._session.runner import Runner
-from acp_bridge._types import Message, Result
+from acp_bridge._types import Result
 from acp_bridge._values import dig
 from acp_bridge.events import Event, ModelSubstituted
 
@@ -179,8 +179,8 @@ class TurnJob:
         connection.has_system_prompt = bool(connection.provider.system_prompt)
         if keeper.record.keep_transcript:
             mask = connection.process.client.secrets.mask
-            asked = Message(role="user", text=mask(as_text(self._blocks)))
-            answered = Message(role="assistant", text=mask(result.text), model=result.model)
+            asked = ("user", mask(as_text(self._blocks)), None)
+            answered = ("assistant", mask(result.text), result.model)
             await self.runner.host.store.append(keeper.id, [asked, answered])
         if connection.differs_from(keeper.stored):
             await keeper.update(connection.stamp)

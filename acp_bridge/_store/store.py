@@ -8,9 +8,8 @@ from typing import TypeVar
 import anyio
 
 from acp_bridge._store.database import explain_failure
-from acp_bridge._store.tables import Tables
+from acp_bridge._store.tables import Row, Tables
 from acp_bridge._threads import off_loop
-from acp_bridge._types import Message
 
 T = TypeVar("T")
 
@@ -19,7 +18,7 @@ class Store:
     def __init__(self, directory: Path | None) -> None:
         self._directory = directory
         self._tables: Tables | None = None
-        self._unwritten: dict[str, list[Message]] = {}
+        self._unwritten: dict[str, list[Row]] = {}
         self._one_at_a_time = anyio.CapacityLimiter(1)
 
     async def run(self, work: Callable[[Tables], T]) -> T:
@@ -28,7 +27,7 @@ class Store:
             return self._run(work)  # memory does not block
         return await off_loop(lambda: self._run(work), self._one_at_a_time)
 
-    async def append(self, session_id: str, messages: Sequence[Message]) -> None:
+    async def append(self, session_id: str, messages: Sequence[Row]) -> None:
         """Add to a transcript. In memory that can wait for the next read, which speeds a turn."""
         if self._directory is None:
             self._unwritten.setdefault(session_id, []).extend(messages)

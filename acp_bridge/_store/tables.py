@@ -17,6 +17,10 @@ from acp_bridge._types import Message, Offered
 logger = logging.getLogger("acp_bridge")
 
 
+Row = tuple[str, str, str | None]
+"""A message's role, text and model."""
+
+
 class Stored(NamedTuple):
     record: Snapshot
     offered: Offered | None = None
@@ -87,7 +91,7 @@ class Tables:
             self.check_free(stored.record, replace=replace)
             self._db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
             self._put(stored)
-            self._append(session_id, transcript.messages)
+            self._append(session_id, [(m.role, m.text, m.model) for m in transcript.messages])
             query = "UPDATE sessions SET transcript_is_whole = ? WHERE id = ?"
             self._db.execute(query, (transcript.whole, session_id))
 
@@ -101,7 +105,7 @@ class Tables:
                 self._put(after)
             return before, after
 
-    def append(self, session_id: str, messages: Sequence[Message]) -> None:
+    def append(self, session_id: str, messages: Sequence[Row]) -> None:
         with self._writing(None):
             self._append(session_id, messages)
 
@@ -158,12 +162,12 @@ class Tables:
             },
         )
 
-    def _append(self, session_id: str, messages: Sequence[Message]) -> None:
+    def _append(self, session_id: str, messages: Sequence[Row]) -> None:
         if messages:
             numbered = enumerate(messages, self.count_messages(session_id))
             self._db.executemany(
                 "INSERT INTO messages VALUES (?, ?, ?, ?, ?)",
-                [(session_id, n, each.role, each.text, each.model) for n, each in numbered],
+                [(session_id, n, *row) for n, row in numbered],
             )
 
     @contextmanager

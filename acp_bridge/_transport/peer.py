@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream
+from pydantic_core import PydanticSerializationError, to_json
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._transport.framing import Framer, too_large
@@ -18,7 +19,6 @@ from acp_bridge._values import dig
 Tap = Callable[[str, bytes], None]
 """Is shown each line, after the word "sent" or "received"."""
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _PARSE_ERROR, _INVALID_REQUEST = -32700, -32600
 _SPARE_BYTES = 1024 * 1024  # for the small messages that wait behind one of the largest size
 
@@ -28,6 +28,9 @@ class Handler(Protocol):
 
     @property
     def decode(self) -> Callable[[bytes], Sequence[dict[str, Any]]]: ...
+    def take(self, line: bytes) -> bool:
+        """Deal with a line directly, if it is of a kind that has a faster way."""
+
     def on_request(self, request_id: Any, method: str, params: Any) -> None: ...
     def on_notification(self, method: str, params: Any) -> None: ...
     def on_noise(self, line: bytes) -> None: ...
@@ -127,19 +130,21 @@ class Peer:
         self._dispatch(framer.finish())
 
     def _dispatch(self, lines: list[bytes | None]) -> None:
-        decode, on_notification = self._handler.decode, self._handler.on_notification
+        take = self._handler.take
         for line in lines:
             if line is None:
                 raise too_large(self._limit)
             if self._tap:
                 self._tap("received", line)
-            for message in decode(line):
+            if take(line):
+                continue
+            for message in self._handler.decode(line):
                 # Their requests carry a method and their replies none, so ids never collide.
                 method, request_id = message.get("method"), message.get("id")
                 if method is None:
                     self._on_reply(request_id, message, line)
                 elif request_id is None:
-                    on_notification(method, message.get("params"))
+                    self._handler.on_notification(method, message.get("params"))
                 elif type(request_id) in (str, int) or _is_finite(request_id):
                     self._handler.on_request(request_id, method, message.get("params"))
                 else:
@@ -154,7 +159,7 @@ class Peer:
             self._handler.on_noise(line)
 
     def _send(self, message: dict[str, Any]) -> None:
-        line = _encode({"jsonrpc": "2.0", **message}).encode()
+        line = _encode({"jsonrpc": "2.0", **message})
         if len(line) > self._limit:
             raise too_large(self._limit)
         if not self._closing:
@@ -167,6 +172,14 @@ class Peer:
             if rest:
                 self._outbox += rest
                 self._wake.set()
+
+
+def _encode(message: dict[str, Any]) -> bytes:
+    """In ASCII, since some line readers also split at Unicode's own line separators."""
+    try:
+        return to_json(message, ensure_ascii=True)
+    except PydanticSerializationError:  # a lone surrogate, or deep nesting
+        return json.dumps(message, separators=(",", ":")).encode()
 
 
 def _is_finite(value: object) -> bool:

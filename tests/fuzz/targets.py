@@ -1,20 +1,21 @@
 """Each target takes any bytes, asserts what must hold, and says whether it accepted them."""
 
 import json
+from contextlib import suppress
 from unittest.mock import patch
 
 import anyio
+from pydantic import ValidationError
 
 from acp_bridge import Bridge, BridgeError
 from acp_bridge._acp.failures import classify
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
-from acp_bridge._acp.wire import Decoder
+from acp_bridge._acp.wire import Decoder, update_parser
 from acp_bridge._server.server import open_server
 from acp_bridge._store.record import read_record
 from acp_bridge._transport.framing import Framer, depth
 from acp_bridge._values import dig
-from acp_bridge.events import Event
 from tests.fuzz import seeds
 
 
@@ -33,11 +34,20 @@ def wire(data):
     except BridgeError as error:
         assert error.kind == "limit_exceeded"
         return False
+    for line in filter(None, lines):
+        with suppress(ValidationError):
+            if isinstance(fast := update_parser()(line)["update"], dict):
+                tools.merge(fast)
+            else:  # the fast lane and the slow one agree
+                slow = translate(decoder.decode(line)[0]["params"]["update"], tools, settings)
+                assert (
+                    getattr(fast, "text", None) == getattr(slow, "text", None)
+                    or slow.kind == "attachment"
+                )
     for message in messages:
         settings.absorb(message.get("result"))
         str(classify("agent", message.get("error"), "")).encode()
-        update = dig(message, "params", "update")
-        event = update if isinstance(update, Event) else translate(update, tools, settings)
+        event = translate(dig(message, "params", "update"), tools, settings)
         if event and depth(message) < 50:  # pydantic dumps only so deep
             event.model_dump_json()
     settings.offered.model_dump_json()
