@@ -1,0 +1,21 @@
+"""Runs the named benchmarks, or all that need no real CLI. Use `.ci/bench`, which sets it up."""
+
+import importlib.util
+import sys
+
+import anyio
+
+from tests.benchmarks import real, scale, speed
+from tests.benchmarks.measure import Report
+
+LOCAL = [speed.speed, speed.imports, scale.memory, scale.store, scale.slots]
+GROUPS = {each.__name__: [each] for each in LOCAL} | {"real": [real.first_token, real.burst]}
+
+if importlib.util.find_spec("opentelemetry"):
+    sys.exit("opentelemetry slows the SDK, which would flatter us. Use .ci/bench.")
+if not GROUPS.keys() >= set(sys.argv[1:]):
+    sys.exit(f"The benchmarks are: {', '.join(GROUPS)}.")
+report = Report()
+for benchmark in [each for name in sys.argv[1:] for each in GROUPS[name]] or LOCAL:
+    anyio.run(benchmark, report)
+sys.exit(f"Missed: {'; '.join(report.missed)}" if report.missed else 0)
