@@ -17,6 +17,10 @@ OLD = ("fake-small", {"effort": "low"})
 NEW = ("fake-large", {"effort": "high"})
 FAULTS = {
     "refusal": ([{"error": {"code": -32602, "message": "no"}}], "not_applied"),
+    "fails after taking effect": (
+        [{"do": "apply"}, {"error": {"code": -32603, "message": "oops"}}],
+        "not_applied",
+    ),
     "ignored": ([{"do": "skip"}], "not_applied"),
     "crash": ([{"do": "apply"}, {"crash": 1}], "provider_crashed"),
     "takes effect but never answers": ([{"do": "apply"}, {"do": "hang"}], "timeout"),
@@ -95,6 +99,14 @@ async def test_a_rollback_that_is_refused_ends_the_process(live, fake):
         await change(live)
     assert survivors(fake) == []
     await assert_agreement(live, fake, OLD)
+
+
+async def test_a_provider_that_refuses_every_change_keeps_its_process(live, fake):
+    fake.script({"on": SET, "steps": [{"error": {"code": -32603, "message": "no"}}]})
+    with raises("not_applied"):
+        await change(live)
+    await assert_agreement(live, fake, OLD)
+    assert len(fake.starts) == 1
 
 
 async def test_a_failed_write_rolls_the_provider_back(live, fake, tmp_path):

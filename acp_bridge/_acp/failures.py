@@ -8,6 +8,7 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._values import dig
 
 METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 _AUTH_REQUIRED = -32000
 _NOT_FOUND = -32002

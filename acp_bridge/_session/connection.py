@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import anyio
 
 from acp_bridge._acp.agent import Agent
-from acp_bridge._acp.failures import METHOD_NOT_FOUND, cause_of, session_is_gone
+from acp_bridge._acp.failures import INVALID_PARAMS, METHOD_NOT_FOUND, cause_of, session_is_gone
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session.history import conversation_lost
@@ -35,6 +35,7 @@ class Connection:
     """The provider's running total before the next turn, if that is known."""
     settle_seconds: float = 0
     """How long it must be quiet before the next prompt, so that nothing old joins that turn."""
+    _maybe_set: str | None = None
     _brought_to: Snapshot | None = None
     _done: dict[str, OptionValue] = field(default_factory=dict)
 
@@ -94,12 +95,16 @@ class Connection:
 
     async def restore(self, earlier: Offered) -> None:
         """Undo a change that failed part-way. If even that fails, the process ends."""
-        model = earlier.option("model")
+        model, maybe_set, self._maybe_set = earlier.option("model"), self._maybe_set, None
         try:
             for was in sorted(earlier.options, key=lambda option: option is not model):
                 now = self.offered.option(was.id)
-                if self.alive and now and was.current not in (None, now.current):
+                if not self.alive or not now or was.current is None:
+                    continue
+                if was.current != now.current:
                     await self._set(Step(now, was.current))
+                elif was.id == maybe_set:
+                    await self._reassert(Step(now, was.current))
         except BridgeError as error:
             logger.info("Ending %s, which could not be rolled back: %s", self.provider.name, error)
             self.process.end()
@@ -115,6 +120,14 @@ class Connection:
             return conversation_lost(self.provider, error)
         return error
 
+    async def _reassert(self, step: Step) -> None:
+        try:
+            await self._set(step)
+        except BridgeError as error:
+            if error.code is None:  # one that refuses both values has taken neither
+                raise
+        self._maybe_set = None
+
     async def _set(self, step: Step) -> None:
         option, value = step.option, step.value
         is_model = option is self.offered.option("model")
@@ -124,6 +137,8 @@ class Connection:
                 await self.process.client.set(option, value)
         except BaseException as error:
             if isinstance(error, BridgeError) and error.code and not session_is_gone(error):
+                if error.code not in (INVALID_PARAMS, METHOD_NOT_FOUND):
+                    self._maybe_set = option.id  # it may have failed half-way
                 raise self._refusal(step, error) from None
             self.process.end()  # it may yet take effect
             if isinstance(error, TimeoutError):

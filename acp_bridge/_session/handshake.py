@@ -4,7 +4,12 @@ import logging
 from typing import Any
 
 from acp_bridge._acp.agent import Agent, greeting
-from acp_bridge._acp.failures import METHOD_NOT_FOUND, session_is_gone
+from acp_bridge._acp.failures import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    session_is_gone,
+)
 from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._providers.launch import mcp_entry
 from acp_bridge._providers.provider import Provider
@@ -20,7 +25,7 @@ from acp_bridge.events import Notice
 
 logger = logging.getLogger("acp_bridge")
 
-_LOST_CODES = (-32602, -32603)  # what providers answer besides the proper -32002
+_LOST_CODES = (INVALID_PARAMS, INTERNAL_ERROR)  # what providers answer besides the proper -32002
 _REPLAY_BEGUN_SECONDS = 0.05
 _REPLAY_OVERDUE_SECONDS = 0.5
 
@@ -112,14 +117,11 @@ class Handshake:
                 if not lost and not session_is_gone(error):
                     raise
                 refusal = error
-        lost_for_good = not self._has_transcript or (
-            refusal and record.conversation == "established"
-        )
-        if lost_for_good and record.conversation != "new":
-            raise conversation_lost(self._provider, refusal)
         if record.conversation == "new":
             text = f"{self._provider.name} kept nothing of the unanswered prompt, and starts anew."
             router.on_event(Notice(text=text))
+        elif not self._has_transcript or (refusal and record.conversation == "established"):
+            raise conversation_lost(self._provider, refusal)
         router.replaying = False
         return None
 

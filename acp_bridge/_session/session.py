@@ -74,9 +74,8 @@ class Session:
     async def transcript(self) -> list[Message]:
         """The text of the conversation, across providers, with the keys that we passed masked."""
         self._handle.check_open()
-        return (
-            await self._runner.host.store.run(lambda tables: tables.transcript(self.id))
-        ).messages
+        transcript = await self._runner.host.store.run(lambda tables: tables.transcript(self.id))
+        return transcript.messages
 
     async def offered(self) -> Offered:
         """The provider's models and options. Starts it only if none were ever seen."""
@@ -110,9 +109,8 @@ class Session:
         """Change the model and options together: all of them, or none."""
         self._handle.check_open()
         wish = Wish.checked(model, config_options)
-        return await self._handle.result(
-            self._handle.change(partial(changes.configure, self._runner, wish))
-        )
+        change = partial(changes.configure, self._runner, wish)
+        return await self._handle.result(self._handle.change(change))
 
     async def switch_provider(
         self,
