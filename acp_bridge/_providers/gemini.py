@@ -97,7 +97,6 @@ class Gemini(Quirks):
             # Its relaunch doubles the start-up only to raise the heap limit: do that directly.
             command = [setup.node, *_heap_limit(home), *command]
             env["GEMINI_CLI_NO_RELAUNCH"] = "true"
-            env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
         return replace(launch, command=command, env=env)
 
     def same_model(self, chosen: str, ran: str) -> bool:

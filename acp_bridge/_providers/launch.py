@@ -126,6 +126,8 @@ async def plan_launch(
             cache_dir=Path(env.get("ACP_BRIDGE_CACHE_DIR") or cache_dir),
             node=node,
         )
+        if node and package:
+            env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
         launch = Launch([executable or program, *arguments], env, cwd)
         return Plan(provider, _shape(provider, launch, setup), setup)
 
