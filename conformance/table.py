@@ -1,4 +1,4 @@
-"""The provider-by-scenario table in the docs: its rows, and how it is read and written."""
+"""Reading and writing the table of outcomes in docs/testing.md."""
 
 import re
 from pathlib import Path
@@ -17,9 +17,9 @@ ROWS = [*(cli.id for cli in ALL), *FAKES]
 _TABLE = re.compile(r"^\| provider \|.*\n(?:\|.*\n)*", re.MULTILINE)
 
 
-def read(page=PAGE):
+def read():
     """The outcome in each cell, by row and scenario."""
-    lines = _TABLE.search(page.read_text())[0].splitlines()
+    lines = _TABLE.search(PAGE.read_text())[0].splitlines()
     header, _, *rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
     return {
         (row[0], scenario): outcome
@@ -28,13 +28,13 @@ def read(page=PAGE):
     }
 
 
-def write(outcomes, page=PAGE):
+def write(outcomes):
     """Cells that were not run keep what they say."""
-    cells = read(page) | outcomes
+    cells = read() | outcomes
     lines = [
         ["provider", *SCENARIOS],
         ["---"] * (len(SCENARIOS) + 1),
         *([row, *(cells.get((row, name), "not run") for name in SCENARIOS)] for row in ROWS),
     ]
     table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
-    page.write_text(_TABLE.sub(table, page.read_text(), count=1))
+    PAGE.write_text(_TABLE.sub(table, PAGE.read_text(), count=1))

@@ -13,9 +13,9 @@ from ._wire import Json, RpcError, dig, internal_error, text_chunk
 FAILURES: dict[int | str, tuple[str, str]] = {
     400: ("unknown", "API Error: 400 Bad request."),
     401: ("authentication_failed", "Failed to authenticate. API Error: 401 Invalid key."),
-    404: ("model_not_found", "There's an issue with the selected model ({model})."),
-    429: ("rate_limit", "API Error: Request rejected (429) · Rate limit reached."),
-    "quota": ("rate_limit", "API Error: Request rejected (429) · Usage limit reached."),
+    404: ("model_not_found", "The API has no model {model}."),
+    429: ("rate_limit", "API Error: 429 Rate limit reached."),
+    "quota": ("rate_limit", "API Error: 429 Usage limit reached."),
     500: ("server_error", "API Error: 500 Internal server error."),
     529: ("server_error", "API Error: 529 Overloaded."),
 }
@@ -133,7 +133,7 @@ class Claude(Lookalike):
 
     def warn(self, session_id: str, text: str) -> None:
         if self.current and self.client_has("session", "notices"):
-            notice = {"severity": "warning", "title": "Claude reported a warning"}
+            notice = {"severity": "warning", "title": "Warning"}
             update: Json = {"sessionUpdate": "notice", **notice, "description": text}
         else:
             meta = {"claudeCode": {"kind": "informational", "level": "warning"}}

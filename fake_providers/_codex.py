@@ -11,14 +11,14 @@ from ._session import Session
 from ._wire import Json, RpcError, dig, internal_error, text_chunk
 
 TOO_MANY = "exceeded retry limit, last status: 429 Too Many Requests"
-OUT_OF_QUOTA = "Quota exceeded. Check your plan and billing details."
+OUT_OF_QUOTA = "Quota exceeded."
 # Each failure's text, and the `codex_error_info` that the older versions add.
 FAILURES: dict[int | str, tuple[str, object]] = {
     400: ('{"error": {"type": "invalid_request_error", "message": "Bad request."}}', "other"),
     401: ("unexpected status 401 Unauthorized: Invalid key.", "other"),
     404: ("unexpected status 404 Not Found: The model does not exist.", "other"),
     429: (TOO_MANY, {"response_too_many_failed_attempts": {"http_status_code": 429}}),
-    500: ("We're currently experiencing high demand.", "internal_server_error"),
+    500: ("The API is in high demand.", "internal_server_error"),
     529: ("unexpected status 529 <unknown status code>: Overloaded.", "other"),
 }
 WIDE_MODELS = ("gpt-6.2-sol", "gpt-6.1-terra", "gpt-6.1-sol")
@@ -90,7 +90,7 @@ class Codex(Lookalike):
         if self.current and session.id not in self.sessions and not session.hold():
             details = f"thread {session.id} already has an active writer"
             data = {"reason": "thread_active_writer", "threadId": session.id, "details": details}
-            raise RpcError(-32600, "Invalid request: This Codex session is in use.", data)
+            raise RpcError(-32600, "Invalid request: another process holds it", data)
         self.settings.start(session, call.params.get("configOptions"))
         offer = super().attach(call, session)
         now, then = session.values["model"], session.saved.get("model")
@@ -129,9 +129,7 @@ class Codex(Lookalike):
     def _warn_of_unlisted(self, session: Session, model: str) -> None:
         if not (self.current and session.notes.get("warned")):
             session.notes["warned"] = True
-            fallback = "Defaulting to fallback metadata; this can degrade performance"
-            text = f"Model metadata for `{model}` not found. {fallback} and cause issues."
-            self.warn(session.id, text)
+            self.warn(session.id, f"Model metadata for `{model}` not found.")
 
     def _reroute(self, session: Session, change: str) -> None:
         update = text_chunk("agent_thought", f"Model rerouted from {change}\n\n")

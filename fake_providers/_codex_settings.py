@@ -170,6 +170,5 @@ class CodexSettings(Settings):
     def refusal(self, name: str, value: object, known: bool) -> RpcError:
         why = None
         if not (known or self.current):
-            preset = "Reasoning effort can only be set for known model presets"
-            why = preset if name == EFFORT else "Unsupported config option"
+            why = "This model has no efforts" if name == EFFORT else "Unsupported config option"
         return RpcError(-32602, "Invalid params", why)

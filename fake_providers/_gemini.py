@@ -54,7 +54,7 @@ class GeminiSettings(Settings):
     def set_mode(self, call: Call) -> Json:
         session, mode = self.agent.session(call), call.param("modeId")
         if mode in ("yolo", "autoEdit") and os.environ.get("GEMINI_CLI_TRUST_WORKSPACE") != "true":
-            raise internal_error("Cannot enable privileged approval modes in an untrusted folder.")
+            raise internal_error(f"An untrusted folder rules out {mode}.")
         before = self.values(session).get("mode")
         self.choose(session, "mode", mode)
         if mode != before:
@@ -99,7 +99,7 @@ class Gemini(Lookalike):
     def require_login(self) -> None:
         has_key = self.authenticated or os.environ.get("GEMINI_API_KEY")
         if self.script.get("auth_required") and not has_key:
-            raise RpcError(-32000, "Gemini API key is missing or not configured.")
+            raise RpcError(-32000, "There is no API key.")
 
     # Sessions
 
@@ -124,7 +124,7 @@ class Gemini(Lookalike):
         session = self.stored(call)
         if time.time() - session.saved["created"] < FRAGILE_SECONDS:
             session.delete()
-            raise internal_error("No previous sessions found for this project.")
+            raise internal_error("This directory has no saved session.")
         offer = self.attach(call, session)
         session.delete()
         return offer
@@ -181,8 +181,7 @@ class Gemini(Lookalike):
         if status == 404:
             raise RpcError(500, f"models/{call.model} is not found.")
         if status in (429, "quota"):
-            daily = "You have exhausted your daily quota on this model."
-            text = daily if status == "quota" else "Resource has been exhausted (e.g. check quota)."
+            text = "The daily quota is spent." if status == "quota" else "Resource exhausted."
             raise RpcError(429 if self.current else 500, text)
         name = STATUS_NAMES.get(status, "INTERNAL")
         error: Json = {

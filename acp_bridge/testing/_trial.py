@@ -79,12 +79,12 @@ class Trial:
 
     @asynccontextmanager
     async def session(
-        self, *, model: str | None = None, permissions: Permissions = "deny", start: bool = True
+        self, *, permissions: Permissions = "deny", start: bool = True
     ) -> AsyncIterator[Session]:
         """A new session, in a bridge of its own."""
         async with self.bridge() as bridge:
             session = await bridge.create_session(
-                self.provider, cwd=self.cwd, model=model, permissions=permissions
+                self.provider, cwd=self.cwd, permissions=permissions
             )
             if start:
                 await session.start()

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from http import HTTPStatus
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, example_of, text_in
 from ._steps import Action, DailyQuota, HttpError, McpCall, Shell, Text, ToolCall
@@ -74,10 +75,14 @@ class GeminiStub(Stub):
         return event_stream([reply]) if _streams(request.path) else Response(json.dumps(reply))
 
     def _fail(self, request: Request, error: HttpError) -> Response:
+        message = f"The stub was told to answer {error.status}."
+        if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+            # Like Google's, it names no status. Gemini CLI 0.47 passes on nothing but these words.
+            message = "Resource has been exhausted."
         detail = {
             "code": error.status,
             "status": _STATUS_NAMES.get(error.status, "INTERNAL"),
-            "message": f"The stub was told to answer {error.status}.",
+            "message": message,
             "details": [_DAILY_QUOTA] if isinstance(error, DailyQuota) else [],
         }
         return Response(json.dumps({"error": detail}), error.status)

@@ -14,7 +14,7 @@ _ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit
 class OpenAIStub(Stub):
     """Give `url` to codex as a model provider's `base_url`."""
 
-    base_path = "/v1"
+    _base_path = "/v1"
 
     def _read(self, path: str, headers: Mapping[str, str], body: Json) -> Request:
         kind = json.loads(headers.get("x-codex-turn-metadata", "{}")).get("request_kind", "turn")

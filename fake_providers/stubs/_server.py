@@ -42,7 +42,7 @@ class Response:
 class Stub(ABC):
     """A model API on a free loopback port. It serves from entering to leaving its `with` block."""
 
-    base_path = ""
+    _base_path = ""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -52,7 +52,7 @@ class Stub(ABC):
     def __enter__(self) -> Self:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._closing, self._close = socket.socketpair()
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}{self.base_path}"
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}{self._base_path}"
         self._thread = threading.Thread(target=self._accept, daemon=True)
         self._thread.start()
         return self
