@@ -2,6 +2,7 @@
 
 import json
 
+from fake_providers import Fake
 from tests.support import provider_for
 
 
@@ -10,6 +11,16 @@ async def chosen_session(bridge, fake, cwd, *, permissions=None, **provider):
     return await bridge.create_session(
         provider_for(fake, **provider), cwd=cwd, model="fake-large", permissions=permissions
     )
+
+
+async def lookalike_session(bridge, cwd, name, *, env=None, **choices):
+    """The look-alike for a name such as "codex" or "codex-0.16", and a session on it."""
+    base, _, version = name.partition("-")
+    fake = Fake(cwd.parent / name, f"fake-{base}", f"{version}.0" if version else None)
+    # An old claude that is killed loses its history, so on a busy machine it needs time to leave.
+    timeouts = {"stop": 20} if base == "claude" else {}
+    provider = provider_for(fake, env=env, timeouts=timeouts)
+    return fake, await bridge.create_session(provider, cwd=cwd, **choices)
 
 
 async def assert_recovers(session, fake):

@@ -1,109 +1,16 @@
-"""The fake agents, driven by a client that shares no code with them or with the bridge."""
+"""What the generic fake does, by itself and under a script."""
 
-import contextlib
 import hashlib
-import json
 import os
-import re
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-from fake_providers import Fake
+from tests import raw_client
+from tests.raw_client import current
 
-MANUAL = (Path(__file__).parents[1] / "docs/fakes.md").read_text()
-
-
-class Client:
-    """Sends one request at a time, and keeps whatever else arrives in `seen`."""
-
-    def __init__(self, fake, process, capabilities):
-        self.process, self.cwd = process, str(fake.home)
-        self.seen, self.last_id, self.session, self.choice = [], 0, None, "reject"
-        hello = self.call("initialize", protocolVersion=1, clientCapabilities=capabilities)
-        self.hello = hello["result"]
-
-    def write(self, **message):
-        self.process.stdin.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
-        self.process.stdin.flush()
-
-    def read(self):
-        return json.loads(self.process.stdout.readline())
-
-    def send(self, method, **params):
-        self.last_id += 1
-        session = {"sessionId": self.session} if self.session else {}
-        self.write(id=self.last_id, method=method, params={**session, **params})
-
-    def reply(self):
-        while "method" in (message := self.read()):
-            self.seen.append(message)
-            if "id" in message:
-                outcome = {"outcome": "selected", "optionId": self.choice}
-                self.write(id=message["id"], result={"outcome": outcome})
-        return message
-
-    def call(self, method, **params):
-        self.seen = []
-        self.send(method, **params)
-        return self.reply()
-
-    def open(self, how="new", session=None):
-        self.session = session
-        reply = self.call(f"session/{how}", cwd=self.cwd, mcpServers=[])
-        self.session = reply.get("result", {}).get("sessionId", session)
-        return reply
-
-    def set(self, name, value):
-        return self.call("session/set_config_option", configId=name, value=value)
-
-    def start_prompt(self, text="hi"):
-        self.seen = []
-        self.send("session/prompt", prompt=[{"type": "text", "text": text}])
-
-    def prompt(self, text="hi"):
-        self.start_prompt(text)
-        return self.reply()
-
-    def cancel(self):
-        self.write(method="session/cancel", params={"sessionId": self.session})
-
-    def updates(self, kind):
-        updates = [m["params"].get("update", {}) for m in self.seen]
-        return [update for update in updates if update.get("sessionUpdate") == kind]
-
-    @property
-    def text(self):
-        return "".join(u["content"]["text"] for u in self.updates("agent_message_chunk"))
-
-
-def current(reply):
-    return {option["id"]: option["currentValue"] for option in reply["result"]["configOptions"]}
-
-
-@pytest.fixture
-def fake(tmp_path):
-    return Fake(tmp_path)
-
-
-@pytest.fixture
-def connect():
-    with contextlib.ExitStack() as stack:
-
-        def connect(fake, *args, capabilities=None, session=True, **env):
-            pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-            process = subprocess.Popen([*fake.command, *args], env=fake.env | env, **pipes)
-            stack.enter_context(process)
-            stack.callback(process.kill)
-            client = Client(fake, process, capabilities or {})
-            if session:
-                client.offer = client.open()
-            return client
-
-        yield connect
+connect = raw_client.connect
 
 
 def test_a_turn_runs_on_the_chosen_settings_and_is_recorded(fake, connect):
@@ -296,41 +203,6 @@ def test_end_of_input_and_sigterm_end_the_agent_unless_ignored(fake, connect):
     stubborn.terminate()
     with pytest.raises(subprocess.TimeoutExpired):
         stubborn.wait(0.3)
-
-
-@pytest.mark.parametrize(
-    ("script", "complaint"),
-    [
-        ('{"rule": []}', 'script has no key "rule". Did you mean "rules"?'),
-        (
-            '{"rules": [{"steps": [{"sya": ""}]}]}',
-            'steps[0] has no step "sya". Did you mean "say"?',
-        ),
-        ('{"rules": [{"on": "session/promt"}]}', 'Did you mean "session/prompt"?'),
-        ('{"rules": [{"times": "1"}]}', "rules[0].times must be a whole number"),
-        ('{"rules": [{"steps": [{"delay": -1}]}]}', "delay must be 0 or more"),
-        ('{"rules": [{"steps": [{"error": {"code": 1}}]}]}', 'error needs "message"'),
-        ("{", "line 1 column 2"),
-    ],
-)
-def test_a_bad_script_is_explained(fake, connect, script, complaint):
-    client = connect(fake)
-    (fake.home / "script.json").write_text(script)
-    assert complaint in client.prompt()["error"]["message"]
-    run = subprocess.run(fake.command, env=fake.env, input="", capture_output=True, text=True)
-    assert run.returncode == 2 and complaint in run.stderr
-
-
-@pytest.mark.parametrize("script", re.findall(r"```json\n(.*?)```", MANUAL, re.S), ids=len)
-def test_the_manuals_scripts_load_even_with_a_bom_and_crlf(fake, connect, script):
-    path = fake.home / "elsewhere.json"
-    path.write_text(script, encoding="utf-8-sig", newline="\r\n")
-    assert "result" in connect(fake, "--script", str(path)).offer
-
-
-def test_the_manuals_python_example_runs():
-    [example] = re.findall(r"```python\n(.*?)```", MANUAL, re.S)
-    subprocess.run([sys.executable, "-c", example], check=True)
 
 
 def test_an_agent_starts_without_heavy_imports(fake):

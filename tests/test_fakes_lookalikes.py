@@ -5,10 +5,10 @@ import json
 import pytest
 
 from fake_providers import Fake
-from tests import test_fakes
-from tests.test_fakes import current
+from tests import raw_client
+from tests.raw_client import current
 
-connect = test_fakes.connect
+connect = raw_client.connect
 WRITE = {"steps": [{"permission": "Write", "write": "out.txt"}]}
 
 

@@ -2,15 +2,20 @@
 
 import asyncio
 import os
+import re
 import shlex
-import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import acp
 import pytest
 
+from acp_bridge._providers.install import installed
+from conformance.versions import ACPX, CACHE
 from fake_providers import Fake
 
+MANUAL = Path(__file__).parents[1] / "docs/fakes.md"
 SCRIPT = {"steps": [{"permission": "Write", "write": "out.txt", "content": "hi"}, {"say": "Done."}]}
 
 
@@ -57,18 +62,14 @@ def test_the_official_python_sdk_runs_a_turn(tmp_path, profile, model, runs):
     assert (tmp_path / "out.txt").read_text() == "hi"
 
 
-def test_acpx_runs_a_turn(tmp_path):
-    path = os.environ["PATH"]
-    if cache := os.environ.get("ACP_BRIDGE_CACHE_DIR"):
-        path = f"{cache}/npm/acpx-0.19.1/node_modules/.bin{os.pathsep}{path}"
-    acpx = shutil.which("acpx", path=path)
-    if acpx is None:
-        pytest.skip("acpx is neither on PATH nor under $ACP_BRIDGE_CACHE_DIR/npm/acpx-0.19.1")
-    fake = Fake(tmp_path / "fake")
+def test_acpx_runs_the_manuals_command(fake, tmp_path):
+    if not (acpx := installed(ACPX, CACHE)):
+        pytest.skip("acpx is missing: run `python -m conformance.install`.")
+    [command] = re.findall(r"^    (acpx .*)", MANUAL.read_text(), re.M)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     fake.script(SCRIPT)
-    options = ["--agent", shlex.join(fake.command), "--model", "fake-large", "--approve-all"]
     run = subprocess.run(
-        [acpx, *options, "--format", "quiet", "exec", "go"],
+        [acpx, *shlex.split(command)[1:]],
         env={**fake.env, "PATH": path, "HOME": str(tmp_path)},
         cwd=tmp_path,
         stdin=subprocess.DEVNULL,
@@ -76,5 +77,5 @@ def test_acpx_runs_a_turn(tmp_path):
         text=True,
     )
     assert (run.returncode, run.stdout.strip()) == (0, "Done."), run.stderr
-    assert [(turn.model, turn.text) for turn in fake.turns] == [("fake-large", "go")]
+    assert [(turn.model, turn.text) for turn in fake.turns] == [("fake-large", "hi")]
     assert (tmp_path / "out.txt").read_text() == "hi"

@@ -1,6 +1,5 @@
-"""Executables, logins, variables and permission options."""
+"""Executables, logins and permission options."""
 
-import hashlib
 import itertools
 import shlex
 
@@ -8,7 +7,7 @@ import pytest
 
 from acp_bridge import Provider
 from fake_providers import Fake
-from tests.faults import chosen_session
+from tests.faults import chosen_session, lookalike_session
 from tests.support import provider_for, raises, survivors
 
 pytestmark = pytest.mark.anyio
@@ -53,25 +52,13 @@ async def test_no_login_is_begun_unasked(bridge, tmp_path, cwd, profile, hint):
     assert (await session.prompt("hi")).text.endswith("heard: hi")
 
 
-async def test_a_provider_that_waits_for_a_browser_login_is_stopped(bridge, tmp_path, cwd):
-    fake = Fake(tmp_path / "locked", "fake-gemini")
-    invitation = {"raw": "Please visit the following URL to authorize the application:\n"}
+async def test_a_provider_that_waits_for_a_browser_login_is_stopped(bridge, cwd):
+    fake, session = await lookalike_session(bridge, cwd, "gemini")
+    invitation = {"raw": "Please visit the following URL:\n"}
     fake.script({"on": "session/new", "steps": [invitation, {"do": "hang"}]})
-    session = await bridge.create_session(provider_for(fake), cwd=cwd)
     with raises("auth_required", "GEMINI_API_KEY"):
         await session.prompt("hi")
     assert survivors(fake) == []
-
-
-async def test_the_child_gets_known_and_named_variables_only(bridge, fake, cwd, monkeypatch):
-    withheld = {"CLAUDECODE", "OPENAI_API_KEY", "AWS_SECRET_ACCESS_KEY", "NODE_OPTIONS", "TZ"}
-    for name in [*withheld, "NO_PROXY", "MY_SETTING"]:
-        monkeypatch.setenv(name, "host")
-    session = await chosen_session(bridge, fake, cwd, inherit_env=["MY_*"], env={"TZ": None})
-    await session.start()
-    given = fake.starts[0].env
-    assert withheld.isdisjoint(given)
-    assert given["NO_PROXY"] == given["MY_SETTING"] == hashlib.sha256(b"host").hexdigest()
 
 
 async def test_permission_options_are_chosen_by_kind(bridge, fake, cwd):

@@ -5,9 +5,8 @@ import sys
 import pytest
 
 from acp_bridge import Provider, Usage
-from fake_providers import Fake
-from tests.faults import assert_recovers, chosen_session, line
-from tests.support import provider_for, raises, survivors, until
+from tests.faults import assert_recovers, chosen_session, line, lookalike_session
+from tests.support import raises, survivors, until
 
 pytestmark = pytest.mark.anyio
 
@@ -20,25 +19,46 @@ async def session(bridge, fake, cwd):
 
 
 @pytest.mark.parametrize(
-    ("profile", "version", "status", "kind"),
+    ("name", "status", "kind"),
     [
-        ("fake-codex", "2.13.0", 429, "rate_limited"),
-        ("fake-codex", "2.13.0", 401, "auth_required"),
-        ("fake-codex", "2.13.0", 500, "provider_error"),
-        ("fake-claude", "0.31.0", 404, "provider_error"),
-        ("fake-gemini", "0.72.0", "quota", "rate_limited"),
+        ("codex", 429, "rate_limited"),
+        ("codex", 401, "auth_required"),
+        ("codex", 500, "provider_error"),
+        ("claude-0.31", 404, "provider_error"),
+        ("gemini", "quota", "rate_limited"),
+        ("gemini-0.47", 429, "rate_limited"),
     ],
 )
-async def test_an_api_failure_is_never_an_answer(
-    bridge, tmp_path, cwd, profile, version, status, kind
-):
-    fake = Fake(tmp_path / "lookalike", profile, version)
+async def test_an_api_failure_is_never_an_answer(bridge, cwd, name, status, kind):
+    fake, session = await lookalike_session(bridge, cwd, name)
     fake.script({"api_error": status, "times": 1})
-    session = await bridge.create_session(provider_for(fake), cwd=cwd)
     with raises(kind) as caught:
         await session.prompt("one")
     assert (caught.value.prompt_sent, caught.value.partial.text) == (True, "")
     assert (await session.prompt("two")).text.endswith("heard: two")
+
+
+async def test_an_api_failure_that_ends_as_an_empty_answer_is_an_error(bridge, cwd):
+    fake, session = await lookalike_session(bridge, cwd, "claude-0.31")
+    failure = {"type": "assistant", "error": "rate_limit", "message": {"model": "<synthetic>"}}
+    raw = line(method="_claude/sdkMessage", params={"sessionId": "${session}", "message": failure})
+    fake.script({"steps": [{"raw": raw}, {"result": {"stopReason": "end_turn"}}]})
+    with raises("rate_limited"):
+        await session.prompt("hi")
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [*({"error": {"code": c, "message": "No"}} for c in (-32002, -32602, -32603)), {"result": {}}],
+    ids=str,
+)
+async def test_a_load_that_fails_or_brings_nothing_back_is_conversation_lost(session, fake, answer):
+    fake.script({"on": "session/load", "steps": [answer]}, without=["resume"])
+    await session.prompt("one")
+    await session.suspend()
+    with raises("conversation_lost"):
+        await session.prompt("two")
+    assert (len(fake.requests("session/new")), len(fake.turns)) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -97,23 +117,15 @@ async def test_output_outside_a_turn_keeps_its_order_and_joins_no_turn(session, 
 
 
 @pytest.mark.parametrize(
-    ("profile", "version"),
-    [
-        ("fake", "1.0.0"),
-        ("fake-claude", "0.44.0"),
-        ("fake-claude", "0.101.0"),
-        ("fake-codex", "2.13.0"),
-        ("fake-gemini", "0.47.0"),
-    ],
+    ("name", "cost"),
+    [("claude", 0.25), ("claude-0.44", 0.25), ("codex", None), ("gemini-0.47", None)],
 )
-async def test_usage_is_per_turn_in_one_shape(bridge, tmp_path, cwd, profile, version):
-    fake = Fake(tmp_path / "lookalike", profile, version)
-    session = await bridge.create_session(provider_for(fake), cwd=cwd)
+async def test_usage_is_per_turn_in_one_shape(bridge, cwd, name, cost):
+    _, session = await lookalike_session(bridge, cwd, name)
     usages = [(await session.prompt("same")).usage for _ in range(2)]
     await session.suspend()
     usages.append((await session.prompt("same")).usage)
     assert [usage.input_tokens for usage in usages[:2]] == [2, 2]
-    cost = 0.25 if profile in ("fake", "fake-claude") else None
     assert [usage.cost for usage in usages] == [cost] * 3
 
 

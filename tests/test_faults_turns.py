@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from acp_bridge import events
+from acp_bridge import BridgeError, events
 from tests.faults import assert_recovers, chosen_session, chunk
 from tests.support import both_backends, raises, survivors, until
 
@@ -116,7 +116,7 @@ async def test_an_endless_turn_meets_the_total_deadline(open_session, fake):
 
 async def test_silence_may_last_longer_while_a_tool_runs(open_session, fake):
     fake.script({"steps": [{"tool": "Build", "open": True}, HANG]})
-    for silence in (0.1, 1):  # on a busy machine, the first may pass before the tool starts
+    for silence in (0.1, 1, 5):  # on a busy machine, the first may pass before the tool starts
         session = await open_session(timeouts={"silence": silence})
         with raises("timeout") as caught:
             await session.prompt("hi")
@@ -126,17 +126,28 @@ async def test_silence_may_last_longer_while_a_tool_runs(open_session, fake):
     assert [tool.status for tool in tools] == ["failed"]
 
 
+async def with_the_least_silence(attempt):
+    """On a busy machine the fake itself may be silent for the first of these times."""
+    try:
+        return await attempt(0.4)
+    except BridgeError:
+        return await attempt(5)
+
+
 async def test_silence_is_not_counted_while_we_owe_an_answer(open_session, fake):
-    async def think_it_over(request):
-        await anyio.sleep(1.2)
-        return True
+    async def attempt(silence):
+        async def think_it_over(request):
+            await anyio.sleep(1.5 * silence)
+            return True
+
+        session = await open_session(timeouts={"silence": silence}, permissions=think_it_over)
+        return await session.prompt("hi")
 
     asked = {"options": [{"optionId": "yes", "kind": "allow_once"}]}
     asked["toolCall"] = {"toolCallId": "t", "status": "completed"}  # so no tool is running
     fake.script({"steps": [{"request": "session/request_permission", "params": asked}]})
-    session = await open_session(timeouts={"silence": 1}, permissions=think_it_over)
-    assert (await session.prompt("hi")).stop_reason == "end_turn"
-    assert fake.answers[0]["result"]["outcome"]["optionId"] == "yes"
+    assert (await with_the_least_silence(attempt)).stop_reason == "end_turn"
+    assert fake.answers[-1]["result"]["outcome"]["optionId"] == "yes"
 
 
 async def test_a_process_that_lost_its_session_is_replaced(open_session, fake):
@@ -215,13 +226,16 @@ async def test_a_cancel_answers_a_pending_permission_as_cancelled(open_session, 
 
 
 async def test_a_slow_consumer_holds_the_provider_back_and_pauses_silence(open_session, fake):
-    fake.script({"steps": [FLOOD, {"touch": "all written"}]})
-    session = await open_session(timeouts={"silence": 1})
-    async with session.stream("hi") as turn:
-        await anyio.sleep(1.2)
-        assert not fake.reached("all written")
-        texts = [event async for event in turn if isinstance(event, events.Text)]
-    assert (len(texts), turn.result.stop_reason) == (20_000, "end_turn")
+    async def attempt(silence):
+        fake.script({"steps": [FLOOD, {"touch": f"written {silence}"}]})
+        session = await open_session(timeouts={"silence": silence})
+        async with session.stream("hi") as turn:
+            await anyio.sleep(1.5 * silence)
+            assert not fake.reached(f"written {silence}")
+            texts = [event async for event in turn if isinstance(event, events.Text)]
+        return len(texts), turn.result.stop_reason
+
+    assert await with_the_least_silence(attempt) == (20_000, "end_turn")
 
 
 async def test_a_consumer_that_reads_nothing_does_not_block_a_cancel(open_session, fake):

@@ -1,10 +1,11 @@
 """Up to a limit everything passes. Past it comes a clear error, and the session goes on."""
 
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 
-from acp_bridge import Bridge, Limits
+from acp_bridge import Bridge, Limits, Timeouts
 from tests.faults import assert_recovers, chosen_session, line, streamed
 from tests.support import raises, survivors, until
 
@@ -130,6 +131,13 @@ async def test_only_the_end_of_stderr_is_kept(limited, fake):
         with raises("provider_crashed", r"\na{13}the end$"):
             await session.prompt("hi")
         await assert_recovers(session, fake)
+
+
+def test_the_manual_states_every_default():
+    page = (Path(__file__).parents[1] / "docs/limits-and-security.md").read_text()
+    for name, value in [*Limits(), *Timeouts()]:
+        stated = f"{value // 2**20} MiB" if name == "message_bytes" else f"{value:,g}"
+        assert f"| `{name}` | {stated} " in page
 
 
 @pytest.mark.parametrize(

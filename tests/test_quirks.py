@@ -1,25 +1,21 @@
 """What each built-in provider's file makes of its CLI's ways, on the look-alikes."""
 
+from functools import partial
+
 import pytest
 
 from acp_bridge import Image, Resource
 from acp_bridge._providers.bases import BASES
 from fake_providers import Fake
+from tests.faults import lookalike_session
 from tests.support import provider_for, raises
 
 pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
-def start(bridge, tmp_path, cwd):
-    """`await start("codex-0.16")` is a look-alike, and a session on it."""
-
-    async def start(name, **choices):
-        base, _, version = name.partition("-")
-        fake = Fake(tmp_path / name, f"fake-{base}", f"{version}.0" if version else None)
-        return fake, await bridge.create_session(provider_for(fake), cwd=cwd, **choices)
-
-    return start
+def start(bridge, cwd):
+    return partial(lookalike_session, bridge, cwd)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +63,54 @@ async def test_codex_is_given_a_model_and_an_effort_apart(start, name):
     await session.set_model("gpt-5.5[low]")
     await session.prompt("hi")
     assert [(t.model, t.effort) for t in fake.turns] == [("gpt-5.5", "high"), ("gpt-5.5", "low")]
+
+
+@pytest.mark.parametrize("name", ["claude", "claude-0.44", "claude-0.31"])
+async def test_claudes_model_is_set_by_a_call_and_not_left_to_meta(start, name):
+    fake, session = await start(name, model="haiku")
+    await session.prompt("hi")
+    assert "haiku" not in str(fake.requests("session/new")[0]["_meta"])
+    assert fake.requests("session/set_config_option")[0]["value"] == "haiku"
+    assert fake.turns[0].model.startswith("claude-haiku")
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "options"),
+    [
+        ("claude-0.44", "sonnet", {"mode": "plan", "effort": "low"}),
+        ("codex", "gpt-5.5", {"mode": "workspace-write", "effort": "high"}),
+        ("gemini", "gemini-2.5-pro", {"mode": "plan"}),
+    ],
+)
+async def test_what_a_resume_reverts_is_set_again(start, name, model, options):
+    fake, session = await start(name, model=model, config_options=options)
+    await session.prompt("one")
+    await session.suspend()
+    await session.prompt("two")
+    turn = fake.turns[1]
+    assert (turn.pid, turn.history[0], model in turn.model) == (fake.starts[1].pid, "one", True)
+    assert (turn.mode, turn.effort) == (options["mode"], options.get("effort"))
+
+
+async def test_an_effort_that_only_the_new_model_has_is_set_after_it(start):
+    fake, session = await start("codex", model="gpt-5.5")
+    await session.start()
+    with raises("unknown_option", "It offers: low, medium, high, xhigh"):
+        await session.set_config_option("effort", "max")
+    await session.configure(model="gpt-6-sol", config_options={"effort": "max"})
+    await session.prompt("hi")
+    assert [(turn.model, turn.effort) for turn in fake.turns] == [("gpt-6-sol", "max")]
+
+
+async def test_a_mode_that_gemini_refuses_in_an_untrusted_folder_says_how_to_trust_it(start):
+    trust, yolo = "GEMINI_CLI_TRUST_WORKSPACE", {"mode": "yolo"}
+    fake, session = await start("gemini", config_options=yolo, env={trust: None})
+    with raises("not_applied", f"{trust}=true"):
+        await session.prompt("hi")
+    assert fake.turns == []
+    fake, session = await start("gemini", config_options=yolo, env={trust: "true"})
+    await session.prompt("hi")
+    assert fake.turns[0].mode == "yolo"
 
 
 async def test_an_old_claudes_sonnet_is_the_one_that_it_lists(start):
@@ -167,7 +211,7 @@ async def test_a_rate_limit_restarts_only_the_versions_that_it_unsettles(start, 
 
 
 async def test_claude_is_not_left_to_retry_a_bad_key(start):
-    fake, session = await start("claude")
+    fake, session = await start("claude", env={"CLAUDE_CODE_MAX_RETRIES": "1000"})
     fake.script({"api_error": 401})
     with raises("auth_required", "HTTP 401"):
         await session.prompt("hi")

@@ -175,4 +175,6 @@ async def test_gemini_trusts_a_folder_only_for_mcp_and_if_nothing_there_would_ac
     write(cwd / ".gemini/settings.json")
     with raises("unsupported", trust):
         await launch_of("gemini", mcp_servers=servers)
-    assert await launch_of("gemini", mcp_servers=servers, env={trust: "true"})
+    assert (await launch_of("gemini", mcp_servers=servers, env={trust: "true"})).env[
+        trust
+    ] == "true"

@@ -1,12 +1,15 @@
 """The stubs as an HTTP client sees them. The conformance suite runs the real CLIs against them."""
 
 import json
+import re
 from contextlib import closing
 from http.client import HTTPConnection
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 
+from fake_providers import stubs
 from fake_providers.stubs import (
     AnthropicStub,
     DailyQuota,
@@ -128,6 +131,13 @@ def test_a_daily_quota_differs_from_a_rate_limit(stub):
     limit, quota = ask(stub), ask(stub)
     assert limit[0] == quota[0] == 429
     assert json.loads(limit[1])["error"] != json.loads(quota[1])["error"]
+
+
+def test_the_manual_names_every_export_and_member(stub):
+    page = (Path(__file__).parents[1] / "docs/testing.md").read_text()
+    ask(stub)
+    names = [*stubs.__all__, *dir(stub), *vars(stub.turns[0])]
+    assert [n for n in names if not n.startswith("_") and not re.search(f"`{n}[`(]", page)] == []
 
 
 def test_an_error_that_would_never_play_is_refused():

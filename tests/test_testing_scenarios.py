@@ -1,6 +1,8 @@
 """Each scenario can fail, and none passes on what nobody saw."""
 
 import json
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -109,7 +111,7 @@ def conformance(*arguments):
     [(IGNORES_THE_SWITCH, "not_applied"), (LIES, "fake-large was chosen, but the fake saw")],
 )
 def test_pytest_catches_the_agent_that_it_is_given(tmp_path, script, detail):
-    command = subprocess.list2cmdline(scripted(tmp_path, script))
+    command = shlex.join(scripted(tmp_path, script))
     done = conformance("--agent", command, "-k", "switch or shutdown")
     assert done.returncode == 1
     assert "1 failed, 1 passed, 8 deselected" in done.stdout
@@ -117,11 +119,10 @@ def test_pytest_catches_the_agent_that_it_is_given(tmp_path, script, detail):
 
 
 def test_pytest_takes_an_agents_api_and_variables_and_skips_what_is_no_pass():
-    done = conformance(
-        *("--agent", f"{sys.executable} tests/faulty_agent.py nothing", "--agent-api", "openai"),
-        *("--agent-env", "ACME_URL={url}", "--agent-env", "ACME_KEY={key}"),
-        *("-k", "switch or permissions"),
-    )
+    page = (ROOT / "docs/testing.md").read_text().replace("\\\n", "")
+    [documented] = re.findall(r"^    pytest conformance (.*--agent .*)", page, re.M)
+    ours = documented.replace("python agent.py", f"{sys.executable} tests/faulty_agent.py nothing")
+    done = conformance(*shlex.split(ours), "-k", "switch or permissions")
     assert "1 passed, 1 skipped" in done.stdout
     assert "unverified: the stub does not know this agent's tools" in done.stdout
 
