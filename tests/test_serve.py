@@ -144,6 +144,17 @@ async def test_a_stored_session_opens_on_first_use_but_a_closed_one_does_not(bri
         assert await client.kind(client.send("get_session", stored.id)) == "session_not_found"
 
 
+async def test_a_closed_session_is_not_live_and_an_unknown_one_is_an_error(bridge, fake, cwd):
+    async with connected(bridge, cwd) as client:
+        client.send("start", "s")
+        assert await client.call("has_live_session", "s") is True
+        client.send("close", "s")
+        assert await client.call("has_live_session", "s") is False
+        assert await client.call("memory_usage", "s") is None
+        assert not survivors(fake)
+        assert await client.kind(client.send("has_live_session", "t")) == "session_not_found"
+
+
 async def test_only_the_latest_closed_sessions_are_remembered(bridge, cwd, monkeypatch):
     monkeypatch.setattr(sessions, "_CLOSED_KEYS", 2)
     async with connected(bridge, cwd) as client:

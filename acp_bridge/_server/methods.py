@@ -1,6 +1,7 @@
 """The methods. Each one's name, annotations and docstring are also its OpenRPC description."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -102,15 +103,19 @@ async def get_session(call: Call, given: params.OfSession) -> SessionState:
 @method
 async def has_live_session(call: Call, given: params.OfSession) -> bool:
     """Whether a process is running and holds the session. Answers during a turn."""
-    async with call.sessions.using(given.session_id, Order.URGENT) as session:
-        return session.has_live_session
+    with _unless_closed():
+        async with call.sessions.using(given.session_id, Order.URGENT) as session:
+            return session.has_live_session
+    return False
 
 
 @method
 async def memory_usage(call: Call, given: params.OfSession) -> int | None:
     """The resident bytes of the provider's process tree, or null if it is not live."""
-    async with call.sessions.using(given.session_id, Order.URGENT) as session:
-        return await session.memory_usage()
+    with _unless_closed():
+        async with call.sessions.using(given.session_id, Order.URGENT) as session:
+            return await session.memory_usage()
+    return None
 
 
 @method
@@ -201,13 +206,10 @@ async def suspend(call: Call, given: params.OfSession) -> None:
 async def close(call: Call, given: params.Close) -> None:
     """End the process and close the session, after the earlier prompts. The record stays."""
     order = Order.URGENT if given.interrupt else Order.AFTER_TURNS
-    try:
+    with _unless_closed():
         async with call.sessions.using(given.session_id, order) as session:
             call.sessions.mark_closed(session)
             await session.close()
-    except BridgeError as error:
-        if error.kind != "session_closed":  # as in Python, closing twice is no mistake
-            raise
 
 
 @method
@@ -215,6 +217,16 @@ async def fork(call: Call, given: params.Fork) -> SessionState:
     """A new session with this one's conversation and choices, after the earlier prompts."""
     async with call.sessions.using(given.session_id, Order.AFTER_TURNS, claim=given.name) as source:
         return _state(call.sessions.add(await source.fork(**call.arguments(given))))
+
+
+@contextmanager
+def _unless_closed() -> Iterator[None]:
+    """For what a closed `Session` still answers in Python. The server keeps no closed one."""
+    try:
+        yield
+    except BridgeError as error:
+        if error.kind != "session_closed":
+            raise
 
 
 def _state(session: Session) -> SessionState:
