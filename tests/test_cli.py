@@ -70,6 +70,20 @@ def test_no_arguments_show_the_commands():
     assert "set-model" in cli(status=2).stderr
 
 
+def test_an_option_before_the_command_is_told_where_to_go(tmp_path):
+    assert "follow the command's name" in cli("--state-dir", tmp_path, "sessions", status=2).stderr
+
+
+def test_a_failure_of_the_system_ends_in_a_json_error_too(cwd):
+    no_scratch = f"import tempfile; tempfile.tempdir = {str(cwd / 'absent')!r}"
+    code = f"{no_scratch}; from acp_bridge._cli import main; main()"
+    command = [sys.executable, "-c", code, "verify", "fake", "--json"]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    error = json.loads(done.stdout)["error"]
+    assert (done.returncode, error["kind"], error["prompt_sent"]) == (1, "system_error", False)
+    assert done.stderr == f"error: {error['message']}\n" and "absent" in done.stderr
+
+
 def test_completion_knows_commands_providers_and_sessions(fake, cwd, tmp_path):
     config_file(tmp_path, '[providers.mine]\nbase = "fake"')
     cli("run", "mine", "hi", "--session", "review")

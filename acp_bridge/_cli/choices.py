@@ -114,6 +114,5 @@ def _choose(settings: Settings, name: str, config_id: str, value: str | None) ->
     if settings.json:
         output.print_json(change)
         return
-    chosen = {"model": change.model, **change.config_options}
-    pairs = [f"{key}={output.spelled(v)}" for key, v in chosen.items() if v is not None]
-    output.note(f"Saved for the next run of {name}: {' '.join(pairs) or 'no choices'}")
+    chosen = output.assignments({"model": change.model, **change.config_options})
+    output.note(f"Saved for the next run of {name}: {chosen or 'no choices'}")

@@ -27,6 +27,7 @@ EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
     NOT_READY: ("provider_not_installed", "auth_required"),
     6: ("rate_limited", "timeout"),
 }
+_DETAILS = {"retryable": False, "prompt_sent": False, "code": None, "data": None, "partial": None}
 
 # The library's advice is worded for Python. These are the same steps for the command line.
 _EQUIVALENTS = {
@@ -47,27 +48,32 @@ _EQUIVALENTS = {
 
 def report(error: BridgeError | click.ClickException | OSError, settings: Settings) -> int:
     """Tell of an expected error, and return the exit code."""
-    if isinstance(error, OSError):
-        output.note(f"error: {error}", "red")
-        return FAILED
-    if isinstance(error, click.ClickException):
-        status, context = error.exit_code, getattr(error, "ctx", None)
-        hint = context and f"See `{context.command_path} --help`."
-        if "extra argument" in error.message:
-            hint = "Put quotes round a prompt or a name that has spaces."
-        error = BridgeError("invalid_argument", error.format_message())
+    kind: str
+    if isinstance(error, BridgeError):
+        kind, message, hint = error.kind, error.message, _hint(error, settings)
+    elif isinstance(error, click.ClickException):
+        kind, message, hint = "invalid_argument", error.format_message(), _usage_hint(error)
     else:
-        status = next((code for code, kinds in EXIT_CODES.items() if error.kind in kinds), FAILED)
-        hint = _hint(error, settings)
-    output.note(f"error: {error}", "red")
+        kind, message, hint = "system_error", str(error), None
+    output.note(f"error: {message}", "red")
     if hint:
         output.note(f"hint: {hint}")
     if settings.json:
-        names = ("kind", "message", "retryable", "prompt_sent", "code", "data", "partial")
-        fields = {name: getattr(error, name) for name in names} | {"hint": hint}
+        details = {name: getattr(error, name, absent) for name, absent in _DETAILS.items()}
+        fields = {"kind": kind, "message": message, "hint": hint, **details}
         with suppress(OSError, click.exceptions.Exit):  # stderr has it
             output.print_json({"kind": "error", "error": fields})
-    return status
+    return next((code for code, kinds in EXIT_CODES.items() if kind in kinds), FAILED)
+
+
+def _usage_hint(error: click.ClickException) -> str | None:
+    if not isinstance(error, click.UsageError) or error.ctx is None:
+        return None
+    if "extra argument" in error.message:
+        return "Put quotes round a prompt or a name that has spaces."
+    if isinstance(error, click.NoSuchOption) and error.ctx.parent is None:
+        return "Options follow the command's name, as in `acp-bridge sessions --state-dir DIR`."
+    return f"See `{error.ctx.command_path} --help`."
 
 
 def _hint(error: BridgeError, settings: Settings) -> str | None:
@@ -76,11 +82,10 @@ def _hint(error: BridgeError, settings: Settings) -> str | None:
             return hint.format(config=config.locate(settings.config_file))
     if error.kind in EXIT_CODES[NOT_READY]:
         return "`acp-bridge doctor` checks the set-up."
-    if error.kind in ("unknown_model", "unknown_option", "not_applied") or (
-        "with None" in error.message
-    ):
-        if settings.session is None:
-            return "Correct or leave out --model or --option." if "None" in error.message else None
+    says_to_clear = "with None" in error.message
+    if settings.session is None:
+        return "Correct or leave out --model or --option." if says_to_clear else None
+    if says_to_clear or error.kind in ("unknown_model", "unknown_option", "not_applied"):
         name = shlex.quote(settings.session)
         return (
             "The session keeps this choice. Replace it with --model or --option, or:\n"

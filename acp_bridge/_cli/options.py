@@ -81,20 +81,13 @@ def common_options(command: F) -> F:
     )(command)
 
 
-def json_option(command: F) -> F:
-    return _shared("--json", is_flag=True, help="Print one JSON object per line.")(command)
-
-
-def trace_option(command: F) -> F:
-    return _shared(
-        "--trace",
-        type=click.Path(dir_okay=False),
-        help="Add every ACP message to this file, with secrets masked.",
-    )(command)
-
-
-def install_option(command: F) -> F:
-    return _shared("--no-install", is_flag=True, help="Never install a missing provider.")(command)
+json_option = _shared("--json", is_flag=True, help="Print one JSON object per line.")
+install_option = _shared("--no-install", is_flag=True, help="Never install a missing provider.")
+trace_option = _shared(
+    "--trace",
+    type=click.Path(dir_okay=False),
+    help="Add every ACP message to this file, with secrets masked.",
+)
 
 
 def _pairs(

@@ -6,7 +6,7 @@ import os
 import re
 import select
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TextIO
@@ -51,6 +51,11 @@ def one_line(text: str) -> str:
 def spelled(value: str | bool) -> str:
     """An option's value as it is typed."""
     return str(value).lower() if isinstance(value, bool) else value
+
+
+def assignments(choices: Mapping[str, str | bool | None]) -> str:
+    """Those that are set, as `--option` takes them."""
+    return " ".join(f"{key}={spelled(v)}" for key, v in choices.items() if v is not None)
 
 
 def paint(text: str, colour: str | None, *, stderr: bool = False) -> str:

@@ -60,13 +60,12 @@ def show(settings: Settings, name: str) -> None:
     if settings.json:
         output.print_json({**dict(record), "transcript": messages})
         return
-    options = [f"{key}={output.spelled(value)}" for key, value in record.config_options.items()]
     facts = {
         "name": record.name,
         "id": record.id,
         "provider": record.provider,
         "model": record.model or "not chosen",
-        "options": " ".join(options),
+        "options": output.assignments(record.config_options),
         "directory": record.cwd,
         "created": _created(record),
         "forked from": record.forked_from,

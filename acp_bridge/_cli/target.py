@@ -88,6 +88,5 @@ class Target:
             history=not self.no_history,
         )
         after = {"model": change.model, **change.config_options}
-        dropped = [f"{k}={v}" for k, v in before.items() if v is not None and after.get(k) is None]
-        if dropped:
-            output.note(f"The switch does not carry over: {', '.join(dropped)}.", "yellow")
+        if dropped := output.assignments({k: v for k, v in before.items() if after.get(k) is None}):
+            output.note(f"The switch does not carry over: {dropped}.", "yellow")
