@@ -63,7 +63,7 @@ def connect(directory: Path | None) -> sqlite3.Connection:
 
 def _open(uri: str) -> sqlite3.Connection:
     connection = sqlite3.connect(
-        uri, _BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        uri, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True
     )
     connection.text_factory = lambda data: data.decode(errors="replace")
     return connection
