@@ -1,4 +1,4 @@
-"""A fork takes the conversation as it stands, and shares nothing."""
+"""Forking: what is copied, and that nothing passes between the two afterwards."""
 
 import anyio
 import pytest

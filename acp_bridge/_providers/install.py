@@ -1,4 +1,4 @@
-"""Installing a pinned provider through npm: once, under a lock, in our cache."""
+"""Fetching a missing provider with npm. Hosts that race to do so share one install."""
 
 import os
 import shutil

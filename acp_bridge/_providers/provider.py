@@ -1,4 +1,4 @@
-"""`Provider`: how to run an agent. It holds the secrets, and is never stored."""
+"""`Provider`: the recipe for an agent's process. It may carry keys, so nothing saves it."""
 
 import os
 import re
