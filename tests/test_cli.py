@@ -66,8 +66,9 @@ def test_the_version_prints_without_the_slow_imports():
     assert not loaded & {"rich", "jsonrpcserver", "acp_bridge._server", "acp_bridge.testing"}
 
 
-def test_no_arguments_show_the_commands():
-    assert "set-model" in cli(status=2).stderr
+def test_no_arguments_show_the_commands_with_no_summary_cut_short():
+    commands = cli(status=2).stderr.partition("Commands:")[2]
+    assert "set-model" in commands and "..." not in commands
 
 
 def test_an_option_before_the_command_is_told_where_to_go(tmp_path):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _COLOURS = {"pass": "green", "fail": "red"}
 
 
-@click.command()
+@click.command(short_help="Check that a provider runs the model you choose.")
 @click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
 @click.option(
     "--scenario", "wanted", metavar="NAME", multiple=True, help="Run only this one. Repeatable."
