@@ -99,10 +99,11 @@ class Bridge:
         if self._is_open:
             raise BridgeError("invalid_argument", "This bridge is open already. Make another.")
         settings = self._settings
+        directory = state_directory(settings.state_dir) if settings.persist else None
         trace = await Trace.open(settings.trace) if settings.trace else None
         self._host = Host(
             tasks=await anyio.create_task_group().__aenter__(),
-            store=Store(state_directory(settings.state_dir) if settings.persist else None),
+            store=Store(directory),
             providers=self._providers,
             limits=settings.limits,
             slots=Slots(settings.max_live),
@@ -275,7 +276,11 @@ def state_directory(given: PathLike | None) -> Path:
         from platformdirs import user_state_path
 
         return user_state_path("acp-bridge")
-    return Path(os.path.expanduser(given)).absolute()
+    try:
+        return Path(os.path.expanduser(given)).absolute()
+    except FileNotFoundError:
+        message = "The current directory is gone. Give the state directory as a full path."
+        raise BridgeError("invalid_argument", message) from None
 
 
 def _not_open() -> BridgeError:

@@ -108,3 +108,16 @@ def test_importing_the_library_loads_none_of_the_faces():
     heavy = ["click", "rich", "jsonrpcserver", "psutil", "fake_providers"]
     code = f"import sys, acp_bridge; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+@pytest.mark.anyio
+async def test_a_current_directory_that_is_gone_or_not_text_is_named(bridge, cwd, monkeypatch):
+    (odd := cwd / "d\udcff").mkdir()
+    monkeypatch.chdir(odd)
+    with raises("invalid_argument", "not valid text"):
+        await bridge.create_session("fake", cwd=".")
+    odd.rmdir()
+    with raises("invalid_argument", "not a directory"):
+        await bridge.create_session("fake", cwd=".")
+    with raises("invalid_argument", "full path"):
+        await Bridge(state_dir="state").__aenter__()

@@ -26,18 +26,18 @@ def check_name(name: str | None) -> str | None:
 
 async def check_cwd(cwd: PathLike) -> str:
     path = os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd
-    if not isinstance(path, str) or not path:
+    if not isinstance(path, str) or not path or "\0" in path:
         raise BridgeError("invalid_argument", "cwd must be the path of a directory.")
-    if "\0" in path or path != path.encode(errors="replace").decode():
-        raise BridgeError("invalid_argument", f"cwd {quote(path)} is not valid text. Rename it.")
-
-    def resolve() -> str:
-        if not os.path.isdir(full := os.path.expanduser(path)):
-            message = f"cwd {quote(path)} is not a directory. Create it, or give another."
-            raise BridgeError("invalid_argument", message)
-        return os.path.realpath(full)
-
-    return await run_sync(resolve)
+    try:
+        real = await run_sync(lambda: os.path.realpath(os.path.expanduser(path), strict=True))
+    except (OSError, ValueError):
+        real = None
+    if not real or not await run_sync(os.path.isdir, real):
+        message = f"cwd {quote(path)} is not a directory. Create it, or give another."
+        raise BridgeError("invalid_argument", message)
+    if real != real.encode(errors="replace").decode():
+        raise BridgeError("invalid_argument", f"cwd {quote(real)} is not valid text. Rename it.")
+    return real
 
 
 def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snapshot:

@@ -1,4 +1,4 @@
-"""A threaded runtime that keeps sessions in its own database and fetches a key for each start.
+"""A threaded runtime with its own session table, which reads the key afresh for every process.
 
     echo "$MY_KEY" > key.txt
     python threaded_runtime.py "Hello" review docs [--provider claude] [--model sonnet]
