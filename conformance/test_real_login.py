@@ -57,8 +57,9 @@ def changed(provider, env=(), **fields):
 
 
 @pytest.fixture
-def google(tmp_path):
+def google(tmp_path, find_cli):
     """Gemini's login service, and a dead end for whatever else a logged-in CLI would call."""
+    find_cli("gemini")  # where the CLIs are missing, openssl may be too
     with google_login(tmp_path, TOKEN) as mock:
         yield mock
 

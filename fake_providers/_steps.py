@@ -220,19 +220,20 @@ class Player:
         self._wire.write(update_line(self._session_id(), update).replace(b'"${nest}"', nested))
 
     def _spawn(self, step: Json) -> None:
+        import subprocess  # Only this step pays for the import.
+
         kind = step["spawn"]
         command = [sys.executable, "-IS", "-c", f"import time; time.sleep({LINGER_SECONDS})"]
-        closed = () if kind == "holding_pipes" else (0, 1, 2)
-        actions = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in closed]
-        env = {} if kind == "without_env" else os.environ
         if kind == "orphaned":
-            import subprocess  # Only this step pays for the import.
-
             script = '"$@" </dev/null >/dev/null 2>&1 & echo $!'
             shell = ["/bin/sh", "-c", script, "sh", *command]
             child = int(subprocess.check_output(shell, start_new_session=True))
         else:
-            child = os.posix_spawn(command[0], command, env, file_actions=actions, setsid=True)
+            pipe = None if kind == "holding_pipes" else subprocess.DEVNULL
+            env = {} if kind == "without_env" else None
+            child = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
+            ).pid
         self._agent.home.record("spawn", child=child)
 
 

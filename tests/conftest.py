@@ -1,8 +1,15 @@
+import signal
+
 import pytest
 
 from acp_bridge import Bridge
 from fake_providers import Fake
 from tests.support import provider_for
+
+# A background job or nohup leaves these ignored, and the processes that tests signal inherit that.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda number, frame: None)
 
 
 @pytest.fixture
