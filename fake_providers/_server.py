@@ -6,7 +6,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from typing import NoReturn
 
 from ._agent import Agent
@@ -104,6 +103,6 @@ class Server:
 
 
 def _crash(failure: threading.ExceptHookArgs) -> None:
-    traceback.print_exception(failure.exc_value)
+    threading.__excepthook__(failure)
     sys.stderr.flush()
     os._exit(70)

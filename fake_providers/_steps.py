@@ -230,7 +230,7 @@ class Player:
             child = int(subprocess.check_output(shell, start_new_session=True))
         else:
             pipe = None if kind == "holding_pipes" else subprocess.DEVNULL
-            env = {} if kind == "without_env" else None
+            env = {} if kind == "without_env" else os.environ
             child = subprocess.Popen(
                 command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, start_new_session=True
             ).pid

@@ -46,7 +46,8 @@ def leave_a_daemon():
         return
     quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
     command = [sys.executable, "-IS", "-c", wait, os.getcwd()]
-    os.posix_spawn(sys.executable, command, {}, file_actions=quiet, setsid=True)
+    os.setsid()
+    os.posix_spawn(sys.executable, command, {}, file_actions=quiet)
     os._exit(0)
 
 
