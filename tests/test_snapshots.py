@@ -150,3 +150,15 @@ async def test_a_replacement_that_on_change_refuses_overwrites_nothing(bridge, s
         [session.snapshot()],
         2,
     )
+
+
+async def test_a_restore_without_the_transcript_that_a_switch_owes_is_not_silent(session, fake):
+    await session.prompt("one")
+    await session.switch_provider("fake")
+    async with Bridge(persist=False) as elsewhere:
+        restored = await elsewhere.restore_session(session.snapshot())
+        with raises("conversation_lost", "no transcript"):
+            await restored.prompt("two")
+        await restored.switch_provider("fake", history=False)
+        await restored.prompt("afresh")
+    assert [turn.text for turn in fake.turns] == ["one", "afresh"]

@@ -61,7 +61,8 @@ async def switch_provider(runner: Runner, provider: Provider, wish: Wish, histor
     """The caller holds `runner.activity` and `runner.changes`."""
     keeper = runner.keeper
     count = await runner.host.store.run(lambda tables: tables.count_messages(keeper.id))
-    left_behind = history and not count and keeper.record.conversation != "new"
+    had_history = keeper.record.has_history or keeper.record.conversation != "new"
+    left_behind = history and had_history and count <= keeper.record.history_start
 
     def propose(stored: Stored) -> Stored:
         record = stored.record._without_conversation()._with(
@@ -69,6 +70,7 @@ async def switch_provider(runner: Runner, provider: Provider, wish: Wish, histor
             owner=digest_of(provider),
             model=None,
             config_options=FrozenDict(),
+            has_history=history and count > stored.record.history_start,
             history_start=stored.record.history_start if history else count,
         )
         return Stored(wish.applied_to(record, provider))

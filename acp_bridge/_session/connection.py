@@ -53,6 +53,7 @@ class Connection:
             provider_session_id=self.process.client.session_id,
             conversation=self.conversation,
             system_prompt_sent=self.has_system_prompt,
+            has_history=stored.record.has_history or self.conversation != "new",
         )
         return Stored(record, self.offered, self._lasting_cost)
 

@@ -37,7 +37,7 @@ def handover(transcript: Transcript, chars: int) -> tuple[Block, HistoryHandedOv
 
 
 def conversation_lost(provider: Provider, refusal: BridgeError | None) -> BridgeError:
-    cause = cause_of(refusal) if refusal else "It cannot resume one, and there is no transcript."
+    cause = cause_of(refusal) if refusal else "It cannot resume it, and there is no transcript."
     hint = quirks_of(provider).resume_hint
     return BridgeError(
         "conversation_lost",

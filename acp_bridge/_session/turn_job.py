@@ -116,6 +116,8 @@ class TurnJob:
             if transcript.messages:
                 block, news = history.handover(transcript, chars)
                 preamble.append(block)
+            elif record.has_history:  # restored from a snapshot, without its transcript
+                raise history.conversation_lost(connection.provider, None)
         return preamble, news
 
     async def _hear_out(

@@ -45,6 +45,8 @@ class Snapshot(Value):
     conversation: Conversation = "new"
     system_prompt_sent: bool = False
     keep_transcript: bool = True
+    has_history: bool = False
+    """Whether a new conversation must be told of earlier turns."""
     history_start: Annotated[int, Field(ge=0)] = 0
     """How many of the transcript's messages are never handed to a provider."""
 
