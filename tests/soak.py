@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import logging
+import logging.handlers
 import random
 import tempfile
 import threading
@@ -141,7 +142,14 @@ def _measure():
 async def soak(directory, *, turns, restarts, seed, rounds):
     """Raises `AssertionError` for a wrong turn or a leak, and `TimeoutError` for a hang."""
     began, run = time.monotonic(), Soak(directory, turns, restarts, seed)
-    samples = await run.run(rounds)
+    errors, logger = logging.handlers.BufferingHandler(1000), logging.getLogger("acp_bridge")
+    errors.setLevel(logging.ERROR)
+    logger.addHandler(errors)
+    try:
+        samples = await run.run(rounds)
+    finally:
+        logger.removeHandler(errors)
+    assert [record.getMessage() for record in errors.buffer] == []
     processes = run.check_record()
     assert processes >= restarts, f"only {processes} processes were started"
     series = {name: [sample[name] for sample in samples] for name in ALLOWED_GROWTH}

@@ -12,7 +12,9 @@ import anyio
 import psutil
 import pytest
 
-from acp_bridge import Bridge
+from acp_bridge import Bridge, Launch
+from acp_bridge._transport.process import spawn
+from acp_bridge._transport.watchdog import Watchdog
 from tests.faults import assert_recovers, chosen_session
 from tests.support import is_running, raises, survivors, until
 
@@ -199,3 +201,12 @@ def test_nothing_outlives_the_host(fake, cwd, backend, death, twist):
     if fork:
         assert is_running(fork)  # the host's own child, and so not for the bridge to end
         psutil.Process(fork).kill()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
+async def test_a_child_that_has_exited_unnoticed_is_ended_cleanly(cwd):
+    async with spawn(Launch([sys.executable, "-IS", "-c", ""], {}, str(cwd)), Watchdog()) as child:
+        wait_for(lambda: not is_running(child.pid), 20)  # blocks, so that the loop cannot notice
+        await child.end()
+    assert child.exit_status == "exit status 0"

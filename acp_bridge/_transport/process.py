@@ -63,7 +63,7 @@ class Child:
         if self._ended:
             return
         with anyio.CancelScope(shield=True):
-            trees = await self._in_thread(self._trees)
+            trees = await self._trees()
             try:
                 if ask:
                     ask()
@@ -76,18 +76,23 @@ class Child:
 
     async def memory(self) -> int:
         """The resident bytes of the whole tree."""
-        return await self._in_thread(lambda: self._trees().memory())
+        return await self._in_thread((await self._trees()).memory)
 
-    def _trees(self) -> "Trees":
-        import psutil  # slow to import, and not needed until a process ends
+    async def _trees(self) -> "Trees":
+        # Read on the loop: under trio, asking for the return code is not safe in a thread.
+        reaped, others = self._process.returncode is not None, [*self._watchdog.roots.values()]
 
-        from acp_bridge._transport.tree import Trees
+        def find() -> "Trees":
+            import psutil  # slow to import, and not needed until a process ends
 
-        # The id of a root that has been reaped may be a stranger's by now.
-        reused = self._process.returncode is not None and psutil.pid_exists(self.pid)
-        trees = Trees({self._marker: 0 if reused else self.pid}, [*self._watchdog.roots.values()])
-        trees.find()  # now, while the root still links its descendants
-        return trees
+            from acp_bridge._transport.tree import Trees
+
+            reused = reaped and psutil.pid_exists(self.pid)  # by a stranger
+            trees = Trees({self._marker: 0 if reused else self.pid}, others)
+            trees.find()  # now, while the root still links its descendants
+            return trees
+
+        return await self._in_thread(find)
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         return await off_loop(work, self._watchdog.threads)
