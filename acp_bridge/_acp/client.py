@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import anyio
 from pydantic import ValidationError
 
-from acp_bridge._acp.failures import METHOD_NOT_FOUND, classify, printable
+from acp_bridge._acp.failures import AUTH_REQUIRED, METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
 from acp_bridge._acp.wire import Decoder, update_parser
@@ -215,7 +215,9 @@ class Client:
     def on_noise(self, line: bytes) -> None:
         self._keep(line + b"\n")
         if self._login_prompt and self._login_prompt in line:
-            self._fault = self.failure({"code": -32000, "message": "It asked for a new login."})
+            self._fault = self.failure(
+                {"code": AUTH_REQUIRED, "message": "It asked for a new login."}
+            )
             self.end()
 
     def _keep(self, output: bytes) -> None:

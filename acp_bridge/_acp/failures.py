@@ -10,7 +10,7 @@ from acp_bridge._values import dig
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
-_AUTH_REQUIRED = -32000
+AUTH_REQUIRED = -32000
 _NOT_FOUND = -32002
 
 _RATE = r"rate.?limit|quota|usage.?limit|too many requests|resource.{0,10}exhausted|credit balance"
@@ -45,7 +45,7 @@ def classify(provider: str, error: Any, login_hint: str) -> BridgeError:
             f"{provider} hit a rate limit or quota: {said}\nWait, or switch model or provider."
         )
         return BridgeError("rate_limited", message, retryable=True, code=code, data=data)
-    if code == _AUTH_REQUIRED or says(_AUTH, "401"):
+    if code == AUTH_REQUIRED or says(_AUTH, "401"):
         message = f"{provider} has no valid credentials: {said}\n{login_hint}"
         return BridgeError("auth_required", message, code=code, data=data)
     passing = says(_PASSING, r"5\d\d") or bool(re.search(_GONE, said, re.I))

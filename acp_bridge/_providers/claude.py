@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
+from acp_bridge._acp.failures import AUTH_REQUIRED
 from acp_bridge._providers.quirks import Observer, Package, Quirks, Setup, user_home
 from acp_bridge._types import Launch
 from acp_bridge._values import dig, objects
@@ -46,7 +47,8 @@ class ClaudeObserver(Observer):
             status, cause = message.get("error_status"), message.get("error")
             # A bad key is retried for three minutes. One retry lets a login be refreshed.
             if status == 401 and message.get("attempt") != 1:
-                self.error, self.hopeless = {"code": -32000, "message": f"HTTP 401 {cause}"}, True
+                self.error = {"code": AUTH_REQUIRED, "message": f"HTTP 401 {cause}"}
+                self.hopeless = True
             failure = f"HTTP {status}" if status else "no answer"
             return Notice(severity="warning", text=f"Retrying after {failure}: {cause}")
         if dig(message, "type") == "assistant" and not message.get("parent_tool_use_id"):

@@ -140,8 +140,9 @@ def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) ->
     program = os.path.expanduser((provider.command or quirks.command)[0])
     if found := shutil.which(program, path=env.get("PATH")):
         return os.path.abspath(found)
-    use_cache = quirks.package and provider.command is None
-    return installed(quirks.package, cache_dir) if quirks.package and use_cache else None
+    if quirks.package and provider.command is None:
+        return installed(quirks.package, cache_dir)
+    return None
 
 
 def _shape(provider: Provider, launch: Launch, setup: Setup) -> Launch:

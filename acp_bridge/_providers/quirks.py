@@ -43,8 +43,7 @@ class Setup:
 class Observer:
     """Reads the output of one turn, or of the time between two, as its provider means it."""
 
-    def __init__(self, agent: Agent | None) -> None:
-        self.agent = agent
+    def __init__(self) -> None:
         self.models: list[str] = []
         """The models that the provider named as having answered."""
         self.error: dict[str, Any] | None = None

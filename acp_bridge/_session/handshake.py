@@ -54,7 +54,6 @@ class Handshake:
         provider, record, router = self._provider, self._record, self._process.router
         reply = await self._call("initialize", greeting(elicitation=elicitation))
         agent = self._agent = Agent.from_reply(provider.name, reply)
-        router.observer = self._quirks.observer(agent)
         await self._authenticate()
 
         fields: dict[str, Any] = {"cwd": record.cwd}

@@ -58,9 +58,8 @@ class Job(Generic[T]):
                 self._outcome.append(await work())
         except Exception as error:
             self.error = error
-        except (
-            anyio.get_cancelled_exc_class()
-        ):  # not ours, and the task group would take it for its own
+        except anyio.get_cancelled_exc_class():
+            # Not ours, and the task group would take it for its own.
             self.error = stray_cancel()
         finally:
             self.done.set()

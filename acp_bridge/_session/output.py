@@ -22,7 +22,7 @@ class Output:
         self.drained = Signal()
         self.changed = Signal()
         """Wakes the task that runs the turn."""
-        self.observer = Observer(None)
+        self.observer = Observer()
         self.context = contextvars.Context()
         self.denied: list[ToolCall] = []
         self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
@@ -71,9 +71,7 @@ class Output:
 
     def emit(self, event: Event) -> None:
         """An event of the bridge's own."""
-        if isinstance(event, Notice):
-            self.notices.append(event)
-        elif isinstance(event, PermissionDecided) and not event.granted:
+        if isinstance(event, PermissionDecided) and not event.granted:
             self.denied.append(event.tool_call)
         self.events.append(event)
         self.arrived.wake()

@@ -121,7 +121,7 @@ class Process:
                 tap=host.trace.tap(session_id, secrets) if host.trace else None,
             )
             self.router = self.client.listener = Router(
-                self.client, quirks.observer(None), self._backlog, self._answerer, host.tasks
+                self.client, quirks.observer(), self._backlog, self._answerer, host.tasks
             )
             self._running = True
             self._launched.set()

@@ -38,12 +38,11 @@ class Router:
         tasks: TaskGroup,
     ) -> None:
         self.turn: Output | None = None
-        self.observer = observer
-        """Sifts what comes between turns."""
         self.replaying = False
         self.replayed = False
         self.on_event: Callable[[Event], None] = self._between_turns
         self._client = client
+        self._observer = observer  # for what comes between turns
         self._backlog = backlog
         self._answerer = answerer
         self._tasks = tasks
@@ -57,7 +56,7 @@ class Router:
     def _between_turns(self, event: Event) -> None:
         if self.replaying and _is_history(event):
             self.replayed = True
-        elif sifted := self.observer.sift(event):
+        elif sifted := self._observer.sift(event):
             self._backlog.put(sifted)
 
     async def after_read(self, size: int) -> None:

@@ -73,7 +73,7 @@ class TurnJob:
                 break
         if output.cancelling:
             return
-        output.observer = connection.planner.quirks.observer(connection.agent)
+        output.observer = connection.planner.quirks.observer()
         connection.process.client.tools.forget_finished()
         blocks = connection.planner.quirks.reword(preamble + self._blocks)
         exchange = Exchange(connection, output, blocks)
