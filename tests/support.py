@@ -1,5 +1,6 @@
 """Helpers that several test modules share."""
 
+import asyncio
 from contextlib import contextmanager
 
 import anyio
@@ -45,3 +46,18 @@ async def until(condition, seconds=20):
     with anyio.fail_after(seconds):
         while not condition():  # noqa: ASYNC110
             await anyio.sleep(0.005)
+
+
+async def cancel_by_scope(call, when):
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(call)
+        await until(when)
+        tasks.cancel_scope.cancel()
+
+
+async def cancel_natively(call, when):
+    task = asyncio.create_task(call())
+    await until(when)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task

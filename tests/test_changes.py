@@ -9,7 +9,7 @@ import pytest
 
 from acp_bridge import Bridge, BridgeError
 from fake_providers import Fake
-from tests.support import provider_for, raises, survivors, until
+from tests.support import cancel_by_scope, cancel_natively, provider_for, raises, survivors, until
 
 pytestmark = pytest.mark.anyio
 SET = "session/set_config_option"
@@ -128,21 +128,6 @@ async def test_an_on_change_that_raises_undoes_the_change(bridge, live, fake, su
     with pytest.raises(ConnectionError):
         await change(live)
     await assert_agreement(live, fake, OLD)
-
-
-async def cancel_by_scope(call, when):
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(call)
-        await until(when)
-        tasks.cancel_scope.cancel()
-
-
-async def cancel_natively(call, when):
-    task = asyncio.create_task(call())
-    await until(when)
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await task
 
 
 @pytest.mark.parametrize("cancel", [cancel_by_scope, cancel_natively])

@@ -8,7 +8,6 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import anyio
 import psutil
 import pytest
 
@@ -16,7 +15,7 @@ from acp_bridge import Bridge, Launch
 from acp_bridge._transport.process import spawn
 from acp_bridge._transport.watchdog import Watchdog
 from tests.faults import assert_recovers, chosen_session
-from tests.support import is_running, raises, survivors, until
+from tests.support import cancel_by_scope, cancel_natively, is_running, raises, survivors, until
 
 on_both = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 pytestmark = pytest.mark.anyio
@@ -85,21 +84,6 @@ async def test_a_crash_takes_its_own_tree_and_spares_other_sessions(
     assert (survivors(fake), new_children()) == ([], set())
 
 
-async def by_scope(work, ready):
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(work)
-        await until(ready)
-        tasks.cancel_scope.cancel()
-
-
-async def by_task_cancel(work, ready):
-    task = asyncio.ensure_future(work())
-    await until(ready)
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await task
-
-
 async def by_repeated_task_cancel(work, ready):
     task = asyncio.ensure_future(work())
     await until(ready)
@@ -123,9 +107,9 @@ async def by_asyncio_timeout(work, ready):
 cancellations = pytest.mark.parametrize(
     ("anyio_backend", "cancel"),
     [
-        ("trio", by_scope),
-        ("asyncio", by_scope),
-        ("asyncio", by_task_cancel),
+        ("trio", cancel_by_scope),
+        ("asyncio", cancel_by_scope),
+        ("asyncio", cancel_natively),
         ("asyncio", by_repeated_task_cancel),
         ("asyncio", by_asyncio_timeout),
     ],
