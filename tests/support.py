@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import contextmanager
+from pathlib import Path
 
 import anyio
 import psutil
@@ -9,6 +10,7 @@ import pytest
 
 from acp_bridge import BridgeError, Provider, Timeouts
 
+ROOT = Path(__file__).parents[1]
 both_backends = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])]
 
 

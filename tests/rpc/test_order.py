@@ -6,8 +6,8 @@ import anyio
 import pytest
 
 from acp_bridge import Bridge
+from tests.rpc.test_serve import STALL, connected
 from tests.support import survivors, until
-from tests.test_serve import STALL, connected
 
 pytestmark = pytest.mark.anyio
 

@@ -8,17 +8,16 @@ import stat
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import anyio
 import pytest
 
 from acp_bridge import Bridge, Message, Provider
-from tests.support import provider_for, raises
+from tests.support import ROOT, provider_for, raises
 
 pytestmark = pytest.mark.anyio
-FORMAT_1 = Path(__file__).parent / "formats" / "1"
-WRITER = [sys.executable, str(Path(__file__).with_name("killed_writer.py"))]
+FORMAT_1 = ROOT / "tests" / "formats" / "1"
+WRITER = [sys.executable, str(ROOT / "tests" / "killed_writer.py")]
 
 
 @pytest.fixture

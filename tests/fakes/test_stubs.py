@@ -4,7 +4,6 @@ import json
 import re
 from contextlib import closing
 from http.client import HTTPConnection
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -23,6 +22,7 @@ from fake_providers.stubs import (
     ToolCall,
     WriteFile,
 )
+from tests.support import ROOT
 
 
 def anthropic_request(model, turn):
@@ -134,7 +134,7 @@ def test_a_daily_quota_differs_from_a_rate_limit(stub):
 
 
 def test_the_manual_names_every_export_and_member(stub):
-    page = (Path(__file__).parents[1] / "docs/testing.md").read_text()
+    page = (ROOT / "docs/testing.md").read_text()
     ask(stub)
     names = [*stubs.__all__, *dir(stub), *vars(stub.turns[0])]
     assert [n for n in names if not n.startswith("_") and not re.search(f"`{n}[`(]", page)] == []

@@ -5,7 +5,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,10 +13,10 @@ from acp_bridge.testing import _scenarios
 from acp_bridge.testing._scenarios import SCENARIOS
 from acp_bridge.testing._subject import Subject
 from acp_bridge.testing._trial import run
+from tests.support import ROOT
 
 pytestmark = pytest.mark.anyio
 
-ROOT = Path(__file__).parents[1]
 FAKE = [sys.executable, "-m", "fake_providers", "fake"]
 FAULTY = [sys.executable, str(ROOT / "tests" / "faulty_agent.py")]
 STUBBED = {"api": "openai", "env": {"ACME_URL": "{url}", "ACME_KEY": "{key}"}}

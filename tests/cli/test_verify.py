@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.test_testing_scenarios import FAKE, FAULTY, IGNORES_THE_SWITCH, LIES, ROOT, scripted
+from tests.testing.test_scenarios import FAKE, FAULTY, IGNORES_THE_SWITCH, LIES, ROOT, scripted
 
 WITHOUT_PYTEST = (
     "import sys; sys.modules['pytest'] = None; from acp_bridge._cli import main; main()"

@@ -1,13 +1,12 @@
 """Up to a limit everything passes. Past it comes a clear error, and the session goes on."""
 
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import pytest
 
 from acp_bridge import Bridge, Limits, Timeouts
 from tests.faults import assert_recovers, chosen_session, line, streamed
-from tests.support import raises, survivors, until
+from tests.support import ROOT, raises, survivors, until
 
 pytestmark = pytest.mark.anyio
 
@@ -134,7 +133,7 @@ async def test_only_the_end_of_stderr_is_kept(limited, fake):
 
 
 def test_the_manual_states_every_default():
-    page = (Path(__file__).parents[1] / "docs/limits-and-security.md").read_text()
+    page = (ROOT / "docs/limits-and-security.md").read_text()
     for name, value in [*Limits(), *Timeouts()]:
         stated = f"{value // 2**20} MiB" if name == "message_bytes" else f"{value:,g}"
         assert f"| `{name}` | {stated} " in page

@@ -15,7 +15,15 @@ from acp_bridge import Bridge, Launch
 from acp_bridge._transport.process import spawn
 from acp_bridge._transport.watchdog import Watchdog
 from tests.faults import assert_recovers, chosen_session
-from tests.support import cancel_by_scope, cancel_natively, is_running, raises, survivors, until
+from tests.support import (
+    ROOT,
+    cancel_by_scope,
+    cancel_natively,
+    is_running,
+    raises,
+    survivors,
+    until,
+)
 
 on_both = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 pytestmark = pytest.mark.anyio
@@ -169,7 +177,7 @@ def test_nothing_outlives_the_host(fake, cwd, backend, death, twist):
     fake.script({"steps": steps}, ignore=["eof", "sigterm"] * (twist == "stubborn"))
     command = [sys.executable, "-m", "tests.host", backend, cwd, *["fork"] * (twist == "fork")]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes) as host:
+    with subprocess.Popen(command, cwd=ROOT, **pipes) as host:
         try:
             fork = int(host.stdout.readline())
             [watchdog] = watchdogs(host)

@@ -6,7 +6,6 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import acp
 import pytest
@@ -14,8 +13,9 @@ import pytest
 from acp_bridge._providers.install import installed
 from conformance.versions import ACPX, CACHE
 from fake_providers import Fake
+from tests.support import ROOT
 
-MANUAL = Path(__file__).parents[1] / "docs/fakes.md"
+MANUAL = ROOT / "docs/fakes.md"
 SCRIPT = {"steps": [{"permission": "Write", "write": "out.txt", "content": "hi"}, {"say": "Done."}]}
 
 

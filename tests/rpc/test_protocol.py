@@ -2,12 +2,12 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.test_serve import connected, request
+from tests.rpc.test_serve import connected, request
+from tests.support import ROOT
 
 pytestmark = pytest.mark.anyio
 
@@ -126,7 +126,7 @@ async def test_every_reference_in_the_document_resolves_and_the_manual_has_every
     assert references == {f"#/components/schemas/{name}" for name in schemas}
     for schema in schemas.values():
         Draft202012Validator.check_schema(schema)
-    manual = (Path(__file__).parents[1] / "docs" / "json-rpc.md").read_text()
+    manual = (ROOT / "docs" / "json-rpc.md").read_text()
     names = [method["name"] for method in document["methods"]] + [*document["x-client-methods"]]
     assert [name for name in names if f"`{name}`" not in manual] == []
 

@@ -4,9 +4,9 @@ import re
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from tests.support import ROOT
+
 PLUGIN = "acp_bridge.testing.plugin"
 
 

@@ -15,8 +15,9 @@ from acp_bridge._cli import cli as group
 from acp_bridge._cli.failures import EXIT_CODES
 from acp_bridge._errors import ErrorKind
 from tests.cli_support import cli, config_file, environment, json_lines
+from tests.support import ROOT
 
-PAGE = (Path(__file__).parents[1] / "docs/cli.md").read_text()
+PAGE = (ROOT / "docs/cli.md").read_text()
 
 
 def examples(language):

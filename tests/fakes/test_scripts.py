@@ -2,16 +2,16 @@
 
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from fake_providers import Fake
 from tests import raw_client
 from tests.raw_client import current
+from tests.support import ROOT
 
 connect = raw_client.connect
-MANUAL = (Path(__file__).parents[1] / "docs/fakes.md").read_text()
+MANUAL = (ROOT / "docs/fakes.md").read_text()
 FIRST, RESHAPED, LYING, MISTIMED, FORGETFUL, HOSTILE = re.findall(
     r"```json\n(.*?)```", MANUAL, re.S
 )

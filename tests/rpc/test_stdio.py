@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 
 from acp_bridge._server.wire import LINE_BYTES
-from tests.support import survivors, until
-from tests.test_serve import STALL, request
+from tests.rpc.test_serve import STALL, request
+from tests.support import ROOT, survivors, until
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = ROOT / "docs"
 SERVE = [sys.executable, "-m", "acp_bridge", "serve"]
 EXCHANGE = re.search(r"```jsonl\n(.*?)```", (DOCS / "json-rpc.md").read_text(), re.DOTALL)[1]
 CREATE = request(1, "create_session", provider="fake", cwd=".", name="s")

@@ -3,9 +3,10 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
@@ -13,7 +14,7 @@ def test_random_faults_leave_no_hang_wrong_model_or_leak(backend):
     # In a process of its own, where nothing else holds memory, descriptors or threads.
     size = ["--turns=120", "--restarts=12", "--rounds=2", f"--backend={backend}"]
     command = [sys.executable, "-m", "tests.soak", *size]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     report = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert sum(json.loads(report["outcomes"]).values()) == 120

@@ -7,14 +7,13 @@ import subprocess
 import sys
 from contextlib import closing
 from http.client import HTTPConnection
-from pathlib import Path
 
 import anyio
 import pytest
 
-from tests.support import survivors, until
+from tests.support import ROOT, survivors, until
 
-EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+EXAMPLES = ROOT / "docs" / "examples"
 
 
 @pytest.fixture

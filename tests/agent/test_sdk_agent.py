@@ -2,19 +2,18 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
 from acp_bridge import Provider
-from tests.support import raises
+from tests.support import ROOT, raises
 
 pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture
 async def session(bridge, cwd):
-    command = [sys.executable, Path(__file__).with_name("sdk_agent.py"), cwd / "record"]
+    command = [sys.executable, ROOT / "tests" / "sdk_agent.py", cwd / "record"]
     return await bridge.create_session(Provider(name="sdk", command=command), cwd=cwd)
 
 
