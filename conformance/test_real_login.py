@@ -73,7 +73,7 @@ async def test_a_key_beats_the_login_and_leaves_no_trace(cli, google):
             assert files_holding(DUMMY_KEY, rig.home) == []  # codex 2.13 tidies up as it leaves
             await session.suspend()
             await session.prompt("Thanks.")
-        assert {request.key for request in rig.stub.turns} == {DUMMY_KEY}
+        assert {request.key for request in rig.stub.turns} == {rig.key}
         assert (rig.cwd / "notes.txt").exists()
         assert read(rig.home, FILES[cli.name]) == FILES[cli.name]
         assert files_holding("Take notes.", rig.home)

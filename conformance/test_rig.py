@@ -11,6 +11,6 @@ async def test_a_rigged_cli_reaches_its_stub_with_the_dummy_key(current_cli, mon
         async with Bridge(persist=False) as bridge:
             session = await bridge.create_session(rig.provider, cwd=rig.cwd)
             assert (await session.prompt("hi")).text == "Hello from the stub."
-        assert {turn.key for turn in rig.stub.turns} == {"dummy-key-for-the-stub"}
+        assert {turn.key for turn in rig.stub.turns} == {rig.key}
         assert "the-hosts-own-key" not in str([sent.headers for sent in rig.stub.requests])
     assert not rig.home.exists()

@@ -27,6 +27,8 @@ class Api:
     stub: type[Stub]
     url_variable: str
     key_variable: str
+    key: str
+    """A dummy of the real shape, since claude picks the model for its titles by the prefix."""
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, Any] = field(default_factory=dict)
     """JSON files for the home. With `env`, they turn off retries and telemetry."""
@@ -45,18 +47,21 @@ API_OF_BASE = {
         AnthropicStub,
         "ANTHROPIC_BASE_URL",
         "ANTHROPIC_API_KEY",
+        f"sk-ant-api03-{DUMMY_KEY}",
         env={"CLAUDE_CODE_MAX_RETRIES": "0", "DISABLE_TELEMETRY": "1", "DISABLE_AUTOUPDATER": "1"},
     ),
     "codex": Api(
         OpenAIStub,
         "OPENAI_BASE_URL",
         "OPENAI_API_KEY",
+        f"sk-proj-{DUMMY_KEY}",
         env={"CODEX_CONFIG": json.dumps(_CODEX_CONFIG)},
     ),
     "gemini": Api(
         GeminiStub,
         "GOOGLE_GEMINI_BASE_URL",
         "GEMINI_API_KEY",
+        f"AIzaSy-{DUMMY_KEY}",
         files={".gemini/settings.json": _GEMINI_SETTINGS},
     ),
 }
@@ -72,6 +77,8 @@ class Rig:
     """The CLI's `HOME`."""
     cwd: Path
     """An empty directory for its sessions."""
+    key: str = DUMMY_KEY
+    """The dummy key that the CLI is given."""
 
 
 @contextmanager
@@ -87,7 +94,8 @@ def rig(provider: str | Provider, **overrides: Any) -> Iterator[Rig]:
         raise BridgeError("invalid_argument", message)
     with scratch() as root, api.stub() as stub:
         env = connect(api, stub, root / "home") | dict(overrides.pop("env", {}))
-        yield Rig(isolated(provider, root, env, **overrides), stub, root / "home", root / "project")
+        confined = isolated(provider, root, env, **overrides)
+        yield Rig(confined, stub, root / "home", root / "project", api.key)
 
 
 @contextmanager
@@ -104,7 +112,7 @@ def connect(api: Api, stub: Stub, home: Path) -> dict[str, str | None]:
     for name, content in api.files.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text(json.dumps(content))
-    return {**api.env, api.url_variable: stub.url, api.key_variable: DUMMY_KEY}
+    return {**api.env, api.url_variable: stub.url, api.key_variable: api.key}
 
 
 def isolated(

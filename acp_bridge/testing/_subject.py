@@ -18,7 +18,7 @@ from acp_bridge.testing._witness import FakeWitness, StubWitness, Witness
 from fake_providers import Fake
 
 APIS = {
-    name: Api(api.stub, api.url_variable, api.key_variable)
+    name: Api(api.stub, api.url_variable, api.key_variable, api.key)
     for name, api in zip(("anthropic", "openai", "gemini"), API_OF_BASE.values(), strict=True)
 }
 _TURN_SECONDS = 60  # a stub answers at once
@@ -93,8 +93,9 @@ class Subject:
         provider, usual = self.provider, environment(self.provider)
         timeouts = provider.timeouts.model_dump()
         timeouts["turn"] = min(timeouts["turn"], _TURN_SECONDS)
+        key = self._api.key if self._api else DUMMY_KEY
         given = {
-            name: value.replace("{url}", url).replace("{key}", DUMMY_KEY)
+            name: value.replace("{url}", url).replace("{key}", key)
             for name, value in self.env.items()
         }
         return isolated(

@@ -4,11 +4,12 @@ from ._anthropic import AnthropicStub
 from ._gemini import GeminiStub
 from ._openai import OpenAIStub
 from ._server import Request, Stub
-from ._steps import DailyQuota, HttpError, McpCall, Shell, Stall, Text, ToolCall, WriteFile
+from ._steps import DailyQuota, Events, HttpError, McpCall, Shell, Stall, Text, ToolCall, WriteFile
 
 __all__ = [
     "AnthropicStub",
     "DailyQuota",
+    "Events",
     "GeminiStub",
     "HttpError",
     "McpCall",

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler
 from typing import Any, Self
 
-from ._steps import Action, HttpError, Stall, Step, Text, ToolCall
+from ._steps import Action, Events, HttpError, Stall, Step, Text, ToolCall
 
 Json = dict[str, Any]
 
@@ -112,12 +112,17 @@ class Stub(ABC):
                 return self._answer_aside(request)
             case Stall():
                 return None
-            case HttpError():
+            case HttpError(body=None):
                 return self._fail(request, step)
+            case HttpError():
+                return Response(json.dumps(step.body), step.status, headers=step.headers)
+            case Events():
+                return event_stream(step.events)
             case Text() | ToolCall():
                 return self._answer(request, step)
             case _:
-                return self._answer(request, self._native_call(request, step))
+                call = replace(self._native_call(request, step), after=step.after)
+                return self._answer(request, call)
 
     def _take_step(self, model: str | None) -> Step:
         for index, step in enumerate(self._steps):
@@ -202,7 +207,7 @@ class _Handler(BaseHTTPRequestHandler):
         """Stay off stderr: `Stub.requests` is the log."""
 
 
-def event_stream(events: Iterable[Json]) -> Response:
+def event_stream(events: Iterable[Mapping[str, Any]]) -> Response:
     """Server-sent events, named after their `type` where they have one."""
     frames = (
         (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"

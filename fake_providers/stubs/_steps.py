@@ -1,6 +1,6 @@
 """What a stub can be told to answer. One step answers one request of the main conversation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
@@ -13,10 +13,20 @@ class Text:
     text: str = "Hello from the stub."
     input_tokens: int = 100
     output_tokens: int = 7
+    cached_tokens: int = 0
+    """Input that was read from the cache, on top of `input_tokens`."""
+    thought_tokens: int = 0
+    """Output that was spent on thinking, on top of `output_tokens`."""
 
 
 @dataclass(frozen=True)
-class WriteFile:
+class _Call:
+    after: Text = field(default=Text(""), kw_only=True)
+    """What the model says before the call, in the same reply, and that reply's token counts."""
+
+
+@dataclass(frozen=True)
+class WriteFile(_Call):
     """Call the CLI's own tool for creating a file. Give an absolute path."""
 
     path: str | PathLike[str]
@@ -24,7 +34,7 @@ class WriteFile:
 
 
 @dataclass(frozen=True)
-class Shell:
+class Shell(_Call):
     """Call the CLI's own shell tool.
 
     On codex this asks to leave the sandbox, so that it needs permission as it does on the others.
@@ -34,7 +44,7 @@ class Shell:
 
 
 @dataclass(frozen=True)
-class McpCall:
+class McpCall(_Call):
     """Call an MCP server's tool, under the name that the CLI makes up for it."""
 
     server: str
@@ -43,7 +53,7 @@ class McpCall:
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ToolCall(_Call):
     """Call a tool by the name that `Request.tools` gives it."""
 
     name: str
@@ -55,11 +65,14 @@ class HttpError:
     """Fail in the API's own error format, `times` in a row, or for good with `None`.
 
     With `model`, requests for other models pass over this step and play the next one.
+    With `body`, that JSON is sent in place of the stub's own, along with `headers`.
     """
 
     status: int
     times: int | None = 1
     model: str | None = None
+    body: Mapping[str, Any] | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.times is not None and self.times < 1:
@@ -74,9 +87,16 @@ class DailyQuota(HttpError):
 
 
 @dataclass(frozen=True)
+class Events:
+    """Stream exactly these events, in the API's own format: a reply that is cut short, or odd."""
+
+    events: Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
 class Stall:
     """Send nothing until the client hangs up or the stub closes."""
 
 
 Action = WriteFile | Shell | McpCall
-Step = Text | Action | ToolCall | HttpError | Stall
+Step = Text | Action | ToolCall | HttpError | Events | Stall

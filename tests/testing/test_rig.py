@@ -7,7 +7,7 @@ import pytest
 
 from acp_bridge import Bridge, McpServer, Provider
 from acp_bridge.testing import rig
-from acp_bridge.testing._rig import DUMMY_KEY
+from acp_bridge.testing._rig import API_OF_BASE
 from acp_bridge.testing._subject import Subject
 from fake_providers import Fake
 from tests.support import raises
@@ -54,7 +54,7 @@ async def check_isolated(fake, provider, home, tmp_path):
     [start] = fake.starts
     assert digest("the-users-own") not in start.env.values()
     assert "the-users-own" not in f"{start.argv} {fake.received}"
-    assert digest(DUMMY_KEY) in start.env.values()
+    assert digest(API_OF_BASE[provider.base].key) in start.env.values()
     assert start.env["HOME"] == digest(home) != digest(Path.home())
     assert not list(tmp_path.glob("user-*"))
 
