@@ -1,6 +1,7 @@
 """Loopback stand-ins for the model APIs, so that the real CLIs run a turn with no account."""
 
 from ._anthropic import AnthropicStub
+from ._chat import ChatStub
 from ._gemini import GeminiStub
 from ._openai import OpenAIStub
 from ._server import Request, Stub
@@ -8,6 +9,7 @@ from ._steps import DailyQuota, Events, HttpError, McpCall, Shell, Stall, Text, 
 
 __all__ = [
     "AnthropicStub",
+    "ChatStub",
     "DailyQuota",
     "Events",
     "GeminiStub",
