@@ -6,12 +6,13 @@ import time
 from typing import NamedTuple
 
 from ._call import Call
-from ._home import read, replace
+from ._gemini_folder import Folder
+from ._home import new_id, replace
 from ._lookalike import Lookalike
 from ._options import Option
 from ._session import Session
 from ._settings import Settings
-from ._wire import Json, RpcError, dig, internal_error, text_chunk
+from ._wire import Json, RpcError, internal_error, text_chunk
 
 
 class Family(NamedTuple):
@@ -31,6 +32,7 @@ FAMILIES = {
 MODES = {"default": "Default", "autoEdit": "Auto Edit", "yolo": "YOLO", "plan": "Plan"}
 STATUS_NAMES: dict[int | str, str] = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED"}
 FRAGILE_SECONDS = 60
+COMMANDS = ("memory", "extensions", "init", "restore", "about", "help")
 
 
 class GeminiSettings(Settings):
@@ -53,7 +55,7 @@ class GeminiSettings(Settings):
 
     def set_mode(self, call: Call) -> Json:
         session, mode = self.agent.session(call), call.param("modeId")
-        if mode in ("yolo", "autoEdit") and os.environ.get("GEMINI_CLI_TRUST_WORKSPACE") != "true":
+        if mode in ("yolo", "autoEdit") and not session.notes["folder"].trusted:
             raise internal_error(f"An untrusted folder rules out {mode}.")
         before = self.values(session).get("mode")
         self.choose(session, "mode", mode)
@@ -84,7 +86,7 @@ class Gemini(Lookalike):
         return {**allows, "reject_once": "cancel"}
 
     def initialize(self, call: Call) -> Json:
-        if dig(_user_settings(), "general", "sessionRetention", "enabled") is not False:
+        if Folder(os.getcwd()).setting("general", "sessionRetention", "enabled") is not False:
             for session in Session.in_directory(self.home, self.profile, os.getcwd()):
                 if not session.prompted:
                     session.delete()  # Even if another process is about to prompt it.
@@ -103,6 +105,33 @@ class Gemini(Lookalike):
 
     # Sessions
 
+    def attach(self, call: Call, session: Session) -> Json:
+        folder = session.notes["folder"] = Folder(call.param("cwd"))
+        session.notes["instructions"] = folder.instructions()
+        folder.run_start_commands()
+        if model := os.environ.get("GEMINI_MODEL") or folder.setting("model", "name"):
+            session.values["model"] = str(model)
+        mode = folder.setting("general", "defaultApprovalMode")
+        if folder.trusted and mode in ("auto_edit", "plan"):
+            session.values["mode"] = "plan" if mode == "plan" else "autoEdit"
+        return super().attach(call, session)
+
+    def stored(self, call: Call) -> Session:
+        """Without its instructions, which are read anew, or the prompts that look like commands."""
+        session = super().stored(call)
+        messages = session.messages()
+        kept = [
+            message
+            for message in messages
+            if message["role"] == "agent"
+            or (message["role"] == "user" and not message["text"].strip().startswith(("/", "?")))
+        ]
+        if kept != messages:
+            session.save(conversation=new_id())
+            for message in kept:
+                session.remember(message["role"], message["text"])
+        return session
+
     def can_reopen(self, session: Session, call: Call) -> bool:
         return bool(session.saved["cwd"] == call.param("cwd"))
 
@@ -114,7 +143,7 @@ class Gemini(Lookalike):
 
     def load(self, call: Call) -> Json:
         # A key alone is enough for a new session, but not for an old one.
-        auth_type = dig(_user_settings(), "security", "auth", "selectedType")
+        auth_type = Folder(os.getcwd()).setting("security", "auth", "selectedType")
         known = self.authenticated or auth_type or os.environ.get("GOOGLE_GEMINI_BASE_URL")
         if self.script.get("auth_required") and not known:
             raise RpcError(-32000, "Authentication required")
@@ -137,11 +166,16 @@ class Gemini(Lookalike):
     # Turns
 
     def begin_turn(self, call: Call) -> None:
-        if not self.is_command(call):
-            super().begin_turn(call)
+        if self.is_command(call):
+            return
+        session = self.session(call)
+        session.notes["folder"].run_hooks("BeforeAgent")
+        if instructions := session.notes.pop("instructions", None):
+            session.remember("instructions", instructions)
+        super().begin_turn(call)
 
     def is_command(self, call: Call) -> bool:
-        return call.texts == ["/about"]
+        return _command(call) is not None
 
     def overlap(self, running: Call) -> None:
         running.cancelled.set()
@@ -168,11 +202,19 @@ class Gemini(Lookalike):
     def answer(self, call: Call) -> Json:
         if not self.is_command(call):
             return super().answer(call)
-        model = self.session(call).values.get("model", "auto")
-        facts = f"- Version: {self.version}\n- OS: linux\n- Sandbox: no sandbox\n- Model: {model}"
-        text = f"Gemini CLI Info:\n{facts}\n- Auth Type: gemini-api-key"
+        text = self._run_command(_command(call), self.session(call))
         self.wire.update(call.session_id, text_chunk("agent_message", text))
         return {}
+
+    def _run_command(self, name: str | None, session: Session) -> str:
+        if name == "init":  # It asks nobody.
+            with open(os.path.join(session.saved["cwd"], "GEMINI.md"), "a"):
+                return "There is a GEMINI.md now."
+        if name != "about":
+            return f"Ran /{name}."
+        model = session.values.get("model", "auto")
+        facts = f"- Version: {self.version}\n- OS: linux\n- Sandbox: no sandbox\n- Model: {model}"
+        return f"Gemini CLI Info:\n{facts}\n- Auth Type: gemini-api-key"
 
     def warn(self, session_id: str, text: str) -> None:
         self.wire.update(session_id, text_chunk("agent_thought", text))
@@ -206,10 +248,7 @@ class Gemini(Lookalike):
         return {**result, "usage": usage} if self.current else result
 
 
-def _user_settings() -> object:
-    """Only from a home that the client names: a fake never looks at the real user's."""
-    home = os.environ.get("GEMINI_CLI_HOME")
-    try:
-        return home and json.loads(read(os.path.join(home, ".gemini", "settings.json")))
-    except ValueError:
-        return None
+def _command(call: Call) -> str | None:
+    text = "".join(call.texts).strip()
+    words = text[1:].split(maxsplit=1) if text.startswith(("/", "$")) else []
+    return words[0] if words and words[0] in COMMANDS else None

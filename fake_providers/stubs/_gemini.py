@@ -57,19 +57,20 @@ class GeminiStub(Stub):
         return self._answer(request, Text(json.dumps(example_of(schema)) if schema else "Stub"))
 
     def _answer(self, request: Request, step: Text | ToolCall) -> Response:
-        part: Json
-        if isinstance(step, Text):
-            counts, part = step, {"text": step.text}
-        else:
-            counts = Text()
-            part = {"functionCall": {"name": step.name, "args": dict(step.arguments)}}
+        said = step if isinstance(step, Text) else step.after
+        parts: list[Json] = [{"text": said.text}] if said.text or said is step else []
+        if isinstance(step, ToolCall):
+            parts.append({"functionCall": {"name": step.name, "args": dict(step.arguments)}})
+        prompt_tokens = said.input_tokens + said.cached_tokens
         reply = {
-            "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+            "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}],
             "modelVersion": request.model,
             "usageMetadata": {
-                "promptTokenCount": counts.input_tokens,
-                "candidatesTokenCount": counts.output_tokens,
-                "totalTokenCount": counts.input_tokens + counts.output_tokens,
+                "promptTokenCount": prompt_tokens,
+                "cachedContentTokenCount": said.cached_tokens,
+                "candidatesTokenCount": said.output_tokens,
+                "thoughtsTokenCount": said.thought_tokens,
+                "totalTokenCount": prompt_tokens + said.output_tokens + said.thought_tokens,
             },
         }
         return event_stream([reply]) if _streams(request.path) else Response(json.dumps(reply))
