@@ -121,24 +121,39 @@ class Change(Value):
 
 
 class Usage(Value):
-    """What one turn used. What the provider did not say is None, never 0."""
+    """What one turn used. No token is in two parts. What a provider hides is None, never 0."""
 
     input_tokens: int | None = None
+    """Input that was neither read from the cache nor written to it."""
     output_tokens: int | None = None
+    """Output, without the thoughts where the provider tells them apart."""
     thought_tokens: int | None = None
     cached_read_tokens: int | None = None
     cached_write_tokens: int | None = None
     total_tokens: int | None = None
+    """The sum of the five parts."""
     cost: float | None = None
     currency: str | None = None
     context_used: int | None = None
     context_size: int | None = None
 
 
+class ModelUse(Value):
+    """The tokens that one model took in a turn, in one role."""
+
+    model: str | None = None
+    role: Literal["main", "subagent", "compaction", "side"] | None = None
+    """None if the provider does not say what the model was used for."""
+    usage: Usage = Field(default_factory=Usage)
+
+
 class Result(Value):
     """The outcome of one turn."""
 
     text: str = ""
+    """All the turn's messages, parted by a blank line unless white space parts them."""
+    answer: str = ""
+    """The last message alone."""
     stop_reason: str
     """end_turn, max_tokens, max_turn_requests, refusal, cancelled, or a provider's own."""
     model: str | None = None
@@ -146,7 +161,10 @@ class Result(Value):
     model_evidence: ModelEvidence | None = None
     substituted: bool = False
     """Whether that is another model than the one chosen."""
+    models: tuple[ModelUse, ...] = ()
+    """Each model that is known to have worked on the turn."""
     usage: Usage = Field(default_factory=Usage)
+    """The sum of their tokens, with the turn's cost."""
     tool_calls: tuple[ToolCall, ...] = ()
     denied: tuple[ToolCall, ...] = ()
     """The tool calls that were refused permission."""

@@ -23,6 +23,7 @@ __all__ = [
     "Plan",
     "PlanEntry",
     "Text",
+    "TextDiscarded",
     "Thought",
     "ToolCall",
     "Unknown",
@@ -53,6 +54,13 @@ class Text(_Chunk):
     """A piece of the answer."""
 
     kind: Literal["text"] = "text"
+
+
+class TextDiscarded(Event):
+    """The provider abandoned a message. `text` is the end of the text so far: take it back."""
+
+    kind: Literal["text_discarded"] = "text_discarded"
+    text: str = ""
 
 
 class Thought(_Chunk):

@@ -1,6 +1,6 @@
 """A session's settings as one list, whichever of ACP's two mechanisms carries each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,6 +48,15 @@ class Settings:
         now = {option.id: option.current for option in self.offered.options}
         return {key: value for key, value in now.items() if before.get(key, value) != value}
 
+    def take_in(self, values: Mapping[str, OptionValue | None]) -> dict[str, OptionValue | None]:
+        """For changes that a provider shows in a way of its own. Returns those that are news."""
+        changed: dict[str, OptionValue | None] = {}
+        for config_id, value in values.items():
+            if (option := self.offered.option(config_id)) and option.current != value:
+                self._assume(option.id, value)
+                changed[option.id] = value
+        return changed
+
     def recall(self, earlier: Offered) -> None:
         """For a resumed session that states no settings: the last ones seen, values unknown."""
         options = [option.model_copy(update={"current": None}) for option in earlier.options]
@@ -86,7 +95,7 @@ class Settings:
         if option.id in self.unconfirmed:
             self._assume(option.id, value)
 
-    def _assume(self, option_id: str, value: OptionValue) -> None:
+    def _assume(self, option_id: str, value: OptionValue | None) -> None:
         def updated(option: Option) -> Option:
             return option.model_copy(update={"current": value} if option.id == option_id else {})
 

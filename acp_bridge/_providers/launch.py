@@ -2,12 +2,14 @@
 
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._acp.agent import Agent
@@ -16,26 +18,41 @@ from acp_bridge._providers.environment import environment
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
 from acp_bridge._providers.provider import McpServer, Provider, quirks_of
-from acp_bridge._providers.quirks import Setup
+from acp_bridge._providers.quirks import Quirks, Setup, Trust
 from acp_bridge._secrets import Secrets, secret_arguments, secrets_in
 from acp_bridge._transport.watchdog import Watchdog
-from acp_bridge._types import Launch
+from acp_bridge._types import Launch, OptionValue
 from acp_bridge._values import dig
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A launch that `around_process` has yet to see."""
+    """A launch, and what it was shaped for."""
 
     provider: Provider
     launch: Launch
     setup: Setup
 
     @asynccontextmanager
-    async def final(self) -> AsyncIterator[Launch]:
-        """The launch to use, for as long as its process lives."""
+    async def final(self) -> AsyncIterator["Plan"]:
+        """The plan to use, for as long as its process lives."""
+        lifetime, stack = quirks_of(self.provider).lifetime, ExitStack()
+        async with self._around_process() as plan:
+            launch = self._checked(plan.launch)
+            try:
+                with _preparing(self.provider):
+                    launch = await run_sync(
+                        lambda: stack.enter_context(lifetime(launch, plan.setup))
+                    )
+                yield replace(plan, launch=launch)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await run_sync(stack.close)
+
+    @asynccontextmanager
+    async def _around_process(self) -> AsyncIterator["Plan"]:
         if not (around_process := self.provider.around_process):
-            yield self._checked(self.launch)
+            yield self
             return
         manager = around_process(replace(self.launch, env=dict(self.launch.env)))
         if not isinstance(manager, AbstractAsyncContextManager):
@@ -44,18 +61,22 @@ class Plan:
             )
             raise BridgeError("invalid_argument", message)
         async with manager as launch:
-            launch = _runnable(launch)
-            if self._needs_reshaping(launch):
-                setup = replace(self.setup, node=None)  # the command may be a wrapper's by now
-                launch = await run_sync(_shape, self.provider, launch, setup)
-            yield self._checked(launch)
+            yield await self._taking_in(_runnable(launch))
 
-    def _needs_reshaping(self, launch: Launch) -> bool:
-        """Whether `around_process` has supplied something that the quirks build on."""
-        quirks, before = quirks_of(self.provider), self.launch.env
-        supplied = {name for name, value in launch.env.items() if value != before.get(name)}
-        new_keys = {name for name in quirks.key_variables if not before.get(name)}
-        return not supplied.isdisjoint({*new_keys, quirks.base_url_variable, quirks.home_variable})
+    async def _taking_in(self, launch: Launch) -> "Plan":
+        """Shapes again if `around_process` has supplied something that the quirks build on."""
+        quirks, before = quirks_of(self.provider), self.launch
+        launch = replace(launch, env=only_given_keys(quirks, before.env, launch.env))
+        supplied = {name for name, value in launch.env.items() if value != before.env.get(name)}
+        moved = launch.cwd != before.cwd or quirks.home_variable in supplied
+        other_keys = any(
+            bool(launch.env.get(name)) != bool(before.env.get(name))
+            for name in quirks.key_variables
+        )
+        if not (moved or other_keys or quirks.base_url_variable in supplied):
+            return replace(self, launch=launch)
+        setup = replace(self.setup, node=None)  # the command may be a wrapper's by now
+        return await run_sync(partial(_shaped, self.provider, launch, setup, judge=moved))
 
     def _has_key(self, launch: Launch) -> bool:
         return any(launch.env.get(name) for name in quirks_of(self.provider).key_variables)
@@ -68,6 +89,15 @@ class Plan:
             message = f"{self.provider.name} is set to use a key and has none. Set {keys}."
             raise BridgeError("auth_required", message)
         return launch
+
+
+def only_given_keys(
+    quirks: Quirks, before: Mapping[str, str], after: Mapping[str, str]
+) -> dict[str, str]:
+    """A key that `around_process` supplies is the only one."""
+    kept = {name for name in quirks.key_variables if after.get(name) == before.get(name)}
+    supplied = any(after.get(name) for name in quirks.key_variables if name not in kept)
+    return {name: value for name, value in after.items() if not (supplied and name in kept)}
 
 
 def _runnable(launch: object) -> Launch:
@@ -90,6 +120,8 @@ async def plan_launch(
     cwd: str,
     unlisted_model: str | None,
     *,
+    trust: Trust = "none",
+    options: Mapping[str, OptionValue] | None = None,
     may_install: bool,
     watchdog: Watchdog,
     report: Callable[[str], None],
@@ -125,11 +157,14 @@ async def plan_launch(
             has_mcp_servers=bool(provider.mcp_servers),
             cache_dir=Path(env.get("ACP_BRIDGE_CACHE_DIR") or cache_dir),
             node=node,
+            trust=trust,
+            options=options or {},
+            system_prompt=provider.system_prompt,
         )
         if node and package:
             env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
         launch = Launch([executable or program, *arguments], env, cwd)
-        return Plan(provider, _shape(provider, launch, setup), setup)
+        return _shaped(provider, launch, setup, judge=True)
 
     return await run_sync(plan)
 
@@ -145,12 +180,21 @@ def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) ->
     return None
 
 
-def _shape(provider: Provider, launch: Launch, setup: Setup) -> Launch:
+def _shaped(provider: Provider, launch: Launch, setup: Setup, *, judge: bool) -> Plan:
     quirks = quirks_of(provider)
-    try:
+    with _preparing(provider):
         if provider.home and (home := launch.env.get(quirks.home_variable or "")):
             Path(home).mkdir(mode=0o700, parents=True, exist_ok=True)
-        return quirks.shape(launch, setup)
+        if judge:
+            folder = quirks.judge_folder(launch.env, Path(launch.cwd), setup.trust)
+            setup = replace(setup, folder=folder)
+        return Plan(provider, quirks.shape(launch, setup), setup)
+
+
+@contextmanager
+def _preparing(provider: Provider) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         message = (
             f"Cannot prepare {provider.name}: {error}. Check its home and the cache directory."

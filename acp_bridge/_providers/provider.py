@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
 from acp_bridge._errors import quote, suggest
 from acp_bridge._providers.bases import BASES, NO_BASE
-from acp_bridge._providers.quirks import Quirks
-from acp_bridge._types import Launch, Timeouts
+from acp_bridge._providers.quirks import Quirks, Trust
+from acp_bridge._types import Launch, Permissions, Timeouts
 from acp_bridge._values import Frozen, FrozenDict, Input, T
 
 AroundProcess = Callable[
@@ -108,6 +108,9 @@ class Provider(Input):
     mcp_servers: _List[McpServer] = ()
     unlisted_models: _List[_Word] | None = None
     """Globs for the ids that may run although the provider does not list them."""
+    trust_folder: StrictBool | None = None
+    """Whether the working directory's own settings apply. With None they do not, except that
+    its commands may run under `permissions="all"`."""
     identity: str | None = Field(default=None, repr=False)
     """Tells apart providers that are otherwise alike, such as those of two tenants."""
     timeouts: Timeouts = Field(default_factory=Timeouts)
@@ -140,6 +143,12 @@ class Provider(Input):
 
 def quirks_of(provider: Provider) -> Quirks:
     return BASES[provider.base] if provider.base else NO_BASE
+
+
+def trust_of(provider: Provider, permissions: Permissions) -> Trust:
+    if provider.trust_folder is None:
+        return "commands" if permissions == "all" else "none"
+    return "all" if provider.trust_folder else "none"
 
 
 def unlisted_globs(provider: Provider) -> Sequence[str]:

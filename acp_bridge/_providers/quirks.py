@@ -1,19 +1,38 @@
 """The points at which a provider may depart from the protocol. The defaults follow it."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
+from acp_bridge._acp.usage import read_usage
 from acp_bridge._content import Block
-from acp_bridge._types import Launch
+from acp_bridge._types import Launch, ModelUse, OptionValue
 from acp_bridge._values import dig
 from acp_bridge.events import Event
 
 Ask = Callable[[str], Awaitable[str]]
 """Sends the provider a command of its own, and returns the answer, which nobody else sees."""
+
+Trust = Literal["none", "commands", "all"]
+"""What a folder's own settings may do: nothing but restrict, also run commands, or all."""
+
+CommandKind = Literal["none", "local", "turn", "clear", "writes", "forbidden"]
+"""What a provider would make of a prompt.
+
+none       text for the model
+local      a command that leaves the conversation as it is
+turn       a command that runs the model, or otherwise changes the conversation
+clear      a command that drops the conversation
+writes     a `turn` that writes files unasked: a command only under permissions="all"
+forbidden  a command that would write the login or settings: always sent as text
+"""
+
+ESCAPE = "\u200b"
+"""In front of a text, it keeps an agent from reading a command there. White space does not."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,30 @@ class Package:
 
 
 @dataclass(frozen=True)
+class Folder:
+    """What a start makes of the working directory, and of those above it that the CLI reads."""
+
+    kept_out: Sequence[Path] = ()
+    """The files whose settings will not apply. A notice names them."""
+    instructions: str = ""
+    """Instructions that the CLI will not read itself, and so must ride on a prompt."""
+    warnings: Sequence[str] = ()
+    """Whatever else the caller should know. Each becomes a notice."""
+    findings: Any = None
+    """For the provider's own use in `shape` and `session_fields`."""
+
+    @property
+    def notices(self) -> list[str]:
+        if not self.kept_out:
+            return list(self.warnings)
+        kept_out = (
+            f"Kept out the folder's own settings in {', '.join(map(str, self.kept_out))}. If you "
+            "trust the folder, set trust_folder=True on the provider, or pass --trust-folder."
+        )
+        return [kept_out, *self.warnings]
+
+
+@dataclass(frozen=True)
 class Setup:
     """What a launch is shaped for."""
 
@@ -38,21 +81,55 @@ class Setup:
     cache_dir: Path
     node: str | None
     """The path of Node, if the command is a Node script."""
+    trust: Trust = "none"
+    folder: Folder = field(default_factory=Folder)
+    options: Mapping[str, OptionValue] = field(default_factory=dict)
+    """The options that are chosen at launch, by the ids that the caller used."""
+    system_prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Stray:
+    """An event that is no part of the running turn. It goes to `Session.events`."""
+
+    event: Event
+
+
+Sifted = Event | Stray | list[Event | Stray] | None
 
 
 class Observer:
-    """Reads the output of one turn, or of the time between two, as its provider means it."""
+    """Reads a provider's output as the provider means it.
 
-    def __init__(self) -> None:
+    One observer lives as long as the process, and reads what comes between turns. Each turn has
+    another, which reaches the first as `lasting`.
+    """
+
+    def __init__(self, lasting: Self | None = None) -> None:
+        self.lasting: Self = lasting or self
         self.models: list[str] = []
         """The models that the provider named as having answered."""
         self.error: dict[str, Any] | None = None
         """A failure, as a JSON-RPC error, that the provider will not report as one."""
         self.hopeless = False
         """Whether `error` is reason to end the turn without waiting for its reply."""
+        self.stop_reason: str | None = None
+        """The true one, if the reply's is not."""
+        self.forgot = False
+        """Whether the turn may have dropped earlier prompts, and the instructions on them."""
+        self.command: CommandKind = "none"
+        """What the turn's prompt was sent as."""
 
-    def sift(self, event: Event) -> Event | None:
-        """The event as the caller should see it, or None to drop it."""
+    def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
+        """The turn's prompt is about to be sent."""
+        self.command = command
+
+    def sift(self, event: Event) -> Sifted:
+        """The event as the caller should see it, several in its place, or None to drop it.
+
+        An `OptionsChanged` made here is taken into the settings. A `TextDiscarded` takes back
+        the message so far, and is given its text.
+        """
         return event
 
     def saw_model(self, model: object) -> None:
@@ -66,6 +143,16 @@ class Observer:
         """The turn's token counts, in the shape of ACP's `usage`."""
         return dig(reply, "usage")
 
+    def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
+        """What each model took. `model` is the main one; `reply` is None after a failure."""
+        if not (stated := self.tokens(reply)):
+            return [ModelUse(model=model, role="main")] if self.models else []
+        return [ModelUse(model=model, role="main", usage=read_usage(stated))]
+
+    def background_jobs(self) -> Sequence[str]:
+        """Names for the work that would die with the process. Asked of the lasting observer."""
+        return ()
+
 
 class Quirks:
     package: Package | None = None
@@ -75,6 +162,8 @@ class Quirks:
     key_variables: Sequence[str] = ()
     login_variables: Sequence[str] = ()
     """Variables that are not API keys, and yet authenticate it."""
+    switches: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """Variables that turn on another back end, each with globs for the variables that it needs."""
     home_variable: str | None = None
     base_url_variable: str | None = None
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {}
@@ -99,9 +188,25 @@ class Quirks:
         """Where it keeps a login, unless that is in the system's keyring. They need not exist."""
         return ()
 
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        """Runs in a thread before `shape`, and for `doctor`. It must write nothing."""
+        return Folder()
+
+    @property
+    def judges_folders(self) -> bool:
+        return type(self).judge_folder is not Quirks.judge_folder
+
+    def launch_options(self, options: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
+        """Those of the chosen options that `shape` builds in: a change takes a new process."""
+        return {}
+
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         """Adjust a launch. Runs in a thread, and again on what `around_process` supplies."""
         return launch
+
+    def lifetime(self, launch: Launch, setup: Setup) -> AbstractContextManager[Launch]:
+        """Entered just before the process starts, and left once it has gone, each in a thread."""
+        return nullcontext(launch)
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         """The model and options to save for an id as the caller wrote it."""
@@ -116,6 +221,10 @@ class Quirks:
     def resume_method(self, agent: Agent) -> str | None:
         return agent.resume_method
 
+    def resumes_whole(self, launch: Launch, session_id: str) -> bool:
+        """False if a resume would lose part of the conversation. Runs in a thread."""
+        return True
+
     def survives_api_errors(self, agent: Agent) -> bool:
         return True
 
@@ -128,6 +237,20 @@ class Quirks:
             return {"systemPrompt": {"mode": "append", "content": [{"type": "text", "text": text}]}}
         return None
 
+    def command_kind(
+        self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]
+    ) -> CommandKind:
+        """`listed` has the names of the commands that the process last announced."""
+        return "turn" if command_name(blocks[0]) in listed else "none"
+
+    @property
+    def knows_commands(self) -> bool:
+        return type(self).command_kind is not Quirks.command_kind
+
+    def as_text(self, blocks: Sequence[Block]) -> list[Block]:
+        """Applied to every prompt that is not to be a command, with all that rides along."""
+        return [escaped(block) for block in blocks]
+
     def reword(self, blocks: list[Block]) -> list[Block]:
         """A prompt in the form in which all of it reaches the model."""
         return blocks
@@ -136,8 +259,25 @@ class Quirks:
         """The `_meta` of every request that opens a session."""
         return {}
 
+    def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
+        """Laid over every request that opens a session. Raises to refuse this agent's version."""
+        return {"_meta": meta} if (meta := self.session_meta()) else {}
+
     async def name_session(self, client: Client, agent: Agent, title: str) -> None:
         """Runs once for each session that the provider has just made."""
+
+
+def command_name(block: Block, signs: str = "/") -> str | None:
+    """The word after the sign that a block of text begins with, white space aside."""
+    text = block["text"].lstrip() if block["type"] == "text" else ""
+    return text.split(maxsplit=1)[0][1:] if text.startswith(tuple(signs)) else None
+
+
+def escaped(block: Block, signs: str = "/") -> Block:
+    """The block as plain text, if it begins with one of the signs."""
+    if command_name(block, signs) is None:
+        return block
+    return block | {"text": ESCAPE + block["text"]}
 
 
 def user_home(env: Mapping[str, str]) -> Path:

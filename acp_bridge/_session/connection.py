@@ -7,14 +7,17 @@ import anyio
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.failures import INVALID_PARAMS, METHOD_NOT_FOUND, cause_of, session_is_gone
+from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider
-from acp_bridge._session.history import conversation_lost
+from acp_bridge._providers.quirks import Setup
+from acp_bridge._session import history
 from acp_bridge._session.planner import Planner, Relaunch, Step
 from acp_bridge._session.process import Process
 from acp_bridge._store.record import Conversation, Snapshot
 from acp_bridge._store.tables import Stored
 from acp_bridge._types import Offered, OptionValue
+from acp_bridge.events import Notice
 
 logger = logging.getLogger("acp_bridge")
 
@@ -27,6 +30,10 @@ class Connection:
     agent: Agent
     conversation: Conversation
     has_system_prompt: bool
+    native_system_prompt: bool
+    """Whether it was given with the session, and so cannot be forgotten."""
+    instructions_digest: str
+    """Of the folder's instructions that the conversation has had."""
     launched_on: str | None
     """The model named at launch, until another is set."""
     resumed: bool
@@ -35,6 +42,10 @@ class Connection:
     """The provider's running total before the next turn, if that is known."""
     settle_seconds: float = 0
     """How long it must be quiet before the next prompt, so that nothing old joins that turn."""
+    notices: list[Notice] = field(default_factory=list)
+    """What the next turn must tell."""
+    _settled: dict[str, OptionValue | None] = field(default_factory=dict)
+    """The options' values as `bring_to` last left them."""
     _maybe_set: str | None = None
     _brought_to: Snapshot | None = None
     _done: dict[str, OptionValue] = field(default_factory=dict)
@@ -47,15 +58,41 @@ class Connection:
     def offered(self) -> Offered:
         return self.process.client.settings.offered
 
+    @property
+    def setup(self) -> Setup:
+        return self.process.plan.setup
+
+    def owed_instructions(self) -> list[Block]:
+        """What must ride on the next prompt that is not a command."""
+        blocks, instructions = [], self.setup.folder.instructions
+        if self.provider.system_prompt and not self.has_system_prompt:
+            blocks.append(history.system_prompt_block(self.provider.system_prompt))
+        if instructions and history.digest(instructions) != self.instructions_digest:
+            blocks.append(history.folder_block(instructions))
+        return blocks
+
+    def gave_instructions(self) -> None:
+        self.has_system_prompt = bool(self.provider.system_prompt)
+        self.instructions_digest = history.digest(self.setup.folder.instructions)
+
+    def forgot_instructions(self) -> None:
+        self.has_system_prompt, self.instructions_digest = self.native_system_prompt, ""
+
+    def take_notices(self) -> list[Notice]:
+        notices, self.notices = self.notices, []
+        return notices
+
     def stamp(self, stored: Stored) -> Stored:
         """What is stored, brought up to date with this process's conversation and offer."""
         record = stored.record._with(
             provider_session_id=self.process.client.session_id,
             conversation=self.conversation,
             system_prompt_sent=self.has_system_prompt,
+            instructions_digest=self.instructions_digest,
+            cost_total=self._lasting_cost,
             has_history=stored.record.has_history or self.conversation != "new",
         )
-        return Stored(record, self.offered, self._lasting_cost)
+        return Stored(record, self.offered)
 
     def differs_from(self, stored: Stored) -> bool:
         """Whether `stamp` would change anything; asked twice a turn, so without the copy."""
@@ -64,7 +101,8 @@ class Connection:
             record.provider_session_id != self.process.client.session_id
             or record.conversation != self.conversation
             or record.system_prompt_sent != self.has_system_prompt
-            or (stored.offered, stored.cost) != (self.offered, self._lasting_cost)
+            or record.instructions_digest != self.instructions_digest
+            or (stored.offered, record.cost_total) != (self.offered, self._lasting_cost)
         )
 
     @property
@@ -74,7 +112,10 @@ class Connection:
     async def bring_to(self, record: Snapshot) -> bool:
         """Make the record's choices the provider's. False if that takes a new process."""
         tried: list[str] = []
-        self._brought_to = None
+        self._brought_to, before = None, self.offered
+        at_launch = self.planner.quirks.launch_options
+        if at_launch(record.config_options) != at_launch(self.setup.options):
+            return False
         while step := self.planner.next_step(
             record.model, record.config_options, self.offered, self._done, self.launched_on
         ):
@@ -84,8 +125,24 @@ class Connection:
             if tried.count(step.option.id) > 2:  # two choices that keep undoing each other
                 raise self.planner.not_applied(step.option.id, step.value, step.option.current)
             await self._set(step)
+            if tried.count(step.option.id) == 1:
+                self._tell_if_set_again(step, before)
         self._brought_to = record
+        self._settled = {option.id: option.current for option in self.offered.options}
         return True
+
+    def _tell_if_set_again(self, step: Step, before: Offered) -> None:
+        was = before.option(step.option.id)
+        if (
+            was
+            and was.current not in (None, step.value)
+            and self._settled.get(was.id) == step.value
+        ):
+            text = (
+                f"{self.provider.name} had changed {quote(was.id)} to {quote(was.current)}. "
+                f"It was set to {quote(step.value)} again."
+            )
+            self.notices.append(Notice(text=text))
 
     def is_on(self, record: Snapshot) -> bool:
         """Whether these are the choices that `bring_to` last applied."""
@@ -111,14 +168,14 @@ class Connection:
             self.process.end()
 
     def distrust_model(self) -> None:
-        """Have the choice set again before the next turn, whatever the provider reports."""
+        """Have every choice set again before the next turn, whatever the provider reports."""
         self._done.clear()
         self.launched_on = None
 
     def explain(self, error: BridgeError) -> BridgeError:
         """A provider may answer a load with success, and only later say that it has nothing."""
         if self.resumed and session_is_gone(error):
-            return conversation_lost(self.provider, error)
+            return history.conversation_lost(self.provider, error)
         return error
 
     async def _reassert(self, step: Step) -> None:

@@ -116,4 +116,4 @@ async def ask(connection: Connection, command: str) -> str:
         if not isinstance(error, BridgeError):
             connection.process.end()
         connection.distrust_model()
-    return output.text
+    return output.messages.text

@@ -69,9 +69,18 @@ class Handle:
     async def result(self, job: Job[T]) -> T:
         return await job.result(self._closed)
 
-    def queue_turn(self, blocks: list[Block], *, streaming: bool) -> TurnJob:
+    def queue_turn(self, blocks: list[Block], *, streaming: bool, commands: bool) -> TurnJob:
+        if not isinstance(commands, bool):
+            raise BridgeError("invalid_argument", "commands must be True or False.")
         output = Output(self.runner.host.limits.queued_events if streaming else None)
-        turn = TurnJob(self.runner, self._admit("prompt"), blocks, output, self._turns.remove)
+        turn = TurnJob(
+            self.runner,
+            self._admit("prompt"),
+            blocks,
+            output,
+            self._turns.remove,
+            commands=commands,
+        )
         self._turns.append(turn)
         return turn
 

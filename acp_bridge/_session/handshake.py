@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from anyio.to_thread import run_sync
+
 from acp_bridge._acp.agent import Agent, greeting
 from acp_bridge._acp.failures import (
     INTERNAL_ERROR,
@@ -48,6 +50,7 @@ class Handshake:
         self._stored = stored
         self._record = stored.record
         self._has_transcript = has_transcript
+        self._notices: list[Notice] = []
 
     async def run(self, *, elicitation: bool) -> Connection:
         await self._process.launched()
@@ -58,8 +61,9 @@ class Handshake:
 
         fields: dict[str, Any] = {"cwd": record.cwd}
         fields["mcpServers"] = [mcp_entry(server, agent) for server in provider.mcp_servers]
-        if meta := self._quirks.session_meta():
-            fields["_meta"] = meta
+        plan = self._process.plan
+        fields = merged(fields, self._quirks.session_fields(agent, plan.launch, plan.setup))
+        self._notices += [Notice(severity="warning", text=t) for t in plan.setup.folder.notices]
         native_prompt = None
         if provider.system_prompt:
             native_prompt = self._quirks.system_prompt_fields(agent, provider.system_prompt)
@@ -68,8 +72,12 @@ class Handshake:
         state = await self._continue()
         if state is None:
             await self._make("session/new", {})
+        record = self._record
         same_total = state and record.conversation != "borrowed"
         carries_cost = same_total and self._quirks.cost_survives_resume(agent)
+        native = native_prompt is not None
+        # Format 1 kept the total beside the record.
+        total = self._stored.cost if record.cost_total is None else record.cost_total
         settle = _REPLAY_BEGUN_SECONDS if router.replayed else _REPLAY_OVERDUE_SECONDS
         return Connection(
             self._process,
@@ -77,10 +85,13 @@ class Handshake:
             self._planner,
             agent,
             conversation=state or "new",
-            has_system_prompt=bool(native_prompt or (state and record.system_prompt_sent)),
+            has_system_prompt=native or bool(state and record.system_prompt_sent),
+            native_system_prompt=native,
+            instructions_digest=record.instructions_digest if state else "",
             launched_on=self._planner.launch_model(record.model),
             resumed=state is not None,
-            cost=self._stored.cost if carries_cost else 0,
+            notices=self._notices,
+            cost=total if carries_cost else 0,
             settle_seconds=settle if router.replaying else 0,
         )
 
@@ -108,7 +119,9 @@ class Handshake:
             if record.conversation == "borrowed":
                 if await self._fork():
                     return "forked"
-            elif await self._resume(record.provider_session_id):
+            elif await self._worth_resuming(record.provider_session_id) and await self._resume(
+                record.provider_session_id
+            ):
                 return record.conversation
         except BridgeError as error:
             if error.code != METHOD_NOT_FOUND:
@@ -123,6 +136,19 @@ class Handshake:
             raise conversation_lost(self._provider, refusal)
         router.replaying = False
         return None
+
+    async def _worth_resuming(self, session_id: str) -> bool:
+        """A transcript serves better than a part of the conversation, and a part than nothing."""
+        if await run_sync(self._quirks.resumes_whole, self._process.plan.launch, session_id):
+            return True
+        text = f"{self._provider.name} cannot bring back the whole conversation"
+        if self._has_transcript:
+            text += ", so it starts anew and is given the transcript."
+        else:
+            text += ", and there is no transcript. It goes on with the part that it has."
+            self._record = self._record._with(system_prompt_sent=False, instructions_digest="")
+        self._notices.append(Notice(severity="warning", text=text))
+        return not self._has_transcript
 
     async def _resume(self, session_id: str) -> bool:
         if (method := self._quirks.resume_method(self._agent)) is None:

@@ -1,5 +1,6 @@
 """Bringing a provider up to date by prompt, where it cannot keep things itself."""
 
+import hashlib
 import re
 
 from acp_bridge._acp.failures import cause_of
@@ -15,6 +16,19 @@ _OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation)>)")
 def system_prompt_block(text: str) -> Block:
     lead = "Follow these instructions for the whole conversation."
     return {"type": "text", "text": f"{lead}\n<instructions>\n{text}\n</instructions>\n"}
+
+
+def folder_block(text: str) -> Block:
+    lead = (
+        "These are the instruction files of the working directory. Follow them for the whole "
+        "conversation, in place of any earlier version."
+    )
+    return {"type": "text", "text": f"{lead}\n<instructions>\n{text}\n</instructions>\n"}
+
+
+def digest(instructions: str) -> str:
+    """Tells a later process whether a conversation has had these instructions."""
+    return hashlib.sha256(instructions.encode(errors="replace")).hexdigest() if instructions else ""
 
 
 def handover(transcript: Transcript, chars: int) -> tuple[Block, HistoryHandedOver]:

@@ -1,23 +1,14 @@
 """What a turn comes to: which model ran, how we know, and what it used."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+from acp_bridge._acp.usage import summed
 from acp_bridge._providers.quirks import Observer
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.output import Output
-from acp_bridge._types import ModelEvidence, Usage
-from acp_bridge._values import dig
-
-_TOKENS = {
-    "input_tokens": "inputTokens",
-    "output_tokens": "outputTokens",
-    "thought_tokens": "thoughtTokens",
-    "cached_read_tokens": "cachedReadTokens",
-    "cached_write_tokens": "cachedWriteTokens",
-    "total_tokens": "totalTokens",
-}
-
+from acp_bridge._types import ModelEvidence, ModelUse, Usage
 
 _no_usage = cache(Usage)
 
@@ -40,14 +31,9 @@ def model_that_ran(
     return chosen, "accepted" if chosen else None, False
 
 
-def take_usage(connection: Connection, output: Output, reply: Any) -> Usage:
+def take_usage(connection: Connection, output: Output, uses: Sequence[ModelUse]) -> Usage:
     """This turn's share. Providers state cost as a running total, which this moves on."""
-    stated = output.observer.tokens(reply)
-    fields: dict[str, Any] = {}
-    if stated:
-        fields = {ours: n for ours, key in _TOKENS.items() if type(n := dig(stated, key)) is int}
-        if "input_tokens" in fields and "output_tokens" in fields:
-            fields.setdefault("total_tokens", fields["input_tokens"] + fields["output_tokens"])
+    fields: dict[str, Any] = summed(use.usage for use in uses)
     if context := output.context_usage:
         fields |= {"context_used": context.used, "context_size": context.size}
     client = connection.process.client

@@ -2,13 +2,24 @@
 
 import contextvars
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import anyio
 
-from acp_bridge._providers.quirks import Observer
+from acp_bridge._providers.quirks import Observer, Sifted
+from acp_bridge._session.messages import Messages
 from acp_bridge._session.queue import Signal
-from acp_bridge.events import ContextUsage, Event, Notice, PermissionDecided, Text, ToolCall
+from acp_bridge.events import (
+    Attachment,
+    Commands,
+    ContextUsage,
+    Event,
+    Notice,
+    PermissionDecided,
+    Text,
+    TextDiscarded,
+    ToolCall,
+)
 
 _READ_AHEAD_BYTES = 32 * 1024
 _KEPT_NOTICES = 100
@@ -23,6 +34,10 @@ class Output:
         self.changed = Signal()
         """Wakes the task that runs the turn."""
         self.observer = Observer()
+        self.unpack: Callable[[Sifted], Iterable[Event]] = lambda sifted: ()
+        """The turn's share of what the observer made. The router sets it."""
+        self.messages = Messages()
+        self.has_attachment = False
         self.context = contextvars.Context()
         self.denied: list[ToolCall] = []
         self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
@@ -38,12 +53,6 @@ class Output:
         self._on_stall: Callable[[], None] = lambda: None
         self._owed = 0
         self._progress = False
-        self._pieces: list[str] = []
-        self._joined: list[str] = []
-
-    @property
-    def text(self) -> str:
-        return "".join([*self._joined, *self._pieces])
 
     @property
     def paused(self) -> bool:
@@ -56,23 +65,53 @@ class Output:
 
     def on_event(self, raw: Event) -> None:
         event = self.observer.sift(raw)
-        if type(event) is Text:
-            self._pieces.append(event.text)
+        if type(event) is Text and event.message_id == self.messages.open_id:  # nearly always
+            self.messages.pieces.append(event.text)
+            self._progress = True
+            self.events.append(event)
+        elif event is raw and type(raw) is not Commands:
+            self._take(raw)
+        elif event is not None:
+            self._progress |= type(event) is not Notice
+            for each in self.unpack(event):
+                self._take(each)
+
+    def _take(self, event: Event) -> None:
+        if type(event) is ToolCall:
+            if event.origin == "tool_call":  # an update may come in the middle of a message
+                self.messages.close()
+        elif type(event) is Text:
+            self._add_text(event)
         elif type(event) is Notice:  # no sign of life: a provider may announce retries for ever
             self.notices.append(event)
             self.events.append(event)
             return
         elif type(event) is ContextUsage:
             self.context_usage = event
-        elif event is None:
-            return
+        elif type(event) is Attachment:
+            self.has_attachment = True
+        elif type(event) is TextDiscarded:
+            if not (text := self.messages.discard()):
+                return
+            event = TextDiscarded(text=text)
         self._progress = True
         self.events.append(event)
 
+    def _add_text(self, chunk: Text) -> None:
+        messages = self.messages
+        begins = chunk.text and chunk.message_id != messages.open_id
+        if begins and (gap := messages.begin(chunk.message_id, chunk.text)):
+            self.events.append(Text(text=gap))  # so that the events add up to the result's text
+        messages.pieces.append(chunk.text)
+
     def emit(self, event: Event) -> None:
         """An event of the bridge's own."""
-        if isinstance(event, PermissionDecided) and not event.granted:
-            self.denied.append(event.tool_call)
+        if isinstance(event, PermissionDecided):
+            self.messages.close()  # some providers announce a tool call only by asking
+            if not event.granted:
+                self.denied.append(event.tool_call)
+        elif isinstance(event, Notice):
+            self.notices.append(event)
         self.events.append(event)
         self.arrived.wake()
 
@@ -82,9 +121,7 @@ class Output:
             self._progress, self.heard_at = False, anyio.current_time()
         if self.observer.hopeless:
             self.changed.wake()
-        if len(self._pieces) > 64:  # small strings cost several times their length
-            self._joined.append("".join(self._pieces))
-            self._pieces.clear()
+        self.messages.compact()
         if not self.events:
             return
         self.arrived.wake()

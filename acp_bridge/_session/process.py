@@ -27,6 +27,8 @@ class Process:
 
     client: Client
     router: Router
+    plan: Plan
+    """What was launched in the end."""
 
     def __init__(
         self, host: Host, plan: Plan, held: AsyncExitStack, backlog: Backlog, answerer: Answerer
@@ -81,8 +83,8 @@ class Process:
         provider = self._plan.provider
         try:
             with self._scope:
-                async with self._plan.final() as launch:
-                    await self._run(launch)
+                async with self._plan.final() as self.plan:
+                    await self._run(self.plan.launch)
                     self._scope.deadline = anyio.current_time() + provider.timeouts.call
             if self._running and self._scope.cancelled_caught:
                 self._complain(

@@ -50,7 +50,7 @@ def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snap
 
 def forked(record: Snapshot, provider: Provider, name: str | None) -> Snapshot:
     if digest_of(provider) == record.owner and record.conversation != "new":
-        record = record._with(conversation="borrowed")
+        record = record._with(conversation="borrowed", cost_total=None)
     else:
         record = record._without_conversation()
     return record._with(

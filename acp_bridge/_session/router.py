@@ -2,20 +2,30 @@
 
 import contextvars
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from acp_bridge._acp.client import PERMISSION, Client
-from acp_bridge._providers.quirks import Observer
+from acp_bridge._providers.quirks import Observer, Sifted, Stray
 from acp_bridge._session.jobs import Job
 from acp_bridge._session.output import Output
 from acp_bridge._session.questions import NO_FORM_ANSWER, NO_PERMISSION_ANSWER, Answerer
 from acp_bridge._session.queue import Backlog, Signal
 from acp_bridge._values import dig
-from acp_bridge.events import Commands, ContextUsage, Event, Notice, PermissionDecided, Unknown
+from acp_bridge.events import (
+    Commands,
+    ContextUsage,
+    Event,
+    Notice,
+    OptionsChanged,
+    PermissionDecided,
+    TextDiscarded,
+    ToolCall,
+    Unknown,
+)
 
 logger = logging.getLogger("acp_bridge")
 
@@ -41,8 +51,11 @@ class Router:
         self.replaying = False
         self.replayed = False
         self.on_event: Callable[[Event], None] = self._between_turns
+        self.observer = observer
+        """Reads what comes between turns, and lasts as long as the process."""
+        self.commands: frozenset[str] | None = None
+        """The names of the commands that the provider last announced."""
         self._client = client
-        self._observer = observer  # for what comes between turns
         self._backlog = backlog
         self._answerer = answerer
         self._tasks = tasks
@@ -52,12 +65,34 @@ class Router:
     def route_to(self, turn: Output | None) -> None:
         self.turn, self.replaying = turn, False
         self.on_event = turn.on_event if turn else self._between_turns
+        if turn:
+            turn.unpack = self._unpack
 
     def _between_turns(self, event: Event) -> None:
         if self.replaying and _is_history(event):
             self.replayed = True
-        elif sifted := self._observer.sift(event):
-            self._backlog.put(sifted)
+        elif (sifted := self.observer.sift(event)) is event and type(event) is not Commands:
+            self._backlog.put(event)
+        else:
+            for each in self._unpack(sifted):
+                if type(each) is not TextDiscarded:
+                    self._backlog.put(each)
+
+    def _unpack(self, sifted: Sifted) -> Iterator[Event]:
+        """Notes what outlasts a turn, sends strays to the backlog, and yields the rest."""
+        settings = self._client.settings
+        for event in sifted if isinstance(sifted, list) else [sifted]:
+            if isinstance(event, Stray):
+                if isinstance(event.event, ToolCall):
+                    self._client.tools.calls.pop(event.event.id, None)
+                self._backlog.put(event.event)
+            elif isinstance(event, OptionsChanged):
+                if (changed := settings.take_in(event.values)) and not settings.changing:
+                    yield OptionsChanged(values=changed)
+            elif event is not None:
+                if isinstance(event, Commands):
+                    self.commands = frozenset(command.name for command in event.commands)
+                yield event
 
     async def after_read(self, size: int) -> None:
         self._heard.wake()
@@ -74,6 +109,9 @@ class Router:
                     return
 
     def on_ending(self) -> None:
+        if jobs := self.observer.background_jobs():
+            text = f"{self._client.name}'s process ends, and with it these background jobs: "
+            self._backlog.put(Notice(severity="warning", text=f"{text}{'; '.join(jobs)}"))
         if self.turn:
             self.turn.stop_holding_back()
         self.withdraw_questions()

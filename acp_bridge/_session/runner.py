@@ -8,7 +8,7 @@ import anyio
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.launch import plan_launch
-from acp_bridge._providers.provider import Provider, quirks_of, unlisted_globs
+from acp_bridge._providers.provider import Provider, quirks_of, trust_of, unlisted_globs
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.handshake import Handshake
 from acp_bridge._session.host import Host
@@ -59,13 +59,18 @@ class Runner:
     async def ready(self, propose: Propose = _as_it_is) -> Connection:
         """A process on the record, or on what `propose` makes of it, read back."""
         while True:
-            if not (connection := self.live):
+            if not (connection := self.live) or not self.fits_policy(connection):
                 await self.stop()
                 self.connection = connection = await self.connect(None, propose)
                 self.last_offered = connection.offered
             if await connection.bring_to(propose(self.keeper.stored).record):
                 return connection
             connection.process.end()
+
+    def fits_policy(self, connection: Connection) -> bool:
+        """Whether the process was launched with the trust that the permissions now give."""
+        trust = trust_of(connection.provider, self.answerer.permissions)
+        return connection.setup.trust == trust or not connection.planner.quirks.judges_folders
 
     async def ready_or_stop(self) -> Connection:
         """A saved choice that fails ends the process, so that its correction is deferred too."""
@@ -79,7 +84,11 @@ class Runner:
             raise
 
     async def warm_up(self) -> None:
+        before = self.live
         connection = await self.ready_or_stop()
+        if connection is not before:
+            for notice in connection.notices:
+                self.backlog.put(notice)
         if connection.conversation == "forked":
             await self.keeper.update(connection.stamp)
         elif self.keeper.record.conversation == "borrowed":  # it goes by its transcript instead
@@ -113,6 +122,8 @@ class Runner:
                 provider,
                 record.cwd,
                 planner.launch_model(record.model),
+                trust=trust_of(provider, self.answerer.permissions),
+                options=record.config_options,
                 may_install=host.may_install,
                 watchdog=host.watchdog,
                 report=self.report,

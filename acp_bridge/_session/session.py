@@ -130,10 +130,13 @@ class Session:
         switch = partial(changes.switch_provider, self._runner, target, wish, history)
         return await self._handle.result(self._handle.switch("switch_provider", switch))
 
-    async def prompt(self, content: Content) -> Result:
-        """Run one turn, after those already asked for. Starts the provider if need be."""
+    async def prompt(self, content: Content, *, commands: bool = True) -> Result:
+        """Run one turn, after those already asked for. Starts the provider if need be.
+
+        With `commands` False, a prompt that looks like a slash command is plain text.
+        """
         self._handle.check_open()
-        job = self._handle.queue_turn(to_blocks(content), streaming=False)
+        job = self._handle.queue_turn(to_blocks(content), streaming=False, commands=commands)
         turn = Turn(job)
         try:
             await job.done.wait()
@@ -142,13 +145,13 @@ class Session:
         return turn.result
 
     @asynccontextmanager
-    async def stream(self, content: Content) -> AsyncIterator[Turn]:
+    async def stream(self, content: Content, *, commands: bool = True) -> AsyncIterator[Turn]:
         """As `prompt`, with events. The block begins once the prompt is sent.
 
         Leaving it early cancels the turn.
         """
         self._handle.check_open()
-        turn = Turn(self._handle.queue_turn(to_blocks(content), streaming=True))
+        turn = Turn(self._handle.queue_turn(to_blocks(content), streaming=True, commands=commands))
         try:
             await turn._wait_until_sent()
             with self._handle.reading(turn):

@@ -7,18 +7,23 @@ from typing import Any
 
 from acp_bridge._content import Block, as_text
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.quirks import command_name
 from acp_bridge._session import history
+from acp_bridge._session.commands import Reading, read_prompt
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.exchange import Exchange, ask
 from acp_bridge._session.jobs import Job, Ticket
 from acp_bridge._session.outcome import model_that_ran, take_usage
 from acp_bridge._session.output import Output
 from acp_bridge._session.runner import Runner
+from acp_bridge._store.tables import Stored
 from acp_bridge._types import Result
 from acp_bridge._values import dig
-from acp_bridge.events import Event, ModelSubstituted
+from acp_bridge.events import Event, ModelSubstituted, Notice
 
 logger = logging.getLogger("acp_bridge")
+
+_COMMAND_LIST_SECONDS = 0.2
 
 
 class TurnJob:
@@ -29,6 +34,8 @@ class TurnJob:
         blocks: list[Block],
         output: Output,
         on_done: Callable[["TurnJob"], object],
+        *,
+        commands: bool,
     ) -> None:
         self.output = output
         self.sent = False
@@ -36,6 +43,9 @@ class TurnJob:
         self.error: Exception | None = None
         self.runner = runner
         self._blocks = blocks
+        self._commands = commands
+        self._reading = Reading()
+        self._history_owed = False
         self._on_done = on_done
         self._ticket = ticket
         self._job = Job(runner.host.tasks, self._run)
@@ -69,18 +79,21 @@ class TurnJob:
         while True:  # until no change slips in between the preparations and the prompt
             connection = await self.runner.ready_or_stop()
             preamble, news = await self._prepare(connection)
-            if connection.is_on(record := keeper.record):
+            if connection.is_on(record := keeper.record) and self.runner.fits_policy(connection):
                 break
         if output.cancelling:
             return
-        output.observer = connection.planner.quirks.observer()
+        quirks, reading = connection.planner.quirks, self._reading
+        blocks = reading.blocks(quirks, preamble, self._blocks)
+        output.observer = quirks.observer(connection.process.router.observer)
+        output.observer.begin(blocks, reading.command)
         connection.process.client.tools.forget_finished()
-        blocks = connection.planner.quirks.reword(preamble + self._blocks)
         exchange = Exchange(connection, output, blocks)
         self.sent = True
         output.arrived.wake()
-        if news:
-            output.emit(news)
+        for event in (*connection.take_notices(), reading.notice, news):
+            if event:
+                output.emit(event)
 
         reply, error = await self._hear_out(connection, exchange, record.model)
         result = self._sum_up(connection, reply, error, record.model, exchange.cancelled)
@@ -88,6 +101,10 @@ class TurnJob:
             await self._record(connection, result, error is None and not exchange.cancelled)
         except Exception as failure:
             error = error or failure
+        if reading.command == "clear":  # providers go on under an id that they do not all tell
+            connection.process.end()
+        elif reading.command != "none":  # it may have changed any setting, unannounced
+            connection.distrust_model()
         if not connection.alive:
             await self.runner.wait_for_ending()
         if isinstance(error, BridgeError):
@@ -103,12 +120,10 @@ class TurnJob:
         if connection.settle_seconds:
             await connection.process.router.wait_for_quiet(connection.settle_seconds)
             connection.settle_seconds = 0
-        if connection.differs_from(runner.keeper.stored):
-            await runner.keeper.update(connection.stamp)
-        preamble, news = [], None
-        if connection.provider.system_prompt and not connection.has_system_prompt:
-            preamble.append(history.system_prompt_block(connection.provider.system_prompt))
-        if connection.conversation == "new":
+        self._reading = await self._read(connection)
+        await self._stamp(connection)
+        preamble, news, self._history_owed = connection.owed_instructions(), None, False
+        if connection.conversation == "new" and self._reading.command != "clear":
             chars = runner.host.limits.history_chars
             transcript = await runner.host.store.run(
                 lambda tables: tables.transcript(record.id, record.history_start, chars)
@@ -116,9 +131,30 @@ class TurnJob:
             if transcript.messages:
                 block, news = history.handover(transcript, chars)
                 preamble.append(block)
+                self._history_owed = True
             elif record.has_history:  # restored from a snapshot, without its transcript
                 raise history.conversation_lost(connection.provider, None)
-        return preamble, news
+        return preamble, news if self._reading.command == "none" else None
+
+    async def _read(self, connection: Connection) -> Reading:
+        router = connection.process.router
+        if router.commands is None and self._commands and command_name(self._blocks[0]):
+            await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
+        return read_prompt(
+            connection.planner.quirks,
+            connection.agent,
+            self._blocks,
+            router.commands or (),
+            commands=self._commands,
+            may_write=self.runner.answerer.permissions == "all",
+        )
+
+    async def _stamp(self, connection: Connection) -> None:
+        keeper = self.runner.keeper
+        # Providers do not keep a conversation that has had nothing but local commands.
+        unsaved = connection.conversation == "new" and self._reading.command in ("local", "clear")
+        if not unsaved and connection.differs_from(keeper.stored):
+            await keeper.update(connection.stamp)
 
     async def _hear_out(
         self, connection: Connection, exchange: Exchange, chosen: str | None
@@ -148,7 +184,7 @@ class TurnJob:
         cancelled: bool,
     ) -> Result:
         output, tools = self.output, connection.process.client.tools
-        stop_reason = str(dig(reply, "stopReason") or "end_turn")
+        stop_reason = output.observer.stop_reason or str(dig(reply, "stopReason") or "end_turn")
         stop_reason = "error" if error else "cancelled" if cancelled else stop_reason
         if stop_reason in ("error", "cancelled"):
             for call_id in tools.unfinished:
@@ -158,16 +194,23 @@ class TurnJob:
             logger.warning("%s answered with %r, not %r.", connection.provider.name, model, chosen)
             output.emit(ModelSubstituted(chosen=chosen, model=model))
             connection.distrust_model()
-        text = output.text
+        text, answer = output.messages.text, output.messages.answer
         if error and output.observer.error and text.strip() in str(error):
-            text = ""  # the failure, passed off as an answer
+            text = answer = ""  # the failure, passed off as an answer
+        empty = not (answer or tools.calls or output.has_attachment)
+        if empty and stop_reason == "end_turn" and self._reading.command == "none":
+            said = f"{connection.provider.name} ended the turn without an answer."
+            output.emit(Notice(severity="warning", text=said))
+        uses = output.observer.uses(reply, model)
         return Result(
             text=text,
+            answer=answer,
             stop_reason=stop_reason,
             model=model,
             model_evidence=evidence,
             substituted=substituted,
-            usage=take_usage(connection, output, reply),
+            models=tuple(uses),
+            usage=take_usage(connection, output, uses),
             tool_calls=tuple(tools.calls.values()),
             denied=tuple(output.denied),
             notices=tuple(output.notices),
@@ -177,12 +220,22 @@ class TurnJob:
         keeper = self.runner.keeper
         if not (completed or result.text or result.tool_calls):
             return  # there is no sign that the prompt reached a model
-        connection.conversation, connection.resumed = "established", False
-        connection.has_system_prompt = bool(connection.provider.system_prompt)
+        command = self._reading.command
+        if command == "none":
+            connection.gave_instructions()
+        if self.output.observer.forgot:
+            connection.forgot_instructions()
+        # While the transcript is owed the conversation stays new, so the next prompt brings it.
+        if command == "none" or (command == "turn" and not self._history_owed):
+            connection.conversation, connection.resumed = "established", False
         if keeper.record.keep_transcript:
             mask = connection.process.client.secrets.mask
             asked = ("user", mask(as_text(self._blocks)), None)
             answered = ("assistant", mask(result.text), result.model)
             await self.runner.host.store.append(keeper.id, [asked, answered])
-        if connection.differs_from(keeper.stored):
-            await keeper.update(connection.stamp)
+        nothing_to_tell = connection.conversation == "new" and not self._history_owed
+        if (command == "clear" and completed) or (command == "local" and nothing_to_tell):
+            count = await self.runner.host.store.run(lambda t: t.count_messages(keeper.id))
+            await keeper.update(lambda was: Stored(was.record._cleared(count), was.offered))
+        else:
+            await self._stamp(connection)

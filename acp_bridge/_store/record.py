@@ -10,7 +10,8 @@ from pydantic import ConfigDict, Field, StrictBool, StrictStr, ValidationError
 from acp_bridge._errors import BridgeError
 from acp_bridge._values import Frozen, FrozenDict, Value, dig, explain
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 is the same without `instructions_digest` and `cost_total`."""
 
 Conversation = Literal["new", "borrowed", "forked", "established"]
 """How far the provider's own conversation has come.
@@ -44,6 +45,10 @@ class Snapshot(Value):
     provider_session_id: str | None = None
     conversation: Conversation = "new"
     system_prompt_sent: bool = False
+    instructions_digest: StrictStr = ""
+    """Of the folder's instructions that the conversation was last given on a prompt."""
+    cost_total: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """The provider's running total for the conversation, where that outlives its process."""
     keep_transcript: bool = True
     has_history: bool = False
     """Whether a new conversation must be told of earlier turns."""
@@ -54,7 +59,17 @@ class Snapshot(Value):
         return self.model_copy(update=changes)
 
     def _without_conversation(self) -> Self:
-        return self._with(provider_session_id=None, conversation="new", system_prompt_sent=False)
+        return self._with(
+            provider_session_id=None,
+            conversation="new",
+            system_prompt_sent=False,
+            instructions_digest="",
+            cost_total=None,
+        )
+
+    def _cleared(self, messages: int) -> Self:
+        """With no conversation, and none of the transcript's `messages` to hand over."""
+        return self._without_conversation()._with(has_history=False, history_start=messages)
 
 
 def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -> Snapshot:
@@ -78,12 +93,12 @@ def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -
     except (ValueError, RecursionError):
         problem = "It is not JSON with valid text."
     else:
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             problem = "It has no valid format_version."
         elif not record.owner.strip():
             problem = "It has no owner digest."
         elif record.conversation != "new" and not record.provider_session_id:
             problem = "It has a conversation but no provider_session_id."
         else:
-            return record
+            return record._with(format_version=FORMAT_VERSION)
     raise BridgeError("record_damaged", f"{what} is damaged. {problem} {advice}")

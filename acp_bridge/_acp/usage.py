@@ -1,0 +1,54 @@
+"""Token counts with one meaning: parts that do not overlap, and their sum."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from acp_bridge._types import Usage
+from acp_bridge._values import dig
+
+_PARTS = {
+    "input_tokens": "inputTokens",
+    "cached_read_tokens": "cachedReadTokens",
+    "cached_write_tokens": "cachedWriteTokens",
+    "output_tokens": "outputTokens",
+    "thought_tokens": "thoughtTokens",
+}
+
+
+def counted(**parts: object) -> Usage:
+    """From parts that do not overlap, named as in `Usage`. What is not a count is unknown."""
+    known = {name: count for name, count in parts.items() if type(count) is int and count >= 0}
+    if "input_tokens" in known and "output_tokens" in known:
+        known["total_tokens"] = sum(known.values())
+    return Usage.model_validate(known)
+
+
+def read_usage(stated: Any) -> Usage:
+    """From ACP's `usage`, which does not say whether its parts overlap. Its total shows that."""
+    parts = {
+        name: count
+        for name, key in _PARTS.items()
+        if type(count := dig(stated, key)) is int and count >= 0
+    }
+    if type(total := dig(stated, "totalTokens")) is not int or total < 0:
+        return counted(**parts)
+    cached = parts.get("cached_read_tokens", 0) + parts.get("cached_write_tokens", 0)
+    thoughts = parts.get("thought_tokens", 0)
+    for in_input, in_output in ((0, 0), (cached, 0), (0, thoughts), (cached, thoughts)):
+        overlaps = {"input_tokens": in_input, "output_tokens": in_output}
+        apart = {name: count - overlaps.get(name, 0) for name, count in parts.items()}
+        if sum(apart.values()) == total and min(apart.values(), default=0) >= 0:
+            parts = apart
+            break
+    # A greater total has tokens in it that the agent does not itemise.
+    return Usage.model_validate(parts | {"total_tokens": max(total, sum(parts.values()))})
+
+
+def summed(usages: Iterable[Usage]) -> dict[str, int]:
+    """The sum of each token count that any of them states."""
+    sums: dict[str, int] = {}
+    for usage in usages:
+        for name in (*_PARTS, "total_tokens"):
+            if (count := getattr(usage, name)) is not None:
+                sums[name] = sums.get(name, 0) + count
+    return sums

@@ -1,0 +1,57 @@
+"""A turn's text, as separate messages. No I/O."""
+
+_BLANK_LINE = "\n\n"
+_NONE_OPEN = object()
+
+
+class Messages:
+    """While a chunk's message id is `open_id`, append it to `pieces`. Otherwise `begin` first."""
+
+    def __init__(self) -> None:
+        self.open_id: object = _NONE_OPEN
+        self.pieces: list[str] = []
+        self._joined: list[str] = []
+        self._gap = ""
+        self._closed: list[tuple[str, str]] = []
+        """Each earlier message, after what parts it from the one before."""
+
+    @property
+    def text(self) -> str:
+        return "".join(gap + message for gap, message in self._all())
+
+    @property
+    def answer(self) -> str:
+        return next((message for _, message in reversed(self._all()) if message.strip()), "")
+
+    def begin(self, message_id: str | None, first_chunk: str) -> str:
+        """Open a message. Returns what is put between it and the one before."""
+        self.close()
+        self.open_id = message_id
+        if self._closed and not (self._closed[-1][1][-1].isspace() or first_chunk[0].isspace()):
+            self._gap = _BLANK_LINE
+        return self._gap
+
+    def close(self) -> None:
+        gap, message = self._take_open()
+        if message:
+            self._closed.append((gap, message))
+
+    def discard(self) -> str:
+        """Drop the open message. Returns what that takes off the end of `text`."""
+        return "".join(self._take_open())
+
+    def compact(self) -> None:
+        if len(self.pieces) > 64:  # small strings cost several times their length
+            self._joined.append("".join(self.pieces))
+            self.pieces.clear()
+
+    def _open(self) -> tuple[str, str]:
+        return self._gap, "".join([*self._joined, *self.pieces])
+
+    def _all(self) -> list[tuple[str, str]]:
+        return [*self._closed, self._open()]
+
+    def _take_open(self) -> tuple[str, str]:
+        taken = self._open()
+        self.open_id, self._gap, self._joined, self.pieces = _NONE_OPEN, "", [], []
+        return taken
