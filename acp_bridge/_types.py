@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from acp_bridge._usage import ModelUse as ModelUse
+from acp_bridge._usage import Usage as Usage
 from acp_bridge._values import Frozen, Input, Value, valid_text
 from acp_bridge.events import Notice, ToolCall
 
 OptionValue = str | bool
-ModelEvidence = Literal["observed", "reported", "accepted"]
+ModelEvidence = Literal["witnessed", "observed", "reported", "accepted"]
 _Seconds = Annotated[float, Field(gt=0, strict=True)]
 _ValidText = Annotated[str, AfterValidator(valid_text)]
 _Count = Annotated[int, Field(gt=0, strict=True)]
@@ -118,33 +120,6 @@ class Change(Value):
     status: Literal["deferred", "applied"]
     model: str | None
     config_options: Frozen[OptionValue]
-
-
-class Usage(Value):
-    """What one turn used. No token is in two parts. What a provider hides is None, never 0."""
-
-    input_tokens: int | None = None
-    """Input that was neither read from the cache nor written to it."""
-    output_tokens: int | None = None
-    """Output, without the thoughts where the provider tells them apart."""
-    thought_tokens: int | None = None
-    cached_read_tokens: int | None = None
-    cached_write_tokens: int | None = None
-    total_tokens: int | None = None
-    """The sum of the five parts."""
-    cost: float | None = None
-    currency: str | None = None
-    context_used: int | None = None
-    context_size: int | None = None
-
-
-class ModelUse(Value):
-    """The tokens that one model took in a turn, in one role."""
-
-    model: str | None = None
-    role: Literal["main", "subagent", "compaction", "side"] | None = None
-    """None if the provider does not say what the model was used for."""
-    usage: Usage = Field(default_factory=Usage)
 
 
 class Result(Value):

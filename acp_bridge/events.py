@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import AliasPath, ConfigDict, Field
 
+from acp_bridge._usage import Role, Usage
 from acp_bridge._values import Value
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "ContextUsage",
     "Event",
     "HistoryHandedOver",
+    "ModelRequest",
     "ModelSubstituted",
     "Notice",
     "OptionsChanged",
@@ -149,6 +151,24 @@ class Commands(Event):
 
     kind: Literal["commands"] = "commands"
     commands: tuple[Command, ...] = Field(default=(), validation_alias="availableCommands")
+
+
+class ModelRequest(Event):
+    """One request to the model's API, as the gateway saw it end."""
+
+    kind: Literal["model_request"] = "model_request"
+    role: Role | None = None
+    model: str | None = None
+    """The model that was asked for."""
+    answered_by: str | None = None
+    """The model that the API named in its reply."""
+    effort: str | None = None
+    status: int | None = None
+    """The HTTP status; None if the provider hung up before there was one."""
+    refused: bool = False
+    """Whether the gateway kept the request from leaving the machine."""
+    usage: Usage = Field(default_factory=Usage)
+    seconds: float = 0
 
 
 class ModelSubstituted(Event):

@@ -1,9 +1,8 @@
-"""Token counts with one meaning: parts that do not overlap, and their sum."""
+"""Reads the token counts in the reply to a prompt."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from acp_bridge._types import Usage
+from acp_bridge._usage import Usage, counted
 from acp_bridge._values import dig
 
 _PARTS = {
@@ -13,14 +12,6 @@ _PARTS = {
     "output_tokens": "outputTokens",
     "thought_tokens": "thoughtTokens",
 }
-
-
-def counted(**parts: object) -> Usage:
-    """From parts that do not overlap, named as in `Usage`. What is not a count is unknown."""
-    known = {name: count for name, count in parts.items() if type(count) is int and count >= 0}
-    if "input_tokens" in known and "output_tokens" in known:
-        known["total_tokens"] = sum(known.values())
-    return Usage.model_validate(known)
 
 
 def read_usage(stated: Any) -> Usage:
@@ -42,13 +33,3 @@ def read_usage(stated: Any) -> Usage:
             break
     # A greater total has tokens in it that the agent does not itemise.
     return Usage.model_validate(parts | {"total_tokens": max(total, sum(parts.values()))})
-
-
-def summed(usages: Iterable[Usage]) -> dict[str, int]:
-    """The sum of each token count that any of them states."""
-    sums: dict[str, int] = {}
-    for usage in usages:
-        for name in (*_PARTS, "total_tokens"):
-            if (count := getattr(usage, name)) is not None:
-                sums[name] = sums.get(name, 0) + count
-    return sums

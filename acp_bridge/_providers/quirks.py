@@ -120,6 +120,10 @@ class Observer:
         self.command: CommandKind = "none"
         """What the turn's prompt was sent as."""
 
+    def started(self, launch: Launch, setup: Setup) -> None:
+        """Told to the lasting observer, with what was launched in the end."""
+        self.launch, self.setup = launch, setup
+
     def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
         """The turn's prompt is about to be sent."""
         self.command = command
@@ -136,8 +140,9 @@ class Observer:
         if isinstance(model, str) and model and model not in self.models:
             self.models.append(model)
 
-    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> None:
-        """Gather what else there is to know, once the turn has its reply."""
+    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
+        """Gather what else there is to know, once the turn has its reply. May add events to it."""
+        return None
 
     def tokens(self, reply: Any) -> Any:
         """The turn's token counts, in the shape of ACP's `usage`."""
@@ -199,6 +204,10 @@ class Quirks:
     def launch_options(self, options: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
         """Those of the chosen options that `shape` builds in: a change takes a new process."""
         return {}
+
+    def only_at_launch(self, agent: Agent, option_id: str, value: OptionValue) -> bool:
+        """Whether a call must never set this value, so that `shape` has to."""
+        return False
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         """Adjust a launch. Runs in a thread, and again on what `around_process` supplies."""

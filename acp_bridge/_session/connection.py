@@ -119,7 +119,7 @@ class Connection:
         while step := self.planner.next_step(
             record.model, record.config_options, self.offered, self._done, self.launched_on
         ):
-            if isinstance(step, Relaunch):
+            if isinstance(step, Relaunch) or self._takes_a_launch(step, record):
                 return False
             tried.append(step.option.id)
             if tried.count(step.option.id) > 2:  # two choices that keep undoing each other
@@ -130,6 +130,15 @@ class Connection:
         self._brought_to = record
         self._settled = {option.id: option.current for option in self.offered.options}
         return True
+
+    def _only_at_launch(self, step: Step) -> bool:
+        return self.planner.quirks.only_at_launch(self.agent, step.option.id, step.value)
+
+    def _takes_a_launch(self, step: Step, record: Snapshot) -> bool:
+        """Never for a process that has just been launched with these options: it has failed."""
+        had_its_chance = not self._settled and self.setup.options == record.config_options
+        unmet = step.option.current != step.value
+        return unmet and not had_its_chance and self._only_at_launch(step)
 
     def _tell_if_set_again(self, step: Step, before: Offered) -> None:
         was = before.option(step.option.id)
@@ -191,8 +200,9 @@ class Connection:
         is_model = option is self.offered.option("model")
         seconds, name = self.provider.timeouts.call, self.provider.name
         try:
-            with anyio.fail_after(seconds):
-                await self.process.client.set(option, value)
+            if not self._only_at_launch(step):
+                with anyio.fail_after(seconds):
+                    await self.process.client.set(option, value)
         except BaseException as error:
             if isinstance(error, BridgeError) and error.code and not session_is_gone(error):
                 if error.code not in (INVALID_PARAMS, METHOD_NOT_FOUND):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from acp_bridge._acp.usage import summed
 from acp_bridge._providers.quirks import Observer
 from acp_bridge._session.connection import Connection
 from acp_bridge._session.output import Output
 from acp_bridge._types import ModelEvidence, ModelUse, Usage
+from acp_bridge._usage import summed
 
 _no_usage = cache(Usage)
 

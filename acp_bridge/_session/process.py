@@ -122,8 +122,10 @@ class Process:
                 login_prompt=quirks.login_prompt,
                 tap=host.trace.tap(session_id, secrets) if host.trace else None,
             )
+            observer = quirks.observer()
+            observer.started(launch, self.plan.setup)
             self.router = self.client.listener = Router(
-                self.client, quirks.observer(), self._backlog, self._answerer, host.tasks
+                self.client, observer, self._backlog, self._answerer, host.tasks
             )
             self._running = True
             self._launched.set()

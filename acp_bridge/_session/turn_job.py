@@ -162,10 +162,12 @@ class TurnJob:
         observer = self.output.observer
         try:
             reply = await exchange.reply()
+            if connection.alive and (exchange.cancelled or not observer.error):
+                events = await observer.conclude(reply, chosen, partial(ask, connection))
+                for event in events or ():
+                    self.output.emit(event)
             if observer.error and not exchange.cancelled:
                 raise connection.process.client.failure(observer.error)
-            if connection.alive:
-                await observer.conclude(reply, chosen, partial(ask, connection))
         except BridgeError as error:
             # Anything else may mean a dead session in a living process, or a stale login.
             survives = connection.planner.quirks.survives_api_errors(connection.agent)
