@@ -1,0 +1,66 @@
+"""How an agent reaches its model's API: what the gateway must know to stand in between."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._types import Launch
+from acp_bridge._usage import Role
+
+
+@dataclass(frozen=True)
+class ClientCertificate:
+    file: str
+    key_file: str | None
+    passphrase: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a launch would send its requests without the gateway."""
+
+    url: str = field(repr=False)
+    key_variables: Sequence[str]
+    """Those that are set are replaced by tokens. If none is, a login passes through."""
+    ca_variables: Sequence[str] = ()
+    """The agent's own variables for certificate authorities, beside the common ones."""
+    client_certificate: ClientCertificate | None = None
+
+
+class Routing:
+    """The default fits an agent that reads its API's address and key from variables."""
+
+    refusal_status = 400
+    """A status that the agent does not retry."""
+
+    def __init__(self, url_variable: str | None, key_variables: Sequence[str]) -> None:
+        self.url_variable = url_variable or ""
+        self.key_variables = key_variables
+
+    def route(self, launch: Launch) -> Route:
+        """Runs in a thread, on a launch that is shaped. Raises `unsupported` if there is none."""
+        if url := launch.env.get(self.url_variable):
+            return Route(url, self.key_variables)
+        fix = "Set base_url" if self.url_variable else "Give it a base that has a base URL"
+        raise cannot_front("an agent whose API it has no address for", fix)
+
+    def redirect(self, launch: Launch, url: str) -> Launch:
+        """The launch with `url` in place of the route's. Runs in a thread; `shape` follows."""
+        return replace(launch, env={**launch.env, self.url_variable: url})
+
+    def token_prefix(self, key: str, enforcing: bool) -> str:
+        """The start of the token that stands for a key, for an agent that looks at it."""
+        return ""
+
+    def role(self, path: str, headers: Mapping[str, str], body: dict[str, Any]) -> Role:
+        return "main" if body.get("tools") else "side"
+
+    def same_effort(self, chosen: str, sent: str | None) -> bool:
+        return chosen in ("default", "auto", sent)
+
+
+def cannot_front(what: str, fix: str = "Use an API key or a login") -> BridgeError:
+    return BridgeError(
+        "unsupported", f'The gateway cannot stand in front of {what}. {fix}, or set gateway="off".'
+    )
