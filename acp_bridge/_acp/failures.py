@@ -1,10 +1,16 @@
-"""Telling a provider's errors apart. Codes are not enough: the cause often hides in the data."""
+"""Telling a provider's errors apart.
+
+The HTTP status decides, or else the API's type for the error. Words only choose among the causes
+that a status leaves open, or among all of them when the provider passed on neither.
+"""
 
 import json
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._errors import BridgeError, ErrorKind
 from acp_bridge._values import dig
 
 METHOD_NOT_FOUND = -32601
@@ -13,14 +19,124 @@ INTERNAL_ERROR = -32603
 AUTH_REQUIRED = -32000
 _NOT_FOUND = -32002
 
-_RATE = r"rate.?limit|quota|usage.?limit|too many requests|resource.{0,10}exhausted|credit balance"
-_AUTH = r"authenticat|unauthori[sz]ed|(invalid|incorrect).{0,8}api.?key|api.?key.{0,8}valid"
-_PASSING = r"overloaded|server.?error|unavailable|high demand|disconnected"
 _GONE = r"(session|thread|conversation)\b.{0,60}\bnot found|(unknown|no such) session|no rollout"
 _DETAIL_CHARS = 2000
 _CONTROLS = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\a\x1b\n]*(\a|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
 )
+
+
+@dataclass(frozen=True)
+class _Cause:
+    words: str
+    kind: ErrorKind
+    summary: str
+    advice: str
+    retryable: bool = False
+
+
+_UNPAID = _Cause(
+    r"billing_error|insufficient_quota|credit balance|quota exceeded\. check your plan",
+    "rate_limited",
+    "is out of credit",
+    "Add credit to the account, or switch provider.",
+)
+_RATE = _Cause(
+    r"rate.?limit|quota(?! project)|usage.?limit|too many requests|resource.{0,10}exhausted",
+    "rate_limited",
+    "hit a rate limit or quota",
+    "Wait, or switch model or provider.",
+    retryable=True,
+)
+_CAPPED = _Cause(
+    r"usage limits", "rate_limited", "hit a spending limit", "Raise it, or switch provider."
+)
+_BAD_KEY = _Cause(
+    r"authenticat|unauthori[sz]ed|(invalid|incorrect).{0,8}api.?key"
+    r"|api.?key.{0,8}(valid|expired)|key was reported as leaked",
+    "auth_required",
+    "has no valid credentials",
+    "{login_hint}",
+)
+_FORBIDDEN = _Cause(
+    r"quota project",
+    "auth_required",
+    "was refused access",
+    "Check that its key or login may use this model, project and region.",
+)
+_TOO_LONG = _Cause(
+    r"(prompt|input) is too long|context.(window|length)|input token count|request.too.large",
+    "provider_error",
+    "was sent more than the model can read",
+    "Send less, compact the conversation, or start a new session.",
+)
+_NO_MODEL = _Cause(
+    r"\bmodels?\b.{0,80}(not found|not exist|no longer available)|entity was not found",
+    "provider_error",
+    "did not find the model at its API",
+    "Choose another model, or check the base URL.",
+)
+_REFUSED = _Cause(
+    r"invalid.request",
+    "provider_error",
+    "had its request refused",
+    "The same request would fail again. Change the prompt, the model or its options.",
+)
+_UNREACHABLE = _Cause(
+    r"connection (error|refused)|unable to connect|fetch failed|error sending request",
+    "provider_error",
+    "cannot reach its API",
+    "Check the network, the proxy and the base URL, and try again.",
+    retryable=True,
+)
+_PASSING = _Cause(
+    r"overloaded|server.?error|unavailable|high demand|disconnected",
+    "provider_error",
+    "failed",
+    "Try again.",
+    retryable=True,
+)
+_FORGOTTEN = replace(_PASSING, words=_GONE)  # the next turn starts it again
+_UNKNOWN = _Cause("", "provider_error", "failed", "Check its set-up, or record a wire trace.")
+
+# The first cause whose words are there, or else the last.
+_CAUSES_OF_STATUS = {
+    400: (_UNPAID, _CAPPED, _TOO_LONG, _BAD_KEY, _NO_MODEL, _REFUSED),
+    401: (_BAD_KEY,),
+    402: (_UNPAID,),
+    403: (_UNPAID, _BAD_KEY, _FORBIDDEN),
+    404: (_FORGOTTEN, _NO_MODEL),
+    408: (_PASSING,),
+    413: (_TOO_LONG,),
+    429: (_UNPAID, _RATE),
+    500: (_PASSING,),
+}
+# Quota errors may come with the code for auth, so they go first.
+_BY_WORDS = (
+    _UNPAID,
+    _RATE,
+    _BAD_KEY,
+    _FORBIDDEN,
+    _TOO_LONG,
+    _FORGOTTEN,
+    _NO_MODEL,
+    _UNREACHABLE,
+    _PASSING,
+)
+# An error may have two types, of which the one for 400 says least.
+_TYPES_OF_STATUS = {
+    401: "authentication_error|authentication_failed|invalid_api_key|UNAUTHENTICATED",
+    402: "billing_error|insufficient_quota",
+    403: "permission_error|PERMISSION_DENIED",
+    404: "model_not_found|not_found_error",
+    429: "rate_limit|rate_limit_error|rate_limit_exceeded|RESOURCE_EXHAUSTED",
+    500: "api_error|overloaded_error|server_error|internal_server_error|UNAVAILABLE",
+    400: "invalid_request|invalid_request_error|INVALID_ARGUMENT|FAILED_PRECONDITION",
+}
+_STATED_STATUS = re.compile(
+    r'(?:API Error|HTTP|status(?:.?code)?|"code)[\\": ]{1,5}([45]\d\d)\b', re.IGNORECASE
+)
+_LOOSE_STATUS = re.compile(r"(?<![\w.:/-])(40[0-4]|429|50[0234]|529)(?![\w-])")
 
 
 def printable(text: str) -> str:
@@ -36,22 +152,43 @@ def classify(provider: str, error: Any, login_hint: str) -> BridgeError:
     if data is not None:
         said += f" {json.dumps(data, ensure_ascii=False)[:_DETAIL_CHARS]}"
     said = printable(said)
+    cause = _cause(code, said)
+    advice = cause.advice.format(login_hint=login_hint)
+    message = f"{provider} {cause.summary}: {said}\n{advice}"
+    return BridgeError(cause.kind, message, retryable=cause.retryable, code=code, data=data)
 
-    def says(words: str, status: str) -> bool:
-        return bool(re.search(rf"{words}|(?<![\w.:/-]){status}(?![\w-])", f"{code} {said}", re.I))
 
-    if says(_RATE, "429"):  # first, because quota errors may come with the code for auth
-        message = (
-            f"{provider} hit a rate limit or quota: {said}\nWait, or switch model or provider."
-        )
-        return BridgeError("rate_limited", message, retryable=True, code=code, data=data)
-    if code == AUTH_REQUIRED or says(_AUTH, "401"):
-        message = f"{provider} has no valid credentials: {said}\n{login_hint}"
-        return BridgeError("auth_required", message, code=code, data=data)
-    passing = says(_PASSING, r"5\d\d") or bool(re.search(_GONE, said, re.I))
-    advice = "Try again." if passing else "Check its set-up, or record a wire trace."
-    message = f"{provider} failed: {said}\n{advice}"
-    return BridgeError("provider_error", message, retryable=passing, code=code, data=data)
+def _cause(code: int, said: str) -> _Cause:
+    if status := _status(code, said):
+        return _cause_of_status(status, said)
+    if code == AUTH_REQUIRED:
+        return _named((_UNPAID, _RATE, _FORBIDDEN), said) or _BAD_KEY
+    if cause := _named(_BY_WORDS, said):
+        return cause
+    if number := _LOOSE_STATUS.search(f"{said} {code}"):
+        return _cause_of_status(int(number[1]), said)
+    return _UNKNOWN
+
+
+def _status(code: int, said: str) -> int | None:
+    """The HTTP status that the error states, or that its type stands for."""
+    if 400 <= code < 600 and code != 500:  # agents give 500 to any error whose status they lost
+        return code
+    if stated := _STATED_STATUS.search(said):
+        return int(stated[1])
+    for status, types in _TYPES_OF_STATUS.items():
+        if re.search(rf'": ?\\*"({types})\\*"', said):
+            return status
+    return None
+
+
+def _cause_of_status(status: int, said: str) -> _Cause:
+    causes = _CAUSES_OF_STATUS.get(status) or _CAUSES_OF_STATUS[status // 100 * 100]
+    return _named(causes, said) or causes[-1]
+
+
+def _named(causes: Iterable[_Cause], said: str) -> _Cause | None:
+    return next((cause for cause in causes if re.search(cause.words, said, re.I)), None)
 
 
 def session_is_gone(error: BridgeError) -> bool:
