@@ -1,17 +1,26 @@
 """The variables that a child is given: a known set, and what the caller names."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._providers.quirks import Quirks
 
 _BASICS = "HOME LANG LANGUAGE LC_* LOGNAME PATH SHELL TERM TMPDIR TZ USER XDG_*"
 _KEYRING = "DBUS_SESSION_BUS_ADDRESS"
 _PROXIES = "ALL_PROXY HTTP_PROXY HTTPS_PROXY NO_PROXY all_proxy http_proxy https_proxy no_proxy"
-_CERTIFICATES = "CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS REQUESTS_CA_BUNDLE SSL_CERT_DIR SSL_CERT_FILE"
+_CERTIFICATES = (
+    "CURL_CA_BUNDLE GIT_SSL_CAINFO NIX_SSL_CERT_FILE REQUESTS_CA_BUNDLE SSL_CERT_DIR SSL_CERT_FILE"
+)
+_NODE = "NODE_EXTRA_CA_CERTS NODE_USE_ENV_PROXY NODE_USE_SYSTEM_CA"
+_LOADER = "NIX_LD NIX_LD_LIBRARY_PATH"  # NixOS starts no downloaded binary without them
+_OPT_OUTS = "DO_NOT_TRACK OTEL_SDK_DISABLED"
 _WINDOWS = "APPDATA COMSPEC LOCALAPPDATA PATHEXT PROGRAMFILES SYSTEM* TEMP TMP USERNAME USERPROFILE"
-_ALWAYS = f"{_BASICS} {_KEYRING} {_PROXIES} {_CERTIFICATES} {_WINDOWS * (os.name == 'nt')}".split()
+_ALWAYS = f"{_BASICS} {_KEYRING} {_PROXIES} {_CERTIFICATES} {_NODE} {_LOADER} {_OPT_OUTS}".split()
+if os.name == "nt":
+    _ALWAYS += _WINDOWS.split()
+_OFF = ("", "0", "false", "no", "off")
 
 
 def inherited(globs: Sequence[str]) -> dict[str, str]:
@@ -25,10 +34,13 @@ def inherited(globs: Sequence[str]) -> dict[str, str]:
 
 def environment(provider: Provider) -> dict[str, str]:
     quirks = quirks_of(provider)
-    env: dict[str, str | None] = {
-        **inherited([*quirks.variables, *provider.inherit_env]),
-        **provider.env,
-    }
+    env: dict[str, str | None] = {**inherited([*quirks.variables, *provider.inherit_env])}
+    for switch, needed in quirks.switches.items():
+        if (provider.env.get(switch, env.get(switch)) or "").strip().lower() not in _OFF:
+            env |= inherited(needed)
+    if any(provider.env.get(name) for name in _keys(quirks)):
+        env |= dict.fromkeys(_keys(quirks))
+    env |= provider.env
     if provider.home and quirks.home_variable:
         env[quirks.home_variable] = os.path.abspath(os.path.expanduser(provider.home))
     if provider.base_url and quirks.base_url_variable:
@@ -36,3 +48,18 @@ def environment(provider: Provider) -> dict[str, str]:
     if quirks.auth_methods.get(provider.auth_method or "") == "login":
         env |= dict.fromkeys(quirks.key_variables)  # a key would win over the login
     return {name: value for name, value in env.items() if value is not None}
+
+
+def only_given_keys(
+    quirks: Quirks, before: Mapping[str, str], after: Mapping[str, str]
+) -> dict[str, str]:
+    """`after`, without the keys that it kept from `before` if it has a new one."""
+    keys = {name for name in _keys(quirks) if after.get(name)}
+    kept = {name for name in keys if after[name] == before.get(name)}
+    return {name: value for name, value in after.items() if keys == kept or name not in kept}
+
+
+def _keys(quirks: Quirks) -> list[str]:
+    """The variables whose value is itself sent to the API, unlike a switch or a file's path."""
+    tokens = [name for name in quirks.login_variables if name.endswith(("_KEY", "_TOKEN"))]
+    return [*quirks.key_variables, *tokens]
