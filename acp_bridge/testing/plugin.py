@@ -12,6 +12,13 @@ if TYPE_CHECKING:
     from fake_providers import Fake
 
 
+def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
+    # pytest refuses a module that is loaded twice: by its entry point's name, and by its own.
+    for name in ("acp_bridge", __name__):
+        if not pluginmanager.has_plugin(name):
+            pluginmanager.set_blocked(name)
+
+
 @pytest.fixture
 def acp_fake(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Fake:
     """A fake agent to script and to ask what it saw.
