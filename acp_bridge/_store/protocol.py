@@ -2,7 +2,9 @@
 
 Each call is one transaction and takes data, never a callback. Each is safe to cancel: it either
 raises having written nothing, or returns. So a caller always knows what was written, and a call
-that is only waiting for another host stops at once.
+that is only waiting for another host stops at once. The exception is asyncio's `Task.cancel`,
+which no shield holds back: the call runs to its end and then raises, so write from a task that
+only a cancel scope can cancel.
 """
 
 from collections.abc import Sequence

@@ -3,31 +3,20 @@
 import os
 import random
 import shutil
-import sqlite3
 import stat
 import subprocess
 import sys
-from contextlib import closing
 
 import anyio
 import pytest
 
 from acp_bridge import Bridge, Message, Provider
+from tests.store.support import execute
 from tests.support import ROOT, provider_for, raises
 
 pytestmark = pytest.mark.anyio
 FORMAT_1 = ROOT / "tests" / "formats" / "1"
 WRITER = [sys.executable, str(ROOT / "tests" / "killed_writer.py")]
-
-
-@pytest.fixture
-def db_path(tmp_path):
-    return tmp_path / "state" / "sessions.db"
-
-
-def execute(db_path, statement, *values):
-    with closing(sqlite3.connect(db_path)) as db, db:
-        return db.execute(statement, values).fetchall()
 
 
 async def test_a_choice_survives_a_host_killed_as_the_call_returns(fake, cwd):
@@ -134,7 +123,7 @@ async def test_files_are_private_whatever_the_umask(fake, cwd, db_path):
             "record_damaged",
         ),
         (lambda path: execute(path, "PRAGMA application_id = 7"), "record_damaged"),
-        (lambda path: execute(path, "PRAGMA user_version = 2"), "unsupported"),
+        (lambda path: execute(path, "PRAGMA user_version = 3"), "unsupported"),
     ],
 )
 async def test_a_damaged_or_newer_file_is_refused_by_name_and_left_untouched(
@@ -151,7 +140,7 @@ async def test_a_damaged_or_newer_file_is_refused_by_name_and_left_untouched(
     assert db_path.read_bytes() == before
 
 
-@pytest.mark.parametrize("garbage", ["{", "[]", b"\xff\xfe", 7, '{"format_version": 2}'])
+@pytest.mark.parametrize("garbage", ["{", "[]", b"\xff\xfe", 7, '{"format_version": 3}'])
 async def test_one_bad_record_hides_no_other_and_can_be_deleted(cwd, db_path, caplog, garbage):
     async with Bridge() as bridge:
         bad, good = [await bridge.create_session("fake", cwd=cwd, name=n) for n in ("bad", "good")]

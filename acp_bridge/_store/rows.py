@@ -1,0 +1,67 @@
+"""Between a database's rows and our values. What is read is checked: it may be damaged."""
+
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._store.protocol import Stored
+from acp_bridge._store.record import Snapshot, read_record
+from acp_bridge._types import Message, Offered
+
+logger = logging.getLogger("acp_bridge")
+
+
+def columns_of(stored: Stored) -> dict[str, str | None]:
+    record, offered = stored
+    return {
+        "id": record.id,
+        "name": record.name,
+        "record": record.model_dump_json(),
+        "offered": offered.model_dump_json() if offered else None,
+    }
+
+
+def stored_from(session_id: str, record: object, offered: str | None) -> Stored:
+    offer = None
+    with suppress(ValidationError):  # only a cache: the next start fills it again
+        offer = Offered.model_validate_json(offered) if offered else None
+    return Stored(_record_from(session_id, record), offer)
+
+
+def records_from(rows: Iterable[tuple[str, object]]) -> list[Snapshot]:
+    """One damaged record hides no other."""
+    records = []
+    for session_id, text in rows:
+        try:
+            records.append(_record_from(session_id, text))
+        except BridgeError as error:
+            logger.warning("%s", error)
+    return records
+
+
+def messages_from(
+    session_id: str, newest_first: Iterable[tuple[object, object, object]], chars: int | None
+) -> list[Message]:
+    """Oldest first. Reads no further back than it takes to exceed `chars`."""
+    messages, size = [], 0
+    for role, text, model in newest_first:
+        try:
+            messages.append(Message.model_validate({"role": role, "text": text, "model": model}))
+        except ValidationError:
+            problem = f"The transcript of session {session_id} is damaged. Delete the session."
+            raise BridgeError("record_damaged", problem) from None
+        size += len(messages[-1].text)
+        if chars is not None and size > chars:
+            break
+    return messages[::-1]
+
+
+def _record_from(session_id: str, text: object) -> Snapshot:
+    what = f"The record of session {quote(session_id)}"
+    record = read_record(text if isinstance(text, str | bytes) else "", what)
+    if record.id != session_id:
+        raise BridgeError("record_damaged", f"{what} is another session's. Delete the session.")
+    return record

@@ -1,0 +1,295 @@
+"""The default store: one SQLite file that the hosts of one machine share, or memory.
+
+A lease is a lock on the file `leases/ID`, so it ends the moment its holder does. Leases are taken
+and tested only inside a write transaction. So two hosts that test one never take each other for
+its holder, and none is taken between a test and the commit that relies on it.
+"""
+
+import logging
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from sqlite3 import Connection
+from typing import BinaryIO, TypeVar
+
+import anyio
+
+from acp_bridge._locks import lock, open_lock, unlock
+from acp_bridge._store import errors, rows
+from acp_bridge._store.protocol import Lease, Row, Stored, Transcript
+from acp_bridge._store.record import Snapshot
+from acp_bridge._store.sqlite_file import Database
+from acp_bridge._threads import off_loop
+from acp_bridge._types import Message
+
+logger = logging.getLogger("acp_bridge")
+
+T = TypeVar("T")
+
+_PAGE = 200  # records read at a time, so that a long listing holds up no other call
+_ERASE_ATTEMPTS = 20
+
+
+class SqliteStore:
+    """Owns this host's leases. See `Store` for what each call does."""
+
+    def __init__(self, directory: Path | None) -> None:
+        self._directory = directory
+        self._database = Database(directory)
+        self._held: dict[str, tuple[Lease, BinaryIO | None]] = {}
+        self._unwritten: dict[str, list[Message]] = {}
+
+    async def create(self, stored: Stored, transcript: Transcript, *, replace: bool = False) -> Row:
+        session_id = stored.record.id
+
+        def create(db: Connection) -> Row:
+            self._check_right(db, session_id, None)
+            _check_free(db, stored.record, replace)
+            db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+            # From the clock, so that no version of a deleted namesake comes round again.
+            version = time.time_ns()
+            db.execute(
+                "INSERT INTO sessions (id, name, record, offered, transcript_is_whole, version)"
+                " VALUES (:id, :name, :record, :offered, :whole, :version)",
+                {**rows.columns_of(stored), "whole": transcript.whole, "version": version},
+            )
+            return Row(stored, version, _add_messages(db, session_id, transcript.messages))
+
+        row = await self._write(create)
+        if replace:
+            await self._erase_deleted()
+        return row
+
+    async def check_free(self, record: Snapshot, *, replace: bool = False) -> None:
+        await self._read(lambda db: _check_free(db, record, replace))
+
+    async def find(self, id_or_name: str) -> tuple[str, str | None] | None:
+        query = "SELECT id, name FROM sessions WHERE id = :it OR name = :it ORDER BY id != :it"
+        found = await self._read(lambda db: db.execute(query, {"it": id_or_name}).fetchall())
+        return found[0] if found else None
+
+    async def get(self, id_or_name: str) -> Row:
+        return await self._read(lambda db: _get(db, id_or_name))
+
+    async def records(
+        self, *, after: str | None = None, limit: int | None = None
+    ) -> list[Snapshot]:
+        def start(db: Connection) -> int:
+            if found := db.execute("SELECT rowid FROM sessions WHERE id = ?", (after,)).fetchone():
+                return int(found[0])
+            raise errors.not_found(after or "")
+
+        def page(last: int, size: int, db: Connection) -> list[tuple[int, str, object]]:
+            query = "SELECT rowid, id, record FROM sessions WHERE rowid > ? ORDER BY rowid LIMIT ?"
+            return db.execute(query, (last, size)).fetchall()
+
+        records: list[Snapshot] = []
+        last = 0 if after is None else await self._read(start)
+        while size := _PAGE if limit is None else min(_PAGE, limit - len(records)):
+            found = await self._read(partial(page, last, size))
+            records += await off_loop(partial(rows.records_from, [row[1:] for row in found]))
+            if len(found) < size:
+                break
+            last = found[-1][0]
+        return records
+
+    async def commit(
+        self,
+        session_id: str,
+        stored: Stored,
+        *,
+        version: int,
+        lease: Lease | None,
+        messages: Sequence[Message] = (),
+    ) -> Row | None:
+        def commit(db: Connection) -> Row | None:
+            self._check_right(db, session_id, lease)
+            if db.execute(
+                "UPDATE sessions SET name = :name, record = :record, offered = :offered,"
+                " version = version + 1 WHERE id = :id AND version = :version",
+                {**rows.columns_of(stored), "id": session_id, "version": version},
+            ).rowcount:
+                return Row(stored, version + 1, _add_messages(db, session_id, messages))
+            if not db.execute("SELECT 1 FROM sessions WHERE id = ?", (session_id,)).fetchone():
+                raise errors.not_found(session_id)
+            return None
+
+        return await self._write(commit)
+
+    async def append(self, lease: Lease, messages: Sequence[Message]) -> None:
+        def append(db: Connection) -> None:
+            self._check_held(lease)
+            _add_messages(db, lease.session_id, messages)
+
+        if self._directory:
+            await self._write(append)
+        else:  # it can wait for the next call, which speeds a turn
+            self._check_held(lease)
+            self._unwritten.setdefault(lease.session_id, []).extend(messages)
+
+    async def transcript(
+        self, session_id: str, *, start: int = 0, chars: int | None = None
+    ) -> Transcript:
+        def transcript(db: Connection) -> Transcript:
+            query = (
+                "SELECT role, text, model FROM messages WHERE session_id = ? AND position >= ?"
+                " ORDER BY position DESC"
+            )
+            with closing(db.execute(query, (session_id, start))) as newest_first:
+                messages = rows.messages_from(session_id, newest_first, chars)
+            query = "SELECT 1 FROM sessions WHERE id = ? AND transcript_is_whole"
+            whole = start > 0 or bool(db.execute(query, (session_id,)).fetchone())
+            return Transcript(messages, whole)
+
+        return await self._read(transcript)
+
+    async def delete(self, session_id: str) -> None:
+        def delete(db: Connection) -> None:
+            self._check_right(db, session_id, None)
+            db.execute("DELETE FROM sessions WHERE id = ?", (session_id,))
+            self._drop_lease(session_id)
+            if path := self._lease_path(session_id):
+                path.unlink(missing_ok=True)
+
+        await self._write(delete)
+        await self._erase_deleted()
+
+    async def acquire(self, session_id: str) -> tuple[Lease, Row]:
+        taken: list[Lease] = []
+
+        def acquire(db: Connection) -> tuple[Lease, Row]:
+            row = _get(db, session_id)
+            if session_id in self._held:
+                raise errors.busy(session_id, errors.this_host())
+            file = self._lock(db, session_id)
+            query = "SELECT max(fence + 1, ?) FROM sessions WHERE id = ?"
+            lease = Lease(session_id, db.execute(query, (time.time_ns(), session_id)).fetchone()[0])
+            self._held[session_id] = lease, file
+            taken.append(lease)
+            query = "UPDATE sessions SET fence = ?, holder = ? WHERE id = ?"
+            db.execute(query, (lease.fence, errors.this_host(), session_id))
+            return lease, row
+
+        try:
+            return await self._write(acquire)
+        except BaseException:
+            for lease in taken:
+                await self.release(lease)
+            raise
+
+    async def release(self, lease: Lease) -> None:
+        if self._holds(lease):
+            self._drop_lease(lease.session_id)
+
+    async def check_unleased(self, session_id: str) -> None:
+        await self._write(lambda db: self._check_right(db, session_id, None))
+
+    async def close(self) -> None:
+        try:
+            await self._database.close()
+        finally:
+            for session_id in list(self._held):
+                self._drop_lease(session_id)
+
+    async def _read(self, work: Callable[[Connection], T]) -> T:
+        return await self._database.run(partial(self._transact, "BEGIN", work))
+
+    async def _write(self, work: Callable[[Connection], T]) -> T:
+        return await self._database.run(partial(self._transact, "BEGIN IMMEDIATE", work))
+
+    def _transact(self, begin: str, work: Callable[[Connection], T], db: Connection) -> T:
+        while self._unwritten:
+            _add_messages(db, *self._unwritten.popitem())
+        db.execute(begin)
+        with db:
+            return work(db)
+
+    async def _erase_deleted(self) -> None:
+        """Deleted rows are overwritten in the file, but stay in its log until that is emptied."""
+
+        def empty_log(db: Connection) -> bool:
+            try:
+                return not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            except sqlite3.Error as error:  # the rows are deleted all the same
+                logger.debug("The write-ahead log was not emptied: %s", error)
+                return False
+
+        with anyio.CancelScope(shield=True):
+            for _ in range(_ERASE_ATTEMPTS):
+                if not self._directory or await self._database.run(empty_log):
+                    return
+        logger.warning(
+            "Another program is using the store in %s, so what was deleted stays in its "
+            "write-ahead log until the next deletion, or until the store is closed.",
+            self._directory,
+        )
+
+    def _holds(self, lease: Lease) -> bool:
+        held, _ = self._held.get(lease.session_id, (None, None))
+        return held == lease
+
+    def _check_held(self, lease: Lease) -> None:
+        if not self._holds(lease):
+            raise errors.lease_lost(lease.session_id)
+
+    def _check_right(self, db: Connection, session_id: str, lease: Lease | None) -> None:
+        """A write needs the current lease, or else that no other host has one."""
+        if lease:
+            self._check_held(lease)
+        elif session_id not in self._held:
+            path = self._lease_path(session_id)
+            if path and path.exists() and (file := self._lock(db, session_id)):
+                unlock(file)
+
+    def _lock(self, db: Connection, session_id: str) -> BinaryIO | None:
+        if not (path := self._lease_path(session_id)):
+            return None
+        if lock(file := open_lock(path), wait=False):
+            return file
+        file.close()
+        found = db.execute("SELECT holder FROM sessions WHERE id = ?", (session_id,)).fetchone()
+        raise errors.busy(session_id, found and found[0])
+
+    def _drop_lease(self, session_id: str) -> None:
+        _, file = self._held.pop(session_id, (None, None))
+        if file:
+            unlock(file)
+
+    def _lease_path(self, session_id: str) -> Path | None:
+        return self._directory / "leases" / Path(session_id).name if self._directory else None
+
+
+def _get(db: Connection, id_or_name: str) -> Row:
+    query = (
+        "SELECT id, record, offered, version FROM sessions"
+        " WHERE id = :it OR name = :it ORDER BY id != :it"
+    )
+    if not (found := db.execute(query, {"it": id_or_name}).fetchall()):
+        raise errors.not_found(id_or_name)
+    session_id, record, offered, version = found[0]
+    stored = rows.stored_from(session_id, record, offered)
+    return Row(stored, version, _count_messages(db, session_id))
+
+
+def _check_free(db: Connection, record: Snapshot, replace: bool) -> None:
+    query = "SELECT id FROM sessions WHERE id IN (?, ?) OR name = ?"
+    found = db.execute(query, (record.id, record.name, record.name)).fetchall()
+    errors.refuse_taken(record, [session_id for (session_id,) in found], replace)
+
+
+def _count_messages(db: Connection, session_id: str) -> int:
+    query = "SELECT coalesce(max(position) + 1, 0) FROM messages WHERE session_id = ?"
+    return int(db.execute(query, (session_id,)).fetchone()[0])
+
+
+def _add_messages(db: Connection, session_id: str, messages: Sequence[Message]) -> int:
+    """Returns the transcript's new length."""
+    length = _count_messages(db, session_id)
+    db.executemany(
+        "INSERT INTO messages VALUES (?, ?, ?, ?, ?)",
+        [(session_id, n, m.role, m.text, m.model) for n, m in enumerate(messages, length)],
+    )
+    return length + len(messages)

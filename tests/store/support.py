@@ -1,0 +1,22 @@
+"""What the tests of the stores share."""
+
+import sqlite3
+from contextlib import closing
+
+from acp_bridge import Message, Snapshot
+from acp_bridge._store.protocol import Stored, Transcript
+
+EMPTY = Transcript([], whole=True)
+
+
+def stored(session_id="a", **fields):
+    return Stored(Snapshot(id=session_id, provider="fake", owner="digest", cwd="/", **fields))
+
+
+def said(*texts):
+    return [Message(role="user", text=text) for text in texts]
+
+
+def execute(db_path, statement, *values):
+    with closing(sqlite3.connect(db_path)) as db, db:
+        return db.execute(statement, values).fetchall()
