@@ -14,11 +14,11 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._providers.environment import environment
+from acp_bridge._providers.environment import environment, only_given_keys
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
 from acp_bridge._providers.provider import McpServer, Provider, quirks_of
-from acp_bridge._providers.quirks import Quirks, Setup, Trust
+from acp_bridge._providers.quirks import Setup, Trust
 from acp_bridge._secrets import Secrets, secret_arguments, secrets_in
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import Launch, OptionValue
@@ -89,15 +89,6 @@ class Plan:
             message = f"{self.provider.name} is set to use a key and has none. Set {keys}."
             raise BridgeError("auth_required", message)
         return launch
-
-
-def only_given_keys(
-    quirks: Quirks, before: Mapping[str, str], after: Mapping[str, str]
-) -> dict[str, str]:
-    """A key that `around_process` supplies is the only one."""
-    kept = {name for name in quirks.key_variables if after.get(name) == before.get(name)}
-    supplied = any(after.get(name) for name in quirks.key_variables if name not in kept)
-    return {name: value for name, value in after.items() if not (supplied and name in kept)}
 
 
 def _runnable(launch: object) -> Launch:

@@ -111,6 +111,10 @@ class Provider(Input):
     trust_folder: StrictBool | None = None
     """Whether the working directory's own settings apply. With None they do not, except that
     its commands may run under `permissions="all"`."""
+    gateway: Literal["off", "observe", "enforce"] = "off"
+    """Whether requests to the model go through a proxy of ours, which reports or also refuses."""
+    allowed_models: _List[_Word] = ()
+    """Globs for the models that `enforce` lets through beside the chosen one."""
     identity: str | None = Field(default=None, repr=False)
     """Tells apart providers that are otherwise alike, such as those of two tenants."""
     timeouts: Timeouts = Field(default_factory=Timeouts)

@@ -10,6 +10,7 @@ from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._acp.usage import read_usage
 from acp_bridge._content import Block
+from acp_bridge._providers.routing import Routing
 from acp_bridge._types import Launch, ModelUse, OptionValue
 from acp_bridge._values import dig
 from acp_bridge.events import Event
@@ -187,11 +188,17 @@ class Quirks:
     """The modes that consult the client before a write, best first."""
     resumes_its_fork = True
     """Whether to resume a fork before using it, which some agents need."""
+    discards_text = False
+    """Whether it may take back text that it has sent."""
     observer: type[Observer] = Observer
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         """Where it keeps a login, unless that is in the system's keyring. They need not exist."""
         return ()
+
+    def routing(self) -> Routing:
+        """What the gateway must know of this agent."""
+        return Routing(self.base_url_variable, self.key_variables)
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         """Runs in a thread before `shape`, and for `doctor`. It must write nothing."""

@@ -1,6 +1,7 @@
 """From a process that has just started to one that holds the session's conversation."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from anyio.to_thread import run_sync
@@ -20,8 +21,10 @@ from acp_bridge._session.connection import Connection
 from acp_bridge._session.history import conversation_lost
 from acp_bridge._session.planner import Planner
 from acp_bridge._session.process import Process
+from acp_bridge._session.replay import Replay
 from acp_bridge._store.record import Conversation
 from acp_bridge._store.tables import Stored
+from acp_bridge._types import Message
 from acp_bridge._values import dig
 from acp_bridge.events import Notice
 
@@ -40,7 +43,9 @@ class Handshake:
         planner: Planner,
         stored: Stored,
         has_transcript: bool,
+        fork_point: Sequence[Message],
     ) -> None:
+        """`fork_point`, unless empty, is a transcript that a fork must be shown to end with."""
         self.phase = "launch"
         """What is being waited for, to name in a timeout."""
         self._process = process
@@ -50,6 +55,7 @@ class Handshake:
         self._stored = stored
         self._record = stored.record
         self._has_transcript = has_transcript
+        self._fork_point = fork_point
         self._notices: list[Notice] = []
 
     async def run(self, *, elicitation: bool) -> Connection:
@@ -162,7 +168,8 @@ class Handshake:
         return True
 
     async def _fork(self) -> bool:
-        if not self._agent.can("fork"):
+        can_replay = dig(self._agent.capabilities, "loadSession")
+        if not self._agent.can("fork") or (self._fork_point and not can_replay):
             return False
         router = self._process.router
         router.replaying = True
@@ -170,6 +177,8 @@ class Handshake:
             "session/fork", {"sessionId": self._record.provider_session_id}
         )
         router.replaying = False
+        if self._fork_point:
+            return await self._is_at_fork_point(session_id)
         if self._quirks.resumes_its_fork and self._agent.can("resume"):
             try:
                 await self._resume(session_id)
@@ -178,6 +187,22 @@ class Handshake:
                     raise
                 logger.debug("The fork was open already: %s", error)
         return True
+
+    async def _is_at_fork_point(self, session_id: str) -> bool:
+        """The copy's replay shows whether its source had moved on."""
+        router = self._process.router
+        router.replay = replay = Replay()
+        router.replaying = True
+        try:
+            await self._call("session/load", {"sessionId": session_id, **self._fields})
+        except BridgeError as error:
+            if error.code is None:
+                raise
+            logger.debug("The fork could not be replayed: %s", error)
+            return False
+        finally:
+            router.replay = None
+        return replay.ends_with(self._fork_point)
 
     async def _make(self, method: str, params: dict[str, Any]) -> str:
         client, name = self._process.client, self._provider.name

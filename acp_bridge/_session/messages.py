@@ -12,6 +12,7 @@ class Messages:
         self.pieces: list[str] = []
         self._joined: list[str] = []
         self._gap = ""
+        self._stated_id: str | None = None
         self._closed: list[tuple[str, str]] = []
         """Each earlier message, after what parts it from the one before."""
 
@@ -24,9 +25,18 @@ class Messages:
         return next((message for _, message in reversed(self._all()) if message.strip()), "")
 
     def begin(self, message_id: str | None, first_chunk: str) -> str:
-        """Open a message. Returns what is put between it and the one before."""
-        self.close()
-        self.open_id = message_id
+        """Go on to a chunk with another id. Returns what is put in front of it.
+
+        Only two ids that are both stated, and differ, show that a new message begins.
+        """
+        goes_on = self.open_id is not _NONE_OPEN and (
+            message_id is None or self._stated_id in (None, message_id)
+        )
+        if not goes_on:
+            self.close()
+        self.open_id, self._stated_id = message_id, message_id or self._stated_id
+        if goes_on:
+            return ""
         if self._closed and not (self._closed[-1][1][-1].isspace() or first_chunk[0].isspace()):
             self._gap = _BLANK_LINE
         return self._gap
@@ -54,4 +64,5 @@ class Messages:
     def _take_open(self) -> tuple[str, str]:
         taken = self._open()
         self.open_id, self._gap, self._joined, self.pieces = _NONE_OPEN, "", [], []
+        self._stated_id = None
         return taken

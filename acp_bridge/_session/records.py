@@ -12,6 +12,7 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._session.choices import check_id
 from acp_bridge._store.record import Snapshot
 from acp_bridge._store.tables import Tables
+from acp_bridge._types import Message
 
 PathLike = str | os.PathLike[str]
 
@@ -70,3 +71,11 @@ def still_forkable(record: Snapshot, tables: Tables) -> Snapshot:
         if count not in (0, tables.count_messages(record.forked_from)):
             return record._without_conversation()
     return record
+
+
+def unwatched_fork(record: Snapshot, tables: Tables) -> list[Message]:
+    """The transcript of a fork whose source's is not here: only the provider can compare them."""
+    source = record.forked_from
+    if record.conversation == "borrowed" and source and not tables.count_messages(source):
+        return tables.transcript(record.id).messages
+    return []

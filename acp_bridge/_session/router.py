@@ -14,6 +14,7 @@ from acp_bridge._session.jobs import Job
 from acp_bridge._session.output import Output
 from acp_bridge._session.questions import NO_FORM_ANSWER, NO_PERMISSION_ANSWER, Answerer
 from acp_bridge._session.queue import Backlog, Signal
+from acp_bridge._session.replay import Replay
 from acp_bridge._values import dig
 from acp_bridge.events import (
     Commands,
@@ -50,6 +51,8 @@ class Router:
         self.turn: Output | None = None
         self.replaying = False
         self.replayed = False
+        self.replay: Replay | None = None
+        """Where a replay goes, if anything is to be learnt from it."""
         self.on_event: Callable[[Event], None] = self._between_turns
         self.observer = observer
         """Reads what comes between turns, and lasts as long as the process."""
@@ -71,6 +74,8 @@ class Router:
     def _between_turns(self, event: Event) -> None:
         if self.replaying and _is_history(event):
             self.replayed = True
+            if self.replay:
+                self.replay.add(event)
         elif (sifted := self.observer.sift(event)) is event and type(event) is not Commands:
             self._backlog.put(event)
         else:

@@ -18,7 +18,7 @@ from acp_bridge._session.planner import Planner
 from acp_bridge._session.process import Process
 from acp_bridge._session.questions import Answerer
 from acp_bridge._session.queue import Backlog
-from acp_bridge._session.records import still_forkable
+from acp_bridge._session.records import still_forkable, unwatched_fork
 from acp_bridge._store.tables import Stored
 from acp_bridge._types import Offered
 from acp_bridge.events import Notice
@@ -114,7 +114,9 @@ class Runner:
             held.callback(host.slots.release)
             await held.enter_async_context(self.keeper.lease())
             provider, stored = provider or self.keeper.provider, propose(self.keeper.stored)
-            record = await host.store.run(partial(still_forkable, stored.record))
+            record = stored.record
+            if not (fork_point := await host.store.run(partial(unwatched_fork, record))):
+                record = await host.store.run(partial(still_forkable, record))
             count = await host.store.run(lambda tables: tables.count_messages(record.id))
             stored, has_transcript = stored._replace(record=record), count > record.history_start
             planner = Planner(provider.name, quirks_of(provider), unlisted_globs(provider))
@@ -131,7 +133,9 @@ class Runner:
             async with host.starting:
                 process = Process(host, plan, held.pop_all(), self.backlog, self.answerer)
                 self._processes = [*(p for p in self._processes if not p.ended.is_set()), process]
-                handshake = Handshake(process, provider, planner, stored, has_transcript)
+                handshake = Handshake(
+                    process, provider, planner, stored, has_transcript, fork_point
+                )
                 try:
                     with anyio.move_on_after(provider.timeouts.start):
                         return await handshake.run(elicitation=bool(self.answerer.on_elicitation))
