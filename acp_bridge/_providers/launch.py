@@ -73,9 +73,10 @@ class Plan:
             bool(launch.env.get(name)) != bool(before.env.get(name))
             for name in quirks.key_variables
         )
+        setup = replace(self.setup, given=(self.setup.given | supplied).intersection(launch.env))
         if not (moved or other_keys or quirks.base_url_variable in supplied):
-            return replace(self, launch=launch)
-        setup = replace(self.setup, node=None)  # the command may be a wrapper's by now
+            return replace(self, launch=launch, setup=setup)
+        setup = replace(setup, node=None)  # the command may be a wrapper's by now
         return await run_sync(partial(_shaped, self.provider, launch, setup, judge=moved))
 
     def _has_key(self, launch: Launch) -> bool:
@@ -151,6 +152,7 @@ async def plan_launch(
             trust=trust,
             options=options or {},
             system_prompt=provider.system_prompt,
+            given=_given_variables(provider).intersection(env),
         )
         if node and package:
             env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
@@ -158,6 +160,13 @@ async def plan_launch(
         return _shaped(provider, launch, setup, judge=True)
 
     return await run_sync(plan)
+
+
+def _given_variables(provider: Provider) -> frozenset[str]:
+    quirks = quirks_of(provider)
+    fields = ((quirks.base_url_variable, provider.base_url), (quirks.home_variable, provider.home))
+    pairs = (*provider.env.items(), *fields)
+    return frozenset(name for name, value in pairs if name and value is not None)
 
 
 def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) -> str | None:

@@ -87,6 +87,8 @@ class Setup:
     options: Mapping[str, OptionValue] = field(default_factory=dict)
     """The options that are chosen at launch, by the ids that the caller used."""
     system_prompt: str | None = None
+    given: frozenset[str] = frozenset()
+    """The variables that the caller set, as against those that are the host's."""
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,8 @@ class Runner:
             connection.process.end()
 
     def fits_policy(self, connection: Connection) -> bool:
-        """Whether the process was launched with the trust that the permissions now give."""
-        trust = trust_of(connection.provider, self.answerer.permissions)
+        """Whether the process was launched with the trust that provider and policy now give."""
+        trust = trust_of(self.keeper.provider, self.answerer.permissions)
         return connection.setup.trust == trust or not connection.planner.quirks.judges_folders
 
     async def ready_or_stop(self) -> Connection:
