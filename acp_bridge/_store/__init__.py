@@ -1,9 +1,9 @@
 """Where sessions are kept.
 
 `record.py` is a session's durable record, and `protocol.py` is what a session needs of a store.
-`sqlite.py` is the default store, on the file that `sqlite_file.py` opens and migrates. `rows.py`
-and `errors.py` hold what every store reads and says alike. A store owns its connections and this
-host's leases, and knows nothing of processes or of the order of calls.
+`sqlite.py` is the default store, on the file that `sqlite_file.py` opens and migrates. `rows.py`,
+`streams.py` and `errors.py` hold what every store does alike. A store owns its connections and
+this host's leases, and knows nothing of processes or of the order of calls.
 """
 
 import os

@@ -5,11 +5,21 @@ raises having written nothing, or returns. So a caller always knows what was wri
 that is only waiting for another host stops at once. The exception is asyncio's `Task.cancel`,
 which no shield holds back: the call runs to its end and then raises, so write from a task that
 only a cancel scope can cancel.
+
+Besides its record and transcript a session has streams, each a name and a row of numbered chunks
+of bytes. One that was never written has length 0. They go when the session is deleted or replaced.
+
+    a log          a chunk is a batch of entries, `units` counts them, and `keep` bounds the log
+    a file         a chunk is its new bytes, and `units` counts them; `Drop` first to rewrite it
+    a mailbox      any host appends, with no lease, and the holder watches
+    a value        `keep=0` leaves only the newest chunk
+    a turn         one stream for each key: of hosts that append `at=0`, exactly one succeeds
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from acp_bridge._errors import BridgeError
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import Message, Offered
 
@@ -42,8 +52,51 @@ class Lease(NamedTuple):
     """Larger than that of any earlier lease on the session."""
 
 
+class Append(NamedTuple):
+    stream: str
+    data: bytes
+    units: int = 1
+    """How much longer it makes the stream. With 0, nothing is added and `at` is only tested."""
+    at: int | None = None
+    """The length that the stream must have, which makes it safe to repeat the write."""
+    keep: int | None = None
+    """Trim the oldest chunks, as long as this many bytes and the newest chunk remain."""
+
+
+class Drop(NamedTuple):
+    """Remove a stream, so that its length is 0 again."""
+
+    stream: str
+
+
+class Batch(NamedTuple):
+    """Changes to one session's streams, made in order: all of them or none."""
+
+    session_id: str
+    changes: Sequence[Append | Drop]
+    lease: Lease | None
+    """None writes whoever has the lease."""
+
+
+Written = dict[str, int] | BridgeError | None
+"""The new length of each of a batch's streams; or why it was refused; or None if an `at` is old."""
+
+
+class Chunk(NamedTuple):
+    start: int
+    """The stream's length before it."""
+    end: int
+    data: bytes
+
+
 class Store(Protocol):
-    """A write without the lease is `session_busy` while another host has it."""
+    """A record or transcript written without the lease is `session_busy` if another host has it.
+
+    So is any write with a lease that has been lost or released.
+    """
+
+    lease_seconds: float | None
+    """How long a lease lasts unless it is renewed. None: for as long as its host lives."""
 
     async def create(self, stored: Stored, transcript: Transcript, *, replace: bool = False) -> Row:
         """`session_exists` if the name is taken, or the id is and `replace` is false."""
@@ -86,10 +139,36 @@ class Store(Protocol):
     async def acquire(self, session_id: str) -> tuple[Lease, Row]:
         """Take the lease, and read the record that it protects."""
 
+    async def renew(self, leases: Sequence[Lease]) -> list[Lease]:
+        """Give each another `lease_seconds`. Returns those that were lost."""
+
     async def release(self, lease: Lease) -> None:
         """Never raises, and never waits for another host."""
 
     async def check_unleased(self, session_id: str) -> None:
         """Raise `session_busy`, naming the holder, if another host has the lease."""
+
+    async def write(self, batches: Sequence[Batch]) -> list[Written]:
+        """One commit, for any number of sessions. A batch that is refused stops no other."""
+
+    async def read(
+        self, session_id: str, stream: str, *, after: int = 0, size: int = 1024 * 1024
+    ) -> list[Chunk]:
+        """The chunks that end past `after`, up to the one that reaches `size` bytes.
+
+        If the first starts past `after`, what lay between was trimmed.
+        """
+
+    async def lengths(self, session_id: str, prefix: str = "") -> dict[str, int]:
+        """Of the session's streams whose names start with `prefix`."""
+
+    async def watch(self, session_id: str, stream: str, length: int) -> None:
+        """Wait until the stream's length is not `length`. It may return early, so read again.
+
+        It outlasts a database that is away. Other hosts' writes are seen only while `run` runs.
+        """
+
+    async def run(self) -> None:
+        """Look out for other hosts' writes, until cancelled. Does nothing before a `watch`."""
 
     async def close(self) -> None: ...

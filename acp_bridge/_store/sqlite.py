@@ -17,11 +17,13 @@ from typing import BinaryIO, TypeVar
 
 import anyio
 
+from acp_bridge._errors import BridgeError
 from acp_bridge._locks import lock, open_lock, unlock
 from acp_bridge._store import errors, rows
-from acp_bridge._store.protocol import Lease, Row, Stored, Transcript
+from acp_bridge._store.protocol import Batch, Chunk, Lease, Row, Stored, Transcript, Written
 from acp_bridge._store.record import Snapshot
 from acp_bridge._store.sqlite_file import Database
+from acp_bridge._store.streams import PREFIX_END, Key, Plan, Tail, Watchers, keys_of, plan_write
 from acp_bridge._threads import off_loop
 from acp_bridge._types import Message
 
@@ -31,16 +33,20 @@ T = TypeVar("T")
 
 _PAGE = 200  # records read at a time, so that a long listing holds up no other call
 _ERASE_ATTEMPTS = 20
+_POLL_SECONDS = 0.1  # SQLite cannot tell one process of another's write
 
 
 class SqliteStore:
     """Owns this host's leases. See `Store` for what each call does."""
+
+    lease_seconds: float | None = None
 
     def __init__(self, directory: Path | None) -> None:
         self._directory = directory
         self._database = Database(directory)
         self._held: dict[str, tuple[Lease, BinaryIO | None]] = {}
         self._unwritten: dict[str, list[Message]] = {}
+        self._watchers = Watchers()
 
     async def create(self, stored: Stored, transcript: Transcript, *, replace: bool = False) -> Row:
         session_id = stored.record.id
@@ -60,6 +66,7 @@ class SqliteStore:
 
         row = await self._write(create)
         if replace:
+            self._watchers.saw_deleted(session_id)
             await self._erase_deleted()
         return row
 
@@ -113,7 +120,7 @@ class SqliteStore:
                 {**rows.columns_of(stored), "id": session_id, "version": version},
             ).rowcount:
                 return Row(stored, version + 1, _add_messages(db, session_id, messages))
-            if not db.execute("SELECT 1 FROM sessions WHERE id = ?", (session_id,)).fetchone():
+            if not _exists(db, session_id):
                 raise errors.not_found(session_id)
             return None
 
@@ -155,6 +162,7 @@ class SqliteStore:
                 path.unlink(missing_ok=True)
 
         await self._write(delete)
+        self._watchers.saw_deleted(session_id)
         await self._erase_deleted()
 
     async def acquire(self, session_id: str) -> tuple[Lease, Row]:
@@ -180,12 +188,84 @@ class SqliteStore:
                 await self.release(lease)
             raise
 
+    async def renew(self, leases: Sequence[Lease]) -> list[Lease]:
+        return [lease for lease in leases if not self._holds(lease)]
+
     async def release(self, lease: Lease) -> None:
         if self._holds(lease):
             self._drop_lease(lease.session_id)
 
     async def check_unleased(self, session_id: str) -> None:
         await self._write(lambda db: self._check_right(db, session_id, None))
+
+    async def write(self, batches: Sequence[Batch]) -> list[Written]:
+        def refusal(db: Connection, batch: Batch) -> BridgeError | None:
+            if batch.lease:
+                return None if self._holds(batch.lease) else errors.lease_lost(batch.session_id)
+            return None if _exists(db, batch.session_id) else errors.not_found(batch.session_id)
+
+        def write(db: Connection) -> Plan:
+            tails = {key: _tail(db, key) for key in keys_of(batches)}
+            plan = plan_write(batches, tails, partial(refusal, db))
+            db.executemany("DELETE FROM chunks WHERE session_id = ? AND stream = ?", plan.drops)
+            db.executemany("INSERT INTO chunks VALUES (?, ?, ?, ?, ?, ?)", plan.chunks)
+            db.executemany(
+                "DELETE FROM chunks WHERE session_id = :id AND stream = :stream AND length <"
+                " (SELECT length FROM chunks WHERE session_id = :id AND stream = :stream"
+                "  AND (size > :size OR length = :length) ORDER BY length LIMIT 1)",
+                [
+                    {"id": key[0], "stream": key[1], "size": size, "length": plan.lengths[key]}
+                    for key, size in plan.trims.items()
+                ],
+            )
+            return plan
+
+        plan = await self._write(write)
+        self._watchers.saw(plan.lengths)
+        return plan.results
+
+    async def read(
+        self, session_id: str, stream: str, *, after: int = 0, size: int = 1024 * 1024
+    ) -> list[Chunk]:
+        def read(db: Connection) -> list[Chunk]:
+            query = (
+                "SELECT start, length, data FROM chunks"
+                " WHERE session_id = ? AND stream = ? AND length > ? ORDER BY length"
+            )
+            chunks, room = [], size
+            with closing(db.execute(query, (session_id, stream, after))) as found:
+                for chunk in map(Chunk._make, found):
+                    chunks.append(chunk)
+                    if (room := room - len(chunk.data)) <= 0:
+                        break
+            return chunks
+
+        return await self._read(read)
+
+    async def lengths(self, session_id: str, prefix: str = "") -> dict[str, int]:
+        query = (
+            "SELECT stream, max(length) FROM chunks"
+            " WHERE session_id = ? AND stream BETWEEN ? AND ? GROUP BY stream"
+        )
+        values = session_id, prefix, prefix + PREFIX_END
+        return await self._read(lambda db: dict(db.execute(query, values)))
+
+    async def watch(self, session_id: str, stream: str, length: int) -> None:
+        await self._watchers.wait((session_id, stream), length, self._look_at)
+
+    async def run(self) -> None:
+        if not self._directory:
+            await anyio.sleep_forever()
+        seen = None
+        while True:
+            await self._watchers.wait_for_any()
+            await anyio.sleep(_POLL_SECONDS)
+            try:
+                if (now := await self._database.run(_others_writes)) != seen:
+                    await self._look_at(self._watchers.keys())
+                seen = now
+            except BridgeError as error:
+                logger.debug("The store could not be watched: %s", error)
 
     async def close(self) -> None:
         try:
@@ -206,6 +286,9 @@ class SqliteStore:
         db.execute(begin)
         with db:
             return work(db)
+
+    async def _look_at(self, keys: list[Key]) -> None:
+        self._watchers.saw(await self._read(lambda db: {k: _tail(db, k).length for k in keys}))
 
     async def _erase_deleted(self) -> None:
         """Deleted rows are overwritten in the file, but stay in its log until that is emptied."""
@@ -272,6 +355,23 @@ def _get(db: Connection, id_or_name: str) -> Row:
     session_id, record, offered, version = found[0]
     stored = rows.stored_from(session_id, record, offered)
     return Row(stored, version, _count_messages(db, session_id))
+
+
+def _exists(db: Connection, session_id: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM sessions WHERE id = ?", (session_id,)).fetchone())
+
+
+def _tail(db: Connection, key: Key) -> Tail:
+    query = (
+        "SELECT length, size FROM chunks WHERE session_id = ? AND stream = ?"
+        " ORDER BY length DESC LIMIT 1"
+    )
+    return Tail(*db.execute(query, key).fetchone() or ())
+
+
+def _others_writes(db: Connection) -> tuple[Connection, int]:
+    """Changes whenever another host commits. Each connection counts for itself."""
+    return db, db.execute("PRAGMA data_version").fetchone()[0]
 
 
 def _check_free(db: Connection, record: Snapshot, replace: bool) -> None:

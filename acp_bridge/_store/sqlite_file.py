@@ -49,7 +49,16 @@ CREATE TABLE messages (
 _SCHEMA_2 = """
 ALTER TABLE sessions ADD version INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sessions ADD fence INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE sessions ADD holder TEXT
+ALTER TABLE sessions ADD holder TEXT;
+CREATE TABLE chunks (
+    session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
+    stream TEXT NOT NULL,
+    start INTEGER NOT NULL,
+    length INTEGER NOT NULL,  -- of the stream, with this chunk
+    size INTEGER NOT NULL,  -- the same in bytes
+    data BLOB NOT NULL,
+    PRIMARY KEY (session_id, stream, length)
+)
 """
 
 

@@ -3,10 +3,14 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from acp_bridge import Message, Snapshot
 from acp_bridge._store.protocol import Stored, Transcript
 
 EMPTY = Transcript([], whole=True)
+shared = pytest.mark.parametrize("kind", ["sqlite"])
+"""For a test of several hosts, which cannot share a store in memory."""
 
 
 def stored(session_id="a", **fields):

@@ -4,15 +4,13 @@ import os
 import socket
 
 import anyio
-import pytest
 
 from acp_bridge import BridgeError, Message, Offered
 from acp_bridge._store.protocol import Transcript
-from tests.store.support import EMPTY, said, stored
+from tests.store.support import EMPTY, said, shared, stored
 from tests.support import both_backends, raises
 
 pytestmark = both_backends
-shared = pytest.mark.parametrize("kind", ["sqlite"])
 
 
 async def test_what_is_created_is_read_back_by_id_or_name(store):
@@ -108,6 +106,7 @@ async def test_a_lease_that_has_ended_writes_and_releases_nothing(store):
     ):
         with raises("session_busy", "lost its lease"):
             await call
+    assert await store.renew([old, new]) == [old]
     await store.release(old)
     await store.append(new, said("on time"))
     assert await store.get("a") == row._replace(messages=1)
