@@ -151,6 +151,9 @@ def quirks_of(provider: Provider) -> Quirks:
 
 def trust_of(provider: Provider, permissions: Permissions) -> Trust:
     if provider.trust_folder is None:
+        name = quirks_of(provider).trust_variable
+        if name and provider.env.get(name, os.environ.get(name)) == "true":
+            return "all"
         return "commands" if permissions == "all" else "none"
     return "all" if provider.trust_folder else "none"
 

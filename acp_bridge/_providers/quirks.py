@@ -174,6 +174,8 @@ class Quirks:
     """Variables that turn on another back end, each with globs for the variables that it needs."""
     home_variable: str | None = None
     base_url_variable: str | None = None
+    trust_variable: str | None = None
+    """Set to `true`, it tells the CLI itself to trust every folder."""
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {}
     """The methods that the launch takes care of, since `authenticate` would write the login."""
     login_hint = "Log in with its own command, or pass its key in Provider.env or inherit_env."

@@ -51,6 +51,19 @@ async def test_trust_follows_the_switch_and_the_policy(
     assert trusts(fake) == [trust]
 
 
+@pytest.mark.parametrize(
+    ("fields", "trust"),
+    [({}, "all"), ({"trust_folder": False}, "none"), ({"env": {"TRUST_ALL": None}}, "none")],
+)
+async def test_the_clis_own_switch_means_trust_unless_the_caller_says_otherwise(
+    monkeypatch, bridge, fake, cwd, fields, trust
+):
+    monkeypatch.setattr(Judging, "trust_variable", "TRUST_ALL")
+    monkeypatch.setenv("TRUST_ALL", "true")
+    await (await bridge.create_session(provider_for(fake, **fields), cwd=cwd)).start()
+    assert trusts(fake) == [trust]
+
+
 async def test_a_process_with_more_trust_than_the_policy_gives_is_replaced(bridge, fake, cwd):
     session = await bridge.create_session("fake", cwd=cwd, permissions="all")
     await session.prompt("one")
