@@ -32,6 +32,12 @@ writes     a `turn` that writes files unasked: a command only under permissions=
 forbidden  a command that would write the login or settings: always sent as text
 """
 
+_USUAL_COMMANDS: Mapping[str, CommandKind] = {
+    "clear": "clear",
+    "login": "forbidden",
+    "logout": "forbidden",
+}
+
 ESCAPE = "\u200b"
 """In front of a text, it keeps an agent from reading a command there. White space does not."""
 
@@ -261,7 +267,8 @@ class Quirks:
         self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]
     ) -> CommandKind:
         """`listed` has the names of the commands that the process last announced."""
-        return "turn" if command_name(blocks[0]) in listed else "none"
+        name = command_name(blocks[0])
+        return _USUAL_COMMANDS.get(name, "turn") if name is not None and name in listed else "none"
 
     @property
     def knows_commands(self) -> bool:

@@ -24,6 +24,8 @@ def model_that_ran(
     if observer.models:  # of several, the one that was not asked for is the news
         model = next(filter(differs, observer.models), observer.models[-1])
         return model, "observed", differs(model)
+    if observer.command in ("local", "clear"):  # no model ran
+        return None, None, False
     option = connection.offered.option("model")
     if option and isinstance(option.current, str):
         unconfirmed = option.id in connection.process.client.settings.unconfirmed

@@ -34,8 +34,8 @@ class Output:
         self.changed = Signal()
         """Wakes the task that runs the turn."""
         self.observer = Observer()
-        self.unpack: Callable[[Sifted], Iterable[Event]] = lambda sifted: ()
-        """The turn's share of what the observer made. The router sets it."""
+        self.unpack: Callable[[Sifted, Event], Iterable[Event]] = lambda sifted, raw: ()
+        """The turn's share of what the observer made of an event. The router sets it."""
         self.messages = Messages()
         self.has_attachment = False
         self.context = contextvars.Context()
@@ -73,7 +73,7 @@ class Output:
             self._take(raw)
         elif event is not None:
             self._progress |= type(event) is not Notice
-            for each in self.unpack(event):
+            for each in self.unpack(event, raw):
                 self._take(each)
 
     def _take(self, event: Event) -> None:

@@ -79,11 +79,11 @@ class Router:
         elif (sifted := self.observer.sift(event)) is event and type(event) is not Commands:
             self._backlog.put(event)
         else:
-            for each in self._unpack(sifted):
+            for each in self._unpack(sifted, event):
                 if type(each) is not TextDiscarded:
                     self._backlog.put(each)
 
-    def _unpack(self, sifted: Sifted) -> Iterator[Event]:
+    def _unpack(self, sifted: Sifted, raw: Event) -> Iterator[Event]:
         """Notes what outlasts a turn, sends strays to the backlog, and yields the rest."""
         settings = self._client.settings
         for event in sifted if isinstance(sifted, list) else [sifted]:
@@ -91,7 +91,7 @@ class Router:
                 if isinstance(event.event, ToolCall):
                     self._client.tools.calls.pop(event.event.id, None)
                 self._backlog.put(event.event)
-            elif isinstance(event, OptionsChanged):
+            elif isinstance(event, OptionsChanged) and event is not raw:
                 if (changed := settings.take_in(event.values)) and not settings.changing:
                     yield OptionsChanged(values=changed)
             elif event is not None:

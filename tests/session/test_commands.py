@@ -87,6 +87,14 @@ async def test_every_choice_is_set_again_after_a_command(commanded, session, fak
     assert (fake.turns[1].model, fake.turns[1].effort) == ("fake-large", "high")
 
 
+async def test_a_command_that_runs_no_model_names_none(commanded, session, fake):
+    await session.set_model("fake-large")
+    steps = [{"set": {"model": "fake-small"}}, {"result": {"stopReason": "end_turn"}}]
+    fake.script({"match": "/status", "steps": steps})
+    result = await session.prompt("/status")
+    assert (result.model, result.models, result.substituted) == (None, (), False)
+
+
 async def test_what_is_cleared_stays_cleared(commanded, bridge, fake, cwd):
     provider = provider_for(fake, system_prompt="Be brief.")
     session = await bridge.create_session(provider, cwd=cwd)
@@ -115,7 +123,8 @@ async def test_a_clear_that_fails_clears_nothing(commanded, session, fake):
 
 
 async def test_an_unknown_agent_has_the_commands_that_it_lists(bridge, fake, cwd):
-    listed = {"sessionUpdate": "available_commands_update", "availableCommands": [{"name": "ctx"}]}
+    commands = [{"name": name} for name in ("ctx", "logout", "clear")]
+    listed = {"sessionUpdate": "available_commands_update", "availableCommands": commands}
     fake.script(
         {"on": "session/new", "steps": [{"reply": {}}, {"update": listed}]},
         {"match": "/ctx", "steps": [{"result": {"stopReason": "end_turn"}}]},
@@ -129,3 +138,7 @@ async def test_an_unknown_agent_has_the_commands_that_it_lists(bridge, fake, cwd
     first, second, third = (params["prompt"] for params in fake.requests("session/prompt"))
     assert [block["text"] for block in first + third] == ["/ctx", ESCAPE + "/unlisted"]
     assert "Be brief." in second[0]["text"] and second[1]["text"] == "/unlisted"
+    await session.prompt("/logout")
+    assert fake.turns[-1].text == ESCAPE + "/logout"
+    await session.prompt("/clear")
+    assert session.snapshot().provider_session_id is None
