@@ -80,7 +80,7 @@ _REFUSED = _Cause(
     r"invalid.request",
     "provider_error",
     "had its request refused",
-    "The same request would fail again. Change the prompt, the model or its options.",
+    "It would fail again as it is. Change the prompt, model or options, or record a wire trace.",
 )
 _UNREACHABLE = _Cause(
     r"connection (error|refused)|unable to connect|fetch failed|error sending request",

@@ -80,7 +80,7 @@ CAUSES = {
         gemini(503, "UNAVAILABLE", "The quota service is down."),
         {"code": 500, "message": "Internal error encountered."},
     ],
-    ("provider_error", False, "wire trace"): [claude("The buffer holds 512 bytes")],
+    ("provider_error", False, "set-up"): [claude("The buffer holds 512 bytes")],
 }
 
 
