@@ -1,30 +1,34 @@
 """Run Claude Code, Codex and Gemini CLI over ACP, on the model and options you chose."""
 
-from acp_bridge import events
-from acp_bridge._bridge import Bridge
-from acp_bridge._content import Image, Resource
-from acp_bridge._errors import BridgeError
-from acp_bridge._providers.provider import McpServer, Provider
-from acp_bridge._session.session import Session
-from acp_bridge._session.turn import Turn
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import (
-    Change,
-    Choice,
-    Elicitation,
-    Launch,
-    Limits,
-    Message,
-    ModelUse,
-    Offered,
-    Option,
-    PermissionOption,
-    PermissionRequest,
-    Result,
-    Timeouts,
-    Usage,
-)
-from acp_bridge._version import __version__
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from acp_bridge import events
+    from acp_bridge._bridge import Bridge
+    from acp_bridge._content import Image, Resource
+    from acp_bridge._errors import BridgeError
+    from acp_bridge._providers.provider import McpServer, Provider
+    from acp_bridge._session.session import Session
+    from acp_bridge._session.turn import Turn
+    from acp_bridge._store.record import Snapshot
+    from acp_bridge._types import (
+        Change,
+        Choice,
+        Elicitation,
+        Launch,
+        Limits,
+        Message,
+        ModelUse,
+        Offered,
+        Option,
+        PermissionOption,
+        PermissionRequest,
+        Result,
+        Timeouts,
+        Usage,
+    )
+    from acp_bridge._version import __version__
 
 __all__ = [
     "Bridge",
@@ -53,3 +57,32 @@ __all__ = [
     "__version__",
     "events",
 ]
+
+# pytest imports this package for the plugin on every run, so each name is loaded on first use.
+# Those that are not listed here come from `_types`.
+_MODULES = {
+    "Bridge": "_bridge",
+    "BridgeError": "_errors",
+    "Image": "_content",
+    "McpServer": "_providers.provider",
+    "Provider": "_providers.provider",
+    "Resource": "_content",
+    "Session": "_session.session",
+    "Snapshot": "_store.record",
+    "Turn": "_session.turn",
+    "__version__": "_version",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of these
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "events":
+            return import_module(f"{__name__}.events")
+        module = import_module(f"{__name__}.{_MODULES.get(name, '_types')}")
+        return globals().setdefault(name, getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
