@@ -10,6 +10,7 @@ from acp_bridge._cli.options import (
     install_option,
     json_option,
     trace_option,
+    trust_option,
 )
 from acp_bridge._cli.signals import run_async
 from acp_bridge._providers.provider import unlisted_globs
@@ -21,6 +22,7 @@ _clear_option = click.option("--clear", is_flag=True, help="Stop enforcing the c
 @click.command()
 @click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
 @click.option("-m", "--model", metavar="ID", help="Show the options that this model has.")
+@trust_option
 @json_option
 @trace_option
 @install_option

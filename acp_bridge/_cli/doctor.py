@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import click
@@ -16,6 +17,7 @@ from acp_bridge._cli.options import (
     complete_provider,
     install_option,
     json_option,
+    trust_option,
 )
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers import node
@@ -23,7 +25,7 @@ from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.environment import environment
 from acp_bridge._providers.install import cache_directory
 from acp_bridge._providers.launch import find_executable
-from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._providers.quirks import Package
 from acp_bridge._values import dig
 
@@ -37,14 +39,15 @@ class Finding(NamedTuple):
     fix: str | None = None
 
 
-@click.command()
+@click.command(short_help="Check Node, the CLIs, their logins and this directory.")
 @click.argument("names", metavar="[PROVIDER]...", nargs=-1, shell_complete=complete_provider)
+@trust_option
 @json_option
 @install_option
 @common_options
 @click.pass_obj
 def doctor(settings: Settings, names: tuple[str, ...]) -> None:
-    """Check Node, each provider's CLI and its login.
+    """Check Node, each provider's CLI and login, and this directory's own settings.
 
     Installs nothing, starts no provider and shows no secret. Without PROVIDER, checks claude,
     codex, gemini and those in the config file.
@@ -53,20 +56,21 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
     everyone = [*real, *(provider.name for provider in settings.config.providers)]
     providers = [settings.provider(name) for name in dict.fromkeys(names or everyone)]
     may_install = settings.bridge()._settings.install
+    examined = {provider.name: list(_examine(provider, may_install)) for provider in providers}
+    everything = [finding for findings in examined.values() for finding in findings]
     if not settings.json:
         absent = "" if settings.config.path else " (absent)"
         output.say(f"config file: {config.locate(settings.config_file)}{absent}")
         output.say(f"sessions: {state_directory(settings.state_dir)}")
-    ready = True
-    for provider in providers:
-        findings = list(_examine(provider, may_install))
-        ready = ready and all(finding.status != "problem" for finding in findings)
+        is_plain = all(finding.check != "folder" for finding in everything)
+        output.say(f"folder: {Path.cwd()}{' (nothing is kept out)' * is_plain}")
+    for name, findings in examined.items():
         if settings.json:
             for finding in findings:
-                output.print_json({"provider": provider.name, **finding._asdict()})
+                output.print_json({"provider": name, **finding._asdict()})
         else:
-            _show(provider.name, findings)
-    if not ready:
+            _show(name, findings)
+    if any(finding.status == "problem" for finding in everything):
         raise click.exceptions.Exit(NOT_READY)
 
 
@@ -100,6 +104,25 @@ def _examine(provider: Provider, may_install: bool) -> Iterator[Finding]:
         yield Finding("cli", "problem", f"{quote(program)} was not found", fix)
     if package:
         yield _login(provider, env)
+    yield from _folder(provider, env)
+
+
+def _folder(provider: Provider, env: Mapping[str, str]) -> Iterator[Finding]:
+    """What a run in the current directory would do with that folder's own settings."""
+    quirks = quirks_of(provider)
+    try:
+        folder = quirks.judge_folder(env, Path.cwd(), trust_of(provider, "read"))
+    except BridgeError as error:
+        yield Finding("folder", "problem", error.message)
+        return
+    if folder.kept_out:
+        detail = f"a run keeps out the settings in {', '.join(map(str, folder.kept_out))}"
+        fix = "If you trust the folder, pass --trust-folder, or set trust_folder in the config."
+        yield Finding("folder", "warning", detail, fix)
+    elif provider.trust_folder and quirks.judges_folders:
+        yield Finding("folder", "ok", "trusted, so a run applies its settings")
+    for warning in folder.warnings:
+        yield Finding("folder", "warning", warning)
 
 
 def _node(user: str, oldest: int, env: Mapping[str, str]) -> Finding:

@@ -1,7 +1,7 @@
 """The options that commands share. Each fills in the `Settings` that `click.pass_obj` hands on."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +26,7 @@ class Settings:
     json: bool = False
     trace: Path | None = None
     no_install: bool = False
+    trust_folder: bool | None = None
     verbose: int = 0
     session: str | None = None
     """The session that the command is about, for the advice that follows an error."""
@@ -34,14 +35,23 @@ class Settings:
     def config(self) -> config.Config:
         return config.load(self.config_file)
 
+    @cached_property
+    def providers(self) -> Sequence[Provider]:
+        """Those of the config file. `--trust-folder` overrides them, and the built-in ones too."""
+        if self.trust_folder is None:
+            return self.config.providers
+        known = {name: Provider(name=name) for name in BASES}
+        known |= {provider.name: provider for provider in self.config.providers}
+        return [p.model_copy(update={"trust_folder": self.trust_folder}) for p in known.values()]
+
     def provider(self, name: str) -> Provider:
         """The config file's provider of this name, or else the built-in one."""
-        return Registry(self.config.providers).get(name)
+        return Registry(self.providers).get(name)
 
     def bridge(self, **arguments: Any) -> Bridge:
         return Bridge(
             state_dir=self.state_dir,
-            providers=self.config.providers,
+            providers=self.providers,
             limits=self.config.limits,
             install=not self.no_install,
             trace=self.trace,
@@ -87,6 +97,20 @@ trace_option = _shared(
     "--trace",
     type=click.Path(dir_okay=False),
     help="Add every ACP message to this file, with secrets masked.",
+)
+
+
+def _remember_trust(context: click.Context, parameter: click.Parameter, value: bool | None) -> None:
+    context.ensure_object(Settings).trust_folder = value
+
+
+trust_option = click.option(
+    "--trust-folder/--no-trust-folder",
+    default=None,
+    expose_value=False,
+    callback=_remember_trust,
+    help="Whether the working directory's own settings, hooks and MCP servers apply. "
+    "Default: no, though they may run commands under --permissions all.",
 )
 
 

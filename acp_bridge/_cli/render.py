@@ -12,10 +12,13 @@ from acp_bridge._types import Result
 
 
 class Renderer:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, discards_text: bool) -> None:
         self.screen = anyio.Lock(fast_acquire=True)
         self._settings = settings
         self._piped = not output.is_terminal(sys.stdout)
+        self._holds_back = self._piped and discards_text
+        """A pipe cannot take text back, so it then gets each message only once that is whole."""
+        self._held: list[str] = []
         self._mid_line = False
         self._tools: dict[str, str] = {}
 
@@ -24,15 +27,19 @@ class Renderer:
             if self._settings.json:
                 await output.stream(output.json_line(event))
             elif isinstance(event, events.Text):
-                await self._answer(event.text)
+                self._held.append(event.text)
+                if not self._holds_back:
+                    await self._release()
+            elif isinstance(event, events.TextDiscarded):
+                await self._discard(event.text)
             else:
+                if isinstance(event, events.ToolCall):
+                    await self._release()
                 self._aside(event)
 
     async def end_answer(self) -> None:
-        if not self._piped:
-            output.end_line()
-        elif self._mid_line:
-            await output.stream("\n")
+        await self._release()
+        await self._end_line()
 
     async def result(self, result: Result, session: Session, *, asked: bool) -> None:
         if self._settings.json:
@@ -53,7 +60,25 @@ class Renderer:
         elif result.model or result.stop_reason != "cancelled":
             output.note(output.one_line(f"model: {ran}"), "dim")
 
-    async def _answer(self, text: str) -> None:
+    async def _end_line(self) -> None:
+        if not self._piped:
+            output.end_line()
+        elif self._mid_line:
+            await output.stream("\n")
+        self._mid_line = False
+
+    async def _discard(self, text: str) -> None:
+        held = "".join(self._held)
+        if held.endswith(text):
+            self._held = [held.removesuffix(text)]
+            return
+        self._held.clear()
+        await self._end_line()
+        output.note("warning: The provider abandoned the message above.", "yellow")
+
+    async def _release(self) -> None:
+        text = "".join(self._held)
+        self._held.clear()
         if text:
             self._mid_line = not text.endswith("\n")
             shown = text if self._piped else text.replace("\r", "")

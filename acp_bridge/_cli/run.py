@@ -16,6 +16,7 @@ from acp_bridge._cli.options import (
     install_option,
     json_option,
     trace_option,
+    trust_option,
 )
 from acp_bridge._cli.render import Renderer
 from acp_bridge._cli.signals import Interrupts, run_async
@@ -23,6 +24,7 @@ from acp_bridge._cli.stored import complete_session
 from acp_bridge._cli.target import Target
 from acp_bridge._content import Part
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.provider import quirks_of
 from acp_bridge._session.session import Session
 from acp_bridge._types import Limits, Permissions, Result
 
@@ -67,6 +69,10 @@ from acp_bridge._types import Limits, Permissions, Result
 @click.option(
     "--rebind", is_flag=True, help="Resume the session although its provider's set-up has changed."
 )
+@click.option(
+    "--no-commands", is_flag=True, help="Send a prompt that looks like a slash command as text."
+)
+@trust_option
 @json_option
 @trace_option
 @install_option
@@ -79,6 +85,7 @@ def run(
     prompt: str | None,
     attach: tuple[str, ...],
     policy: Literal["deny", "read", "all", "ask"] | None,
+    no_commands: bool,
     **wanted: Any,
 ) -> None:
     """Send PROMPT to PROVIDER and stream the answer. Without PROMPT, or with -, read stdin.
@@ -96,13 +103,13 @@ def run(
     bridge, interrupts = settings.bridge(persist=target.name is not None), Interrupts()
 
     async def work() -> Result:
-        renderer = Renderer(settings)
+        renderer = Renderer(settings, discards_text=quirks_of(target.provider).discards_text)
         answerer: Permissions = policy if policy in ("deny", "all") else "read"
         if keyboard is not None:
             answerer = partial(permissions.ask, keyboard, renderer.screen)
         async with bridge:
             interrupts.session = session = await get_session(bridge, answerer)
-            result = await _turn(session, parts, renderer)
+            result = await _turn(session, parts, renderer, commands=not no_commands)
             await renderer.result(result, session, asked=keyboard is not None)
             return result
 
@@ -110,11 +117,13 @@ def run(
         raise click.exceptions.Exit(UNFINISHED)
 
 
-async def _turn(session: Session, parts: list[Part], renderer: Renderer) -> Result:
+async def _turn(
+    session: Session, parts: list[Part], renderer: Renderer, *, commands: bool
+) -> Result:
     try:
         with ExitStack() as starting:
             starting.enter_context(output.spinner(f"Starting {session.provider}"))
-            async with session.stream(parts) as turn:
+            async with session.stream(parts, commands=commands) as turn:
                 starting.close()
                 if content.stdin_has_unread_data():
                     output.note("stdin is not sent. To send it too, add --attach -.", "yellow")

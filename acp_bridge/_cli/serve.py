@@ -3,7 +3,13 @@
 import anyio
 import click
 
-from acp_bridge._cli.options import Settings, common_options, install_option, trace_option
+from acp_bridge._cli.options import (
+    Settings,
+    common_options,
+    install_option,
+    trace_option,
+    trust_option,
+)
 
 
 @click.command()
@@ -17,6 +23,7 @@ from acp_bridge._cli.options import Settings, common_options, install_option, tr
     metavar="SECONDS",
     help="End a provider's process once it has been idle this long.",
 )
+@trust_option
 @trace_option
 @install_option
 @common_options

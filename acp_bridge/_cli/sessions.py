@@ -11,6 +11,7 @@ from acp_bridge._cli.options import (
     install_option,
     json_option,
     trace_option,
+    trust_option,
 )
 from acp_bridge._cli.signals import run_async
 from acp_bridge._session.choices import KEEP
@@ -85,6 +86,7 @@ def show(settings: Settings, name: str) -> None:
 @click.option(
     "--provider", metavar="NAME", shell_complete=complete_provider, help="Fork to this provider."
 )
+@trust_option
 @json_option
 @trace_option
 @install_option

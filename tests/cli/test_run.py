@@ -228,3 +228,10 @@ def test_a_closed_stdout_ends_it_quietly(fake, command):
         os.close(writer)
         assert (process.wait(30), process.stderr.read()) == (141, b"")
     assert survivors(fake) == []
+
+
+def test_no_commands_sends_a_slash_command_to_the_model(fake):
+    assert "heard" not in cli("run", "fake-gemini", "/about").stdout
+    assert fake.turns == []
+    cli("run", "fake-gemini", "/about", "--no-commands")
+    assert [turn.text.endswith("/about") for turn in fake.turns] == [True]
