@@ -5,9 +5,15 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
+from acp_bridge._descriptors import close_on_fork
+
 
 def open_lock(path: Path) -> BinaryIO:
-    return open(path, "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))
+    return close_on_fork(open(path, "ab", buffering=0, opener=_open_private))
+
+
+def _open_private(name: str, flags: int) -> int:
+    return os.open(name, flags, 0o600)
 
 
 if sys.platform == "win32":
@@ -38,6 +44,8 @@ else:
         return True
 
     def unlock(file: BinaryIO) -> None:
-        # Closing alone is not enough while a forked child shares the descriptor.
+        if file.closed:  # this is a forked child, and the lock is its parent's
+            return
+        # Closing alone is not enough while a child that has yet to exec shares the descriptor.
         with file:
             fcntl.flock(file, fcntl.LOCK_UN)

@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ._wire import Json, encode, write_all
 
@@ -18,8 +19,20 @@ RECORD = "record.jsonl"
 
 
 def default_home() -> str:
+    """In the user's state directory, or among temporary files if that cannot be written."""
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(state, "fake-providers")
+    home = os.path.join(state, "fake-providers")
+    with suppress(OSError):
+        os.makedirs(home, mode=0o700, exist_ok=True)
+        if os.access(home, os.W_OK):
+            return home
+    import tempfile  # slow to import
+
+    home = os.path.join(tempfile.gettempdir(), f"fake-providers-{os.getuid()}")
+    os.makedirs(home, mode=0o700, exist_ok=True)
+    if os.lstat(home).st_uid != os.getuid():  # its script would be another user's too
+        raise PermissionError(f"{home} is another user's. Set FAKE_PROVIDER_HOME.")
+    return home
 
 
 def new_id() -> str:

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import anyio
 
+from acp_bridge._descriptors import limit_reached, probe_limit
 from acp_bridge._errors import BridgeError
 from acp_bridge._locks import lock, open_lock
 from acp_bridge._threads import off_loop
@@ -24,6 +25,7 @@ T = TypeVar("T")
 FILE_NAME = "sessions.db"
 _APPLICATION_ID = 0x41435042  # "ACPB"
 _SCHEMA_VERSION = 2
+_DESCRIPTORS = 5  # the lock, the file, its log and index, and the directory while it is synced
 _BUSY_SECONDS = 30
 _ATTEMPT_SECONDS = 0.05  # a wait for another host is made of these, so that it can be cancelled
 
@@ -230,6 +232,10 @@ def _explain(error: Exception, directory: Path | None) -> BridgeError:
     path = directory / FILE_NAME if directory else "The store"
     if _code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
         return _damaged(path, error)
+    if isinstance(error, OSError) and (limit := limit_reached(error)):
+        return limit
+    if _code_of(error) == sqlite3.SQLITE_CANTOPEN and (limit := probe_limit(_DESCRIPTORS)):
+        return limit
     fix = "Check the directory's permissions and free space."
     if _is_busy(error):
         fix = f"Another program has had it locked for {_BUSY_SECONDS} s."

@@ -5,13 +5,15 @@ import os
 import anyio
 from anyio.abc import ByteSendStream
 
+from acp_bridge._descriptors import close_on_fork
+
 
 class Pipe(ByteSendStream):
     """The writing end. POSIX only."""
 
     def __init__(self, fd: int) -> None:
         os.set_blocking(fd, False)
-        self._file = open(fd, "wb", buffering=0)  # noqa: SIM115  # until `aclose`
+        self._file = close_on_fork(open(fd, "wb", buffering=0))  # noqa: SIM115  # until `aclose`
 
     def send_nowait(self, data: bytes | memoryview) -> int:
         """How many bytes there was room for."""

@@ -1,15 +1,19 @@
 """A child process that takes its whole tree with it when it ends."""
 
+import errno
+import logging
 import os
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 from anyio.abc import Process
 
+from acp_bridge._descriptors import limit_reached
+from acp_bridge._errors import BridgeError
 from acp_bridge._threads import off_loop
 from acp_bridge._transport.pipe import Pipe
 from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
@@ -17,6 +21,8 @@ from acp_bridge._types import Launch
 
 if TYPE_CHECKING:
     from acp_bridge._transport.tree import Trees
+
+logger = logging.getLogger("acp_bridge")
 
 T = TypeVar("T")
 
@@ -63,7 +69,9 @@ class Child:
         if self._ended:
             return
         with anyio.CancelScope(shield=True):
-            trees = await self._trees()
+            trees = None
+            with suppress(OSError):  # tried again below, once its input is closed
+                trees = await self._trees()
             try:
                 if ask:
                     ask()
@@ -71,12 +79,28 @@ class Child:
                     await self.wait()
             finally:
                 self.forced = self.running
-                await self._in_thread(trees.end)
+                try:
+                    await self._in_thread((trees or await self._trees()).end)
+                except OSError as error:
+                    await self._end_unseen(error)
             self._ended = True
+
+    def end_at(self, deadline: float) -> None:
+        """Have the watchdog end the tree at that `time.monotonic()`, unless it is put off."""
+        self._watchdog.end_at(self._marker, deadline)
 
     async def memory(self) -> int:
         """The resident bytes of the whole tree."""
         return await self._in_thread((await self._trees()).memory)
+
+    async def _end_unseen(self, error: OSError) -> None:
+        """Finding the tree takes a free descriptor. A signal does not, nor does the watchdog."""
+        logger.warning("The watchdog is left to end what pid %d started: %s", self.pid, error)
+        self._watchdog.take_over(self._marker)
+        if self.running:
+            with suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL) if os.name == "posix" else self._process.kill()
+        await self.wait()
 
     async def _trees(self) -> "Trees":
         # Read on the loop: under trio, asking for the return code is not safe in a thread.
@@ -100,11 +124,14 @@ class Child:
 
 @asynccontextmanager
 async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
-    """Start a process, with no shell. It and its descendants are gone when the block ends."""
+    """Start a process, with no shell. It and its descendants are gone when the block ends.
+
+    Raises `limit_exceeded` if the system has no room for it, and OSError if the command is bad.
+    """
     # Passing on our own markers keeps a nested bridge's children in the outer one's tree.
     inherited = {name: "1" for name in os.environ if name.startswith(MARKER_PREFIX)}
     async with watchdog.guard() as marker, AsyncExitStack() as own_end:
-        with anyio.CancelScope(shield=True), ExitStack() as childs_end:
+        with anyio.CancelScope(shield=True), _naming_limits(), ExitStack() as childs_end:
             stdin, pipe = subprocess.PIPE, None
             if os.name == "posix":
                 stdin, writing = os.pipe()
@@ -127,3 +154,19 @@ async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
                     await child.end()
                 finally:
                     await process.aclose()
+
+
+@contextmanager
+def _naming_limits() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if limit := limit_reached(error):
+            raise limit from None
+        if error.errno in (errno.EAGAIN, errno.ENOMEM):
+            message = (
+                f"The system has no room for another process: {error.strerror}. "
+                "Check free memory and `ulimit -u`, or set max_live lower."
+            )
+            raise BridgeError("limit_exceeded", message, retryable=True) from None
+        raise

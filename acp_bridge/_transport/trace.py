@@ -1,5 +1,6 @@
 """The opt-in wire trace: one JSON object for each line sent or received."""
 
+import errno
 import json
 import logging
 import os
@@ -12,6 +13,7 @@ from typing import BinaryIO
 
 import anyio
 
+from acp_bridge._descriptors import close_on_fork, limit_reached
 from acp_bridge._errors import BridgeError
 from acp_bridge._secrets import Secrets
 from acp_bridge._threads import off_loop
@@ -20,11 +22,14 @@ from acp_bridge._transport.peer import Tap
 logger = logging.getLogger("acp_bridge")
 
 _BACKLOG_BYTES = 256 * 1024 * 1024
+_STALL_SECONDS = 1  # how long a close waits for a pipe's reader to take more
+_READER_POLL_SECONDS = 0.05
 _Entry = tuple[float, str, str, bytes, Secrets]
 
 
 class Trace:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, path: Path, file: BinaryIO | None) -> None:
+        self._path = path
         self._file = file
         self._entries: list[_Entry] = []
         self._size = 0
@@ -34,10 +39,10 @@ class Trace:
     @classmethod
     async def open(cls, path: Path) -> "Trace":
         try:
-            return cls(await off_loop(partial(_open_private, path)))
+            return cls(path, await off_loop(partial(_open_private, path)))
         except OSError as error:
             message = f"Cannot write the trace to {path}: {error.strerror}. Choose another file."
-            raise BridgeError("invalid_argument", message) from None
+            raise limit_reached(error) or BridgeError("invalid_argument", message) from None
 
     def tap(self, session_id: str, secrets: Secrets) -> Tap:
         def record(direction: str, line: bytes) -> None:
@@ -58,33 +63,60 @@ class Trace:
         self._wake.set()
 
     async def run(self) -> None:
-        """Write in a thread until closed. A trace that fails never fails a session."""
-        with self._file:
-            while self._entries or not self._closing:
-                await self._wake.wait()
-                if not self._closing:
-                    self._wake = anyio.Event()
-                entries, self._entries, self._size = self._entries, [], 0
-                try:
-                    await off_loop(partial(self._write, entries))
-                except OSError as error:
-                    logger.error("The wire trace has stopped: %s", error)
-                    self.close()
+        """Write until closed. A trace that fails never fails a session."""
+        try:
+            with self._file or await self._wait_for_reader() as file:
+                while self._entries or not self._closing:
+                    await self._wake.wait()
+                    if not self._closing:
+                        self._wake = anyio.Event()
+                    entries, self._entries, self._size = self._entries, [], 0
+                    await self._write(file, await off_loop(partial(_render_all, entries)))
+        except OSError as error:
+            logger.error("The wire trace has stopped: %s", error)
+            self.close()
+            self._entries.clear()
 
-    def _write(self, entries: list[_Entry]) -> None:
-        rest = memoryview("".join(_render(*entry) + "\n" for entry in entries).encode())
-        while rest:
-            rest = rest[self._file.write(rest) :]
+    async def _wait_for_reader(self) -> BinaryIO:
+        """Polls, because an `open` that waits for a FIFO's reader cannot be cancelled."""
+        while not (file := await off_loop(partial(_open_private, self._path))):
+            if self._closing:
+                raise TimeoutError(f"nothing opened {self._path} to read it")
+            await anyio.sleep(_READER_POLL_SECONDS)
+        return file
+
+    async def _write(self, file: BinaryIO, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest := rest[await off_loop(partial(file.write, rest)) or 0 :]:
+            if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+                continue
+            with anyio.move_on_after(_STALL_SECONDS) as stall:
+                await anyio.wait_writable(file)
+            if stall.cancelled_caught and self._closing:
+                raise TimeoutError(f"nothing is reading {self._path}")
 
 
-def _open_private(path: Path) -> BinaryIO:
+def _open_private(path: Path) -> BinaryIO | None:
+    """None for a FIFO that has no reader yet. Writing to the file never waits for one."""
+    mode = 0
+    with suppress(FileNotFoundError):
+        mode = os.stat(path).st_mode
+    if stat.S_ISREG(mode):  # not a terminal or a pipe
+        os.chmod(path, 0o600)
+
     def opener(name: str, flags: int) -> int:
-        with suppress(FileNotFoundError):
-            if stat.S_ISREG(os.stat(name).st_mode):  # not a terminal or a pipe
-                os.chmod(name, 0o600)
-        return os.open(name, flags, 0o600)
+        return os.open(name, flags | getattr(os, "O_NONBLOCK", 0), 0o600)
 
-    return open(path, "ab", 0, opener=opener)
+    try:
+        return close_on_fork(open(path, "ab", 0, opener=opener))
+    except OSError as error:
+        if stat.S_ISFIFO(mode) and error.errno == errno.ENXIO:
+            return None
+        raise
+
+
+def _render_all(entries: list[_Entry]) -> bytes:
+    return "".join(_render(*entry) + "\n" for entry in entries).encode()
 
 
 def _render(when: float, session_id: str, direction: str, line: bytes, secrets: Secrets) -> str:

@@ -7,6 +7,7 @@ the tree's marker in its environment, or descends from one that does.
 The watchdog imports this file on its own, so it imports nothing from the package.
 """
 
+import errno
 import os
 import time
 from collections.abc import Collection, Mapping
@@ -19,7 +20,7 @@ _KILL_SECONDS = 2.0
 
 
 class Trees:
-    """Blocks: call it from a thread."""
+    """Blocks: call it from a thread. Raises OSError if no descriptor is free to look with."""
 
     def __init__(self, roots: Mapping[str, int], other_roots: Collection[int] = ()) -> None:
         """`roots` maps each marker to its root's process id, or to 0 if that is not known."""
@@ -37,11 +38,14 @@ class Trees:
             session = _session_of(pid)
             if session in self._foreign:
                 continue
-            with suppress(psutil.Error, OSError):  # gone already, or another user's
+            try:
                 process = psutil.Process(pid)
                 parents[process] = process.ppid()
                 if session in self._roots or not self._markers.isdisjoint(process.environ()):
                     members.add(process)
+            except (psutil.Error, OSError) as error:  # gone already, or another user's
+                if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+                    raise
         while True:
             pids = {member.pid for member in members}
             children = {child for child, parent in parents.items() if parent in pids} - members

@@ -2,20 +2,25 @@
 
 import importlib.util
 import logging
+import math
 import os
 import subprocess
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import anyio
 from anyio.abc import Process
+
+from acp_bridge._descriptors import close_on_fork
 
 logger = logging.getLogger("acp_bridge")
 
 MARKER_PREFIX = "ACP_BRIDGE_TREE_"
 _RESTART_PAUSE_SECONDS = 0.5  # something may be killing it on sight
+_FINISH_SECONDS = 5  # more than it takes to end a tree
 
 
 class Watchdog:
@@ -24,7 +29,9 @@ class Watchdog:
         # Apart from the default limiter, which the application may have filled.
         self.threads = anyio.CapacityLimiter(16)
         self._process: Process | None = None
-        self._pipe = -1
+        self._pipe: BinaryIO | None = None
+        self._deadlines: dict[str, float] = {}
+        self._left_to_it: set[str] = set()
         self._lock = anyio.Lock()
 
     @asynccontextmanager
@@ -37,12 +44,25 @@ class Watchdog:
             yield marker
         finally:
             del self.roots[marker]
-            self._tell(f"{marker} -\n")
+            self._deadlines.pop(marker, None)
+            if marker not in self._left_to_it:
+                self._tell(f"{marker} -\n")
             await self._adjust()
 
     def track(self, marker: str, pid: int) -> None:
         self.roots[marker] = pid
-        self._tell(f"{marker} {pid}\n")
+        self._tell(f"{marker} {pid} {self._deadlines.get(marker, math.inf)}\n")
+
+    def end_at(self, marker: str, deadline: float) -> None:
+        """Have a tree ended at that `time.monotonic()`, even if this process is frozen by then."""
+        if marker in self.roots and marker not in self._left_to_it:
+            self._deadlines[marker] = deadline
+            self.track(marker, self.roots[marker])
+
+    def take_over(self, marker: str) -> None:
+        """Have it end a tree that this process cannot."""
+        self.end_at(marker, 0)
+        self._left_to_it.add(marker)
 
     async def keep_alive(self) -> None:
         """Replace the watchdog whenever it is killed. Any number of tasks may run this."""
@@ -54,9 +74,9 @@ class Watchdog:
             await anyio.sleep(_RESTART_PAUSE_SECONDS)
 
     def _tell(self, line: str) -> None:
-        if self._process:
+        if self._pipe:
             with suppress(BrokenPipeError):  # it was killed: its successor is told everything
-                os.write(self._pipe, line.encode())
+                self._pipe.write(line.encode())
 
     async def _adjust(self) -> None:
         """Have a watchdog running if there is a tree to watch, and none otherwise."""
@@ -65,27 +85,34 @@ class Watchdog:
                 if old := self._process:
                     if self.roots and old.returncode is None:
                         return
-                    with suppress(ProcessLookupError):
-                        old.kill()
-                    await old.aclose()
+                    await self._stop(old)
                 await self._replace()
 
+    async def _stop(self, process: Process) -> None:
+        if pipe := self._pipe:
+            self._pipe = None
+            if self._left_to_it:  # at the end of its input it finishes them, and exits
+                self._left_to_it.clear()
+                pipe.close()
+                with anyio.move_on_after(_FINISH_SECONDS):
+                    await process.wait()
+            with pipe, suppress(ProcessLookupError):
+                process.kill()
+        await process.aclose()
+
     async def _replace(self) -> None:
-        old_pipe = self._pipe if self._process else None
         try:
-            self._process, self._pipe = await _spawn() if self.roots else (None, -1)
+            self._process, self._pipe = await _spawn() if self.roots else (None, None)
         except OSError as error:  # sessions still end their own trees
             logger.warning("The watchdog could not start: %s", error)
             self._process = None
-        if old_pipe is not None:
-            os.close(old_pipe)
         for marker, pid in self.roots.items():
             self.track(marker, pid)
         if self._process:
             logger.debug("Started the watchdog (pid %d).", self._process.pid)
 
 
-async def _spawn() -> tuple[Process, int]:
+async def _spawn() -> tuple[Process, BinaryIO]:
     """The watchdog, and a plain pipe to it: telling it of a child must never wait."""
     here = Path(__file__).parent
     psutil = importlib.util.find_spec("psutil")
@@ -106,4 +133,4 @@ async def _spawn() -> tuple[Process, int]:
         raise
     finally:
         os.close(theirs)
-    return process, ours
+    return process, close_on_fork(open(ours, "wb", buffering=0))  # noqa: ASYNC230

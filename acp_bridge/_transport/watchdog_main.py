@@ -1,6 +1,7 @@
 """The watchdog's program: when the host dies, however it dies, end the trees that it left.
 
-Reads lines of "MARKER PID" (watch this tree) and "MARKER -" (it has ended).
+Reads lines of "MARKER PID DEADLINE" (watch this tree) and "MARKER -" (it has ended). A tree is also
+ended at its deadline, on the monotonic clock, which a host that is not frozen keeps putting off.
 """
 
 import importlib
@@ -8,34 +9,46 @@ import os
 import select
 import signal
 import sys
+import time
 
 _GRACE_SECONDS = 1.5  # the providers' input has just closed: let them save their history
+_CHECK_SECONDS = 0.25
 
 
-def watch(host: int) -> dict[str, int]:
-    roots: dict[str, int] = {}
+def watch(host: int) -> None:
+    trees: dict[str, tuple[int, float]] = {}
     unfinished = b""
     while True:
-        # A fork of the host keeps the pipe open, so the parent's id is checked too.
-        if sys.platform != "win32" and not select.select([0], [], [], 0.25)[0]:
-            if os.getppid() != host:
-                return roots
+        now = time.monotonic()
+        wait = min([_CHECK_SECONDS, *(max(0, deadline - now) for _, deadline in trees.values())])
+        # Deadlines count only once all is read, since a later one may be waiting in the pipe.
+        if sys.platform != "win32" and not select.select([0], [], [], wait)[0]:
+            if os.getppid() != host:  # a fork that ran none of Python's hooks keeps the pipe open
+                break
+            due = [marker for marker, (_, deadline) in trees.items() if deadline <= now]
+            end({marker: trees.pop(marker)[0] for marker in due}, grace=0)
             continue
         if not (data := os.read(0, 65536)):
-            return roots
+            break
         *lines, unfinished = (unfinished + data).split(b"\n")
-        for marker, pid in (line.decode().split() for line in lines):
+        for marker, pid, *deadline in (line.decode().split() for line in lines):
             if pid == "-":
-                roots.pop(marker, None)
+                trees.pop(marker, None)
             else:
-                roots[marker] = int(pid)
+                trees[marker] = int(pid), float(deadline[0])
+    overdue = any(deadline <= time.monotonic() for _, deadline in trees.values())
+    end({marker: pid for marker, (pid, _) in trees.items()}, 0 if overdue else _GRACE_SECONDS)
+
+
+def end(roots: dict[str, int], grace: float) -> None:
+    if roots:
+        trees = importlib.import_module("tree").Trees(roots)
+        trees.find()
+        trees.wait(grace)
+        trees.end()
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a shutdown may signal it along with the host
     sys.path += sys.argv[2:]
-    if left := watch(int(sys.argv[1])):
-        trees = importlib.import_module("tree").Trees(left)
-        trees.find()
-        trees.wait(_GRACE_SECONDS)
-        trees.end()
+    watch(int(sys.argv[1]))

@@ -202,3 +202,17 @@ async def test_a_child_that_has_exited_unnoticed_is_ended_cleanly(cwd):
         wait_for(lambda: not is_running(child.pid), 20)  # blocks, so that the loop cannot notice
         await child.end()
     assert child.exit_status == "exit status 0"
+
+
+@on_both
+async def test_the_watchdog_ends_a_tree_at_its_latest_deadline_and_no_other(cwd):
+    launch, watchdog = Launch(["sh", "-c", "sleep 60 & echo $!; wait"], {}, str(cwd)), Watchdog()
+    async with spawn(launch, watchdog) as due, spawn(launch, watchdog) as renewed:
+        tools = [int(await child.stdout.receive()) for child in (due, renewed)]
+        soon = time.monotonic() + 0.5
+        renewed.end_at(soon)
+        renewed.end_at(soon + 600)
+        due.end_at(soon)
+        wait_for(lambda: not is_running(due.pid) and not is_running(tools[0]), 20)  # frozen
+        assert time.monotonic() >= soon
+        assert is_running(renewed.pid) and is_running(tools[1])

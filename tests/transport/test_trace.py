@@ -4,10 +4,11 @@ import json
 import logging
 import os
 import stat
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from urllib.parse import quote
 
+import anyio
 import pytest
 
 from acp_bridge import Bridge, Limits, McpServer
@@ -15,6 +16,7 @@ from tests.faults import chosen_session
 from tests.support import raises
 
 pytestmark = pytest.mark.anyio
+on_both = pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 
 ENV = {
     "MY_API_KEY": "by-its-name",
@@ -93,6 +95,31 @@ async def test_a_trace_that_fails_fails_no_session(fake, cwd, trace, caplog):
         result = await (await chosen_session(bridge, fake, cwd)).prompt("hi")
     assert result.text == "fake-large heard: hi"
     assert "The wire trace has stopped" in caplog.text
+
+
+@on_both
+@pytest.mark.parametrize("opened", [False, True], ids=["no reader", "a reader that is stuck"])
+async def test_a_fifo_that_nobody_reads_holds_nothing_up(fake, cwd, trace, caplog, opened):
+    os.mkfifo(trace)
+    with ExitStack() as stack:
+        if opened:
+            stack.callback(os.close, os.open(trace, os.O_RDONLY | os.O_NONBLOCK))
+        async with Bridge(trace=trace) as bridge:
+            result = await (await chosen_session(bridge, fake, cwd)).prompt("x" * 100_000)
+    assert result.stop_reason == "end_turn"
+    assert "The wire trace has stopped: nothing" in caplog.text
+
+
+@on_both
+async def test_a_fifos_reader_that_comes_late_gets_every_line(fake, cwd, trace):
+    os.mkfifo(trace)
+    async with anyio.create_task_group() as group, Bridge(trace=trace) as bridge:
+        await (await chosen_session(bridge, fake, cwd)).prompt("x" * 100_000)
+        file = await anyio.open_file(trace)
+        reading = group.start_soon(file.readlines)
+    await file.aclose()
+    entries = [json.loads(line) for line in reading.return_value]
+    assert [e["message"] for e in entries if e["direction"] == "sent"] == fake.received
 
 
 @pytest.mark.parametrize(
