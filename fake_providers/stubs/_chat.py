@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from uuid import uuid4
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, text_in
-from ._steps import Action, DailyQuota, HttpError, Text, ToolCall
-from ._tools import find_call
+from ._steps import DailyQuota, HttpError, Text, ToolCall
 
 _ERROR_CODES = {
     400: "invalid_request_error",
@@ -36,9 +35,6 @@ class ChatStub(Stub):
             tools=tools,
             is_turn=bool(tools) and path.endswith("/chat/completions"),
         )
-
-    def _native_call(self, request: Request, step: Action) -> ToolCall:
-        return find_call(request.body, step) or ToolCall("missing")
 
     def _answer_aside(self, request: Request) -> Response:
         return self._answer(request, Text("Stub"))

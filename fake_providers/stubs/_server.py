@@ -12,6 +12,8 @@ from http.server import BaseHTTPRequestHandler
 from typing import Any, Self
 
 from ._steps import Action, Events, HttpError, Stall, Step, Text, ToolCall
+from ._tools import example_of as example_of
+from ._tools import find_call
 
 Json = dict[str, Any]
 
@@ -86,6 +88,10 @@ class Stub(ABC):
                 raise TimeoutError(f"{len(self.turns)} of {count} turns came in {timeout} s")
             return self.turns[count - 1]
 
+    def has_tool_for(self, step: Action) -> bool:
+        """Whether the schemas of the latest turn's tools show one that can play the step."""
+        return any(find_call(turn.body, step) for turn in self.turns[-1:])
+
     @abstractmethod
     def _read(self, path: str, headers: Mapping[str, str], body: Json) -> Request: ...
 
@@ -98,8 +104,15 @@ class Stub(ABC):
     @abstractmethod
     def _fail(self, request: Request, error: HttpError) -> Response: ...
 
-    @abstractmethod
-    def _native_call(self, request: Request, step: Action) -> ToolCall: ...
+    def _native_call(self, request: Request, step: Action) -> ToolCall | None:
+        """The call for the CLI that the API is made for, if there is one."""
+        return None
+
+    def _play(self, request: Request, step: Action) -> Text | ToolCall:
+        call = self._native_call(request, step)
+        if not call or call.name not in request.tools:
+            call = find_call(request.body, step) or call
+        return replace(call, after=step.after) if call else Text("No tool fits the next step.")
 
     def _respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:
         request = self._read(path, headers, body)
@@ -121,8 +134,7 @@ class Stub(ABC):
             case Text() | ToolCall():
                 return self._answer(request, step)
             case _:
-                call = replace(self._native_call(request, step), after=step.after)
-                return self._answer(request, call)
+                return self._answer(request, self._play(request, step))
 
     def _take_step(self, model: str | None) -> Step:
         for index, step in enumerate(self._steps):
@@ -235,13 +247,3 @@ def _strings(value: Any) -> Iterator[str]:
 
 def bearer_token(headers: Mapping[str, str]) -> str | None:
     return headers.get("authorization", "").removeprefix("Bearer ") or None
-
-
-def example_of(schema: Json) -> Any:
-    """A value that fits a JSON schema, for side requests that ask for structured output."""
-    if "enum" in schema:
-        return schema["enum"][0]
-    kind = str(schema.get("type")).lower()
-    if kind == "object":
-        return {name: example_of(part) for name, part in schema.get("properties", {}).items()}
-    return {"string": "Stub", "integer": 1, "number": 1, "boolean": False, "array": []}.get(kind)

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ._server import Json, example_of
 from ._steps import Action, McpCall, Shell, ToolCall
+
+Json = dict[str, Any]
 
 # Where each API keeps a tool's JSON schema.
 _SCHEMA_KEYS = ("parameters", "input_schema", "parametersJsonSchema")
@@ -64,3 +65,13 @@ def _schemas(value: Any) -> Iterator[tuple[str, Json]]:
 
 def _plain(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def example_of(schema: Json) -> Any:
+    """A value that fits a JSON schema, for side requests that ask for structured output."""
+    if "enum" in schema:
+        return schema["enum"][0]
+    kind = str(schema.get("type")).lower()
+    if kind == "object":
+        return {name: example_of(part) for name, part in schema.get("properties", {}).items()}
+    return {"string": "Stub", "integer": 1, "number": 1, "boolean": False, "array": []}.get(kind)
