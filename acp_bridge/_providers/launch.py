@@ -13,6 +13,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._acp.agent import Agent
+from acp_bridge._descriptors import limit_reached
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.environment import environment, only_given_keys
 from acp_bridge._providers.install import cache_directory, install, installed
@@ -199,7 +200,7 @@ def _preparing(provider: Provider) -> Iterator[None]:
         message = (
             f"Cannot prepare {provider.name}: {error}. Check its home and the cache directory."
         )
-        raise BridgeError("provider_error", message) from error
+        raise limit_reached(error) or BridgeError("provider_error", message) from error
 
 
 def not_found(provider: Provider, program: str, cause: str = "not found") -> BridgeError:
