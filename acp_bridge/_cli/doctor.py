@@ -109,9 +109,9 @@ def _examine(provider: Provider, may_install: bool) -> Iterator[Finding]:
 
 def _folder(provider: Provider, env: Mapping[str, str]) -> Iterator[Finding]:
     """What a run in the current directory would do with that folder's own settings."""
-    quirks = quirks_of(provider)
+    quirks, trust = quirks_of(provider), trust_of(provider, "read")
     try:
-        folder = quirks.judge_folder(env, Path.cwd(), trust_of(provider, "read"))
+        folder = quirks.judge_folder(env, Path.cwd(), trust)
     except BridgeError as error:
         yield Finding("folder", "problem", error.message)
         return
@@ -119,7 +119,7 @@ def _folder(provider: Provider, env: Mapping[str, str]) -> Iterator[Finding]:
         detail = f"a run keeps out the settings in {', '.join(map(str, folder.kept_out))}"
         fix = "If you trust the folder, pass --trust-folder, or set trust_folder in the config."
         yield Finding("folder", "warning", detail, fix)
-    elif provider.trust_folder and quirks.judges_folders:
+    elif trust == "all" and quirks.judges_folders:
         yield Finding("folder", "ok", "trusted, so a run applies its settings")
     for warning in folder.warnings:
         yield Finding("folder", "warning", warning)
