@@ -36,6 +36,8 @@ class Timeouts(Input):
     """For the provider to honour a cancel before its process is ended."""
     stop: _Seconds = 2
     """For a process to exit after its input is closed, before it is killed."""
+    unread: _Seconds = 15
+    """For a stream to hold its provider back unread, before calls that wait for its turn fail."""
 
 
 class Limits(Input):
@@ -51,6 +53,10 @@ class Limits(Input):
     """The end of a provider's stderr that is kept for errors."""
     history_chars: _Count = 100_000
     """The transcript that is handed to a provider."""
+    queued_bytes: _Count = 64 * 1024 * 1024
+    """The events that wait unread between a session's turns."""
+    turn_bytes: _Count = 256 * 1024 * 1024
+    """The text and tool calls of one turn, which are kept for its result."""
 
 
 @dataclass(frozen=True)
