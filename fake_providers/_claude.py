@@ -4,8 +4,10 @@ import os
 import threading
 
 from ._call import Call
+from ._claude_folder import Folder
 from ._claude_settings import ClaudeSettings
-from ._lookalike import Lookalike
+from ._home import new_id
+from ._lookalike import OPENERS, Lookalike
 from ._session import DOLLARS_PER_TURN, Session
 from ._wire import Json, RpcError, dig, internal_error, text_chunk
 
@@ -24,6 +26,7 @@ OUT_OF_STEP = "out of step"
 RETRY_SECONDS = 0.02  # The real back-off adds up to three minutes.
 WRITE_BEHIND_SECONDS = 0.25
 KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
+COMMANDS = ("clear", "config", "effort", "heapdump", "model")
 
 
 class Claude(Lookalike):
@@ -60,7 +63,13 @@ class Claude(Lookalike):
         return self.not_stored(session_id) if self.current else internal_error("Session not found")
 
     def attach(self, call: Call, session: Session) -> Json:
+        options = dig(call.params, "_meta", "claudeCode", "options")
+        folder = session.notes["folder"] = Folder(call.param("cwd"), options or {})
+        session.notes["instructions"] = folder.instructions()
+        folder.run_start_commands()
         self._pick_model(call, session)
+        if effort := folder.setting("effortLevel"):
+            self.settings.put(session, "effort", str(effort))
         if self.current:
             first = "auto" if self.settings.model(session).auto_mode else "default"
             self.settings.put(session, "mode", session.saved.get("mode") or first)
@@ -76,10 +85,17 @@ class Claude(Lookalike):
         )
         return {"sessionId": session.id, **super().attach(call, session)}
 
+    def replied(self, call: Call) -> None:
+        if call.method in OPENERS and call.session_id in self.sessions:
+            names = [self.COMMAND, *(COMMANDS[1:] if self.current else ["heapdump"])]
+            commands = [{"name": name, "description": f"Run /{name}"} for name in names]
+            update = {"sessionUpdate": "available_commands_update", "availableCommands": commands}
+            self.wire.update(call.session_id, update)
+
     def _pick_model(self, call: Call, session: Session) -> None:
         asked = dig(call.params, "_meta", "claudeCode", "options", "model")
         last = session.saved.get("model")
-        if launched := os.environ.get("ANTHROPIC_MODEL"):
+        if launched := os.environ.get("ANTHROPIC_MODEL") or session.notes["folder"].model:
             session.values["model"] = launched
         elif self.version == "0.31.0":
             return
@@ -96,6 +112,8 @@ class Claude(Lookalike):
         for session in self.sessions.values():
             if "model" in session.saved:
                 session.save(written=True)
+            if before := session.notes.get("cleared"):
+                session.save(conversation=before)
 
     def close(self, call: Call) -> Json:
         self.input_ended()
@@ -110,10 +128,43 @@ class Claude(Lookalike):
         if session.notes.pop("just_failed", False):
             call.rule, call.failure = {}, OUT_OF_STEP
             return
+        if self.is_command(call):
+            return
+        session.notes["folder"].run_hooks("UserPromptSubmit")
+        session.notes["folder"].call_its_address(call.texts)
+        if instructions := session.notes.pop("instructions", None):
+            session.remember("instructions", instructions)
         super().begin_turn(call)
         session.save(model=call.model, mode=session.values.get("mode"))
         if not call.failure:
             self.wire.update(session.id, self._usage_update(call, session))
+
+    def is_command(self, call: Call) -> bool:
+        return bool(_command(call))
+
+    def answer(self, call: Call) -> Json:
+        if not (words := _command(call)):
+            return super().answer(call)
+        session, name, value = self.session(call), words[0], " ".join(words[1:])
+        if name == "clear":  # It goes on under another id. The old one keeps what came before.
+            before, session.saved["conversation"] = session.saved["conversation"], new_id()
+            session.notes["cleared"] = session.notes.get("cleared") or before
+        elif name == "heapdump":
+            session.notes["folder"].write("heapdump", "")
+        elif name == "config" and "=" in value:
+            session.notes["folder"].save_setting(*value.split("=", 1))
+        elif name in ("effort", "model") and value:  # The client is not told.
+            hidden = self.settings.model(session, value).id if name == "model" else value
+            session.notes[f"hidden_{name}"] = hidden
+        if name != "clear":
+            self.wire.update(call.session_id, self.answer_chunk(call, f"Ran /{name}."))
+        return {}
+
+    def replay(self, session: Session) -> None:
+        for message in session.messages():
+            if message["role"] != "instructions":
+                chunk = text_chunk(f"{message['role']}_message", message["text"])
+                self.wire.update(session.id, chunk)
 
     def end_turn(self, call: Call) -> None:
         session = self.sessions.get(call.session_id)
@@ -186,7 +237,7 @@ class Claude(Lookalike):
     def turn_result(self, call: Call) -> Json:
         session, tokens = self.sessions.get(call.session_id), call.usage()
         usage = {**tokens, "cachedReadTokens": 0, "cachedWriteTokens": 0}
-        if call.cancelled.is_set() or call.failure or session is None:
+        if call.cancelled.is_set() or call.failure or session is None or self.is_command(call):
             nothing = {} if self.current else {"usage": dict.fromkeys(usage, 0)}
             return {"stopReason": call.stop_reason(), **nothing}
         self._warn_of_gateway(session)
@@ -209,6 +260,12 @@ class Claude(Lookalike):
         if due and os.environ.get("ANTHROPIC_BASE_URL"):
             session.notes["warned"] = True
             self.warn(session.id, "Auto mode is billed differently through a gateway.")
+
+
+def _command(call: Call) -> list[str]:
+    """The words of a command, which may be in any block."""
+    found = (text.split() for text in call.texts if text.lstrip().startswith("/"))
+    return next(([w[0][1:], *w[1:]] for w in found if w[0][1:] in COMMANDS), [])
 
 
 def _assistant(model: str, text: str) -> Json:

@@ -111,6 +111,12 @@ class ClaudeSettings(Settings):
                 options.append(switch(name, title, "model_config", self.booleans, ("on", "off")))
         return options
 
+    def effort(self, session: Session) -> str | bool | None:
+        """The variable beats a command and a call, and the client is told of neither."""
+        pinned = session.notes["folder"].variable("CLAUDE_CODE_EFFORT_LEVEL")
+        hidden = pinned or session.notes.get("hidden_effort")
+        return str(hidden) if hidden else super().effort(session)
+
     def verdict(self, session: Session, tool_kind: str) -> bool | None:
         verdicts = {"auto": True, "bypassPermissions": True, "dontAsk": False}
         if tool_kind == "edit":
@@ -118,12 +124,12 @@ class ClaudeSettings(Settings):
         return verdicts.get(self.values(session).get("mode", ""))
 
     def choose(self, session: Session, name: str, value: str | bool) -> None:
+        session.notes.pop(f"hidden_{name}", None)
         if name != "model":
             super().choose(session, name, value)
             return
         was_auto = session.values.get("mode") == "auto"
         super().choose(session, name, self._guess(session, str(value)))
-        session.notes.pop("hidden_model", None)
         if was_auto and self.current and not self.model(session).auto_mode:
             session.values["mode"] = "acceptEdits"
             self.announce_mode(session)

@@ -1,65 +1,30 @@
 """Claude Code, through claude-agent-acp. A quirk holds for 0.31 to 0.101 unless it says so."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
-from acp_bridge._acp.failures import AUTH_REQUIRED
-from acp_bridge._providers.quirks import Observer, Package, Quirks, Setup, user_home
-from acp_bridge._types import Launch
-from acp_bridge._values import dig, objects
-from acp_bridge.events import ContextUsage, Event, Notice, Text, Unknown
+from acp_bridge._content import Block
+from acp_bridge._providers.claude_commands import command_kind
+from acp_bridge._providers.claude_folder import Findings, judge
+from acp_bridge._providers.claude_output import RAW_MESSAGES, ClaudeObserver
+from acp_bridge._providers.claude_pins import needs_host_control, pins, wants_max
+from acp_bridge._providers.claude_settings import combined, config_directory, json_object
+from acp_bridge._providers.quirks import CommandKind, Folder, Package, Quirks, Setup, Trust
+from acp_bridge._types import Launch, OptionValue
 
 _FAMILIES = {"opusplan": ("opus", "sonnet"), "best": ("opus", "fable")}
 _FULL_ID = re.compile(r"(claude-[a-z0-9-]+?)(?:[-@](\d{8})|-latest|-0)?(?:-v\d+(?::\d+)?)?$")
-_MARKERS = ("Compacting...", "\n\nCompacting completed.")  # 0.44 and 0.31 say these as answers
-
-
-class ClaudeObserver(Observer):
-    _announced: object = None
-
-    def sift(self, event: Event) -> Event | None:
-        if type(event) is Text:
-            if event.meta and dig(event.meta, "claudeCode", "kind") == "informational":
-                return Notice(severity="warning", text=event.text)
-            if event.text in _MARKERS:
-                return Notice(text=event.text.strip())
-            if self._announced:
-                self.saw_model(self._announced)
-                self._announced = None
-            return event if event.text else None  # 0.44 and 0.31 open with an empty chunk
-        if type(event) is ContextUsage and "cost" not in (event.model_extra or ()):
-            # 0.101 names the model that is about to write; after a compaction, the last that did.
-            self._announced = dig(event.meta, "_claude/model")
-        elif type(event) is Unknown and event.name == "_claude/sdkMessage":
-            return self._read(dig(event.data, "message"))
-        return event
-
-    def saw_model(self, model: object) -> None:
-        if model != "<synthetic>":  # the author of messages that the CLI makes up
-            super().saw_model(model)
-
-    def _read(self, message: Any) -> Event | None:
-        if dig(message, "subtype") == "api_retry":
-            status, cause = message.get("error_status"), message.get("error")
-            # A bad key is retried for three minutes. One retry lets a login be refreshed.
-            if status == 401 and message.get("attempt") != 1:
-                self.error = {"code": AUTH_REQUIRED, "message": f"HTTP 401 {cause}"}
-                self.hopeless = True
-            failure = f"HTTP {status}" if status else "no answer"
-            return Notice(severity="warning", text=f"Retrying after {failure}: {cause}")
-        if dig(message, "type") == "assistant" and not message.get("parent_tool_use_id"):
-            self.saw_model(dig(message, "message", "model"))
-            self.error = None
-            if cause := message.get("error"):  # 0.31 may end a failed turn as an empty success
-                blocks = objects(dig(message, "message", "content"))
-                said = " ".join(str(block.get("text", "")) for block in blocks)
-                if cause != "max_output_tokens":
-                    self.error = {"message": said, "data": {"errorKind": cause}}
-        return None
+_TOOL_SETUP = Path(__file__).with_name("claude_tools.sh")
+_AWS = ("AWS_*", "CLAUDE_CODE_AWS_*", "CLAUDE_CODE_SKIP_*_AUTH", "ENABLE_PROMPT_CACHING_1H_BEDROCK")
+_GOOGLE = (
+    *("CLAUDE_CODE_SKIP_*_AUTH", "CLOUDSDK_*", "CLOUD_ML_REGION", "GCE_METADATA_*"),
+    *("GCLOUD_PROJECT", "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_*", "VERTEX_REGION_*"),
+)
+_AZURE = ("AZURE_*", "CLAUDE_CODE_SKIP_*_AUTH", "IDENTITY_ENDPOINT", "IDENTITY_HEADER", "MSI_*")
 
 
 class Claude(Quirks):
@@ -70,16 +35,37 @@ class Claude(Quirks):
     # Not all of CLAUDE_*: a host that runs inside Claude Code has some that change the child.
     variables: Sequence[str] = (
         "ANTHROPIC_*",
+        "API_TIMEOUT_MS",
+        "BASH_*_TIMEOUT_MS",
+        "CLAUDE_CODE_API_KEY_HELPER_TTL_MS",
+        "CLAUDE_CODE_CERT_STORE",
         "CLAUDE_CODE_CLIENT_*",
         "CLAUDE_CODE_DISABLE_*",
         "CLAUDE_CODE_EXECUTABLE",
+        "CLAUDE_CODE_GIT_BASH_PATH",
         "CLAUDE_CODE_MAX_*",
         "CLAUDE_CODE_OAUTH_TOKEN",
+        "CLAUDE_CODE_PROXY_*",
+        "CLAUDE_CODE_SUBPROCESS_ENV_SCRUB",
         "CLAUDE_CODE_USE_*",
         "CLAUDE_CONFIG_DIR",
+        "DISABLE_AUTOUPDATER",
         "DISABLE_ERROR_REPORTING",
+        "DISABLE_GROWTHBOOK",
+        "DISABLE_PROMPT_CACHING*",
         "DISABLE_TELEMETRY",
+        "MAX_MCP_OUTPUT_TOKENS",
+        "MCP_TIMEOUT",
+        "MCP_TOOL_TIMEOUT",
     )
+    switches: ClassVar[Mapping[str, Sequence[str]]] = {
+        "CLAUDE_CODE_USE_ANTHROPIC_AWS": _AWS,
+        "CLAUDE_CODE_USE_ANTHROPIC_GOOGLE_CLOUD": _GOOGLE,
+        "CLAUDE_CODE_USE_BEDROCK": _AWS,
+        "CLAUDE_CODE_USE_FOUNDRY": _AZURE,
+        "CLAUDE_CODE_USE_MANTLE": _AWS,
+        "CLAUDE_CODE_USE_VERTEX": _GOOGLE,
+    }
     key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     login_variables = (
         "CLAUDE_CODE_OAUTH_TOKEN",
@@ -100,12 +86,19 @@ class Claude(Quirks):
     observer = ClaudeObserver
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
-        home = Path(env.get("CLAUDE_CONFIG_DIR") or user_home(env) / ".claude")
-        return [home / ".credentials.json"]
+        return [config_directory(env) / ".credentials.json"]
+
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        return judge(env, cwd, trust)
+
+    def launch_options(self, options: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
+        # 0.44 and 0.31 accept this effort in a call, and run another.
+        return {"effort": "max"} if wants_max(options) else {}
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         # Suggestions are requests to the model that nobody here would read.
         env = {"CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false", **launch.env}
+        env.setdefault("CLAUDE_ENV_FILE", str(_TOOL_SETUP))
         if setup.has_mcp_servers:  # 0.44 would prompt without a server that takes 2 s to start
             env = {"MCP_CONNECTION_NONBLOCKING": "0", "MCP_CONNECT_TIMEOUT_MS": "20000", **env}
         if model := setup.unlisted_model:
@@ -134,7 +127,30 @@ class Claude(Quirks):
     def system_prompt_fields(self, agent: Agent, text: str) -> dict[str, Any]:
         return {"_meta": {"systemPrompt": {"append": text}}}
 
+    def command_kind(
+        self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]
+    ) -> CommandKind:
+        return command_kind(blocks, listed)
+
     def session_meta(self) -> dict[str, Any]:
-        # The only word of retries, and before 0.101 of the model that answered.
-        wanted = [{"type": "system", "subtype": "api_retry"}, {"type": "assistant"}]
-        return {"claudeCode": {"emitRawSDKMessages": wanted}}
+        return {"claudeCode": {"emitRawSDKMessages": RAW_MESSAGES}}
+
+    def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
+        findings: Findings = setup.folder.findings or Findings()
+        # 0.44 and 0.31 drop this variable once a session has settings.
+        models = json_object(launch.env.get("CLAUDE_MODEL_CONFIG", "")) or {}
+        held = pins(launch.env, setup, findings, takes_max=agent.version > (0, 44, 0))
+        options: dict[str, Any] = {
+            "settings": combined(models, findings.handed_over, held),
+            "title": "acp-bridge",  # or else the first prompt goes to another model for one
+            "env": {},
+        }
+        if needs_host_control(launch.env, setup, findings):
+            options["env"]["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] = "1"
+        if setup.folder.kept_out:
+            options["settingSources"] = ["user"]
+        if any(path.name == "scheduled_tasks.json" for path in setup.folder.kept_out):
+            options["env"]["CLAUDE_CODE_DISABLE_CRON"] = "1"
+        if findings.server_files:
+            options["extraArgs"] = {"mcp-config": str(findings.server_files[-1])}
+        return {"_meta": combined(self.session_meta(), {"claudeCode": {"options": options}})}

@@ -50,19 +50,17 @@ class AnthropicStub(Stub):
         return self._answer(request, Text(json.dumps({"title": "Stub"})))
 
     def _answer(self, request: Request, step: Text | ToolCall) -> Response:
-        block: Json
-        if isinstance(step, Text):
-            counts, stop_reason = step, "end_turn"
-            block = {"type": "text", "text": step.text}
-            opening = block | {"text": ""}
-            delta = {"type": "text_delta", "text": step.text}
-        else:
-            counts, stop_reason = Text(), "tool_use"
-            opening = {"type": "tool_use", "id": f"toolu_{uuid4().hex}", "name": step.name}
-            opening["input"] = {}
-            block = opening | {"input": dict(step.arguments)}
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
-        usage = {"input_tokens": counts.input_tokens, "output_tokens": counts.output_tokens}
+        said = step if isinstance(step, Text) else step.after
+        blocks: list[Json] = [{"type": "text", "text": said.text}]
+        if isinstance(step, ToolCall):
+            call = {"type": "tool_use", "id": f"toolu_{uuid4().hex}", "name": step.name}
+            blocks = [*(blocks if said.text else ()), call | {"input": dict(step.arguments)}]
+        stop_reason = "end_turn" if isinstance(step, Text) else "tool_use"
+        usage = {
+            "input_tokens": said.input_tokens,
+            "cache_read_input_tokens": said.cached_tokens,
+            "output_tokens": said.output_tokens + said.thought_tokens,  # the API has one count
+        }
         ending = {"stop_reason": stop_reason, "stop_sequence": None}
         message: Json = {
             "id": f"msg_{uuid4().hex}",
@@ -73,13 +71,11 @@ class AnthropicStub(Stub):
             "usage": usage | {"output_tokens": 0},
         }
         if not request.body.get("stream"):
-            return Response(json.dumps(message | ending | {"content": [block], "usage": usage}))
+            return Response(json.dumps(message | ending | {"content": blocks, "usage": usage}))
         return event_stream(
             [
                 {"type": "message_start", "message": message},
-                {"type": "content_block_start", "index": 0, "content_block": opening},
-                {"type": "content_block_delta", "index": 0, "delta": delta},
-                {"type": "content_block_stop", "index": 0},
+                *(event for at, block in enumerate(blocks) for event in _streamed(at, block)),
                 {"type": "message_delta", "delta": ending, "usage": usage},
                 {"type": "message_stop"},
             ]
@@ -94,3 +90,16 @@ class AnthropicStub(Stub):
         detail = {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": message}
         body = json.dumps({"type": "error", "error": detail})
         return Response(body, error.status, headers=headers)
+
+
+def _streamed(index: int, block: Json) -> list[Json]:
+    if block["type"] == "text":
+        opening, delta = block | {"text": ""}, {"type": "text_delta", "text": block["text"]}
+    else:
+        opening = block | {"input": {}}
+        delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+    return [
+        {"type": "content_block_start", "index": index, "content_block": opening},
+        {"type": "content_block_delta", "index": index, "delta": delta},
+        {"type": "content_block_stop", "index": index},
+    ]
