@@ -33,9 +33,11 @@ class _Handler(BaseHTTPRequestHandler):
             _Handler(tunnel, self.client_address, self.server)
 
     def do_POST(self):
-        self.rfile.read(int(self.headers.get("content-length", 0)))
+        sent = self.rfile.read(int(self.headers.get("content-length", 0))).decode()
         status, body = 200, json.dumps(_ACCOUNT)
-        if self.headers.get("authorization") != f"Bearer {self.server.token}":
+        if f"refresh_token={self.server.refresh_token}" in sent:
+            body = json.dumps({"access_token": self.server.token, "expires_in": 3000})
+        elif self.headers.get("authorization") != f"Bearer {self.server.token}":
             status, body = 400, json.dumps({"error": "invalid_grant"})
         elif "stream" in self.path:
             body = f"data: {json.dumps(_ANSWER)}\n\n"
@@ -53,14 +55,17 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def google_login(folder, token):
-    """A server with `env`, which leads a CLI to it, and `token`, the one that it accepts."""
+    """A server with `env`, which leads a CLI to it, and `token`, the one that it accepts.
+
+    It gives that token for `refresh_token`, once that is set.
+    """
     key, certificate = folder / "key.pem", folder / "certificate.pem"
     request = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=mock"
     files = ["-keyout", key, "-out", certificate, "-addext", f"subjectAltName={_HOSTS}"]
     subprocess.run([*request.split(), *files], check=True, capture_output=True)
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         url = f"http://127.0.0.1:{server.server_port}"
-        server.token = token
+        server.token, server.refresh_token = token, None
         server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         server.tls.load_cert_chain(certificate, key)
         server.env = {

@@ -1,13 +1,18 @@
 """The built-in providers by name. Each fake keeps the quirks of the CLI that it plays."""
 
+import os
 import sys
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from acp_bridge._providers.claude import Claude
 from acp_bridge._providers.codex import Codex
 from acp_bridge._providers.gemini import Gemini
-from acp_bridge._providers.quirks import Ask, Observer, Quirks, Setup
+from acp_bridge._providers.quirks import Ask, Folder, Observer, Quirks, Setup, Trust
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
 
@@ -22,8 +27,19 @@ class _Fake(Quirks):
 
 
 class _FakeGemini(Gemini):
+    """It has no business with the real one's home. Unless it is given one, it has an empty one."""
+
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        return super().judge_folder({"GEMINI_CLI_HOME": os.devnull, **env}, cwd, trust)
+
     def shape(self, launch: Launch, setup: Setup) -> Launch:
-        return launch  # it has no business with the real one's home
+        return launch
+
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        with tempfile.TemporaryDirectory(prefix="fake-gemini-") as scratch:
+            launch = replace(launch, env={"GEMINI_CLI_HOME": scratch, **launch.env})
+            yield super().shape(launch, replace(setup, cache_dir=Path(scratch), node=None))
 
 
 def _as_fake(quirks: Quirks, profile: str) -> Quirks:

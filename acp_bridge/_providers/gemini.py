@@ -1,57 +1,84 @@
 """Gemini CLI. A quirk holds for 0.47 and 0.72 unless it says so."""
 
+import os
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
+from urllib.parse import unquote
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.gemini_home import overlay_home, read_settings
-from acp_bridge._providers.quirks import Ask, Observer, Package, Quirks, Setup, user_home
+from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, judge
+from acp_bridge._providers.gemini_history import rescue_first_prompt
+from acp_bridge._providers.gemini_home import build_overlay, overlay_path, real_home, return_logins
+from acp_bridge._providers.gemini_output import DEBUG_LOG, GeminiObserver
+from acp_bridge._providers.gemini_settings import (
+    Settings,
+    read_settings,
+    settings_file,
+    strings,
+    without_reroutes,
+)
+from acp_bridge._providers.quirks import (
+    ESCAPE,
+    CommandKind,
+    Folder,
+    Package,
+    Quirks,
+    Setup,
+    Trust,
+    merged,
+)
 from acp_bridge._types import Launch
-from acp_bridge._values import dig, objects
-from acp_bridge.events import Event, Notice, Text
+from acp_bridge._values import dig
 
-_TRUST = "GEMINI_CLI_TRUST_WORKSPACE"
 _ALIASES = {"pro": r"-pro\b", "flash": r"-flash\b(?!-lite)", "flash-lite": r"-flash-lite\b"}
 _AUTH_TYPES = {"api-key": "gemini-api-key", "login": "oauth-personal"}
-
-
-class GeminiObserver(Observer):
-    def sift(self, event: Event) -> Event | None:
-        if type(event) is Text and event.text.startswith("[MODE_UPDATE] "):
-            return Notice(text=f"The mode is now {event.text.partition(' ')[2]}.")
-        return event
-
-    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> None:
-        # The reply shows a remapped id but hides a fallback; /about does the opposite.
-        for usage in objects(dig(reply, "_meta", "quota", "model_usage")):
-            self.saw_model(usage.get("model"))
-        if chosen and not chosen.startswith("auto"):
-            about = re.search(r"^- Model: (\S+)", await ask("/about"), re.MULTILINE)
-            if about and about[1] != chosen:
-                self.models.insert(0, about[1])
-
-    def tokens(self, reply: Any) -> Any:
-        counts = dig(reply, "_meta", "quota", "token_count")  # all that 0.47 has
-        return super().tokens(reply) or {
-            "inputTokens": dig(counts, "input_tokens"),
-            "outputTokens": dig(counts, "output_tokens"),
-        }
+_COMMANDS: dict[str, CommandKind] = {
+    "about": "local",
+    "extensions": "local",
+    "extensions disable": "forbidden",
+    "extensions enable": "forbidden",
+    "extensions install": "forbidden",
+    "extensions link": "forbidden",
+    "extensions uninstall": "forbidden",
+    "help": "local",
+    "init": "writes",
+    "memory": "local",
+    "restore": "writes",
+    "restore list": "local",
+}
+_SPACE = re.compile(r"[\s\ufeff]+")  # as JavaScript has it
+# It reads a command after the first two, and a load drops the prompts that begin with the others.
+_SIGNS = ("$", "/", "?", "<session_context>", "<hook_context>")
+_SECRETS = "GEMINI_API_KEY GOOGLE_API_KEY GOOGLE_CLOUD_ACCESS_TOKEN GEMINI_CLI_CUSTOM_HEADERS"
+_RULES = "folder-rules.toml"
 
 
 class Gemini(Quirks):
     package: Package | None = Package("@google/gemini-cli", "0.72.0", "gemini", node=20)
     command: Sequence[str] = ("gemini", "--acp")
     variables: Sequence[str] = (
+        "GEMINI_API_HEADERS_TIMEOUT_MS",
         "GEMINI_API_KEY*",
         "GEMINI_CLI_CUSTOM_HEADERS",
         "GEMINI_CLI_HOME",
         "GEMINI_CLI_SYSTEM_*",
-        _TRUST,
+        "GEMINI_CLI_TRUSTED_FOLDERS_PATH",
+        TRUST,
+        "GEMINI_CLI_USE_COMPUTE_ADC",
+        "GEMINI_FORCE_*",
+        "GEMINI_RESTRICTED_MODE",
+        "GEMINI_SANDBOX",
+        "GEMINI_TELEMETRY_ENABLED",
+        "GEMINI_TELEMETRY_LOG_PROMPTS",
         "GOOGLE_API_KEY",
         "GOOGLE_APPLICATION_CREDENTIALS",
         "GOOGLE_CLOUD_*",
@@ -62,6 +89,7 @@ class Gemini(Quirks):
     key_variables = ("GEMINI_API_KEY",)
     login_variables = ("GOOGLE_API_KEY", "GOOGLE_APPLICATION_CREDENTIALS")
     home_variable = "GEMINI_CLI_HOME"
+    trust_variable = TRUST
     base_url_variable = "GOOGLE_GEMINI_BASE_URL"
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
         "api-key": "key",
@@ -73,38 +101,85 @@ class Gemini(Quirks):
     }
     login_hint = "Set a valid GEMINI_API_KEY, or run `gemini` and log in."
     login_prompt = b"Please visit the following URL"
-    mode_hint = f"The modes yolo and autoEdit need a trusted folder, or {_TRUST}=true."
+    mode_hint = f"The modes yolo and autoEdit need trust_folder=True, or {TRUST}=true."
     unlisted_models = ("gemini-*",)
     asking_modes = ("default",)
+    discards_text = True
     observer = GeminiObserver
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
-        return [Path(env.get("GEMINI_CLI_HOME") or user_home(env), ".gemini", "oauth_creds.json")]
+        return [real_home(env) / ".gemini" / "oauth_creds.json"]
+
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        return judge(env, cwd, trust)
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
-        # A start deletes the sessions that other processes in this directory have yet to prompt.
-        settings: dict[str, Any] = {"general": {"sessionRetention": {"enabled": False}}}
-        # Left to itself it takes a base URL to mean a gateway, and demands a login on load.
-        if method := setup.auth_method or ("api-key" if launch.env.get("GEMINI_API_KEY") else None):
-            settings["security"] = {"auth": {"selectedType": _AUTH_TYPES.get(method, method)}}
-        home = overlay_home(launch.env, settings, setup.cache_dir)
-        env = {"NO_BROWSER": "true", **launch.env, "GEMINI_CLI_HOME": str(home)}
-        if setup.has_mcp_servers and _TRUST not in env:  # it drops them in an untrusted folder
-            _check_nothing_to_trust(Path(launch.cwd), user_home(env))
-            env[_TRUST] = "true"
+        findings: Findings = setup.folder.findings or Findings()
+        env = {"NO_BROWSER": "true", **launch.env}
+        if setup.base_url:  # each auth type has its own variable, and settings may pick the type
+            env |= dict.fromkeys(("GOOGLE_VERTEX_BASE_URL", "CODE_ASSIST_ENDPOINT"), setup.base_url)
+        user, auth_type = read_settings(real_home(env)), _auth_type(launch, setup)
+        theirs = dig(findings.settings, "security", "auth", "selectedType")
+        if auth_type and theirs not in (None, auth_type) and findings.trust != "withheld":
+            obstacle = (
+                f"security.auth.selectedType in {settings_file(Path(launch.cwd))} would then beat "
+                "the key or auth_method that you gave. Remove it there."
+            )
+            if setup.trust == "all":
+                raise BridgeError("unsupported", f"Gemini cannot trust the folder: {obstacle}")
+            findings = replace(findings, trust="withheld", obstacle=obstacle)  # it is the home
+        env["GEMINI_CLI_HOME"] = str(_make_home(launch, setup, findings, user))
         command = launch.command
         if setup.node and "GEMINI_CLI_NO_RELAUNCH" not in env:
             # Its relaunch doubles the start-up only to raise the heap limit: do that directly.
-            command = [setup.node, *_heap_limit(home), *command]
+            command = [setup.node, *_heap_limit(user), *command]
             env["GEMINI_CLI_NO_RELAUNCH"] = "true"
-        return replace(launch, command=command, env=env)
+        return replace(launch, command=command, env=env | _trust(env, setup, findings, user))
+
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        env, home = dict(launch.env), Path(launch.env.get("GEMINI_CLI_HOME", ""))
+        if not (home / "real").is_symlink():  # `around_process` runs it somewhere else
+            yield launch
+            return
+        with ExitStack() as stack:
+            stack.callback(return_logins, home)
+            own = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home)))
+            # Its own redaction would also take every other token from the tools.
+            theirs = f". {shlex.quote(env['BASH_ENV'])}\n" if env.get("BASH_ENV") else ""
+            (own / "bash-env").write_text(f"{theirs}unset {_SECRETS}\n", "utf-8")
+            env["BASH_ENV"] = str(own / "bash-env")
+            if setup.has_mcp_servers:  # it tells of one that fails nowhere else
+                env.setdefault(DEBUG_LOG, str(own / "debug.log"))
+            yield replace(launch, env=env)
 
     def same_model(self, chosen: str, ran: str) -> bool:
         if chosen in _ALIASES and re.search(_ALIASES[chosen], ran):
             return True
         return chosen.startswith("auto") or super().same_model(chosen, ran)
 
+    def command_kind(
+        self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]
+    ) -> CommandKind:
+        leading = takewhile(lambda block: block["type"] == "text", blocks)
+        text = _trimmed("".join(block["text"] for block in leading))
+        if not text.startswith(("/", "$")):
+            return "none"
+        name, *rest = _SPACE.split(_trimmed(text[1:]), maxsplit=2)
+        unknown: CommandKind = "writes" if name in listed else "none"  # a later version's
+        return _COMMANDS.get(" ".join([name, *rest[:1]])) or _COMMANDS.get(name, unknown)
+
+    def as_text(self, blocks: Sequence[Block]) -> list[Block]:
+        result = list(blocks)
+        for place, block in enumerate(blocks):
+            if block["type"] == "text" and (text := _trimmed(block["text"])):
+                if text.startswith(_SIGNS):
+                    result[place] = block | {"text": ESCAPE + block["text"]}
+                break  # only the start of the whole prompt counts
+        return result
+
     def reword(self, blocks: list[Block]) -> list[Block]:
+        blocks = [_with_plain_path(block) for block in blocks]
         if all(block["type"] in ("text", "image") for block in blocks):
             return blocks
         # Beside a resource it drops images, unless they are resources too.
@@ -116,28 +191,85 @@ class Gemini(Quirks):
     def resume_method(self, agent: Agent) -> str | None:
         return agent.resume_method if agent.version >= (0, 72) else None  # 0.47 destroys history
 
+    def resumes_whole(self, launch: Launch, session_id: str) -> bool:
+        try:
+            rescue_first_prompt(real_home(launch.env), session_id)
+        except OSError:
+            return False
+        return True
+
+
+def _auth_type(launch: Launch, setup: Setup) -> str | None:
+    """Left to itself it takes a base URL to mean a gateway, and demands a login on load."""
+    method = setup.auth_method or ("api-key" if launch.env.get("GEMINI_API_KEY") else None)
+    return method and _AUTH_TYPES.get(method, method)
+
+
+def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings) -> Path:
+    # A start deletes the sessions that other processes in this directory have yet to prompt.
+    changes = merged(findings.additions, {"general": {"sessionRetention": {"enabled": False}}})
+    if auth_type := _auth_type(launch, setup):
+        changes = merged(changes, {"security": {"auth": {"selectedType": auth_type}}})
+    if findings.trust == "withheld":  # 0.47 has no variable for that
+        changes = merged(changes, {"security": {"folderTrust": {"enabled": True}}})
+        changes["ide"] = {"enabled": False}
+    real, directed = real_home(launch.env), is_directed(launch.env)
+    files = [str(path) for path in findings.instructions if findings.trust == "withheld"]
+    home = overlay_path(real, [changes, directed, findings.rules, files], setup.cache_dir)
+    if files:  # it looks for each name in its home too, and follows the imports from there
+        names = [os.path.relpath(path, home / ".gemini") for path in files]
+        changes["context"] = {
+            "fileName": [*strings(dig(user, "context", "fileName") or "GEMINI.md"), *names]
+        }
+    if findings.rules:
+        theirs = strings(user.get("policyPaths")) or [str(real / ".gemini" / "policies")]
+        changes["policyPaths"] = [*theirs, str(home / _RULES)]
+    settings = merged(user, changes)
+    if "modelConfigs" in user:
+        settings["modelConfigs"] = without_reroutes(user["modelConfigs"], addresses=directed)
+    build_overlay(home, real, settings, {_RULES: findings.rules} if findings.rules else {})
+    return home
+
+
+def _trust(
+    env: Mapping[str, str], setup: Setup, findings: Findings, user: Settings
+) -> dict[str, str]:
+    """The variables that give or withhold trust, and that a trusted folder must not set."""
+    if findings.trust == "withheld":
+        if setup.has_mcp_servers:
+            message = f"Gemini starts MCP servers only in a trusted folder, and {findings.obstacle}"
+            raise BridgeError("unsupported", message)
+        no_list = os.path.join(env["GEMINI_CLI_HOME"], "no-trusted-folders.json")
+        return {TRUST: "false", "GEMINI_CLI_TRUSTED_FOLDERS_PATH": no_list}
+    if findings.trust == "harmless" and not setup.has_mcp_servers:
+        return {}
+    # A `.env` sets only what is unset.
+    taken = {name: "" for name in findings.routing if name not in env and is_directed(env)}
+    if not findings.picks_model and dig(findings.settings, "model", "name"):
+        taken["GEMINI_MODEL"] = env.get("GEMINI_MODEL") or str(dig(user, "model", "name") or "auto")
+    return {**taken, TRUST: "true"}
+
+
+def _trimmed(text: str) -> str:
+    return text[space.end() :] if (space := _SPACE.match(text)) else text
+
+
+def _with_plain_path(block: Block) -> Block:
+    """It takes what follows `file://` for a path, escapes and all."""
+    if block["type"] != "resource_link" or not block["uri"].startswith("file://"):
+        return block
+    return block | {"uri": unquote(block["uri"].replace("file://localhost/", "file:///", 1))}
+
 
 def _as_resource(image: Block, uri: str) -> Block:
     resource = {"uri": uri, "blob": image["data"], "mimeType": image["mimeType"]}
     return {"type": "resource", "resource": resource}
 
 
-def _heap_limit(home: Path) -> list[str]:
+def _heap_limit(user: Settings) -> list[str]:
     """Node's arguments for the limit that gemini would give itself: half of the memory."""
     import psutil
 
-    if dig(read_settings(home), "advanced", "autoConfigureMemory") is False:
+    if dig(user, "advanced", "autoConfigureMemory") is False:
         return []
     return [f"--max-old-space-size={psutil.virtual_memory().total // 2 // 2**20}"]
-
-
-def _check_nothing_to_trust(cwd: Path, home: Path) -> None:
-    """Trust lets a folder's own settings run commands unasked, so that is for the user to give."""
-    for folder in (cwd, *cwd.parents):
-        for path in (folder / ".gemini", folder / ".env"):
-            if folder != home and path.exists():
-                raise BridgeError(
-                    "unsupported",
-                    f"Gemini starts MCP servers only in a trusted folder, and trust would let "
-                    f"{path} act unasked. If you trust it, set {_TRUST}=true in Provider.env.",
-                )

@@ -2,36 +2,51 @@
 
 Gemini takes these settings from no flag or variable, and we never write the user's file. So it
 is pointed at a directory in our cache, with a changed copy of the settings and links to the rest.
+Equal launches share a directory, and it stays: conversations name files by their path in it.
+
+0.72 refreshes a login by renaming a new file over the link. That copy goes back to the user's
+home when a process ends, or at the next start if the host was killed.
 """
 
 import hashlib
 import json
 import os
-import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from acp_bridge._errors import BridgeError
 from acp_bridge._locks import lock, open_lock
-from acp_bridge._providers.quirks import merged, user_home
+from acp_bridge._providers.gemini_settings import Settings
+from acp_bridge._providers.quirks import user_home
 
+_OVERLAYS = "gemini-homes"
 # It rebuilds its list of projects, and replaces the file in a way that would break a link.
 _NOT_LINKED = ("settings.json", "projects.json")
-_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+_LOGINS = (
+    "oauth_creds.json",
+    "gemini-credentials.json",
+    "mcp-oauth-tokens.json",
+    "a2a-oauth-tokens.json",
+)
 
 
-def overlay_home(env: Mapping[str, str], changes: dict[str, Any], cache_dir: Path) -> Path:
-    overlays = cache_dir / "gemini-homes"
-    real = Path(env.get("GEMINI_CLI_HOME") or user_home(env)).absolute()
-    if real.parent == overlays:
-        real = (real / "real").readlink()
-    overlay = overlays / hashlib.sha256(json.dumps([str(real), changes]).encode()).hexdigest()[:16]
-    overlays.mkdir(mode=0o700, parents=True, exist_ok=True)
+def real_home(env: Mapping[str, str]) -> Path:
+    home = Path(env.get("GEMINI_CLI_HOME") or user_home(env)).absolute()
+    return (home / "real").readlink() if home.parent.name == _OVERLAYS else home
+
+
+def overlay_path(real: Path, changes: object, cache_dir: Path) -> Path:
+    name = hashlib.sha256(json.dumps([str(real), changes]).encode()).hexdigest()[:16]
+    return (cache_dir / _OVERLAYS / name).absolute()
+
+
+def build_overlay(overlay: Path, real: Path, settings: Settings, files: Mapping[str, str]) -> None:
+    """`files` are further texts, by their names in the overlay."""
+    overlay.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     (overlay / ".gemini").mkdir(parents=True, exist_ok=True)
     (real / ".gemini" / "tmp").mkdir(parents=True, exist_ok=True)  # where its sessions go
-    settings = merged(read_settings(real), changes)
+    for other in overlay.parent.iterdir():
+        return_logins(other)
     with open_lock(overlay / "lock") as file:
         lock(file, wait=True)
         _link(overlay / "real", real)
@@ -41,10 +56,53 @@ def overlay_home(env: Mapping[str, str], changes: dict[str, Any], cache_dir: Pat
         for path in (overlay / ".gemini").iterdir():
             if not path.exists():  # a link to what the user has since removed
                 path.unlink(missing_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=overlay, delete=False) as copy:
-            json.dump(settings, copy)
-        os.replace(copy.name, overlay / ".gemini" / "settings.json")
-    return overlay
+        for name in _LOGINS:
+            if (overlay / ".gemini" / name).is_symlink():
+                _note_version(overlay, name)
+        for name, text in {**files, ".gemini/settings.json": json.dumps(settings)}.items():
+            _replace(overlay / name, text.encode())
+
+
+def return_logins(overlay: Path) -> None:
+    """Leave no copy of a login here. A refresh is kept, unless the user has logged in or out."""
+    if not _copies(overlay):
+        return
+    with open_lock(overlay / "lock") as file:
+        lock(file, wait=True)
+        for copy in _copies(overlay):
+            original = (overlay / "real").readlink() / ".gemini" / copy.name
+            noted = overlay / f"{copy.name}.version"
+            if copy.name not in _LOGINS or not original.exists():
+                copy.unlink(missing_ok=True)
+                continue
+            if noted.exists() and noted.read_text() == _version(original):
+                _replace(original.resolve(), copy.read_bytes())
+            link = overlay / "link"  # renamed into place: another process may be reading
+            link.unlink(missing_ok=True)
+            link.symlink_to(original)
+            link.replace(copy)
+            _note_version(overlay, copy.name)
+
+
+def _copies(overlay: Path) -> list[Path]:
+    """Gemini's temporary files and those once set aside count too."""
+    paths = (overlay / ".gemini").glob("*")
+    return [p for p in paths if p.name.lstrip(".").startswith(_LOGINS) and not p.is_symlink()]
+
+
+def _note_version(overlay: Path, name: str) -> None:
+    """Remember which login a later copy is a refresh of."""
+    (overlay / f"{name}.version").write_text(_version(overlay / "real" / ".gemini" / name))
+
+
+def _version(login: Path) -> str:
+    return hashlib.sha256(login.read_bytes()).hexdigest()
+
+
+def _replace(path: Path, data: bytes) -> None:
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as new:
+        new.write(data)
+    os.replace(new.name, path)
 
 
 def _link(link: Path, target: Path) -> None:
@@ -53,15 +111,3 @@ def _link(link: Path, target: Path) -> None:
     if link.exists():  # made by gemini here before the user had one
         link.rename(link.with_name(f"{link.name}.{os.urandom(4).hex()}"))
     link.symlink_to(target, target.is_dir())
-
-
-def read_settings(home: Path) -> dict[str, Any]:
-    path = home / ".gemini" / "settings.json"
-    try:
-        text = _STRING_OR_COMMENT.sub(lambda found: found[1] or "", path.read_text("utf-8-sig"))
-        return dict(json.loads(text.strip() or "{}"))
-    except FileNotFoundError:
-        return {}
-    except (ValueError, TypeError) as error:
-        message = f"{path} is not a JSON object ({error}). Correct it."
-        raise BridgeError("invalid_argument", message) from None

@@ -1,0 +1,76 @@
+"""Mending a conversation's log so that Gemini CLI 0.72 loads all of it.
+
+When it trims large tool outputs, it merges the first prompt into the message that describes the
+session. A load drops that message and writes a fresh one, and the first prompt goes with it.
+The log is only ever appended to, so the repair is two more lines: they part the two again.
+"""
+
+import json
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from acp_bridge._values import dig, objects
+
+
+def rescue_first_prompt(home: Path, session_id: str) -> None:
+    for log in (home / ".gemini" / "tmp").glob("*/chats/session-*.jsonl"):
+        if log.stem.endswith(f"-{session_id[:8]}") and _session_of(log) == session_id:
+            _mend(log)
+
+
+def _mend(log: Path) -> None:
+    merged = _messages(log)
+    first = next(iter(merged), None)
+    if first is None or not (message := merged[first]):
+        return
+    context, *prompt = message["content"]
+    rescued = {**message, "id": str(uuid.uuid4()), "type": "user", "content": prompt}
+    order = [first, rescued["id"], *list(merged)[1:]]
+    patch = {"$patch": {"updates": [{"id": first, "content": [context]}], "orderIds": order}}
+    with log.open("a", encoding="utf-8") as file:  # its last line may be half written
+        file.write(f"\n{json.dumps(rescued)}\n{json.dumps(patch)}\n")
+
+
+def _messages(log: Path) -> dict[str, dict[str, Any] | None]:
+    """The ids in their order, each with its message if that is a merged one."""
+    messages: dict[str, dict[str, Any] | None] = {}
+    for record in _records(log):
+        if isinstance(patch := record.get("$patch"), dict):
+            for update in (patch, *objects(patch.get("updates"))):
+                if update.get("id") in messages and "content" in update:
+                    messages[update["id"]] = _if_merged(update)
+            for id_ in patch.get("removeIds", ()):
+                messages.pop(id_, None)
+            for id_ in patch.get("orderIds", ()):
+                if id_ in messages:
+                    messages[id_] = messages.pop(id_)
+        elif "id" in record:
+            messages[record["id"]] = _if_merged(record)
+        elif (replacement := dig(record, "$set", "messages")) is not None:
+            messages = {message["id"]: _if_merged(message) for message in objects(replacement)}
+    return messages
+
+
+def _if_merged(message: dict[str, Any]) -> dict[str, Any] | None:
+    parts = objects(message.get("content"))
+    merged = len(parts) > 1 and str(parts[0].get("text")).startswith("<session_context>")
+    return message if merged else None
+
+
+def _session_of(log: Path) -> object:
+    with log.open("rb") as file:
+        return dig(_parsed(file.readline()), "sessionId")
+
+
+def _records(log: Path) -> Iterator[dict[str, Any]]:
+    with log.open("rb") as file:
+        yield from (record for line in file if isinstance(record := _parsed(line), dict))
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except ValueError:  # gemini skips such a line too
+        return None
