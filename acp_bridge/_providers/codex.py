@@ -1,61 +1,49 @@
 """Codex, through codex-acp. A quirk holds for 0.15, 0.16 and 2.13 unless it says so."""
 
 import json
+import os
 import re
-import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
+from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.quirks import Observer, Package, Quirks, Setup, merged, user_home
-from acp_bridge._types import Launch
-from acp_bridge._values import dig
-from acp_bridge.events import Event, Notice, Text, Thought, Unknown
+from acp_bridge._providers.codex_config import (
+    Config,
+    as_arguments,
+    codex_home,
+    effective_config,
+    given_config,
+    table,
+    without_secrets,
+)
+from acp_bridge._providers.codex_folder import CodexFolder, Measures, judge
+from acp_bridge._providers.codex_turns import CodexObserver, as_text, command_kind
+from acp_bridge._providers.quirks import CommandKind, Folder, Package, Quirks, Setup, Trust, merged
+from acp_bridge._types import Launch, OptionValue
 
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
 _WITH_EFFORT = re.compile(rf"(.+?)(?:/({_EFFORT})|\[({_EFFORT})\])")
-_REROUTED = re.compile(r"Model rerouted\W+(?:Switched )?from \S+ to (\S+?)[.,:]?(?:\s|$)")
-# 0.15 and 0.16 send each of these as one chunk of the answer, with nothing to mark it.
-_WARNINGS = (
-    "Context compacted\n",
-    "Exceeded skills context budget",
-    "Falling back from WebSockets to HTTPS transport",
-    "Heads up: Long threads and multiple compactions",
-    "Model metadata for `",
-    "Model rerouted from ",
-    "Skill descriptions were shortened to fit",
-    "This session was recorded with model `",
-    "Under-development features enabled: ",
-    "Your account was flagged for potentially high-risk",
-)
 _MODEL_PROVIDER = "acp_bridge"
-
-
-class CodexObserver(Observer):
-    def sift(self, event: Event) -> Event | None:
-        if type(event) is Text and event.message_id is None:  # in 2.13, not the model's text
-            if self.error:
-                self.error["data"] = {"message": event.text.strip()}
-                return None
-            if event.text.startswith(_WARNINGS):
-                event = Notice(severity="warning", text=event.text.strip())
-        if type(event) is Thought and event.text.startswith(_WARNINGS):
-            event = Notice(severity="warning", text=event.text.strip())
-        if type(event) is Notice:
-            if rerouted := _REROUTED.search(f"{event.text} {event.description or ''}"):
-                self.saw_model(rerouted[1])
-        elif type(event) is Unknown and (status := dig(event.data, "_meta", "codex")):
-            # 2.13 ends a failed request as `end_turn`, with this and the error as text.
-            if dig(status, "threadStatus", "type") == "systemError":
-                self.error = {"message": "The model's API refused the request."}
-            if dig(status, "error", "willRetry"):
-                return Notice(severity="warning", text=str(dig(status, "error", "message")))
-            return None if dig(status, "threadStatus") else event
-        return event
+_API = "https://api.openai.com/v1"
+_BILLING_HEADERS = {
+    "OpenAI-Organization": "OPENAI_ORGANIZATION",
+    "OpenAI-Project": "OPENAI_PROJECT",
+}
+_ASKS_THE_CLIENT = {"approval_policy": "on-request", "approvals_reviewer": "user"}
+_OLDER_MODES: dict[str, Config] = {
+    "read-only": _ASKS_THE_CLIENT | {"sandbox_mode": "read-only"},
+    "auto": {
+        **_ASKS_THE_CLIENT,
+        "sandbox_mode": "workspace-write",
+        "sandbox_workspace_write": {"network_access": False, "writable_roots": []},
+    },
+    "full-access": {"approval_policy": "never", "sandbox_mode": "danger-full-access"},
+}
 
 
 class Codex(Quirks):
@@ -94,33 +82,97 @@ class Codex(Quirks):
     observer = CodexObserver
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
-        return [_home(env) / "auth.json"]
+        return [codex_home(env) / "auth.json"]
+
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        return judge(env, cwd, trust, self._secret_variables(effective_config(env)))
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
-        # Shell snapshots copy the environment's keys into files that anyone can read.
-        config = merged(_given_config(launch.env), {"features": {"shell_snapshot": False}})
+        given, settings = given_config(launch.env), effective_config(launch.env)
+        folder = _folder(setup)
+        ours = self._overrides(launch.env, settings, setup)
+
+        # 2.13 reads only the variable, 0.15 and 0.16 only the arguments.
+        current = merged(_with_folder(given, folder.current), ours)
+        if review_model := (settings | folder.current.settings | given).get("review_model"):
+            current["review_model"] = review_model  # where the observer can find it
+        if folder.current.unloads or "permissions" not in settings:  # whose profiles are modes
+            current = merged(current, _OLDER_MODES["read-only"])
+        older = _with_folder(without_secrets(given), folder.older)
+        mode = _older_mode(setup.options.get("mode"), settings | folder.older.settings)
+        older = merged(older, ours | mode)
+
+        program, *arguments = launch.command
+        return replace(
+            launch,
+            command=[_unwrapped(program), *arguments, *as_arguments(older)],
+            env={**launch.env, "CODEX_CONFIG": json.dumps(current)},
+        )
+
+    def _overrides(self, env: Mapping[str, str], settings: Config, setup: Setup) -> Config:
+        # Blanked, since a list of exclusions would replace the user's own.
+        shared = table(settings, "shell_environment_policy", "set")
+        hidden = {name: "" for name in self._secret_variables(settings) if not shared.get(name)}
+        config: Config = {
+            "features": {"shell_snapshot": False},  # they copy keys into files that all can read
+            "shell_environment_policy": {"set": hidden},
+        }
         if setup.unlisted_model:
             config["model"] = setup.unlisted_model
-        config = merged(config, self._model_provider(launch.env, config, setup))
-        env = {**launch.env, "CODEX_CONFIG": json.dumps(config)}
-        # 2.13 reads only the variable, 0.15 and 0.16 only the arguments.
-        arguments = [part for setting in _dotted(config) for part in ("-c", setting)]
-        program, *given = launch.command
-        return replace(launch, command=[_unwrapped(program), *given, *arguments], env=env)
+        return config | self._model_provider(env, settings, setup)
 
-    def _model_provider(
-        self, env: Mapping[str, str], config: dict[str, Any], setup: Setup
-    ) -> dict[str, Any]:
+    def _secret_variables(self, settings: Config) -> list[str]:
+        provider = table(settings, "model_providers", str(settings.get("model_provider")))
+        theirs = [str(provider["env_key"])] if "env_key" in provider else []
+        return [*self.key_variables, *theirs, "CODEX_CONFIG"]
+
+    def _model_provider(self, env: Mapping[str, str], settings: Config, setup: Setup) -> Config:
         """Codex ignores a key in the environment unless a model provider of our own names it."""
-        settings = _user_config(env) | config
         theirs = settings.get("model_provider") not in (None, "openai", _MODEL_PROVIDER)
         key = next((name for name in self.key_variables if env.get(name)), None)
         url = env.get("OPENAI_BASE_URL") or settings.get("openai_base_url")
         if (theirs and not setup.base_url) or not (key or url):
             return {}
-        provider = {"name": "acp-bridge", "wire_api": "responses", "requires_openai_auth": not key}
-        provider |= ({"env_key": key} if key else {}) | ({"base_url": url} if url else {})
+        provider: Config = {
+            "name": "acp-bridge",
+            "wire_api": "responses",
+            "requires_openai_auth": not key,
+            "base_url": url or _API,  # left open, a ChatGPT login would choose the host
+            "env_http_headers": _BILLING_HEADERS,
+        }
+        provider |= {"env_key": key} if key else {}
         return {"model_provider": _MODEL_PROVIDER, "model_providers": {_MODEL_PROVIDER: provider}}
+
+    def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
+        fields = super().session_fields(agent, launch, setup)
+        folder = _folder(setup)
+        measures = folder.older if _is_older(agent) else folder.current
+        obstacle = measures.obstacle
+        if measures.guards and not _can_guard(agent, measures):
+            files = ", ".join(map(str, folder.kept_out))
+            obstacle = f"This version of codex-acp is not known to keep out {files}."
+        if obstacle:
+            raise BridgeError(
+                "unsupported",
+                f"{agent.provider} will not start in {launch.cwd}. {obstacle} If you trust the "
+                "folder, set trust_folder=True on the provider, or pass --trust-folder.",
+            )
+        if measures.unloads and not _is_older(agent):
+            # 2.13 trusts the directory as it is spelled here, and looks it up without the dot.
+            fields["cwd"] = os.path.join(launch.cwd, ".")
+        return fields
+
+    def only_at_launch(self, agent: Agent, option_id: str, value: OptionValue) -> bool:
+        # Asked for one of these, 0.15 and 0.16 write trust for the folder to the user's settings.
+        return _is_older(agent) and option_id == "mode" and value in ("auto", "full-access")
+
+    def command_kind(
+        self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]
+    ) -> CommandKind:
+        return command_kind(blocks, older=_is_older(agent))
+
+    def as_text(self, blocks: Sequence[Block]) -> list[Block]:
+        return as_text(blocks)
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         # Left whole, `gpt-5.5/high` reaches the API as the model's name.
@@ -150,29 +202,30 @@ def _unwrapped(program: str) -> str:
     return program
 
 
-def _given_config(env: Mapping[str, str]) -> dict[str, Any]:
-    try:
-        return dict(json.loads(env.get("CODEX_CONFIG") or "{}"))
-    except (ValueError, TypeError):
-        message = "CODEX_CONFIG is not a JSON object. Correct it, or unset it."
-        raise BridgeError("invalid_argument", message) from None
+def _is_older(agent: Agent) -> bool:
+    """Whether it is Zed's adapter, which came before the present one."""
+    return (0,) < agent.version < (1,)
 
 
-def _home(env: Mapping[str, str]) -> Path:
-    return Path(env.get("CODEX_HOME") or user_home(env) / ".codex")
+def _can_guard(agent: Agent, measures: Measures) -> bool:
+    if _is_older(agent):
+        return agent.version >= (0, 15)
+    if measures.unloads:  # by an accident of that version
+        return agent.version[:2] == (2, 13)
+    return agent.can("title")  # a thread that makes one up ignores our overrides
 
 
-def _user_config(env: Mapping[str, str]) -> dict[str, Any]:
-    try:
-        config = tomllib.loads((_home(env) / "config.toml").read_text("utf-8-sig"))
-    except (OSError, ValueError):  # absent, or broken in a way that codex reports itself
-        return {}
-    return config | (dig(config, "profiles", str(config.get("profile"))) or {})
+def _folder(setup: Setup) -> CodexFolder:
+    return setup.folder if isinstance(setup.folder, CodexFolder) else CodexFolder()
 
 
-def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in config.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
-        elif not re.search("token|headers|env\\.", prefix + key):  # anyone can read arguments
-            yield f"{prefix}{key}={json.dumps(value, ensure_ascii=False)}"
+def _with_folder(given: Config, measures: Measures) -> Config:
+    return merged(merged(measures.settings if measures.passes_on else {}, given), measures.config)
+
+
+def _older_mode(chosen: OptionValue | None, settings: Config) -> Config:
+    """0.15 and 0.16 offer no modes at all if the settings match none, and just follow those."""
+    if chosen in _OLDER_MODES:
+        return _OLDER_MODES[str(chosen)]
+    stricter = {"approval_policy": "untrusted"}
+    return _OLDER_MODES["read-only"] | (stricter if stricter.items() <= settings.items() else {})

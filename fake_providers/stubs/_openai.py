@@ -50,30 +50,25 @@ class OpenAIStub(Stub):
         return self._answer(request, Text(json.dumps(example_of(schema)) if schema else "Stub"))
 
     def _answer(self, request: Request, step: Text | ToolCall) -> Response:
-        item: Json = {"id": f"item_{uuid4().hex}"}
-        events: list[Json] = []
-        if isinstance(step, Text):
-            counts = step
-            item |= {"type": "message", "role": "assistant", "content": []}
-            events = [
-                {"type": "response.output_item.added", "item": dict(item)},
-                {"type": "response.output_text.delta", "item_id": item["id"], "delta": step.text},
-            ]
-            item["content"] = [{"type": "output_text", "text": step.text}]
-        else:
-            counts = Text()
-            item |= {"call_id": f"call_{uuid4().hex}"} | _call(request, step)
+        counts = step if isinstance(step, Text) else step.after
+        events = _message(counts.text) if counts is step or counts.text else []
+        if isinstance(step, ToolCall):
+            ids = {"id": f"item_{uuid4().hex}", "call_id": f"call_{uuid4().hex}"}
+            events.append({"type": "response.output_item.done", "item": ids | _call(request, step)})
+        read = counts.input_tokens + counts.cached_tokens
+        written = counts.output_tokens + counts.thought_tokens
         usage = {
-            "input_tokens": counts.input_tokens,
-            "output_tokens": counts.output_tokens,
-            "total_tokens": counts.input_tokens + counts.output_tokens,
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": counts.cached_tokens},
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": counts.thought_tokens},
+            "total_tokens": read + written,
         }
         response = {"id": f"resp_{uuid4().hex}", "model": request.model}
         return event_stream(
             [
                 {"type": "response.created", "response": response},
                 *events,
-                {"type": "response.output_item.done", "item": item},
                 {"type": "response.completed", "response": response | {"usage": usage}},
             ]
         )
@@ -84,6 +79,16 @@ class OpenAIStub(Stub):
         message = f"The stub was told to answer {error.status}."
         detail = {"type": code, "code": code, "message": message}
         return Response(json.dumps({"error": detail}), error.status)
+
+
+def _message(text: str) -> list[Json]:
+    item: Json = {"id": f"item_{uuid4().hex}", "type": "message", "role": "assistant"}
+    content = [{"type": "output_text", "text": text}]
+    return [
+        {"type": "response.output_item.added", "item": item | {"content": []}},
+        {"type": "response.output_text.delta", "item_id": item["id"], "delta": text},
+        {"type": "response.output_item.done", "item": item | {"content": content}},
+    ]
 
 
 def _call(request: Request, step: ToolCall) -> Json:
