@@ -86,13 +86,6 @@ class CodexObserver(Observer):
         self.review_model = given_config(launch.env).get("review_model")
         """A review runs on this, if it is set, and nothing on the wire says so."""
 
-    def tokens(self, reply: Any) -> Any:
-        usage = dig(reply, "usage")
-        output, thoughts = dig(usage, "outputTokens"), dig(usage, "thoughtTokens")
-        if isinstance(output, int) and isinstance(thoughts, int):  # 2.13 counts them twice
-            return usage | {"outputTokens": max(output - thoughts, 0)}
-        return usage
-
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         uses = super().uses(reply, model)
         if self._command_name == "compact":
