@@ -1,9 +1,12 @@
 """The `fake-codex` profile: sessions and turns as codex-acp shows them."""
 
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from ._call import Call
+from ._codex_folder import Folder, log_out
 from ._codex_settings import CodexSettings
 from ._home import replace
 from ._lookalike import Lookalike
@@ -91,7 +94,10 @@ class Codex(Lookalike):
             details = f"thread {session.id} already has an active writer"
             data = {"reason": "thread_active_writer", "threadId": session.id, "details": details}
             raise RpcError(-32600, "Invalid request: another process holds it", data)
-        self.settings.start(session, call.params.get("configOptions"))
+        folder = Folder(call.param("cwd"), self.settings.config, trusts_itself=self.current)
+        folder.start_servers()
+        session.notes["instructions"] = "" if session.prompted else folder.instructions()
+        self.settings.start(session, folder, call.params.get("configOptions"))
         offer = super().attach(call, session)
         now, then = session.values["model"], session.saved.get("model")
         if self.current and call.method == "session/resume" and then != now:
@@ -108,8 +114,12 @@ class Codex(Lookalike):
     # Turns
 
     def begin_turn(self, call: Call) -> None:
-        super().begin_turn(call)
         session = self.session(call)
+        if self.is_command(call):
+            return
+        if instructions := session.notes.pop("instructions", None):
+            session.remember("instructions", instructions)
+        super().begin_turn(call)
         chosen = str(session.values["model"])
         if self.current and "title" not in session.saved:
             self.home.record("side_request", model="gpt-5.6-luna", purpose="title")
@@ -125,6 +135,22 @@ class Codex(Lookalike):
             self._warn_of_unlisted(session, chosen)
         if self.current and call.reported_model != chosen:
             self._reroute(session, f"{chosen} to {call.reported_model} (highRiskCyberActivity).")
+
+    def is_command(self, call: Call) -> bool:
+        """Only `/logout` is played. 2.13 minds neither case nor white space."""
+        pattern = r"(?i)\s*/\s*logout(\s|$)" if self.current else r"/logout(\s|$)"
+        return bool(re.match(pattern, "".join(call.texts[:1])))
+
+    def answer(self, call: Call) -> Json:
+        if not self.is_command(call):
+            return super().answer(call)
+        log_out()
+        with suppress(FileNotFoundError):
+            os.remove(self.home.path("auth.json"))
+        if not self.current:
+            raise RpcError(-32000, "Authentication required")
+        self.wire.update(call.session_id, text_chunk("agent_message", "Logged out."))
+        return {}
 
     def _warn_of_unlisted(self, session: Session, model: str) -> None:
         if not (self.current and session.notes.get("warned")):
@@ -174,7 +200,9 @@ class Codex(Lookalike):
         session = self.sessions.get(call.session_id)
         model = session.values["model"] if session else call.model
         refused = session is not None and session.notes.pop("refused", None) is call
-        ran = not call.failure and (refused or not call.cancelled.is_set())
+        ran = not (call.failure or self.is_command(call)) and (
+            refused or not call.cancelled.is_set()
+        )
         if ran:
             size = 475_000 if model in WIDE_MODELS else 258_400
             self.wire.update(call.session_id, call.usage_update(size))

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 
 from ._call import Call
+from ._codex_folder import Folder, parse_toml
 from ._options import Option, model_state, switch, titled
 from ._session import Session
 from ._settings import Settings
@@ -39,6 +40,7 @@ MODES = {
     "agent-full-access": "Full access",
 }
 OLD_MODES = {"read-only": "Read Only", "auto": "Default", "full-access": "Full Access"}
+OLD_MODE_OF_SANDBOX = {"workspace-write": "auto", "danger-full-access": "full-access"}
 
 
 def config_from_arguments(args: list[str]) -> Json:
@@ -53,7 +55,7 @@ def config_from_arguments(args: list[str]) -> Json:
                 table = table.setdefault(name, {})
             table[leaf] = text
             with suppress(ValueError):
-                table[leaf] = json.loads(text)
+                table[leaf] = parse_toml(f"v={text}")["v"] if "{" in text else json.loads(text)
     return config
 
 
@@ -75,10 +77,13 @@ class CodexSettings(Settings):
             return dict(json.loads(os.environ.get("CODEX_CONFIG") or "{}"))
         return config_from_arguments(sys.argv)
 
-    def start(self, session: Session, initial: object) -> None:
-        model = session.values["model"] = self.config.get("model") or next(iter(self.listed))
+    def start(self, session: Session, folder: Folder, initial: object) -> None:
+        model = session.values["model"] = str(folder.setting("model") or next(iter(self.listed)))
         usual = "low" if model == "gpt-6.2-sol" else "medium"
-        self.put(session, EFFORT, self.config.get("model_reasoning_effort", usual))
+        self.put(session, EFFORT, str(folder.setting("model_reasoning_effort") or usual))
+        if not self.current:
+            sandbox = str(folder.setting("sandbox_mode"))
+            session.values["mode"] = OLD_MODE_OF_SANDBOX.get(sandbox, "read-only")
         if self.current and os.environ.get("INITIAL_AGENT_MODE") in MODES:
             session.values["mode"] = os.environ["INITIAL_AGENT_MODE"]
         for entry in initial if self.current and isinstance(initial, list) else ():
