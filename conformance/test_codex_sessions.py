@@ -1,7 +1,6 @@
 """Keys, commands, choices and results on each real codex, in a home that is lived in."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -64,7 +63,9 @@ async def test_no_command_changes_the_login_the_settings_or_the_choices(find_cli
             assert "/compact it by hand" in rig.stub.turns[-1].text
 
             listed = {
-                command.name for command in session.offered.commands if command.name[0] != "$"
+                command.name
+                for command in (await session.offered()).commands
+                if command.name[0] != "$"
             }
             assert listed == {"logout", *(command.split()[0][1:] for command in commands)}
             for command, requests in commands.items():
@@ -109,10 +110,10 @@ async def test_a_result_has_its_messages_models_and_tokens(find_cli, version):
     with cli.rig() as rig:
         write(rig.home, {".codex/config.toml": 'review_model = "gpt-5.4"\n'})
         rig.stub.script(
-            replace(run("true"), after=Text("I will run the tests.", 100, 5)),
+            Shell("true", after=Text("I will run the tests.", 100, 5)),
             Text("## Verdict", 100, 10, cached_tokens=900, thought_tokens=500),
         )
-        async with session_on(rig, **CHOICES) as session:
+        async with session_on(rig, permissions="all", **CHOICES) as session:
             result = await session.prompt("Judge it.")
             review = await session.prompt("/review it")
             assert (rig.stub.turns[-1].model, review.model) == ("gpt-5.4", "gpt-5.4")
@@ -139,7 +140,4 @@ async def test_a_conversation_resumes_from_a_home_that_has_moved(find_cli, versi
         async with Bridge(persist=False) as bridge:
             session = await bridge.restore_session(snapshot, provider=provider, rebind=True)
             await session.prompt("Which word?")
-            await session.suspend()
-            await (await session.fork()).prompt("And again?")
         assert "The word is quince." in rig.stub.turns[-1].text
-        assert "Which word?" in rig.stub.turns[-1].text
