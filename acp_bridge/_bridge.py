@@ -1,36 +1,32 @@
 """`Bridge`: owns the sessions, their tasks and their processes."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import anyio
 from pydantic import AfterValidator, Field
 
+from acp_bridge._agent.host import Host
+from acp_bridge._agent.pool import Pool
+from acp_bridge._choices.change import Options, RequestedChange
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.identity import digest_of
+from acp_bridge._jobs import Job
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
-from acp_bridge._session.callbacks import Callbacks
-from acp_bridge._session.choices import Options, Wish, check_id
-from acp_bridge._session.directory import Directory
-from acp_bridge._session.host import Host
-from acp_bridge._session.jobs import Job
-from acp_bridge._session.keeper import OnChange
-from acp_bridge._session.records import PathLike, check_cwd, check_name, forked, moved, new_id
+from acp_bridge._session.arguments import Callbacks, OnChange, PathLike, check_key, check_name
+from acp_bridge._session.manager import Manager
+from acp_bridge._session.scheduler import not_open
 from acp_bridge._session.session import Session
-from acp_bridge._session.slots import Slots
+from acp_bridge._store import open_store
+from acp_bridge._store import record as steps
 from acp_bridge._store.record import Snapshot, read_record
-from acp_bridge._store.store import Store
-from acp_bridge._store.tables import Stored, Tables, Transcript
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import ElicitationCallback, Limits, Message, Permissions
-from acp_bridge._values import Input
-
-T = TypeVar("T")
+from acp_bridge._values import Input, check_id
 
 
 def _usable(path: Path) -> Path:
@@ -54,6 +50,10 @@ class _Settings(Input, title="Bridge"):
 
 class _Messages(Input, title="restore_session"):
     transcript: Sequence[Message] | None
+
+
+class _Page(Input, title="list_sessions"):
+    limit: Annotated[int, Field(gt=0, strict=True)] | None
 
 
 class Bridge:
@@ -92,21 +92,19 @@ class Bridge:
             **given,
         )
         self._providers = Registry(providers)
-        self._jobs: set[Job[Any]] = set()
-        self._is_open = False
+        self._manager: Manager | None = None
 
     async def __aenter__(self) -> Self:
-        if self._is_open:
+        if self._manager:
             raise BridgeError("invalid_argument", "This bridge is open already. Make another.")
         settings = self._settings
-        directory = state_directory(settings.state_dir) if settings.persist else None
-        trace = await Trace.open(settings.trace) if settings.trace else None
-        self._host = Host(
-            tasks=await anyio.create_task_group().__aenter__(),
-            store=Store(directory),
-            providers=self._providers,
+        self._store = open_store(settings.state_dir, settings.persist)
+        self._trace = trace = await Trace.open(settings.trace) if settings.trace else None
+        self._tasks = tasks = await anyio.create_task_group().__aenter__()
+        host = Host(
+            tasks=tasks,
             limits=settings.limits,
-            slots=Slots(settings.max_live),
+            pool=Pool(settings.max_live),
             starting=anyio.Semaphore(max(4, os.cpu_count() or 1)),
             suspend_after=settings.suspend_after,
             may_install=settings.install,
@@ -114,9 +112,9 @@ class Bridge:
             trace=trace,
         )
         if trace:
-            Job(self._host.tasks, trace.run)
-        self._sessions = Directory(self._host)
-        self._is_open = True
+            Job(trace.run).start(tasks)
+        self._watching = Job(self._store.run).start(tasks)
+        self._manager = Manager(host, self._store, self._providers)
         return self
 
     async def __aexit__(
@@ -125,11 +123,11 @@ class Bridge:
         exc: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._is_open = False
+        manager, self._manager = manager_of(self), None
         # The task group never sees the body's exception, so it cannot wrap it in a group.
-        shutdown = Job(self._host.tasks, self._shut_down)
+        shutdown = Job(lambda: self._shut_down(manager)).start(self._tasks)
         try:
-            await self._host.tasks.__aexit__(None, None, None)
+            await self._tasks.__aexit__(None, None, None)
         except BaseExceptionGroup as group:  # an interrupt that landed in one of our tasks
             raise group.exceptions[0] from None
         except anyio.get_cancelled_exc_class():
@@ -152,24 +150,12 @@ class Bridge:
         on_elicitation: ElicitationCallback | None = None,
     ) -> Session:
         """Save a new session. Starts nothing. `adopt` is the id of one that the provider has."""
-        owner, wish = self._providers.get(provider), Wish.initial(model, config_options)
+        owner = self._providers.get(provider)
+        change = RequestedChange.initial(model, config_options)
         callbacks = Callbacks(permissions, on_change, on_elicitation)
-
-        async def create() -> Session:
-            record = Snapshot(
-                id=new_id(),
-                name=check_name(name),
-                provider=owner.name,
-                owner=digest_of(owner),
-                cwd=await check_cwd(cwd),
-                provider_session_id=None if adopt is None else check_id(adopt, "adopt"),
-                conversation="new" if adopt is None else "established",
-                keep_transcript=bool(keep_transcript),
-            )
-            stored = Stored(wish.applied_to(record, owner))
-            return await self._sessions.add(stored, owner, callbacks, Transcript([], adopt is None))
-
-        return await self._run(create)
+        adopt = None if adopt is None else check_id(adopt, "adopt")
+        draft = steps.created(owner, check_name(name), adopt, bool(keep_transcript))
+        return await manager_of(self).create(change.applied_to(draft, owner), cwd, owner, callbacks)
 
     async def open_session(
         self,
@@ -183,15 +169,9 @@ class Bridge:
         on_elicitation: ElicitationCallback | None = None,
     ) -> Session:
         """The stored session; the same object if it is open already. Starts nothing."""
-        check_id(id_or_name, "A session's id or name")
         given = None if provider is None else self._providers.get(provider)
         callbacks = Callbacks(permissions, on_change, on_elicitation)
-
-        async def open_() -> Session:
-            new_cwd = None if cwd is None else await check_cwd(cwd)
-            return await self._sessions.open(id_or_name, given, new_cwd, rebind, callbacks)
-
-        return await self._run(open_)
+        return await manager_of(self).open(check_key(id_or_name), given, cwd, rebind, callbacks)
 
     async def restore_session(
         self,
@@ -215,73 +195,46 @@ class Bridge:
         saved = read_record(snapshot, "The snapshot")
         given = None if provider is None else self._providers.get(provider)
         callbacks = Callbacks(permissions, on_change, on_elicitation)
-        given_messages = _Messages(transcript=transcript).transcript
-
+        messages = _Messages(transcript=transcript).transcript
         if replace and fork:
             raise BridgeError("invalid_argument", "Give replace=True or fork=True, not both.")
         owner = self._providers.to_open(saved.provider, saved.owner, given, None, rebind)
+        draft = steps.moved(saved, owner if rebind else None, None)
+        draft = steps.forked(draft, owner, steps.new_id(), None) if fork else draft
+        draft = steps.changed(draft, name=check_name(name) or draft.name)
+        return await manager_of(self).restore(
+            saved, draft, cwd, messages, owner, callbacks, overwrite=replace
+        )
 
-        async def restore() -> Session:
-            new_cwd = None if cwd is None else await check_cwd(cwd)
-            record = moved(saved, owner if rebind else None, new_cwd)
-            record = forked(record, owner, name) if fork else record
-            messages, whole = await self._host.store.run(lambda tables: tables.transcript(saved.id))
-            if given_messages is not None:
-                messages, whole = list(given_messages), True
-            record = record._with(
-                name=check_name(name) or record.name,
-                history_start=min(record.history_start, len(messages)),
-            )
-            kept = Transcript(messages, whole or (saved.conversation == "new" and not messages))
-            return await self._sessions.restore(
-                record, owner, callbacks, kept, overwrite=replace, is_news=record != saved
-            )
+    async def list_sessions(
+        self, *, limit: int | None = None, after: str | None = None
+    ) -> list[Snapshot]:
+        """The stored sessions, oldest first. A damaged record is left out, with a warning.
 
-        return await self._run(restore)
-
-    async def list_sessions(self) -> list[Snapshot]:
-        """The stored sessions, oldest first. A damaged record is left out, with a warning."""
-        return await self._run(lambda: self._host.store.run(Tables.records))
+        To page through them, give a `limit`, and then the id of the last one seen as `after`.
+        """
+        after = None if after is None else check_id(after, "after")
+        return await manager_of(self).records(after, _Page(limit=limit).limit)
 
     async def delete_session(self, id_or_name: str) -> None:
-        """Close a session and forget its record and transcript. The provider's own files stay."""
-        check_id(id_or_name, "A session's id or name")
-        await self._run(lambda: self._sessions.delete(id_or_name))
+        """Close a session after the turns already asked for, and forget its record and transcript.
 
-    async def _run(self, work: Callable[[], Awaitable[T]]) -> T:
-        if not self._is_open:
-            raise _not_open()
-        self._jobs.add(job := Job(self._host.tasks, work))
+        The provider's own files stay.
+        """
+        await manager_of(self).delete(check_key(id_or_name))
+
+    async def _shut_down(self, manager: Manager) -> None:
         try:
-            return await job.result(_not_open)
+            await manager.shut_down()
         finally:
-            self._jobs.discard(job)
-
-    async def _shut_down(self) -> None:
-        for job in self._jobs:
-            job.cancel()
-        try:
-            await self._sessions.close_all()
-            for job in list(self._jobs):
-                await job.done.wait()
-            await self._sessions.close_all()  # those that were being made meanwhile
-        finally:
-            if self._host.trace:
-                self._host.trace.close()
-            await self._host.store.close()
+            if self._trace:
+                self._trace.close()
+            await self._watching.stop()
+            await self._store.close()
 
 
-def state_directory(given: PathLike | None) -> Path:
-    if not (given := given or os.environ.get("ACP_BRIDGE_STATE_DIR")):
-        from platformdirs import user_state_path
-
-        return user_state_path("acp-bridge")
-    try:
-        return Path(os.path.expanduser(given)).absolute()
-    except FileNotFoundError:
-        message = "The current directory is gone. Give the state directory as a full path."
-        raise BridgeError("invalid_argument", message) from None
-
-
-def _not_open() -> BridgeError:
-    return BridgeError("session_closed", "The bridge is not open. Use it inside `async with`.")
+def manager_of(bridge: Bridge) -> Manager:
+    """For the other faces. Raises unless the bridge is open."""
+    if not (manager := bridge._manager):  # noqa: SLF001
+        raise not_open()
+    return manager

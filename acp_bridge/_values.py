@@ -9,6 +9,8 @@ from acp_bridge._errors import BridgeError, quote, suggest
 
 T = TypeVar("T")
 
+_LONGEST_ID = 1024
+
 
 class FrozenDict(dict[str, T]):
     """A dict that cannot change, and still pickles, compares and dumps as one."""
@@ -57,6 +59,18 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
     return f"{name}{where}: {problems[0]['msg'].removeprefix('Value error, ')}."
 
 
+def check_id(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        problem = f"must be a string, not {type(value).__name__}"
+    elif not value.strip():
+        problem = "cannot be empty or blank"
+    elif len(value) > _LONGEST_ID or not value.isprintable():
+        problem = f"must be printable text of at most {_LONGEST_ID} characters"
+    else:
+        return value
+    raise BridgeError("invalid_argument", f"{what} {problem}.")
+
+
 def valid_text(text: str) -> str:
     """Join surrogate pairs and replace lone halves, which no encoder accepts."""
     if text.isascii():
@@ -74,3 +88,18 @@ def dig(value: Any, *path: str) -> Any:
 def objects(value: Any) -> list[dict[str, Any]]:
     """The objects in what should be a JSON array of them."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def size_of(value: Any) -> int:
+    """Roughly how many bytes JSON data takes. Not recursive, as it may be nested deeply."""
+    size, pending = 0, [value]
+    while pending:
+        item = pending.pop()
+        size += 8 + (len(item) if isinstance(item, str) else 0)
+        if isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list | tuple):
+            pending += item
+        elif isinstance(item, BaseModel):
+            pending += [vars(item), item.model_extra]
+    return size

@@ -58,10 +58,21 @@ class Agent:
         return stated not in (None, False)
 
     @property
+    def usable_auth_methods(self) -> list[str]:
+        """Those that need no terminal."""
+        return [
+            id_ for id_, method in self.auth_methods.items() if method.get("type") != "terminal"
+        ]
+
+    @property
+    def can_replay(self) -> bool:
+        return bool(dig(self.capabilities, "loadSession"))
+
+    @property
     def resume_method(self) -> str | None:
         if self.can("resume"):
             return "session/resume"
-        return "session/load" if dig(self.capabilities, "loadSession") else None
+        return "session/load" if self.can_replay else None
 
     def check_prompt(self, blocks: Sequence[Block]) -> None:
         for block in blocks:

@@ -1,17 +1,22 @@
 """One ACP conversation with one child process, from its first line to its exit."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import anyio
 from pydantic import ValidationError
 
 from acp_bridge._acp.failures import AUTH_REQUIRED, METHOD_NOT_FOUND, classify, printable
+from acp_bridge._acp.questions import Question, read_question
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
 from acp_bridge._acp.wire import Decoder, update_parser
 from acp_bridge._errors import BridgeError
+from acp_bridge._jobs import Timeout
 from acp_bridge._secrets import Secrets
 from acp_bridge._transport.peer import Call, Peer, Tap
 from acp_bridge._transport.process import Child
@@ -21,15 +26,13 @@ from acp_bridge.events import ContextUsage, Event, Notice, Unknown
 
 logger = logging.getLogger("acp_bridge")
 
-PERMISSION = "session/request_permission"
-ELICITATION = "elicitation/create"
 _LAST_WORDS_SECONDS = 0.5  # a process outside our reach may hold the pipes open for ever
 
 
 class Listener(Protocol):
     @property
     def on_event(self) -> Callable[[Event], None]: ...
-    def on_question(self, request_id: str | int, method: str, params: Any) -> None: ...
+    def on_question(self, request_id: str | int, question: Question) -> None: ...
     def on_withdrawn(self, request_id: Any) -> None: ...
     async def after_read(self, size: int) -> None: ...
     def on_ending(self) -> None:
@@ -37,7 +40,9 @@ class Listener(Protocol):
 
 
 class Client:
-    listener: Listener
+    """Owns the wire to one process, and what the agent has said of its session."""
+
+    _listener: Listener
 
     def __init__(
         self,
@@ -56,8 +61,9 @@ class Client:
         self.session_id: str | None = None
         self.settings = Settings()
         self.tools = Tools()
-        self.cost: tuple[float, str | None] | None = None
-        """The provider's running total and its currency, as last stated."""
+        self.last_method = ""
+        self._cost: tuple[float, str | None] | None = None
+        self._timeout = Timeout(math.inf)
         self.peer = Peer(self, limits.message_bytes, tap)
         self.decode = Decoder(limits.nesting, self.on_noise).decode
         self._parse_update = update_parser()
@@ -76,8 +82,27 @@ class Client:
         """Begin to end the process; `run` returns once it has gone."""
         self._ending.set()
 
-    async def run(self, grace: float) -> None:
+    def follow(self, session_id: str | None) -> None:
+        """Updates for any other session are not this one's output."""
+        self.session_id = session_id
+
+    def take_cost(self) -> tuple[float, str | None] | None:
+        """The provider's running total and its currency, if stated since the last call."""
+        cost, self._cost = self._cost, None
+        return cost
+
+    @contextmanager
+    def within(self, timeout: Timeout) -> Iterator[None]:
+        """The calls made in the block raise TimeoutError once they have used up `timeout`."""
+        before, self._timeout = self._timeout, timeout
+        try:
+            yield
+        finally:
+            self._timeout = before
+
+    async def run(self, listener: Listener, grace: float) -> None:
         """Move messages until the process exits, breaks the protocol, or is told to `end`."""
+        self._listener = listener
         read, drained = anyio.Event(), anyio.Event()
         try:
             async with anyio.create_task_group() as tasks:
@@ -87,7 +112,7 @@ class Client:
                 tasks.start_soon(self.child.keep_guarded)
                 tasks.start_soon(self._notice_exit)
                 await self._ending.wait()
-                self.listener.on_ending()
+                self._listener.on_ending()
                 await self.child.end(grace, ask=self.peer.close)
                 with anyio.move_on_after(_LAST_WORDS_SECONDS):
                     await read.wait()
@@ -98,8 +123,8 @@ class Client:
             self.peer.abandon()
 
     async def call(self, method: str, params: dict[str, Any]) -> Any:
-        """A request's result. The caller sets the deadline."""
-        done = anyio.Event()
+        """A request's result. The caller sets the deadline, with `within`."""
+        self.last_method, done = method, anyio.Event()
 
         def on_done() -> None:
             # Here and not after the wait, so that an update behind the reply has the last word.
@@ -108,7 +133,7 @@ class Client:
 
         call = Call(on_done)
         self.peer.request(method, params, call)
-        await done.wait()
+        await self._timeout.wait(done)
         return self.result(call)
 
     async def set(self, option: Option, value: OptionValue) -> None:
@@ -149,10 +174,10 @@ class Client:
         if parsed["session"] != self.session_id:
             return False
         if type(event := parsed["update"]) is dict:
-            event = self.tools.merge(event)
+            event = self.tools.merge(event, len(line))
         elif type(event) is ContextUsage:
             self._note_cost(event)
-        self.listener.on_event(event)
+        self._listener.on_event(event)
         return True
 
     def on_notification(self, method: str, params: Any) -> None:
@@ -160,31 +185,32 @@ class Client:
             update, session_id = params.get("update"), params.get("sessionId")
             if session_id != self.session_id and self.session_id and session_id:
                 data = {"id": session_id, "update": update}
-                self.listener.on_event(Unknown(name="other_session", data=data))
+                self._listener.on_event(Unknown(name="other_session", data=data))
             elif event := translate(update, self.tools, self.settings):
                 if type(event) is ContextUsage:
                     self._note_cost(event)
-                self.listener.on_event(event)
+                self._listener.on_event(event)
         elif method == "$/cancel_request":
-            self.listener.on_withdrawn(dig(params, "requestId"))
+            self._listener.on_withdrawn(dig(params, "requestId"))
         else:
-            self.listener.on_event(Unknown(name=str(method), data=params))
+            self._listener.on_event(Unknown(name=str(method), data=params))
 
     def _note_cost(self, usage: ContextUsage) -> None:
         cost = dig(usage.model_extra, "cost")
         if type(amount := dig(cost, "amount")) in (int, float) and 0 <= amount < 1e15:
-            self.cost = amount, str(dig(cost, "currency") or "") or None
+            self._cost = amount, str(dig(cost, "currency") or "") or None
 
     def on_request(self, request_id: str | int, method: str, params: Any) -> None:
         if self._ending.is_set():
             return
-        if method in (PERMISSION, ELICITATION):
-            self.listener.on_question(request_id, method, params)
+        respond = partial(self.peer.respond, request_id)
+        if question := read_question(method, params, self.tools, respond):
+            self._listener.on_question(request_id, question)
         else:
             self.peer.refuse(request_id, METHOD_NOT_FOUND, "Method not found")
 
     async def after_read(self, size: int) -> None:
-        await self.listener.after_read(size)
+        await self._listener.after_read(size)
 
     async def _read(self, done: anyio.Event) -> None:
         try:
@@ -197,7 +223,7 @@ class Client:
             message = f"{self.name} sent something unreadable: {said}\nRecord a wire trace."
             self._fault = BridgeError("provider_error", message)
         if self._fault and not self.peer.waiting:  # no call will raise it
-            self.listener.on_event(Notice(severity="error", text=str(self._fault)))
+            self._listener.on_event(Notice(severity="error", text=str(self._fault)))
         done.set()
         self.end()
         async for _ in self.child.stdout:  # blocked in a write, it would not see its input close

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.wire import DIRECT, TOOL_UPDATES
-from acp_bridge._values import dig
+from acp_bridge._values import dig, size_of
 from acp_bridge.events import Attachment, Commands, Event, OptionsChanged, Plan, ToolCall, Unknown
 
 E = TypeVar("E", bound=Event)
@@ -24,9 +24,12 @@ class Tools:
 
     def __init__(self) -> None:
         self._fields: dict[str, dict[str, Any]] = {}
+        self._sizes: dict[str, int] = {}
         self.calls: dict[str, ToolCall] = {}
+        self.size = 0
+        """The sum of each call's largest update, in bytes."""
 
-    def merge(self, update: dict[str, Any]) -> ToolCall:
+    def merge(self, update: dict[str, Any], size: int | None = None) -> ToolCall:
         stated_id = update.get("toolCallId")
         call_id = "" if stated_id is None else str(stated_id)
         news = _without_nulls(update)
@@ -36,7 +39,17 @@ class Tools:
         known = self._fields.get(call_id, {})
         self.calls[call_id] = call = _lenient(ToolCall, known, news)
         self._fields[call_id] = known | news
+        if (growth := (size or size_of(update)) - self._sizes.get(call_id, 0)) > 0:
+            self._sizes[call_id] = self._sizes.get(call_id, 0) + growth
+            self.size += growth
         return call
+
+    def leave_out(self, call_id: str) -> None:
+        """Of the running turn's calls."""
+        self.calls.pop(call_id, None)
+
+    def fail_unfinished(self) -> list[ToolCall]:
+        return [self.merge({"toolCallId": id_, "status": "failed"}) for id_ in self.unfinished]
 
     @property
     def unfinished(self) -> list[str]:
@@ -45,7 +58,12 @@ class Tools:
     def forget_finished(self) -> None:
         """Keeps the calls that run on in the background, whose later updates need their state."""
         self._fields = {call_id: self._fields[call_id] for call_id in self.unfinished}
-        self.calls = {}
+        self.calls, self._sizes, self.size = {}, {}, 0
+
+
+def announces_call(call: ToolCall) -> bool:
+    """Whether this is the first word of a call, and not an update to it."""
+    return call.origin == "tool_call"
 
 
 def translate(update: Any, tools: Tools, settings: Settings) -> Event | None:

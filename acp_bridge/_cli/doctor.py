@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 import click
 
-from acp_bridge._bridge import state_directory
 from acp_bridge._cli import config, output
 from acp_bridge._cli.failures import NOT_READY
 from acp_bridge._cli.options import (
@@ -27,6 +26,7 @@ from acp_bridge._providers.install import cache_directory
 from acp_bridge._providers.launch import find_executable
 from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._providers.quirks import Package
+from acp_bridge._store import state_directory
 from acp_bridge._values import dig
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}

@@ -32,7 +32,7 @@ def serve(
     settings: Settings, no_persist: bool, max_live: int | None, suspend_after: float | None
 ) -> None:
     """Serve JSON-RPC 2.0 on stdin and stdout, one message a line."""
-    from acp_bridge._server import serve as serve_bridge
+    from acp_bridge._rpc import serve as serve_bridge
 
     bridge = settings.bridge(persist=not no_persist, max_live=max_live, suspend_after=suspend_after)
 

@@ -2,6 +2,7 @@
 
 import click
 
+from acp_bridge._choices.change import KEEP
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import (
     Settings,
@@ -14,9 +15,7 @@ from acp_bridge._cli.options import (
     trust_option,
 )
 from acp_bridge._cli.signals import run_async
-from acp_bridge._session.choices import KEEP
 from acp_bridge._store.record import Snapshot
-from acp_bridge._store.tables import Tables
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="[COMMAND] [ARGS]...")
@@ -38,7 +37,7 @@ def sessions(context: click.Context) -> None:
 @click.pass_obj
 def list_(settings: Settings) -> None:
     """List the sessions, oldest first."""
-    records = stored.read(settings, Tables.records)
+    records = stored.records(settings)
     if settings.json:
         for record in records:
             output.print_json(record)
@@ -57,7 +56,7 @@ def list_(settings: Settings) -> None:
 def show(settings: Settings, name: str) -> None:
     """Show a session's choices and transcript."""
     record = stored.record(settings, name)
-    messages = stored.read(settings, lambda tables: tables.transcript(record.id)).messages
+    messages = stored.transcript(settings, record.id)
     if settings.json:
         output.print_json({**dict(record), "transcript": messages})
         return

@@ -1,44 +1,47 @@
 """Looking at stored sessions without opening them, which would need their providers."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import anyio
 import click
 
-from acp_bridge._bridge import state_directory
+from acp_bridge._bridge import Bridge, manager_of
 from acp_bridge._cli.options import Settings
 from acp_bridge._errors import BridgeError
-from acp_bridge._session.choices import check_id
+from acp_bridge._session.arguments import check_key
 from acp_bridge._store.record import Snapshot
-from acp_bridge._store.store import Store
-from acp_bridge._store.tables import Tables
+from acp_bridge._types import Message
 
 T = TypeVar("T")
 
 
-def read(settings: Settings, query: Callable[[Tables], T]) -> T:
+def _read(settings: Settings, query: Callable[[Bridge], Awaitable[T]]) -> T:
     async def work() -> T:
-        store = Store(state_directory(settings.state_dir))
-        try:
-            return await store.run(query)
-        finally:
-            await store.close()
+        async with Bridge(state_dir=settings.state_dir) as bridge:
+            return await query(bridge)
 
     return anyio.run(work)
 
 
+def records(settings: Settings) -> list[Snapshot]:
+    return _read(settings, Bridge.list_sessions)
+
+
 def record(settings: Settings, id_or_name: str) -> Snapshot:
-    check_id(id_or_name, "A session's id or name")
-    return read(settings, lambda tables: tables.read(tables.find(id_or_name)).record)
+    return _read(settings, lambda bridge: manager_of(bridge).stored_record(check_key(id_or_name)))
+
+
+def transcript(settings: Settings, session_id: str) -> list[Message]:
+    return _read(settings, lambda bridge: manager_of(bridge).stored_transcript(session_id)).messages
 
 
 def complete_session(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     try:
-        records = read(context.ensure_object(Settings), Tables.records)
+        found = records(context.ensure_object(Settings))
     except BridgeError:  # running the command will report it
         return []
-    return [name for each in records if (name := each.name or each.id).startswith(start)]
+    return [name for each in found if (name := each.name or each.id).startswith(start)]
 
 
 session_argument = click.argument("name", metavar="SESSION", shell_complete=complete_session)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import click
 
 from acp_bridge._bridge import Bridge
+from acp_bridge._choices.change import KEEP, RequestedChange
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import Settings
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider
-from acp_bridge._session.choices import KEEP, Wish
 from acp_bridge._session.session import Session
 from acp_bridge._types import Permissions
 
@@ -30,7 +30,9 @@ class Target:
             raise click.UsageError("--switch and --rebind need --session NAME.")
         if self.no_history and not self.switch:
             raise click.UsageError("--no-history needs --switch.")
-        Wish.initial(self.model, self.options)  # refused before the session is moved or rebound
+        RequestedChange.initial(
+            self.model, self.options
+        )  # refused before the session is moved or rebound
 
     def exists(self, settings: Settings) -> bool:
         """Whether there is a session to resume. One on another provider is refused."""

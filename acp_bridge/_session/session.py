@@ -2,18 +2,22 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
-from acp_bridge._content import Content, to_blocks
+from acp_bridge._agent.output import Sink
+from acp_bridge._choices.change import KEEP, Keep, Options, RequestedChange
+from acp_bridge._content import Content
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider
-from acp_bridge._session import changes
-from acp_bridge._session.callbacks import Callbacks
-from acp_bridge._session.choices import KEEP, Keep, Options, Wish, check_id
-from acp_bridge._session.handle import Handle
-from acp_bridge._session.keeper import OnChange
-from acp_bridge._session.runner import Runner
-from acp_bridge._session.turn import Turn
+from acp_bridge._session import configure
+from acp_bridge._session.arguments import Callbacks, OnChange, check_name
+from acp_bridge._session.feed import TurnQueue
+from acp_bridge._session.prompt import Prompt, cancel_turn, never_sent, run_turn
+from acp_bridge._session.scheduler import Kind
+from acp_bridge._session.state import OpenSession
+from acp_bridge._session.turn import Turn, read_turn
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import (
     Change,
@@ -24,75 +28,94 @@ from acp_bridge._types import (
     Permissions,
     Result,
 )
+from acp_bridge._values import check_id
 from acp_bridge.events import Event
+
+if TYPE_CHECKING:
+    from acp_bridge._session.manager import Manager
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ByKey:
+    """A session as a JSON-RPC request names it: by id or name, and perhaps not open yet."""
+
+    key: str
+    on_use: Callable[["Session"], None]
+    """Is told which session that was, and may raise to refuse the call."""
+    sink: Callable[[str], Sink]
+    """Given the session's id, where the events of a `prompt` go."""
+
+
+Target = OpenSession | ByKey
 
 
 class Session:
     """Made by `Bridge`. It may be used from any task on the bridge's event loop."""
 
-    def __init__(self, handle: Handle, fork: "Fork") -> None:
-        self._handle = handle
-        self._runner = handle.runner
-        self._keeper = handle.runner.keeper
-        self._fork = fork
+    # Every public coroutine here is also a JSON-RPC method. It must submit its request before it
+    # first waits, and reach the session only through the argument that its work is given.
+
+    def __init__(self, manager: "Manager", target: Target) -> None:
+        self._manager = manager
+        self._target = target
 
     def __repr__(self) -> str:
         return f"<Session {self.id} on {self.provider!r}, model {self.model!r}>"
 
     @property
     def id(self) -> str:
-        return self._keeper.id
+        return self.snapshot().id
 
     @property
     def name(self) -> str | None:
-        return self._keeper.record.name
+        return self.snapshot().name
 
     @property
     def provider(self) -> str:
         """The provider's name."""
-        return self._keeper.record.provider
+        return self.snapshot().provider
 
     @property
     def model(self) -> str | None:
         """The chosen model. None leaves it to the provider."""
-        return self._keeper.record.model
+        return self.snapshot().model
 
     @property
     def config_options(self) -> dict[str, OptionValue]:
         """A copy of the chosen options."""
-        return dict(self._keeper.record.config_options)
+        return dict(self.snapshot().config_options)
 
     @property
     def has_live_session(self) -> bool:
         """Whether a process is running and holds this session. Starts nothing, never blocks."""
-        return self._runner.live is not None
+        return self._open().runtime.live is not None
 
     def snapshot(self) -> Snapshot:
         """The record, to keep elsewhere and give to `Bridge.restore_session`."""
-        return self._keeper.record
+        return self._open().record.snapshot
 
     async def transcript(self) -> list[Message]:
         """The text of the conversation, across providers, with the keys that we passed masked."""
-        self._handle.check_open()
-        transcript = await self._runner.host.store.run(lambda tables: tables.transcript(self.id))
-        return transcript.messages
+        return (await self._run(Kind.READ, lambda session: session.record.transcript())).messages
 
     async def offered(self) -> Offered:
         """The provider's models and options. Starts it only if none were ever seen."""
-        self._handle.check_open()
-        if not self._seen_offer():
-            try:
-                await self.start()
-            except BridgeError:
-                # The offer is what the caller needs in order to correct a bad choice.
-                if not self._seen_offer():
-                    raise
-        return self._seen_offer() or Offered()
+        return await self._run(Kind.READ, configure.offered)
 
     async def memory_usage(self) -> int | None:
         """The resident bytes of the provider's whole process tree, or None if it is not live."""
-        connection = self._runner.live
-        return await connection.process.client.child.memory() if connection else None
+
+        async def measure(session: OpenSession) -> int | None:
+            return await agent.process.memory() if (agent := session.runtime.live) else None
+
+        try:
+            return await self._run(Kind.STATUS, measure)
+        except BridgeError as error:
+            if error.kind != "session_closed":
+                raise
+            return None
 
     async def set_model(self, model: str | None) -> Change:
         """Choose the model. None stops enforcing one."""
@@ -100,17 +123,14 @@ class Session:
 
     async def set_config_option(self, config_id: str, value: OptionValue | None) -> Change:
         """Choose an option, such as `effort` or `mode`. None stops enforcing it."""
-        self._handle.check_open()
         return await self.configure(config_options={check_id(config_id, "An option's id"): value})
 
     async def configure(
         self, *, model: str | Keep | None = KEEP, config_options: Options | None = None
     ) -> Change:
         """Change the model and options together: all of them, or none."""
-        self._handle.check_open()
-        wish = Wish.checked(model, config_options)
-        change = partial(changes.configure, self._runner, wish)
-        return await self._handle.result(self._handle.change(change))
+        change = RequestedChange.checked(model, config_options)
+        return await self._run(Kind.CHANGE, partial(configure.configure, change=change))
 
     async def switch_provider(
         self,
@@ -124,25 +144,28 @@ class Session:
 
         No model or option carries over. The transcript does, unless `history` is False.
         """
-        self._handle.check_open()
-        target = self._runner.host.providers.get(provider)
-        wish = Wish.initial(model, config_options)
-        switch = partial(changes.switch_provider, self._runner, target, wish, history)
-        return await self._handle.result(self._handle.switch("switch_provider", switch))
+        switch = partial(
+            configure.switch_provider,
+            provider=self._manager.providers.get(provider),
+            change=RequestedChange.initial(model, config_options),
+            history=history,
+        )
+        request = self._manager.submit(self._target, Kind.BARRIER, switch, resets_choices=True)
+        return await request.result()
 
     async def prompt(self, content: Content, *, commands: bool = True) -> Result:
         """Run one turn, after those already asked for. Starts the provider if need be.
 
         With `commands` False, a prompt that looks like a slash command is plain text.
         """
-        self._handle.check_open()
-        job = self._handle.queue_turn(to_blocks(content), streaming=False, commands=commands)
-        turn = Turn(job)
-        try:
-            await job.done.wait()
-        finally:
-            await turn._close()
-        return turn.result
+        prompt, target = Prompt.checked(content, commands=commands), self._target
+
+        def work(session: OpenSession) -> Awaitable[Result]:
+            sink = target.sink(session.record.id) if isinstance(target, ByKey) else Sink()
+            return run_turn(session, prompt, sink)
+
+        await (request := self._manager.submit(target, Kind.TURN, work)).wait()
+        return request.outcome(never_sent)
 
     @asynccontextmanager
     async def stream(self, content: Content, *, commands: bool = True) -> AsyncIterator[Turn]:
@@ -150,37 +173,43 @@ class Session:
 
         Leaving it early cancels the turn.
         """
-        self._handle.check_open()
-        turn = Turn(self._handle.queue_turn(to_blocks(content), streaming=True, commands=commands))
-        try:
-            await turn._wait_until_sent()
-            with self._handle.reading(turn):
-                yield turn
-        finally:
-            error = await turn._close()
-        if error:
-            raise error
+        prompt, session = Prompt.checked(content, commands=commands), self._open()
+        scheduler, provider = session.scheduler, session.record.provider
+        seconds = provider.timeouts.unread
+        queue = TurnQueue(
+            session.limits.queued_events, seconds, lambda: scheduler.fail_behind(request, seconds)
+        )
+        work = partial(run_turn, prompt=prompt, sink=queue)
+        request = self._manager.submit(session, Kind.TURN, work)
+        async with read_turn(request, queue, scheduler) as turn:
+            yield turn
 
     async def cancel(self) -> None:
         """End the running turn, if there is one, and wait for that. Queued turns still run."""
-        self._handle.check_open()
-        await self._handle.cancel_turn()
+        manager = self._manager
+        called_back = manager.scheduler.is_called_back(manager.keys_of(self._target))
+        await self._run(Kind.STATUS, partial(cancel_turn, wait=not called_back))
 
     def events(self) -> AsyncIterator[Event]:
         """What happens between turns, until the session is closed. Each event is given once."""
-        return self._runner.backlog
+        return self._open().feed
 
     async def start(self) -> None:
         """Start the provider and apply the choices now, so that the first prompt need not."""
-        await self._handle.result(self._handle.between_turns("start", self._runner.warm_up))
+        await self._run(Kind.BARRIER, lambda session: session.runtime.warm_up())
 
     async def suspend(self) -> None:
         """End the process, after the turns already asked for. The next prompt resumes."""
-        await self._handle.result(self._handle.between_turns("suspend", self._runner.stop))
+
+        async def suspend(session: OpenSession) -> None:
+            await session.record.refuse_if_live_elsewhere()
+            await session.runtime.stop()
+
+        await self._run(Kind.BARRIER, suspend)
 
     async def close(self) -> None:
         """End any turn, the process and this object. The record stays."""
-        await self._handle.close()
+        await self._manager.close(self._target, interrupt=True)
 
     async def fork(
         self,
@@ -197,30 +226,17 @@ class Session:
 
         Choices do not carry over to a different agent.
         """
-        self._handle.check_open()
-        wish = Wish.checked(model, config_options)
-        callbacks = Callbacks(permissions, on_change, on_elicitation)
-        target = None if provider is None else self._runner.host.providers.get(provider)
-        handle, keeper = self._handle, self._keeper
-        handle.refuse_own_work("fork")
+        return await self._manager.fork(
+            self._target,
+            check_name(name),
+            RequestedChange.checked(model, config_options),
+            None if provider is None else self._manager.providers.get(provider),
+            Callbacks(permissions, on_change, on_elicitation),
+        )
 
-        async def choices_now() -> Snapshot:
-            await keeper.refresh(keeper.owner_of)
-            return keeper.record
+    async def _run(self, kind: Kind, work: Callable[[OpenSession], Awaitable[T]]) -> T:
+        return await self._manager.submit(self._target, kind, work).result()
 
-        async def fork() -> Session:
-            chosen = await handle.result(choices)
-            return await self._fork(self._runner, chosen, name, wish, target, callbacks)
-
-        choices = handle.change(choices_now)  # later changes do not wait for the running turn
-        return await handle.result(handle.between_turns("fork", fork))
-
-    def _seen_offer(self) -> Offered | None:
-        if connection := self._runner.live:
-            return connection.offered
-        return self._keeper.stored.offered or self._runner.last_offered
-
-
-Fork = Callable[
-    [Runner, Snapshot, str | None, Wish, Provider | None, Callbacks], Awaitable[Session]
-]
+    def _open(self) -> OpenSession:
+        assert isinstance(self._target, OpenSession), "by key, only coroutines may be called"
+        return self._target

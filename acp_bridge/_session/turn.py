@@ -1,64 +1,69 @@
 """`Turn`: a running prompt, as its caller sees it."""
 
-from collections.abc import Hashable
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Self
 
-import anyio
-
 from acp_bridge._errors import BridgeError
-from acp_bridge._session.jobs import wait_out
-from acp_bridge._session.turn_job import TurnJob
+from acp_bridge._session.feed import TurnQueue
+from acp_bridge._session.prompt import never_sent
+from acp_bridge._session.scheduler import Request, Scheduler
 from acp_bridge._types import Result
 from acp_bridge.events import Event
-
-caller: ContextVar[Hashable | None] = ContextVar("acp_bridge_caller", default=None)
-"""Who is calling, where that is not simply the task: the blocking API sets its thread."""
-
-
-def current_caller() -> Hashable:
-    return caller.get() or anyio.get_current_task().id
 
 
 class Turn:
     """Iterate it for the events. A turn that fails raises at the end of them."""
 
-    def __init__(self, job: TurnJob) -> None:
-        self._job = job
-        self._output = job.output
-        self._events = job.output.events
-        self._exhausted = False
+    def __init__(self, request: Request[Result], queue: TurnQueue, on_end: Callable[[], None]):
+        self._request = request
+        self._queue = queue
+        self._events = queue.events
+        self._on_end = on_end
+        self._ended = False
 
     @property
     def result(self) -> Result:
         """Available once the events have ended or the `async with` block is left."""
-        if self._job.error:
-            raise self._job.error
-        if not self._output.finished or self._job.result is None:
+        if not self._queue.closed:
             message = "The turn is still running. Read its events to the end, or leave its block."
             raise BridgeError("session_busy", message)
-        return self._job.result
+        return self._request.outcome(never_sent)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
         while not self._events:
-            if self._output.finished:
-                failed, self._exhausted = not self._exhausted and self._job.error, True
+            if self._queue.closed:
+                failed, self._ended = not self._ended and self._request.error, True
+                self._on_end()
                 raise failed or StopAsyncIteration
-            self._output.caught_up()
-            await self._output.arrived.wait()
+            await self._queue.wait_for_events()
         return self._events.popleft()
 
-    async def _wait_until_sent(self) -> None:
-        while not self._job.sent and not self._output.finished:
-            await self._output.arrived.wait()
-        if self._job.error and not self._job.sent:
-            raise self._job.error
 
-    async def _close(self) -> Exception | None:
-        """Cancel and drain the turn. Returns its error if the caller has not had it yet."""
-        self._job.cancel()
-        await wait_out(self._job.done)
-        return None if self._exhausted else self._job.error
+def next_waiting(turn: Turn) -> Callable[[], Event]:
+    """A function that takes an event without waiting, from any thread, or raises IndexError."""
+    return turn._events.popleft  # noqa: SLF001
+
+
+@asynccontextmanager
+async def read_turn(
+    request: Request[Result], queue: TurnQueue, scheduler: Scheduler
+) -> AsyncIterator[Turn]:
+    """Begins once the prompt is sent. Leaving cancels the turn, and raises an unseen error."""
+    request.on_end(lambda request: queue.close())
+    try:
+        await queue.wait_until_open()
+        if request.error and not queue.opened:
+            raise request.error
+        stop_reading = scheduler.reading(request)
+        try:
+            yield (turn := Turn(request, queue, stop_reading))
+        finally:
+            stop_reading()
+    finally:
+        await request.stop()
+    if request.error and not turn._ended:  # noqa: SLF001
+        raise request.error

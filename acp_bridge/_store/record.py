@@ -1,13 +1,16 @@
-"""The durable record of a session."""
+"""The durable record of a session, and every step from one record to the next. No I/O."""
 
 import json
+import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, StrictBool, StrictStr, ValidationError
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.identity import digest_of
+from acp_bridge._providers.provider import Provider
 from acp_bridge._values import Frozen, FrozenDict, Value, dig, explain
 
 FORMAT_VERSION = 2
@@ -55,22 +58,6 @@ class Snapshot(Value):
     history_start: Annotated[int, Field(ge=0)] = 0
     """How many of the transcript's messages are never handed to a provider."""
 
-    def _with(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
-
-    def _without_conversation(self) -> Self:
-        return self._with(
-            provider_session_id=None,
-            conversation="new",
-            system_prompt_sent=False,
-            instructions_digest="",
-            cost_total=None,
-        )
-
-    def _cleared(self, messages: int) -> Self:
-        """With no conversation, and none of the transcript's `messages` to hand over."""
-        return self._without_conversation()._with(has_history=False, history_start=messages)
-
 
 def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -> Snapshot:
     """Check a record that has been out of our hands, whatever form it comes in."""
@@ -100,5 +87,120 @@ def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -
         elif record.conversation != "new" and not record.provider_session_id:
             problem = "It has a conversation but no provider_session_id."
         else:
-            return record._with(format_version=FORMAT_VERSION)
+            return changed(record, format_version=FORMAT_VERSION)
     raise BridgeError("record_damaged", f"{what} is damaged. {problem} {advice}")
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def keys_of(record: Snapshot) -> tuple[str, ...]:
+    """What the session can be asked for by."""
+    return (record.id,) if record.name is None else (record.id, record.name)
+
+
+def is_unanswered(record: Snapshot) -> bool:
+    return record.conversation == "new"
+
+
+def is_borrowed(record: Snapshot) -> bool:
+    return record.conversation == "borrowed"
+
+
+def is_established(record: Snapshot) -> bool:
+    return record.conversation == "established"
+
+
+def changed(record: Snapshot, **fields: Any) -> Snapshot:
+    """The same object if nothing differs, which is quick to make and to compare."""
+    for name, value in fields.items():
+        if getattr(record, name) != value:
+            return record.model_copy(update=fields)
+    return record
+
+
+def created(
+    provider: Provider, name: str | None, adopt: str | None, keep_transcript: bool
+) -> Snapshot:
+    """A new session's record. Its directory is filled in once that has been checked."""
+    return Snapshot(
+        id=new_id(),
+        name=name,
+        provider=provider.name,
+        owner=digest_of(provider),
+        cwd=".",
+        provider_session_id=adopt,
+        conversation="new" if adopt is None else "established",
+        keep_transcript=keep_transcript,
+    )
+
+
+def opened(record: Snapshot, provider_session_id: str, origin: str) -> Snapshot:
+    """A process has this conversation. `origin` says how it came by it."""
+    if origin == "new":
+        return changed(without_conversation(record), provider_session_id=provider_session_id)
+    if origin == "resumed_in_part":
+        record = instructed(record, False, "")
+    return changed(
+        record,
+        provider_session_id=provider_session_id,
+        conversation="forked" if origin == "forked" else record.conversation,
+        has_history=record.has_history or not is_unanswered(record),
+    )
+
+
+def instructed(record: Snapshot, system_prompt: bool, instructions_digest: str) -> Snapshot:
+    return changed(
+        record, system_prompt_sent=system_prompt, instructions_digest=instructions_digest
+    )
+
+
+def answered(record: Snapshot) -> Snapshot:
+    return changed(record, conversation="established", has_history=True)
+
+
+def without_conversation(record: Snapshot) -> Snapshot:
+    record = instructed(record, False, "")
+    return changed(record, provider_session_id=None, conversation="new", cost_total=None)
+
+
+def without_choices(record: Snapshot) -> Snapshot:
+    return changed(record, model=None, config_options=FrozenDict())
+
+
+def cleared(record: Snapshot, messages: int) -> Snapshot:
+    """With no conversation, and none of the transcript's `messages` to hand over."""
+    return changed(without_conversation(record), has_history=False, history_start=messages)
+
+
+def switched(record: Snapshot, provider: Provider, messages: int, *, history: bool) -> Snapshot:
+    record = without_choices(without_conversation(record) if history else cleared(record, messages))
+    has_history = messages > record.history_start
+    return changed(
+        record, provider=provider.name, owner=digest_of(provider), has_history=has_history
+    )
+
+
+def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snapshot:
+    if rebind_to:
+        digest = digest_of(rebind_to)
+        told = record.system_prompt_sent and digest == record.owner
+        record = changed(record, provider=rebind_to.name, owner=digest, system_prompt_sent=told)
+    return changed(record, cwd=cwd or record.cwd)
+
+
+def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None) -> Snapshot:
+    if digest_of(provider) == record.owner and not is_unanswered(record):
+        record = changed(record, conversation="borrowed", cost_total=None)
+    else:
+        record = without_conversation(record)
+    return changed(
+        record,
+        id=fork_id,
+        name=name,
+        provider=provider.name,
+        owner=digest_of(provider),
+        created_at=datetime.now(UTC),
+        forked_from=record.id,
+    )

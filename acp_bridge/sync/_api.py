@@ -1,6 +1,5 @@
 """The blocking twins. Each method takes its signature and its docstring from the async one."""
 
-from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import wraps
@@ -8,10 +7,10 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from acp_bridge._bridge import Bridge as AsyncBridge
-from acp_bridge._content import Content
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.session import Session as AsyncSession
 from acp_bridge._session.turn import Turn as AsyncTurn
+from acp_bridge._session.turn import next_waiting
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import OptionValue, Result
 from acp_bridge.events import Event
@@ -22,11 +21,15 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _blocking(
-    method: Callable[Concatenate[Any, P], Awaitable[T]],
-) -> Callable[Concatenate[Any, P], T]:
-    @wraps(method)
-    def call(self: "Bridge | Session", /, *args: Any, **kwargs: Any) -> Any:
+class _Twin:
+    """A blocking object, with the async one that does its work on the bridge's loop."""
+
+    def __init__(self, twin: Any, loop: Loop, sessions: "_Sessions") -> None:
+        self._twin = twin
+        self._loop = loop
+        self._sessions = sessions
+
+    def _call(self, method: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:
         loop = self._loop
         args = tuple(adapted(loop, value) for value in args)
         kwargs = {name: adapted(loop, value, name) for name, value in kwargs.items()}
@@ -39,6 +42,14 @@ def _blocking(
 
         return loop.call(work)
 
+
+def _blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[T]],
+) -> Callable[Concatenate[Any, P], T]:
+    @wraps(method)
+    def call(self: _Twin, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(method, *args, **kwargs)
+
     return call
 
 
@@ -48,9 +59,9 @@ def _giving_session(
     return cast(Any, _blocking(method))  # type: ignore[no-any-return]
 
 
-def _takes_parameters_of(
-    model: Callable[Concatenate[Any, P], None],
-) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+def _taking_parameters_of(
+    model: Callable[Concatenate[Any, P], object],
+) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]:
     return wraps(model)
 
 
@@ -60,7 +71,8 @@ class Turn:
     def __init__(self, twin: AsyncTurn, loop: Loop) -> None:
         self._twin = twin
         self._loop = loop
-        self._batch: deque[Event] = deque()
+        self._next_waiting = next_waiting(twin)
+        self._ended = False
 
     @property
     def result(self) -> Result:
@@ -71,28 +83,29 @@ class Turn:
         return self
 
     def __next__(self) -> Event:
-        while True:
-            try:
-                return self._batch.popleft()
-            except IndexError:
-                if self._twin._exhausted:
-                    raise StopIteration from None
-            self._loop.call(self._take_over)
+        try:
+            return self._next_waiting()  # without a hop to the loop
+        except IndexError:
+            if self._ended:
+                raise StopIteration from None
+        if (event := self._loop.call(self._wait_for_next)) is None:
+            raise StopIteration
+        return event
 
-    async def _take_over(self) -> None:
-        """All that has arrived, in one hop. The provider is held back until we come for more."""
-        if first := await anext(self._twin, None):
-            self._batch.extend([first, *self._twin._events])
-            self._twin._events.clear()
+    async def _wait_for_next(self) -> Event | None:
+        try:
+            return await anext(self._twin)
+        except Exception as error:
+            self._ended = True
+            if isinstance(error, StopAsyncIteration):
+                return None
+            raise
 
 
-class Session:
+class Session(_Twin):
     """Made by `Bridge`. It may be used from any thread."""
 
-    def __init__(self, twin: AsyncSession, loop: Loop, sessions: "_Sessions") -> None:
-        self._twin = twin
-        self._loop = loop
-        self._sessions = sessions
+    _twin: AsyncSession
 
     def __repr__(self) -> str:
         return repr(self._twin)
@@ -142,17 +155,14 @@ class Session:
     suspend = _blocking(AsyncSession.suspend)
     fork = _giving_session(AsyncSession.fork)
 
+    @_taking_parameters_of(AsyncSession.stream)
     @contextmanager
-    def stream(self, content: Content) -> Iterator[Turn]:
-        """As `prompt`, with events. The block begins once the prompt is sent.
-
-        Leaving it early cancels the turn.
-        """
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[Turn]:
         loop, block = self._loop, AsyncExitStack()
         try:
-            turn = loop.call(lambda: block.enter_async_context(self._twin.stream(content)))
-            yield Turn(turn, loop)
-            if not turn._exhausted:
+            stream = self._twin.stream(*args, **kwargs)
+            yield (turn := Turn(loop.call(lambda: block.enter_async_context(stream)), loop))
+            if not turn._ended:  # noqa: SLF001
                 loop.call(block.aclose)  # raises the turn's error, which the caller has not had
         finally:
             with suppress(Exception):  # the body's own exception goes before the turn's
@@ -186,18 +196,18 @@ class Session:
 _Sessions = WeakValueDictionary[AsyncSession, Session]
 
 
-class Bridge:
+class Bridge(_Twin):
     """Open from the moment it is made until `close`, the end of a `with` block, or exit.
 
     It takes the arguments of `acp_bridge.Bridge`, and may be used from any thread.
     """
 
-    @_takes_parameters_of(AsyncBridge.__init__)
+    @_taking_parameters_of(AsyncBridge.__init__)
     def __init__(self, **settings: Any) -> None:
-        self._loop = loop = Loop()
-        self._sessions: _Sessions = WeakValueDictionary()
-        self._twin = AsyncBridge(**{name: adapted(loop, v, name) for name, v in settings.items()})
-        loop.open(self._twin)
+        loop = Loop()
+        twin = AsyncBridge(**{name: adapted(loop, v, name) for name, v in settings.items()})
+        super().__init__(twin, loop, WeakValueDictionary())
+        loop.open(twin)
 
     def __enter__(self) -> Self:
         return self

@@ -8,10 +8,10 @@ from typing import Any
 
 import anyio
 
+from acp_bridge._jobs import Job, maybe_await
 from acp_bridge._providers.provider import Provider
-from acp_bridge._session.jobs import Job, settled
 from acp_bridge._types import Launch
-from acp_bridge.sync._loop import Loop, closed
+from acp_bridge.sync._loop import Loop
 
 _CALLBACKS = ("permissions", "on_change", "on_elicitation")
 
@@ -29,7 +29,7 @@ def adapted(loop: Loop, value: Any, name: str = "") -> Any:
 
 
 async def _call_back(loop: Loop, callback: Callable[[Any], object], argument: object) -> object:
-    return await settled(await loop.in_thread(callback, argument))
+    return await maybe_await(await loop.in_thread(callback, argument))
 
 
 @asynccontextmanager
@@ -67,7 +67,7 @@ async def _held_by_a_thread(
         finally:
             ready.set()
 
-    holder = Job(loop.tasks, run)
+    holder = Job(run).start(loop.tasks)
     try:
         await ready.wait()
         if entered:
@@ -77,7 +77,7 @@ async def _held_by_a_thread(
                 ended.set_exception(error)
             else:
                 ended.set_result(None)
-        await holder.result(closed)
+        await holder.result()
     finally:
         ended.cancel()
         holder.cancel()

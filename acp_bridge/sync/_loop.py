@@ -16,8 +16,8 @@ import anyio
 import anyio.to_thread
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._session.jobs import Job
-from acp_bridge._session.turn import caller
+from acp_bridge._jobs import Job
+from acp_bridge._session import scheduler
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ class Loop:
         started: list[Job[None]] = []
 
         async def run() -> None:
-            caller.set(thread)
+            scheduler.thread.set(thread)
             try:
                 outcome.set_result(await work())
             except Exception as error:
@@ -84,7 +84,7 @@ class Loop:
                 await job.stop()
 
         try:
-            if not self.send(lambda: started.append(Job(self.tasks, run))):
+            if not self.send(lambda: started.append(Job(run).start(self.tasks))):
                 outcome.set_exception(closed())
             outcome.exception()  # waits
         except BaseException:

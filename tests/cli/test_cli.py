@@ -64,7 +64,7 @@ def test_the_version_prints_without_the_slow_imports():
     assert done.stdout == f"acp-bridge {__version__}\n"
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in loaded
-    assert not loaded & {"rich", "jsonrpcserver", "acp_bridge._server", "acp_bridge.testing"}
+    assert not loaded & {"rich", "jsonrpcserver", "acp_bridge._rpc", "acp_bridge.testing"}
 
 
 def test_no_arguments_show_the_commands_with_no_summary_cut_short():

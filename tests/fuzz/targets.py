@@ -12,7 +12,7 @@ from acp_bridge._acp.failures import classify
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
 from acp_bridge._acp.wire import Decoder, update_parser
-from acp_bridge._server.server import open_server
+from acp_bridge._rpc.server import open_server
 from acp_bridge._store.record import read_record
 from acp_bridge._transport.framing import Framer, depth
 from acp_bridge._values import dig
@@ -70,7 +70,7 @@ def serve(data):
     """Any input gets JSON-RPC answers, none of them an internal error, and the server ends."""
     # The input can name any command, so nothing may be launched.
     refusal = BridgeError("provider_not_installed", "Nothing is launched while fuzzing.")
-    with patch("acp_bridge._session.runner.plan_launch", side_effect=refusal):
+    with patch("acp_bridge._session.runtime.plan_launch", side_effect=refusal):
         output = anyio.run(_serve, data)
     replies = []
     for line in output.splitlines():

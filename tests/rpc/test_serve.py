@@ -8,8 +8,8 @@ import anyio
 import pytest
 
 from acp_bridge import Bridge, Limits, Session
-from acp_bridge._server import sessions
-from acp_bridge._server.server import open_server
+from acp_bridge._rpc.server import open_server
+from acp_bridge._session import manager
 from tests.support import survivors, until
 
 pytestmark = pytest.mark.anyio
@@ -156,7 +156,7 @@ async def test_a_closed_session_is_not_live_and_an_unknown_one_is_an_error(bridg
 
 
 async def test_only_the_latest_closed_sessions_are_remembered(bridge, cwd, monkeypatch):
-    monkeypatch.setattr(sessions, "_CLOSED_KEYS", 2)
+    monkeypatch.setattr(manager, "_CLOSED_KEYS", 2)
     async with connected(bridge, cwd) as client:
         await client.call("close", "s")
         client.send("create_session", provider="fake", cwd=str(cwd), name="t")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from acp_bridge._server.wire import LINE_BYTES
+from acp_bridge._rpc.wire import LINE_BYTES
 from tests.rpc.test_serve import STALL, request
 from tests.support import ROOT, survivors, until
 

@@ -1,0 +1,98 @@
+"""What we ask of an agent. Each function is one ACP method, and knows its wire form."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from acp_bridge._acp.agent import Agent, greeting
+from acp_bridge._acp.client import Client
+from acp_bridge._content import Block
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._transport.peer import Call
+from acp_bridge._values import dig
+
+if TYPE_CHECKING:
+    from acp_bridge._providers.provider import McpServer
+
+Fields = Mapping[str, Any]
+"""The parameters that every way of opening a session has in common."""
+
+
+async def initialize(client: Client, *, elicitation: bool) -> Agent:
+    reply = await client.call("initialize", greeting(elicitation=elicitation))
+    return Agent.from_reply(client.name, reply)
+
+
+async def authenticate(client: Client, method: str) -> None:
+    await client.call("authenticate", {"methodId": method})
+
+
+def session_fields(agent: Agent, cwd: str, servers: Sequence["McpServer"]) -> dict[str, Any]:
+    return {"cwd": cwd, "mcpServers": [_mcp_entry(server, agent) for server in servers]}
+
+
+def system_prompt_fields(agent: Agent, text: str) -> dict[str, Any] | None:
+    """None if the agent takes no system prompt with a session."""
+    if not agent.can("systemPrompt"):
+        return None
+    return {"systemPrompt": {"mode": "append", "content": [{"type": "text", "text": text}]}}
+
+
+async def new_session(client: Client, fields: Fields) -> None:
+    await _make_session(client, "session/new", {**fields})
+
+
+async def fork_session(client: Client, source_id: str, fields: Fields) -> None:
+    await _make_session(client, "session/fork", {"sessionId": source_id, **fields})
+
+
+async def resume_session(client: Client, method: str, session_id: str, fields: Fields) -> None:
+    """`method` is an `Agent.resume_method`."""
+    client.follow(session_id)
+    await client.call(method, {"sessionId": session_id, **fields})
+
+
+async def replay_session(client: Client, fields: Fields) -> None:
+    """Have the agent send the open session's history as updates."""
+    await client.call("session/load", {"sessionId": client.session_id, **fields})
+
+
+def replays_history(resume_method: str) -> bool:
+    return resume_method == "session/load"
+
+
+def send_prompt(client: Client, blocks: Sequence[Block], on_reply: Callable[[], None]) -> Call:
+    call = Call(on_reply)
+    client.peer.request("session/prompt", {"sessionId": client.session_id, "prompt": blocks}, call)
+    return call
+
+
+def cancel_prompt(client: Client) -> None:
+    client.peer.notify("session/cancel", {"sessionId": client.session_id})
+
+
+def stop_reason(reply: Any) -> str:
+    return str(dig(reply, "stopReason") or "end_turn")
+
+
+async def _make_session(client: Client, method: str, params: dict[str, Any]) -> None:
+    client.follow(None)
+    session_id = dig(await client.call(method, params), "sessionId")
+    if not isinstance(session_id, str) or session_id in ("", params.get("sessionId")):
+        message = f"{client.name} answered {method} without a new session id. Check its command."
+        raise BridgeError("provider_error", message)
+    client.follow(session_id)
+
+
+def _mcp_entry(server: "McpServer", agent: Agent) -> dict[str, Any]:
+    pairs = [
+        {"name": k, "value": v} for k, v in (server.headers if server.url else server.env).items()
+    ]
+    if server.command:
+        return {"name": server.name, "command": server.command, "args": server.args, "env": pairs}
+    if not dig(agent.capabilities, "mcpCapabilities", server.transport):
+        raise BridgeError(
+            "unsupported",
+            f"{agent.provider} cannot reach the MCP server {quote(server.name)} over "
+            f"{server.transport}. Give the server as a command.",
+        )
+    return {"type": server.transport, "name": server.name, "url": server.url, "headers": pairs}

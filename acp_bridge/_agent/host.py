@@ -1,0 +1,39 @@
+"""What a process is given: the bridge's shared resources, and the session that it works for."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import anyio
+from anyio.abc import TaskGroup
+
+from acp_bridge._agent.pool import Pool
+from acp_bridge._transport.trace import Trace
+from acp_bridge._transport.watchdog import Watchdog
+from acp_bridge._types import ElicitationCallback, Limits, Permissions
+from acp_bridge.events import Event
+
+
+@dataclass(frozen=True)
+class Host:
+    tasks: TaskGroup
+    limits: Limits
+    pool: Pool
+    starting: anyio.Semaphore
+    """Starts are heavy on the processor: unthrottled, a burst of them would all time out."""
+    suspend_after: float | None
+    may_install: bool
+    watchdog: Watchdog
+    trace: Trace | None
+
+
+class Owner(Protocol):
+    """The session that a process works for. Its callbacks may change while the process lives."""
+
+    @property
+    def session_id(self) -> str: ...
+    @property
+    def permissions(self) -> Permissions: ...
+    @property
+    def on_elicitation(self) -> ElicitationCallback | None: ...
+    def publish(self, event: Event) -> None:
+        """Take an event that belongs to no turn."""

@@ -1,0 +1,72 @@
+"""A turn's text, as separate messages. No I/O."""
+
+_BLANK_LINE = "\n\n"
+_NONE_OPEN = object()
+
+
+class Messages:
+    """While a chunk's message id is `open_id`, append it to `pieces`. Otherwise `begin` first."""
+
+    def __init__(self) -> None:
+        self.open_id: object = _NONE_OPEN
+        self.pieces: list[str] = []
+        self.size = 0
+        """The characters taken in so far, apart from those in `pieces`."""
+        self._joined: list[str] = []
+        self._gap = ""
+        self._stated_id: str | None = None
+        self._closed: list[tuple[str, str]] = []
+        """Each earlier message, after what parts it from the one before."""
+
+    @property
+    def text(self) -> str:
+        return "".join(gap + message for gap, message in self._all())
+
+    @property
+    def answer(self) -> str:
+        return next((message for _, message in reversed(self._all()) if message.strip()), "")
+
+    def begin(self, message_id: str | None, first_chunk: str) -> str:
+        """Go on to a chunk with another id. Returns what is put in front of it.
+
+        Only two ids that are both stated, and differ, show that a new message begins.
+        """
+        goes_on = self.open_id is not _NONE_OPEN and (
+            message_id is None or self._stated_id in (None, message_id)
+        )
+        if not goes_on:
+            self.close()
+        self.open_id, self._stated_id = message_id, message_id or self._stated_id
+        if goes_on:
+            return ""
+        if self._closed and not (self._closed[-1][1][-1].isspace() or first_chunk[0].isspace()):
+            self._gap = _BLANK_LINE
+        return self._gap
+
+    def close(self) -> None:
+        gap, message = self._take_open()
+        if message:
+            self._closed.append((gap, message))
+
+    def discard(self) -> str:
+        """Drop the open message. Returns what that takes off the end of `text`."""
+        return "".join(self._take_open())
+
+    def compact(self) -> None:
+        if self.pieces:  # small strings cost several times their length
+            self._joined.append("".join(self.pieces))
+            self.size += len(self._joined[-1])
+            self.pieces.clear()
+
+    def _open(self) -> tuple[str, str]:
+        return self._gap, "".join([*self._joined, *self.pieces])
+
+    def _all(self) -> list[tuple[str, str]]:
+        return [*self._closed, self._open()]
+
+    def _take_open(self) -> tuple[str, str]:
+        self.compact()
+        taken = self._open()
+        self.open_id, self._gap, self._joined, self.pieces = _NONE_OPEN, "", [], []
+        self._stated_id = None
+        return taken

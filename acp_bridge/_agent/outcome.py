@@ -1,0 +1,95 @@
+"""What a turn comes to: how it ended, which model ran, how we know, and what it used."""
+
+import logging
+from functools import cache
+from typing import Any, NamedTuple
+
+from acp_bridge._acp import verbs
+from acp_bridge._agent.output import Output
+from acp_bridge._agent.session import AgentSession
+from acp_bridge._errors import BridgeError
+from acp_bridge._providers.quirks import Observer
+from acp_bridge._types import ModelEvidence, Result, Usage
+from acp_bridge._usage import summed
+from acp_bridge.events import ModelSubstituted, Notice
+
+logger = logging.getLogger("acp_bridge")
+
+_no_usage = cache(Usage)
+
+
+class Outcome(NamedTuple):
+    result: Result
+    """Partial, if there is an error."""
+    error: Exception | None
+    completed: bool
+    """Whether the turn ran to its own end."""
+    forgot_instructions: bool
+    """Whether it may have dropped earlier prompts, and the instructions that rode on them."""
+
+
+def sum_up(
+    session: AgentSession,
+    output: Output,
+    reply: Any,
+    failure: BridgeError | None,
+    chosen: str | None,
+    cancelled: bool,
+) -> Outcome:
+    """Also emits the events that close the turn."""
+    observer, tools, name = output.observer, session.client.tools, session.provider.name
+    error = output.interruption or failure
+    stop_reason = observer.stop_reason or verbs.stop_reason(reply)
+    stop_reason = "error" if error else "cancelled" if cancelled else stop_reason
+    if stop_reason in ("error", "cancelled"):
+        for call in tools.fail_unfinished():
+            output.emit(call)
+    model, evidence, substituted = _model_that_ran(session, observer, chosen)
+    if substituted and chosen and model:
+        logger.warning("%s answered with %r, not %r.", name, model, chosen)
+        output.emit(ModelSubstituted(chosen=chosen, model=model))
+        session.distrust_settings()
+    text, answer = output.messages.text, output.messages.answer
+    if error and observer.error and text.strip() in str(error):
+        text = answer = ""  # the failure, passed off as an answer
+    empty = not (answer or tools.calls or output.has_attachment)
+    if empty and stop_reason == "end_turn" and observer.command == "none":
+        output.emit(Notice(severity="warning", text=f"{name} ended the turn without an answer."))
+    uses = observer.uses(reply, model)
+    usage: dict[str, Any] = summed(use.usage for use in uses) | session.take_cost()
+    if context := output.context_usage:
+        usage |= {"context_used": context.used, "context_size": context.size}
+    result = Result(
+        text=text,
+        answer=answer,
+        stop_reason=stop_reason,
+        model=model,
+        model_evidence=evidence,
+        substituted=substituted,
+        models=tuple(uses),
+        usage=Usage(**usage) if usage else _no_usage(),
+        tool_calls=tuple(tools.calls.values()),
+        denied=tuple(output.denied),
+        notices=tuple(output.notices),
+    )
+    return Outcome(result, error, not (error or cancelled), observer.forgot)
+
+
+def _model_that_ran(
+    session: AgentSession, observer: Observer, chosen: str | None
+) -> tuple[str | None, ModelEvidence | None, bool]:
+    """The model, the evidence for it, and whether it is another than the one chosen."""
+
+    def differs(model: str) -> bool:
+        return chosen is not None and not session.quirks.same_model(chosen, model)
+
+    if observer.models:  # of several, the one that was not asked for is the news
+        model = next(filter(differs, observer.models), observer.models[-1])
+        return model, "observed", differs(model)
+    if observer.command in ("local", "clear"):  # no model ran
+        return None, None, False
+    option, settings = session.offered.option("model"), session.client.settings
+    if option and isinstance(option.current, str):
+        unconfirmed = option.id in settings.unconfirmed
+        return option.current, "accepted" if unconfirmed else "reported", differs(option.current)
+    return chosen, "accepted" if chosen else None, False

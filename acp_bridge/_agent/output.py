@@ -1,0 +1,152 @@
+"""All that one prompt produces, gathered for its result and passed on to its reader."""
+
+import contextvars
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import anyio
+
+from acp_bridge._acp.updates import announces_call
+from acp_bridge._agent.messages import Messages
+from acp_bridge._jobs import Signal
+from acp_bridge._providers.quirks import Observer, Sifted
+from acp_bridge.events import (
+    Attachment,
+    Commands,
+    ContextUsage,
+    Event,
+    Notice,
+    PermissionDecided,
+    Text,
+    TextDiscarded,
+    ToolCall,
+)
+
+_KEPT_NOTICES = 100
+
+
+class Sink:
+    """Where a prompt's events go. This one drops them, for a prompt that nobody reads."""
+
+    put: Callable[[Event], None] = deque[Event](maxlen=0).append
+    """Called for each event, so it must not wait or wake anything."""
+
+    def open(self) -> None:
+        """The prompt has been sent."""
+
+    def hand_over(self, size: int) -> bool:
+        """Pass on what was put, which took `size` bytes of output. True if the reader is behind."""
+        return False
+
+    async def wait_for_reader(self) -> None:
+        """The agent's output is not read for as long as this waits."""
+
+    def stop_holding_back(self) -> None:
+        """The prompt must end, whether or not its reader keeps up."""
+
+
+class Output:
+    """Owns what a prompt has produced so far, and whether it has been asked to stop."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        observer: Observer,
+        unpack: Callable[[Sifted, Event], Iterable[Event]],
+        check_size: Callable[[], None],
+    ) -> None:
+        self.sink = sink
+        self.observer = observer
+        self.context = contextvars.copy_context()
+        """Callbacks run in the context of their prompt."""
+        self.changed = Signal()
+        """Wakes the task that runs the prompt."""
+        self.messages = Messages()
+        self.has_attachment = False
+        self.denied: list[ToolCall] = []
+        self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
+        self.context_usage: ContextUsage | None = None
+        self.interruption: Exception | None = None
+        self.cancelling = False
+        self.finished = False
+        self.heard_at = anyio.current_time()
+        self._put = sink.put
+        self._unpack = unpack
+        self._check_size = check_size
+        self._progress = False
+
+    def on_event(self, raw: Event) -> None:
+        event = self.observer.sift(raw)
+        if type(event) is Text and event.message_id == self.messages.open_id:  # nearly always
+            self.messages.pieces.append(event.text)
+            self._progress = True
+            self._put(event)
+        elif event is raw and type(raw) is not Commands:
+            self._take(raw)
+        elif event is not None:
+            self._progress |= type(event) is not Notice
+            for each in self._unpack(event, raw):
+                self._take(each)
+
+    def emit(self, event: Event) -> None:
+        """An event of the bridge's own."""
+        if isinstance(event, PermissionDecided):
+            self.messages.close()  # some providers announce a tool call only by asking
+            if not event.granted:
+                self.denied.append(event.tool_call)
+        elif isinstance(event, Notice):
+            self.notices.append(event)
+        self._put(event)
+        self.sink.hand_over(0)
+
+    def after_read(self, size: int) -> bool:
+        """Whether the agent must wait for the reader."""
+        if self._progress:
+            self._progress = False
+            self.restart_silence()
+        self.messages.compact()
+        self._check_size()
+        if self.observer.hopeless:
+            self.changed.wake()
+        return self.sink.hand_over(size)
+
+    def restart_silence(self) -> None:
+        self.heard_at = anyio.current_time()
+
+    def cancel(self, error: Exception | None = None) -> None:
+        """Have the prompt end as cancelled, or with `error`."""
+        self.interruption = self.interruption or error
+        self.cancelling = True
+        self.sink.stop_holding_back()
+        self.changed.wake()
+
+    def finish(self) -> None:
+        self.finished = True
+
+    def _take(self, event: Event) -> None:
+        if type(event) is ToolCall:
+            if announces_call(event):  # an update may come in the middle of a message
+                self.messages.close()
+        elif type(event) is Text:
+            self._add_text(event)
+        elif type(event) is Notice:  # no sign of life: a provider may announce retries for ever
+            self.notices.append(event)
+            self._put(event)
+            return
+        elif type(event) is ContextUsage:
+            self.context_usage = event
+        elif type(event) is Attachment:
+            self.has_attachment = True
+        elif type(event) is TextDiscarded:
+            if not (text := self.messages.discard()):
+                return
+            event = TextDiscarded(text=text)
+        self._progress = True
+        self._put(event)
+
+    def _add_text(self, chunk: Text) -> None:
+        messages = self.messages
+        begins = chunk.text and chunk.message_id != messages.open_id
+        if begins and (gap := messages.begin(chunk.message_id, chunk.text)):
+            self._put(Text(text=gap))  # so that the events add up to the result's text
+        messages.pieces.append(chunk.text)

@@ -1,0 +1,215 @@
+"""One provider process's life, from `around_process` to the last of its descendants."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
+
+import anyio
+
+from acp_bridge._acp import verbs
+from acp_bridge._acp.agent import Agent
+from acp_bridge._acp.client import Client
+from acp_bridge._agent.alarm import Alarm
+from acp_bridge._agent.host import Host, Owner
+from acp_bridge._agent.pool import Slot
+from acp_bridge._agent.router import Router
+from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._jobs import Timeout, stray_cancel, wait_shielded
+from acp_bridge._providers.launch import Plan, not_found, secrets_of
+from acp_bridge._providers.provider import quirks_of
+from acp_bridge._transport.process import spawn
+from acp_bridge._types import Launch
+from acp_bridge.events import Notice
+
+logger = logging.getLogger("acp_bridge")
+
+_LEND_AFTER_SECONDS = 1  # most callers answer sooner, and then the limit is never passed
+
+
+class AgentProcess:
+    """Owns the child, in a task of its own so that it outlasts the call that started it.
+
+    `initialize` leaves it ready for a conversation, which `opening.py` then gives it.
+    """
+
+    client: Client
+    router: Router
+    agent: Agent
+
+    def __init__(
+        self, host: Host, plan: Plan, owner: Owner, slot: Slot, held: AsyncExitStack
+    ) -> None:
+        """`held` is closed once the process has gone. It holds the slot, and may hold more."""
+        self.provider = plan.provider
+        self.quirks = quirks_of(plan.provider)
+        self.limits = host.limits
+        self.plan = plan
+        """Once launched, what `around_process` made of it."""
+        self.ended = anyio.Event()
+        self.alarm = Alarm()
+        self._host = host
+        self._pool = host.pool
+        self._owner = owner
+        self._slot = slot
+        self._scope = anyio.CancelScope(shield=True)
+        self._launched = anyio.Event()
+        self._start_timeout = Timeout(plan.provider.timeouts.start)
+        self._running = False
+        self._idle = False
+        self._error: Exception | None = None
+        self._suspend_at = self._lend_at = math.inf
+        host.tasks.start_soon(self._live, held)
+
+    @property
+    def alive(self) -> bool:
+        return self._running and self.client.open
+
+    @property
+    def running(self) -> bool:
+        """As `alive`, but asks the system, which hears of an exit before the event loop does."""
+        return self.alive and self.client.child.running
+
+    async def initialize(self) -> None:
+        with self._explaining_timeout():
+            await self._start_timeout.wait(self._launched)
+        if not self._running:
+            raise self._error or RuntimeError("around_process hid the failure of a launch.")
+        with self.starting():
+            elicitation = bool(self._owner.on_elicitation)
+            self.agent = await verbs.initialize(self.client, elicitation=elicitation)
+            await self._authenticate()
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """The calls made in the block share what is left of `Timeouts.start`."""
+        with self._explaining_timeout(), self.client.within(self._start_timeout):
+            yield
+
+    def end(self) -> None:
+        """Begin to end the process. It is no longer alive from this moment."""
+        if not self.ended.is_set():
+            self._pool.leaving(self._slot)
+            if self._running:
+                self.client.end()
+            else:
+                self._scope.cancel()
+
+    async def stop(self) -> None:
+        self.end()
+        await wait_shielded(self.ended)
+
+    async def memory(self) -> int:
+        return await self.client.child.memory()
+
+    def set_busy(self) -> None:
+        self._idle, self._suspend_at = False, math.inf
+        self._pool.busy(self._slot)
+
+    def set_idle(self) -> None:
+        """From now on it may be evicted, and `suspend_after` runs."""
+        if self.alive and not self._idle:
+            self._idle = True
+            self._pool.idle(self._slot, self.end)
+            if seconds := self._host.suspend_after:
+                self._suspend_at = anyio.current_time() + seconds
+                self.alarm.ring_by(self._suspend_at)
+
+    async def _authenticate(self) -> None:
+        """Only when asked to: a method may open a browser, or write the user's login."""
+        method, built_in = self.provider.auth_method, self.quirks.auth_methods
+        if method is None or method in built_in:
+            return
+        if method not in (offered := self.agent.usable_auth_methods):
+            known = suggest(method, {**built_in, **dict.fromkeys(offered)})
+            message = f"{self.provider.name} has no auth_method {quote(method)}. {known}"
+            raise BridgeError("invalid_argument", message)
+        await verbs.authenticate(self.client, method)
+
+    @contextmanager
+    def _explaining_timeout(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            name, timeouts = self.provider.name, self.provider.timeouts
+            phase = self.client.last_method if self._running else "launch"
+            tail = self.client.stderr_tail if self._running else ""
+            raise BridgeError(
+                "timeout",
+                f"{name} did not start within {timeouts.start:g} s: it stalled at {phase}. Try "
+                f"again, or raise Timeouts.start.{tail}",
+                retryable=True,
+            ) from None
+
+    async def _live(self, held: AsyncExitStack) -> None:
+        first, seconds = self.plan, self.provider.timeouts.call
+        try:
+            with self._scope:
+                async with first.final() as self.plan:
+                    await self._run(self.plan.launch, first.launch)
+                    self._scope.deadline = anyio.current_time() + seconds
+            if self._running and self._scope.cancelled_caught:
+                self._complain(f"around_process took more than {seconds:g} s to exit")
+        except Exception as error:
+            self._error = error
+            if self._running:  # nobody is waiting to be told
+                said = self.client.secrets.mask(str(error))
+                self._complain(f"Ending {self.provider.name} raised {type(error).__name__}: {said}")
+        except anyio.get_cancelled_exc_class():
+            self._error = stray_cancel()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await held.aclose()
+            self._launched.set()
+            self.ended.set()
+
+    async def _run(self, launch: Launch, planned: Launch) -> None:
+        provider, host, session_id = self.provider, self._host, self._owner.session_id
+        secrets = secrets_of(provider, planned, launch)
+        async with AsyncExitStack() as stack:
+            try:
+                child = await stack.enter_async_context(spawn(launch, host.watchdog))
+            except OSError as error:
+                raise not_found(provider, launch.command[0], str(error.strerror)) from None
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            self.client = Client(
+                provider.name,
+                child,
+                limits=host.limits,
+                secrets=secrets,
+                login_hint=self.quirks.login_hint,
+                login_prompt=self.quirks.login_prompt,
+                tap=host.trace.tap(session_id, secrets) if host.trace else None,
+            )
+            observer = self.quirks.observer()
+            observer.started(launch, self.plan.setup)
+            self.router = Router(self.client, observer, self._owner, host.tasks, self._on_blocked)
+            self._running = True
+            self._launched.set()
+            logger.info("Started %s (pid %d) for session %s.", provider.name, child.pid, session_id)
+            async with anyio.create_task_group() as timer:
+                timer.start_soon(self.alarm.run, self._on_alarm)
+                await self.client.run(self.router, provider.timeouts.stop)
+                timer.cancel_scope.cancel()
+            logger.info("%s (pid %d) ended with %s.", provider.name, child.pid, child.exit_status)
+
+    def _on_blocked(self, blocked: bool) -> None:
+        """The process has begun, or ceased, to wait for its caller to answer or to read."""
+        self._lend_at = anyio.current_time() + _LEND_AFTER_SECONDS if blocked else math.inf
+        self.alarm.ring_by(self._lend_at)
+        self._pool.reclaim(self._slot)
+
+    def _on_alarm(self) -> None:
+        now = anyio.current_time()
+        self.router.wake_prompt()
+        if self._lend_at <= now:
+            self._lend_at = math.inf
+            self._pool.lend(self._slot)
+        if self._suspend_at <= now:
+            self._suspend_at = math.inf
+            self.end()
+        self.alarm.ring_by(min(self._lend_at, self._suspend_at))
+
+    def _complain(self, text: str) -> None:
+        logger.error("%s", text)
+        self._owner.publish(Notice(severity="error", text=text))

@@ -1,0 +1,69 @@
+"""Answering what an agent asks: permission for a tool call, or a form to fill in."""
+
+import json
+
+import anyio
+
+from acp_bridge._acp.questions import FormQuestion, PermissionQuestion
+from acp_bridge._agent.host import Owner
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._jobs import maybe_await
+from acp_bridge._types import Elicitation, PermissionOption, PermissionRequest
+
+_READING = ("read", "search", "think")
+
+
+async def answer_permission(question: PermissionQuestion, owner: Owner) -> bool:
+    """Whether the call was granted."""
+    policy, tool_call, options = owner.permissions, question.tool_call, question.options
+    verdict: object
+    if callable(policy):
+        request = PermissionRequest(
+            session_id=owner.session_id, tool_call=tool_call, options=options
+        )
+        verdict = await maybe_await(policy(request))
+    else:
+        verdict = policy == "all" or (policy == "read" and tool_call.tool_kind in _READING)
+    option = _pick(options, verdict, may_allow_always=policy == "all")
+    await anyio.lowlevel.checkpoint_if_cancelled()  # a withdrawn question grants nothing
+    if option is None:
+        question.cancel()
+        return False
+    question.select(option)
+    return option.kind.startswith("allow")
+
+
+def _pick(
+    options: tuple[PermissionOption, ...], verdict: object, *, may_allow_always: bool
+) -> PermissionOption | None:
+    if isinstance(verdict, bool):
+        # A standing grant would let later calls past the policy.
+        grants = ["allow_once", *["allow_always"] * may_allow_always]
+        kinds = [*grants * verdict, "reject_once", "reject_always"]
+        return next((o for kind in kinds for o in options if o.kind == kind), None)
+    named = [o for o in options if o.id == verdict] + [o for o in options if o.kind == verdict]
+    if not named:
+        raise BridgeError(
+            "invalid_argument",
+            f"The permission callback answered {quote(verdict)}. Return True, False, or "
+            f"one of: {', '.join(quote(option.id) for option in options)}.",
+        )
+    return named[0]
+
+
+async def answer_form(question: FormQuestion, owner: Owner) -> None:
+    values, callback = None, owner.on_elicitation
+    if callback and question.schema is not None:
+        request = Elicitation(
+            session_id=owner.session_id, message=question.message, requested_schema=question.schema
+        )
+        values = await maybe_await(callback(request))
+    if values is None:
+        question.decline()
+        return
+    try:
+        content = json.loads(json.dumps({**values}, allow_nan=False))
+    except (TypeError, ValueError):
+        message = "on_elicitation must return a dict of JSON values, or None to decline."
+        raise BridgeError("invalid_argument", message) from None
+    question.accept(content)

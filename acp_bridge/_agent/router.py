@@ -1,0 +1,206 @@
+"""Where one process's output goes: to the running prompt, to the session's events, or nowhere."""
+
+import contextvars
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from acp_bridge._acp.client import Client
+from acp_bridge._acp.questions import PermissionQuestion, Question
+from acp_bridge._acp.replay import Replay, is_history
+from acp_bridge._agent.host import Owner
+from acp_bridge._agent.output import Output
+from acp_bridge._agent.requests import answer_form, answer_permission
+from acp_bridge._jobs import Job, Signal
+from acp_bridge._providers.quirks import Observer, Sifted, Stray
+from acp_bridge.events import (
+    Commands,
+    Event,
+    Notice,
+    OptionsChanged,
+    PermissionDecided,
+    TextDiscarded,
+    ToolCall,
+)
+
+logger = logging.getLogger("acp_bridge")
+
+_LONGEST_SETTLING_SECONDS = 10
+_REPLAY_BEGUN_SECONDS = 0.05
+_REPLAY_OVERDUE_SECONDS = 0.5
+
+
+class Router:
+    """The client's listener. Owns which prompt is running, and the agent's open questions."""
+
+    def __init__(
+        self,
+        client: Client,
+        observer: Observer,
+        owner: Owner,
+        tasks: TaskGroup,
+        on_blocked: Callable[[bool], None],
+    ) -> None:
+        self.on_event: Callable[[Event], None] = self._between_turns
+        self.observer = observer
+        """Reads what comes between turns, and lasts as long as the process."""
+        self.commands: frozenset[str] | None = None
+        """The names of the commands that the provider last announced."""
+        self._client = client
+        self._owner = owner
+        self._tasks = tasks
+        self._on_blocked = on_blocked
+        self._output: Output | None = None
+        self._questions: dict[Job[None], object] = {}
+        self._waits_for_caller = 0
+        self._replaying = False
+        self._replay: Replay | None = None
+        self._quiet_seconds = 0.0
+        self._heard = Signal()
+
+    @property
+    def blocked(self) -> bool:
+        """Whether the agent is waiting for our caller, so that its silence means nothing."""
+        return self._waits_for_caller > 0
+
+    def route_to(self, output: Output | None) -> None:
+        self._output, self._replaying, self._replay = output, False, None
+        self.on_event = output.on_event if output else self._between_turns
+
+    def wake_prompt(self) -> None:
+        if self._output:
+            self._output.changed.wake()
+
+    def publish(self, event: Event) -> None:
+        """An event of the bridge's own: for the running prompt if there is one."""
+        self._publish(event, self._output)
+
+    def drop_history(self, replaying: bool, into: Replay | None = None) -> None:
+        """While true, the agent's replay of earlier turns is not output. A prompt ends it."""
+        self._replaying, self._replay = replaying, into
+        self._quiet_seconds = _REPLAY_OVERDUE_SECONDS if replaying else 0
+
+    def expect_late_output(self, quiet_seconds: float) -> None:
+        self._quiet_seconds = quiet_seconds
+
+    async def settle(self) -> None:
+        """Wait out a replay that trails its reply, or output after a cancel."""
+        if self._quiet_seconds:
+            await self.wait_for_quiet(self._quiet_seconds)
+            self._quiet_seconds = 0
+
+    async def wait_for_quiet(self, seconds: float) -> None:
+        """For output that has no end marker."""
+        with anyio.move_on_after(_LONGEST_SETTLING_SECONDS):
+            while True:
+                with anyio.move_on_after(seconds) as quiet:
+                    await self._heard.wait()
+                if quiet.cancelled_caught:
+                    return
+
+    def unpack(self, sifted: Sifted, raw: Event) -> Iterator[Event]:
+        """Notes what outlasts a turn, publishes what belongs to none, and yields the rest."""
+        settings, tools = self._client.settings, self._client.tools
+        for event in sifted if isinstance(sifted, list) else [sifted]:
+            if isinstance(event, Stray):
+                if isinstance(event.event, ToolCall):
+                    tools.leave_out(event.event.id)
+                self._owner.publish(event.event)
+            elif isinstance(event, OptionsChanged) and event is not raw:
+                if (changed := settings.take_in(event.values)) and not settings.changing:
+                    yield OptionsChanged(values=changed)
+            elif event is not None:
+                if isinstance(event, Commands):
+                    self.commands = frozenset(command.name for command in event.commands)
+                yield event
+
+    async def after_read(self, size: int) -> None:
+        self._heard.wake()
+        if (output := self._output) and output.after_read(size):
+            self._count_wait(+1)
+            try:
+                await output.sink.wait_for_reader()
+            finally:
+                self._count_wait(-1)
+
+    def on_ending(self) -> None:
+        if jobs := self.observer.background_jobs():
+            text = f"{self._client.name}'s process ends, and with it these background jobs: "
+            self._owner.publish(Notice(severity="warning", text=f"{text}{'; '.join(jobs)}"))
+        if output := self._output:
+            output.sink.stop_holding_back()
+        self.withdraw_questions()
+
+    def on_question(self, request_id: str | int, question: Question) -> None:
+        output = self._output
+
+        async def answer() -> None:
+            try:
+                await self._answer(question, output)
+            finally:
+                del self._questions[job]
+                self._count_wait(-1)
+
+        job = (output.context if output else contextvars.Context()).run(Job, answer)
+        self._questions[job.start(self._tasks)] = request_id
+        self._count_wait(+1)
+        if output and output.cancelling:
+            job.cancel()
+
+    def on_withdrawn(self, request_id: Any) -> None:
+        for job, its_id in self._questions.items():
+            if its_id == request_id:
+                job.cancel()
+
+    def withdraw_questions(self) -> None:
+        for job in self._questions:
+            job.cancel()
+
+    def _between_turns(self, event: Event) -> None:
+        if self._replaying and is_history(event):
+            self._quiet_seconds = _REPLAY_BEGUN_SECONDS
+            if self._replay:
+                self._replay.add(event)
+        elif (sifted := self.observer.sift(event)) is event and type(event) is not Commands:
+            self._owner.publish(event)
+        else:
+            for each in self.unpack(sifted, event):
+                if type(each) is not TextDiscarded:
+                    self._owner.publish(each)
+
+    def _count_wait(self, change: int) -> None:
+        was_blocked = self.blocked
+        self._waits_for_caller += change
+        if self._output:
+            self._output.restart_silence()
+        if self.blocked != was_blocked:
+            self._on_blocked(self.blocked)
+
+    async def _answer(self, question: Question, output: Output | None) -> None:
+        try:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            if isinstance(question, PermissionQuestion):
+                granted = await answer_permission(question, self._owner)
+                decided = PermissionDecided(tool_call=question.tool_call, granted=granted)
+                self._publish(decided, output)
+            else:
+                await answer_form(question, self._owner)
+        except BaseException as error:
+            question.cancel()
+            if not isinstance(error, Exception):
+                raise
+            if output and not output.finished:
+                output.cancel(error)
+            else:
+                logger.error("A callback failed between turns.", exc_info=error)
+                text = f"A callback raised {type(error).__name__}; the request was refused."
+                self._owner.publish(Notice(severity="error", text=text))
+
+    def _publish(self, event: Event, output: Output | None) -> None:
+        if output and not output.finished:
+            output.emit(event)
+        else:
+            self._owner.publish(event)

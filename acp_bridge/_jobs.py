@@ -1,0 +1,145 @@
+"""Work that runs in a task of the bridge's, and the small tools for waiting on it.
+
+Work does not run in its caller's task, because nothing shields a task from `asyncio.timeout`.
+A cancelled caller only asks the job to stop, and the job stops where that is safe.
+"""
+
+import math
+from collections.abc import Awaitable, Callable
+from contextvars import copy_context
+from inspect import isawaitable
+from typing import Generic, NoReturn, Self, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+T = TypeVar("T")
+
+
+class Job(Generic[T]):
+    """Owns one piece of work and its outcome. The work runs in the context that made the job."""
+
+    def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
+        self.done = anyio.Event()
+        self.error: Exception | None = None
+        self._work = work
+        self._context = copy_context()
+        self._outcome: list[T] = []
+        self._reason: Exception | None = None
+        # Shielded, so that a cancelled host still ends its sessions in good order.
+        self._scope = anyio.CancelScope(shield=True)
+
+    def start(self, tasks: TaskGroup) -> Self:
+        self._context.run(tasks.start_soon, self._run)
+        return self
+
+    def cancel(self, reason: Exception | None = None) -> None:
+        """`reason` becomes the job's error, unless the work gets to an outcome of its own."""
+        self._reason = self._reason or reason
+        self._scope.cancel()
+
+    async def stop(self) -> None:
+        """Cancel the work and wait until it has cleaned up."""
+        self.cancel()
+        await wait_shielded(self.done)
+
+    async def wait(self) -> None:
+        """Wait for the work to end. Cancelling the caller cancels the work."""
+        try:
+            await self.done.wait()
+        except BaseException:
+            await self.stop()
+            raise
+
+    async def result(self) -> T:
+        await self.wait()
+        return self.outcome(_cancelled)
+
+    async def finish(self) -> None:
+        """Wait for clean-up work, which a cancelled caller does not stop."""
+        await wait_shielded(self.done)
+        if self.error:
+            raise self.error
+
+    def outcome(self, if_cancelled: Callable[[], T]) -> T:
+        """What the finished work returned or raised."""
+        if self.error:
+            raise self.error
+        return self._outcome[0] if self._outcome else if_cancelled()
+
+    async def _run(self) -> None:
+        try:
+            with self._scope:
+                self._outcome.append(await self._work())
+        except Exception as error:
+            self.error = error
+        except anyio.get_cancelled_exc_class():
+            self.error = stray_cancel()  # the task group would take it for its own cancellation
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        if not self._outcome:
+            self.error = self.error or self._reason
+        self.done.set()
+
+
+def _cancelled() -> NoReturn:
+    raise RuntimeError("A job was cancelled with no reason while its caller was waiting.")
+
+
+class Signal:
+    """Wakes whoever waits at this moment. Costs nothing when nobody does."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def wake(self) -> None:
+        if self._event:
+            self._event.set()
+            self._event = None
+
+    async def wait(self) -> None:
+        self._event = self._event or anyio.Event()
+        await self._event.wait()
+
+
+class Timeout:
+    """Seconds to spend on several waits, not counting time in which the host was stopped.
+
+    It counts in ten steps, so a stopped or blocked host loses at most one of them.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._step = seconds / 10
+        self._left = seconds
+
+    async def wait(self, event: anyio.Event) -> None:
+        while not event.is_set():
+            if self._left <= 0:
+                raise TimeoutError
+            began, step = anyio.current_time(), min(self._step, self._left)
+            with anyio.move_on_after(step):
+                await event.wait()
+            self._left -= min(anyio.current_time() - began, step)
+
+
+async def wait_shielded(event: anyio.Event) -> None:
+    """Wait for clean-up, even while being cancelled."""
+    if not event.is_set():
+        with anyio.CancelScope(shield=True):
+            await event.wait()
+
+
+async def maybe_await(value: T | Awaitable[T]) -> T:
+    """What a callback returned, whether it is a plain function or an async one."""
+    try:
+        return await value if isawaitable(value) else value
+    except anyio.get_cancelled_exc_class():
+        if anyio.current_effective_deadline() == -math.inf:
+            raise
+        raise stray_cancel() from None
+
+
+def stray_cancel() -> RuntimeError:
+    return RuntimeError("A callback raised CancelledError, as awaiting a cancelled future does.")

@@ -1,0 +1,10 @@
+"""The JSON-RPC face of a `Bridge`. It only translates: the order and the rules are the core's.
+
+`methods.py` is the method table, derived from the Python API. `server.py` turns a line into a call
+and its reply, and `stdio.py` gives it standard input and output. `connection.py` owns what belongs
+to one client: the sessions that it has used, its `outbox.py` and its open `questions.py`.
+"""
+
+from acp_bridge._rpc.stdio import serve
+
+__all__ = ["serve"]

@@ -1,0 +1,94 @@
+"""The method table. Each public coroutine of `Bridge` and `Session` is a method of that name.
+
+Its parameters, result and description come from the Python signature and docstring, so a new one
+needs nothing here. Only what Python does without `await` is written out.
+"""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, get_type_hints
+
+from acp_bridge._bridge import Bridge
+from acp_bridge._errors import BridgeError
+from acp_bridge._rpc.connection import Connection
+from acp_bridge._rpc.params import Close, Offer, OfSession, Params, SessionState, params_of
+from acp_bridge._session.scheduler import Kind
+from acp_bridge._session.session import Session
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import Offered
+
+
+class Call(NamedTuple):
+    connection: Connection
+    request_id: Any
+
+
+class Method(NamedTuple):
+    run: Callable[[Call, Any], Awaitable[Any]]
+    params: type[Params]
+    result: Any
+    summary: str
+
+
+_RESULTS: dict[Any, Any] = {Session: SessionState, Offered: Offer}
+
+
+def _derived(owner: type, name: str) -> Method:
+    async def run(call: Call, given: Params) -> Any:
+        connection = call.connection
+        # What the client left out stays out, so that Python's defaults apply.
+        named = {key: getattr(given, key) for key in given.model_fields_set}
+        subject: object = connection.bridge
+        if owner is Session:
+            target = connection.target(named.pop("session_id"), call.request_id)
+            subject = Session(connection.manager, target)
+        result = await getattr(subject, name)(**connection.questions.with_callbacks(named))
+        if isinstance(result, Session):
+            connection.add(result)
+            return SessionState.of(result)
+        return Offer.of(result) if isinstance(result, Offered) else result
+
+    function = getattr(owner, name)
+    result = get_type_hints(function)["return"]
+    params = params_of(function, OfSession if owner is Session else Params)
+    return Method(run, params, _RESULTS.get(result, result), inspect.getdoc(function) or "")
+
+
+def _written(run: Callable[[Call, Any], Awaitable[Any]]) -> Method:
+    hints = get_type_hints(run)
+    return Method(run, hints["given"], hints["return"], inspect.getdoc(run) or "")
+
+
+async def get_session(call: Call, given: OfSession) -> SessionState:
+    """A session's choices, and whether it is live. Answers during a turn."""
+    target = call.connection.target(given.session_id, None)
+    return await call.connection.manager.read(target, Kind.STATUS, SessionState.of)
+
+
+async def has_live_session(call: Call, given: OfSession) -> bool:
+    """Whether a process is running and holds the session. Answers during a turn."""
+    try:
+        return (await get_session(call, given)).has_live_session
+    except BridgeError as error:
+        if error.kind != "session_closed":
+            raise
+        return False
+
+
+async def snapshot(call: Call, given: OfSession) -> Snapshot:
+    """The record, to keep elsewhere and give to restore_session. The session may be closed."""
+    return await call.connection.manager.stored_record(given.session_id)
+
+
+async def close(call: Call, given: Close) -> None:
+    """End the process and close the session, after the earlier prompts. The record stays."""
+    target = call.connection.target(given.session_id, None)
+    await call.connection.manager.close(target, interrupt=given.interrupt)
+
+
+METHODS: dict[str, Method] = {
+    name: _derived(owner, name)
+    for owner in (Bridge, Session)
+    for name, member in vars(owner).items()
+    if inspect.iscoroutinefunction(member) and not name.startswith("_")
+} | {run.__name__: _written(run) for run in (get_session, has_live_session, snapshot, close)}

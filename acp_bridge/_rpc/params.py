@@ -1,0 +1,119 @@
+"""What the methods take and give, where JSON differs from Python.
+
+A type under `SkipValidation` is there for the OpenRPC document. `Session` checks the value.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, get_type_hints
+
+from pydantic import AliasChoices, ConfigDict, Field, SkipValidation, StrictBool, create_model
+
+from acp_bridge._choices.change import KEEP
+from acp_bridge._content import Image, Resource
+from acp_bridge._session.arguments import PathLike
+from acp_bridge._session.session import Session
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import Message, Offered, Option, OptionValue
+from acp_bridge._values import Input, Value
+
+_Key = Annotated[str, Field(description="A session's id or name.")]
+
+
+class TextPart(Input):
+    type: Literal["text"]
+    text: str
+
+
+_Part = str | TextPart | Image | Resource
+
+_BY_TYPE: dict[Any, Any] = {bool: StrictBool, PathLike: str, PathLike | None: str | None}
+_BY_NAME: dict[str, Any] = {
+    "config_options": Annotated[dict[str, OptionValue | None] | None, SkipValidation],
+    "content": Annotated[_Part | list[_Part], SkipValidation],
+    "model": str | None,
+    "snapshot": Annotated[Snapshot | str, SkipValidation],
+    "transcript": list[Message] | None,
+    "value": Annotated[OptionValue | None, SkipValidation],
+}
+_WHOLE_FIELDS: dict[str, tuple[Any, Any]] = {
+    "id_or_name": (_Key, Field(validation_alias=AliasChoices("session_id", "id_or_name"))),
+    "permissions": (
+        Literal["deny", "read", "all", "ask"] | None,
+        Field(None, description='With "ask", each question is sent as a `request_permission`.'),
+    ),
+    "on_elicitation": (
+        StrictBool,
+        Field(False, description="Send the provider's forms as a `request_elicitation`."),
+    ),
+    "on_change": (
+        StrictBool,
+        Field(False, description="Send each new snapshot as a `snapshot_changed` notification."),
+    ),
+}
+
+
+class Params(Input):
+    """No parameters."""
+
+    model_config = ConfigDict(title="params", use_attribute_docstrings=True)
+
+
+class OfSession(Params):
+    session_id: _Key
+
+
+class Close(OfSession):
+    interrupt: StrictBool = False
+    """Fail the prompts that are running or queued, instead of waiting for them."""
+
+
+def params_of(function: Callable[..., Any], base: type[Params]) -> type[Params]:
+    """The model that checks a request's `params` for this Python method."""
+    hints, fields = get_type_hints(function), dict[str, Any]()
+    for name, parameter in list(inspect.signature(function).parameters.items())[1:]:
+        default = ... if parameter.default is parameter.empty else parameter.default
+        if default is KEEP:
+            kept = "Left out, the choice is kept. Null clears it."
+            default = Field(None, description=kept, json_schema_extra=_without_default)
+        wire_type = _BY_NAME.get(name) or _BY_TYPE.get(hints[name], hints[name])
+        fields[name] = _WHOLE_FIELDS.get(name, (wire_type, default))
+    return create_model(f"{function.__name__}_params", __base__=base, **fields)
+
+
+def _without_default(schema: dict[str, Any]) -> None:
+    del schema["default"]
+
+
+class SessionState(Value):
+    session_id: str
+    name: str | None
+    provider: str
+    cwd: str
+    model: str | None
+    config_options: dict[str, OptionValue]
+    has_live_session: bool
+
+    @classmethod
+    def of(cls, session: Session) -> Self:
+        return cls(
+            session_id=session.id,
+            name=session.name,
+            provider=session.provider,
+            cwd=session.snapshot().cwd,
+            model=session.model,
+            config_options=session.config_options,
+            has_live_session=session.has_live_session,
+        )
+
+
+class Offer(Value):
+    """A provider's settings, with its models picked out."""
+
+    options: tuple[Option, ...]
+    models: list[str]
+    model: str | None
+
+    @classmethod
+    def of(cls, offered: Offered) -> Self:
+        return cls(options=offered.options, models=offered.models, model=offered.model)

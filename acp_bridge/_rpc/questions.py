@@ -1,0 +1,65 @@
+"""A session's callbacks, carried out as messages to the client."""
+
+import itertools
+import logging
+from typing import Any
+
+from acp_bridge._jobs import Signal
+from acp_bridge._rpc.outbox import Outbox
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import Elicitation, PermissionRequest
+
+logger = logging.getLogger("acp_bridge")
+
+
+class Questions:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._numbers = itertools.count(1)
+        self._replies: dict[str, dict[str, Any] | None] = {}
+        self._changed = Signal()
+        self._input_ended = False
+
+    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A request's arguments, with a callback in the place of each hook that it asked for."""
+        hooks = {"on_elicitation": self._elicitation, "on_change": self._on_change}
+        made = {name: hooks[name] if arguments[name] else None for name in hooks.keys() & arguments}
+        if arguments.get("permissions") == "ask":
+            return arguments | made | {"permissions": self._permission}
+        return arguments | made
+
+    def on_reply(self, reply: dict[str, Any]) -> None:
+        """Never answered, or two peers could trade errors for ever."""
+        if isinstance(question := reply.get("id"), str) and question in self._replies:
+            self._replies[question] = self._replies[question] or reply
+            self._changed.wake()
+        else:
+            logger.info("Ignored a response to no open question.")
+
+    def on_end_of_input(self) -> None:
+        self._input_ended = True
+        self._changed.wake()
+
+    async def _permission(self, request: PermissionRequest) -> Any:
+        return await self._ask("request_permission", request, refusal=False)
+
+    async def _elicitation(self, request: Elicitation) -> Any:
+        return await self._ask("request_elicitation", request, refusal=None)
+
+    def _on_change(self, snapshot: Snapshot) -> None:
+        self._outbox.notify("snapshot_changed", {"session_id": snapshot.id, "snapshot": snapshot})
+
+    async def _ask(self, method: str, params: Any, refusal: Any) -> Any:
+        await self._outbox.room()
+        if self._input_ended:
+            return refusal
+        question = f"question-{next(self._numbers)}"
+        self._replies[question] = None
+        self._outbox.send({"jsonrpc": "2.0", "id": question, "method": method, "params": params})
+        try:
+            while not self._replies[question] and not self._input_ended:
+                await self._changed.wait()
+        finally:
+            if not (reply := self._replies.pop(question)):
+                self._outbox.notify("question_withdrawn", {"id": question})
+        return reply.get("result", refusal) if reply and not reply.get("error") else refusal

@@ -1,0 +1,63 @@
+"""Checking what a caller gives to create, open, restore and fork."""
+
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+
+from anyio.to_thread import run_sync
+
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import ElicitationCallback, Permissions
+from acp_bridge._values import check_id
+
+PathLike = str | os.PathLike[str]
+OnChange = Callable[[Snapshot], Awaitable[object] | object]
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """What a caller attaches to a session. None of it is stored."""
+
+    permissions: Permissions | None = None
+    on_change: OnChange | None = None
+    on_elicitation: ElicitationCallback | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.permissions) and self.permissions not in (None, "deny", "read", "all"):
+            raise BridgeError(
+                "invalid_argument",
+                f'permissions cannot be {quote(self.permissions)}. Give "deny", "read", "all" '
+                "or a function.",
+            )
+        for name in ("on_change", "on_elicitation"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise BridgeError("invalid_argument", f"{name} must be a function.")
+
+    def over(self, earlier: "Callbacks") -> "Callbacks":
+        """These, and the earlier ones where these have None."""
+        return replace(earlier, **{name: v for name, v in vars(self).items() if v is not None})
+
+
+def check_key(id_or_name: str) -> str:
+    return check_id(id_or_name, "A session's id or name")
+
+
+def check_name(name: str | None) -> str | None:
+    return None if name is None else check_id(name, "A session's name")
+
+
+async def check_cwd(cwd: PathLike) -> str:
+    path = os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd
+    if not isinstance(path, str) or not path or "\0" in path:
+        raise BridgeError("invalid_argument", "cwd must be the path of a directory.")
+    try:
+        real = await run_sync(lambda: os.path.realpath(os.path.expanduser(path), strict=True))
+    except (OSError, ValueError):
+        real = None
+    if not real or not await run_sync(os.path.isdir, real):
+        message = f"cwd {quote(path)} is not a directory. Create it, or give another."
+        raise BridgeError("invalid_argument", message)
+    if real != real.encode(errors="replace").decode():
+        raise BridgeError("invalid_argument", f"cwd {quote(real)} is not valid text. Rename it.")
+    return real

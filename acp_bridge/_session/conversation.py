@@ -1,0 +1,67 @@
+"""Which conversation a new process gets: the record's, a copy of it, or a new one."""
+
+from acp_bridge._agent.opening import Opener
+from acp_bridge._agent.process import AgentProcess
+from acp_bridge._agent.session import AgentSession, conversation_lost
+from acp_bridge._errors import BridgeError
+from acp_bridge._session.record import Record
+from acp_bridge._store import record as steps
+from acp_bridge._store.protocol import Stored
+from acp_bridge._types import Message
+from acp_bridge.events import Notice
+
+
+async def open_conversation(process: AgentProcess, record: Record, stored: Stored) -> AgentSession:
+    """A new conversation takes the place of the old only where the transcript makes up for it."""
+    snapshot, name = stored.record, process.provider.name
+    opener = Opener(process, snapshot.cwd, snapshot.name or "acp-bridge")
+    has_transcript = record.messages > snapshot.history_start
+    if (earlier := snapshot.provider_session_id) is None:
+        return await opener.new()
+    agent, refusal, whole = None, None, True
+    try:
+        if steps.is_borrowed(snapshot):
+            agent = await _fork(opener, record, stored, earlier)
+        elif (whole := await opener.resumes_whole(earlier)) or not has_transcript:
+            agent = await opener.resume(earlier, stored.offered, snapshot.cost_total, whole=whole)
+    except BridgeError as error:
+        if error.kind != "conversation_lost":
+            raise
+        refusal = error
+    if agent is None:
+        if steps.is_unanswered(snapshot):
+            text = f"{name} kept nothing of the unanswered prompt, and starts anew."
+            process.router.publish(Notice(text=text))
+        elif not has_transcript or (refusal and steps.is_established(snapshot)):
+            raise refusal or conversation_lost(process.provider, None)
+        agent = await opener.new()
+    if not whole:
+        agent.warn(
+            f"{name} cannot bring back the whole conversation, "
+            + (
+                "so it starts anew and is given the transcript."
+                if has_transcript
+                else "and there is no transcript. It goes on with the part that it has."
+            )
+        )
+    return agent
+
+
+async def source_has_moved_on(record: Record) -> bool:
+    """Whether a fork that has no copy yet would get turns that came after it was made."""
+    snapshot = record.snapshot
+    if not (steps.is_borrowed(snapshot) and snapshot.forked_from and record.messages):
+        return False
+    return await record.messages_of(snapshot.forked_from) not in (0, record.messages)
+
+
+async def _fork(
+    opener: Opener, record: Record, stored: Stored, source_id: str
+) -> AgentSession | None:
+    if await source_has_moved_on(record):
+        return None
+    ends_with: list[Message] = []
+    source = stored.record.forked_from
+    if source and not await record.messages_of(source):  # then only the provider can tell
+        ends_with = (await record.transcript()).messages
+    return await opener.fork(source_id, stored.offered, ends_with)

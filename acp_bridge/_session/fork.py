@@ -1,0 +1,45 @@
+"""A new session with another's conversation."""
+
+from acp_bridge._choices.change import RequestedChange
+from acp_bridge._errors import BridgeError
+from acp_bridge._providers.identity import agent_of
+from acp_bridge._providers.provider import Provider
+from acp_bridge._session.conversation import source_has_moved_on
+from acp_bridge._session.state import OpenSession
+from acp_bridge._store import record as steps
+from acp_bridge._store.protocol import Stored, Transcript
+
+
+async def copy_record(
+    source: OpenSession,
+    new_id: str,
+    name: str | None,
+    change: RequestedChange,
+    provider: Provider | None,
+) -> tuple[Stored, Transcript, Provider]:
+    """The fork's record, transcript and provider. The source's conversation must stand still."""
+    record = source.record
+    transcript = await record.transcript()
+    await record.refresh()
+    (snapshot, offered), provider = record.stored, provider or record.provider
+    had_conversation = not steps.is_unanswered(snapshot)
+    if await source_has_moved_on(record):
+        snapshot = steps.without_conversation(snapshot)
+    if agent_of(provider) != agent_of(record.provider):
+        snapshot, offered = steps.without_choices(snapshot), None
+    copy = change.applied_to(steps.forked(snapshot, provider, new_id, name), provider, offered)
+    if had_conversation and steps.is_unanswered(copy) and not transcript.messages:
+        raise BridgeError(
+            "unsupported",
+            f"{provider.name} cannot take over this conversation, which has no transcript. "
+            "Fork without a provider, or create a session.",
+        )
+    return Stored(copy, offered), transcript, provider
+
+
+async def copy_conversation(source: OpenSession, fork: OpenSession) -> None:
+    """Have the provider make its copy now, before the source's next turn."""
+    if steps.is_borrowed(fork.record.snapshot):
+        # The source cannot give up its slot while it waits for this.
+        await fork.runtime.warm_up(borrow=source.runtime.holds_slot)
+        fork.runtime.set_idle()

@@ -1,0 +1,388 @@
+"""Which sessions are open, and creating, opening, restoring, closing and deleting them."""
+
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+
+from acp_bridge._agent.host import Host
+from acp_bridge._choices.change import RequestedChange
+from acp_bridge._errors import BridgeError
+from acp_bridge._jobs import Job
+from acp_bridge._providers.provider import Provider
+from acp_bridge._providers.registry import Registry
+from acp_bridge._session import fork
+from acp_bridge._session.arguments import Callbacks, PathLike, check_cwd
+from acp_bridge._session.record import Record
+from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
+from acp_bridge._session.session import ByKey, Session, Target
+from acp_bridge._session.state import OpenSession, closed_error
+from acp_bridge._store import record as steps
+from acp_bridge._store.protocol import Row, Store, Stored, Transcript
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import Message
+
+T = TypeVar("T")
+
+_CLOSED_KEYS = 20_000  # an id and a name for each of 10,000 sessions
+_INTERRUPT_SECONDS = 1
+
+
+class Manager:
+    """Owns the open sessions: one object for each, found by its id or its name.
+
+    Each public method submits its request before it first waits, so calls keep their order.
+    """
+
+    def __init__(self, host: Host, store: Store, providers: Registry) -> None:
+        self.providers = providers
+        self.scheduler = Scheduler(host.tasks, self._holds_slot, self._on_idle)
+        self._host = host
+        self._store = store
+        self._open: dict[str, OpenSession] = {}
+        self._public: dict[OpenSession, Session] = {}
+        self._closed_by_key: OrderedDict[str, None] = OrderedDict()
+
+    def submit(
+        self,
+        target: Target,
+        kind: Kind,
+        work: Callable[[OpenSession], Awaitable[T]],
+        *,
+        new_keys: Sequence[str] = (),
+        resets_choices: bool = False,
+    ) -> Request[T]:
+        """Queue `work` for a session. One given by key is found, or opened, when its turn comes."""
+
+        async def run() -> T:
+            session = target if isinstance(target, OpenSession) else await self._use(target)
+            session.check_open()
+            if kind not in (Kind.READ, Kind.STATUS):
+                session.runtime.set_busy()
+            return await work(session)
+
+        if isinstance(target, OpenSession):
+            target.check_open()
+        keys = self.keys_of(target)
+        return self.scheduler.submit(
+            kind, run, keys, new_keys=new_keys, resets_choices=resets_choices
+        )
+
+    def keys_of(self, target: Target) -> Sequence[str]:
+        return target.keys if isinstance(target, OpenSession) else self._keys(target.key)
+
+    async def create(
+        self, draft: Snapshot, cwd: PathLike, provider: Provider, callbacks: Callbacks
+    ) -> Session:
+        async def create() -> Session:
+            stored = Stored(steps.changed(draft, cwd=await check_cwd(cwd)))
+            transcript = Transcript([], whole=steps.is_unanswered(draft))
+            return await self._add(stored, transcript, provider, callbacks)
+
+        new_keys = self._keys(draft.name)
+        return await self.scheduler.submit(
+            Kind.READ, create, [draft.id], new_keys=new_keys
+        ).result()
+
+    async def fork(
+        self,
+        target: Target,
+        name: str | None,
+        change: RequestedChange,
+        provider: Provider | None,
+        callbacks: Callbacks,
+    ) -> Session:
+        new_id = steps.new_id()
+
+        async def work(source: OpenSession) -> Session:
+            copy = await fork.copy_record(source, new_id, name, change, provider)
+            return await self._add(*copy, callbacks, partial(fork.copy_conversation, source))
+
+        new_keys = self._keys(name) or [new_id]
+        return await self.submit(target, Kind.BARRIER, work, new_keys=new_keys).result()
+
+    async def open(
+        self,
+        key: str,
+        given: Provider | None,
+        cwd: PathLike | None,
+        rebind: bool,
+        callbacks: Callbacks,
+    ) -> Session:
+        keys, held = self._keys(key), self._open.get(key)
+        may_move = rebind or cwd is not None or given is not None
+        # Naming what the session already has moves nothing. New callbacks still wait for the
+        # earlier turns, unless they come from inside one.
+        same = held and not rebind and cwd in (None, held.record.snapshot.cwd)
+        if same and (callbacks == Callbacks() or self.scheduler.is_inside(keys)):
+            may_move, cwd = False, None
+
+        async def open_() -> Session:
+            new_cwd = None if cwd is None else await check_cwd(cwd)
+            return self._public[await self._open_stored(key, given, new_cwd, rebind, callbacks)]
+
+        kind = Kind.BARRIER if may_move else Kind.READ
+        return await self.scheduler.submit(kind, open_, keys).result()
+
+    async def restore(
+        self,
+        saved: Snapshot,
+        draft: Snapshot,
+        cwd: PathLike | None,
+        messages: Sequence[Message] | None,
+        provider: Provider,
+        callbacks: Callbacks,
+        *,
+        overwrite: bool,
+    ) -> Session:
+        """`draft` is what the caller's arguments make of the snapshot `saved`."""
+
+        async def restore() -> Session:
+            transcript = await self._store.transcript(saved.id)
+            if messages is not None:
+                transcript = Transcript(list(messages), whole=True)
+            elif steps.is_unanswered(saved) and not transcript.messages:
+                transcript = Transcript([], whole=True)
+            snapshot = steps.changed(
+                draft,
+                cwd=draft.cwd if cwd is None else await check_cwd(cwd),
+                history_start=min(draft.history_start, len(transcript.messages)),
+            )
+            # All that can fail goes first, since what is overwritten cannot be brought back.
+            await self._store.check_free(snapshot, replace=overwrite)
+            if snapshot != saved:
+                row, on_change = Row(Stored(snapshot), 0, 0), lambda: callbacks.on_change
+                await Record(self._store, self.providers, row, provider, on_change).announce(
+                    snapshot
+                )
+            if overwrite:
+                await self._close_before_write(snapshot.id)
+            row = await self._store.create(Stored(snapshot), transcript, replace=overwrite)
+            (session := self._register(row, provider)).attach(callbacks)
+            return self._public[session]
+
+        return await self.scheduler.submit(
+            Kind.BARRIER if overwrite else Kind.READ,
+            restore,
+            self._keys(saved.id),
+            new_keys=self._keys(draft.name),
+            resets_choices=overwrite,
+        ).result()
+
+    async def records(self, after: str | None, limit: int | None) -> list[Snapshot]:
+        """Waits for earlier changes, and then reads without holding up any session."""
+        scheduler = self.scheduler
+        # A callback's own change is one of those, and two callbacks could wait for each other.
+        sessions = [] if scheduler.is_called_back() else scheduler.sessions()
+        markers = [scheduler.submit(Kind.STATUS, _nothing, keys) for keys in sessions]
+
+        async def read() -> list[Snapshot]:
+            for marker in markers:
+                await marker.done.wait()
+            return await self._store.records(after=after, limit=limit)
+
+        return await scheduler.submit(Kind.READ, read, [steps.new_id()]).result()
+
+    async def read(self, target: ByKey, kind: Kind, read: Callable[[Session], T]) -> T:
+        """For a face whose reads must keep their place in the order, as Python's need not."""
+
+        async def work(session: OpenSession) -> T:
+            return read(self._public[session])
+
+        return await self.submit(target, kind, work).result()
+
+    async def stored_record(self, key: str) -> Snapshot:
+        """Without opening the session, which would need its provider."""
+
+        async def read() -> Snapshot:
+            if session := self._open.get(key):
+                return session.record.snapshot
+            return (await self._store.get(key)).stored.record
+
+        return await self.scheduler.submit(Kind.READ, read, self._keys(key)).result()
+
+    async def stored_transcript(self, session_id: str) -> Transcript:
+        read = partial(self._store.transcript, session_id)
+        return await self.scheduler.submit(Kind.READ, read, self._keys(session_id)).result()
+
+    async def delete(self, key: str) -> None:
+        async def delete() -> None:
+            if not (found := await self._store.find(key)):
+                await self._store.get(key)  # raises session_not_found
+                return
+            await self._close_before_write(found[0])
+            await self._store.delete(found[0])
+            for each in found:
+                self._closed_by_key.pop(each or "", None)
+
+        await self.scheduler.submit(Kind.BARRIER, delete, self._keys(key)).result()
+
+    async def close(self, target: Target, *, interrupt: bool) -> None:
+        """Runs to its end even if the caller is cancelled. A callback's call does not wait."""
+        keys = self.keys_of(target)
+        waits = not self.scheduler.is_called_back(keys)
+
+        def begin(session: OpenSession, by: Request[Any]) -> Job[None]:
+            if isinstance(target, ByKey):
+                self._closed_by_key.update(dict.fromkeys(session.keys))
+                while len(self._closed_by_key) > _CLOSED_KEYS:
+                    self._closed_by_key.popitem(last=False)
+            return session.begin_close(by)
+
+        async def close(session: OpenSession) -> None:
+            closing = begin(session, current_request())
+            if waits:
+                await closing.done.wait()
+
+        async def cut_short() -> None:
+            """An earlier change, such as a start that has stalled, gets only a moment."""
+            with anyio.move_on_after(_INTERRUPT_SECONDS):
+                await request.done.wait()
+            if not request.started and (session := self._open.get(keys[0])):
+                begin(session, request)
+
+        try:
+            request = self.submit(target, Kind.STATUS if interrupt else Kind.BARRIER, close)
+            if interrupt and not request.started:
+                Job(cut_short).start(self._host.tasks)
+            await request.finish()
+        except BridgeError as error:
+            if error.kind != "session_closed":
+                raise
+            session = target if isinstance(target, OpenSession) else self._open.get(target.key)
+            if waits and session and session.closing:
+                await session.closing.finish()
+
+    async def shut_down(self) -> None:
+        for session in list(self._public):
+            session.begin_close()
+        for request in self.scheduler.close():
+            await request.done.wait()
+        for closing in [session.begin_close() for session in self._public]:
+            await closing.finish()
+
+    def _keys(self, key: str | None) -> Sequence[str]:
+        """The keys of the session that `key` means, as far as they are known yet."""
+        if key is None:
+            return ()
+        if session := self._open.get(key):
+            return session.keys
+        if not self.scheduler.has_requests(key):
+            # Ahead of the caller's request, so that its id and its name come to share one queue.
+            self.scheduler.submit(Kind.READ, partial(self._link, key), [key])
+        return [key]
+
+    async def _link(self, key: str) -> None:
+        """A failure of the store is left for the request behind this one to meet and report."""
+        if found := await self._store.find(key):
+            self.scheduler.link([each for each in found if each])
+
+    async def _use(self, target: ByKey) -> OpenSession:
+        if not (session := self._open.get(target.key)):
+            if target.key in self._closed_by_key:
+                raise closed_error(target.key)
+            session = await self._open_stored(target.key, None, None, False, Callbacks())
+        target.on_use(self._public[session])
+        return session
+
+    async def _open_stored(
+        self, key: str, given: Provider | None, cwd: str | None, rebind: bool, callbacks: Callbacks
+    ) -> OpenSession:
+        row = await self._store.get(key)
+        while (held := self._open.get(row.stored.record.id)) and held.closing:
+            await held.closing.done.wait()
+            row = await self._store.get(key)
+
+        def owner_of(snapshot: Snapshot) -> Provider:
+            in_use = held.record.provider if held else None
+            return self.providers.to_open(snapshot.provider, snapshot.owner, given, in_use, rebind)
+
+        def move(stored: Stored) -> Stored:
+            snapshot = steps.moved(stored.record, provider if rebind else None, cwd)
+            return Stored(
+                snapshot, stored.offered if snapshot.owner == stored.record.owner else None
+            )
+
+        provider = owner_of(row.stored.record)
+        session = held or self._register(row, provider)
+        record, runtime = session.record, session.runtime
+        try:
+            if move(row.stored) != row.stored:
+                await runtime.stop()
+                await record.update(move, provider=provider, on_change=callbacks.on_change)
+                runtime.forget_offer()
+            elif held:
+                await record.refresh(owner_of)
+        except BaseException:
+            if not held:
+                self._discard(session)
+            raise
+        session.attach(callbacks)  # last, so that a refused call has granted nothing
+        return session
+
+    async def _add(
+        self,
+        stored: Stored,
+        transcript: Transcript,
+        provider: Provider,
+        callbacks: Callbacks,
+        prepare: Callable[[OpenSession], Awaitable[None]] | None = None,
+    ) -> Session:
+        """Save a new record, `prepare` it, and tell `on_change`. All of that, or nothing."""
+        session = self._register(await self._store.create(stored, transcript), provider)
+        public, record = self._public[session], session.record
+        try:
+            if prepare:
+                session.attach(replace(callbacks, on_change=None))
+                await prepare(session)
+            session.attach(callbacks)
+            await record.announce(record.snapshot)
+        except BaseException:
+            self._discard(session)
+            with anyio.CancelScope(shield=True):
+                await session.runtime.stop()
+                await self._store.delete(record.id)
+            raise
+        return public
+
+    async def _close_before_write(self, session_id: str) -> None:
+        """Not if the write is bound to be refused."""
+        if session := self._open.get(session_id):
+            await session.record.refuse_if_live_elsewhere()
+            await session.begin_close(current_request()).done.wait()
+
+    def _register(self, row: Row, provider: Provider) -> OpenSession:
+        session = OpenSession(
+            self._host, self.scheduler, self._store, self.providers, row, provider, self._unregister
+        )
+        self._public[session] = Session(self, session)
+        for key in session.keys:
+            self._open[key] = session
+            self._closed_by_key.pop(key, None)
+        self.scheduler.link(session.keys)
+        return session
+
+    def _unregister(self, session: OpenSession) -> None:
+        self._public.pop(session, None)
+        for key in session.keys:
+            if self._open.get(key) is session:
+                del self._open[key]
+
+    def _discard(self, session: OpenSession) -> None:
+        session.begin_close(current_request())
+        self._unregister(session)
+
+    def _holds_slot(self, keys: set[str]) -> bool:
+        return any(self._open[key].runtime.holds_slot for key in keys if key in self._open)
+
+    def _on_idle(self, keys: set[str]) -> None:
+        for key in keys:
+            if session := self._open.get(key):
+                session.runtime.set_idle()
+
+
+async def _nothing() -> None:
+    pass

@@ -1,0 +1,65 @@
+"""What rides in front of a prompt, where a provider cannot keep or read it by itself."""
+
+import hashlib
+import re
+
+from acp_bridge._agent.session import AgentSession
+from acp_bridge._content import Block
+from acp_bridge._store.protocol import Transcript
+from acp_bridge._store.record import Snapshot
+from acp_bridge.events import HistoryHandedOver
+
+_OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation)>)")
+
+
+def instructions(agent: AgentSession, snapshot: Snapshot) -> list[Block]:
+    """Those that the conversation has not had."""
+    blocks, system_prompt, folder = [], agent.provider.system_prompt, agent.setup.folder
+    if system_prompt and not (agent.has_system_prompt or snapshot.system_prompt_sent):
+        blocks.append(_system_prompt_block(system_prompt))
+    if folder.instructions and _digest(folder.instructions) != snapshot.instructions_digest:
+        blocks.append(_folder_block(folder.instructions))
+    return blocks
+
+
+def given(agent: AgentSession) -> tuple[bool, str]:
+    """What the record notes once a prompt has carried `instructions`."""
+    folder = agent.setup.folder
+    return bool(agent.provider.system_prompt), _digest(folder.instructions)
+
+
+def _system_prompt_block(text: str) -> Block:
+    lead = "Follow these instructions for the whole conversation."
+    return {"type": "text", "text": f"{lead}\n<instructions>\n{text}\n</instructions>\n"}
+
+
+def _folder_block(text: str) -> Block:
+    lead = (
+        "These are the instruction files of the working directory. Follow them for the whole "
+        "conversation, in place of any earlier version."
+    )
+    return {"type": "text", "text": f"{lead}\n<instructions>\n{text}\n</instructions>\n"}
+
+
+def _digest(instructions: str) -> str:
+    """Tells a later process whether a conversation has had these instructions."""
+    return hashlib.sha256(instructions.encode(errors="replace")).hexdigest() if instructions else ""
+
+
+def handover(transcript: Transcript, chars: int) -> tuple[Block, HistoryHandedOver]:
+    """The end of a transcript as a prompt block, with at most `chars` of its text."""
+    messages = transcript.messages
+    excess = sum(len(message.text) for message in messages) - chars
+    truncated = excess > 0 or not transcript.whole
+    lines = [
+        "This conversation began earlier. Here is its transcript, as context: do not answer it. "
+        "The new message comes after it.",
+        "<earlier_conversation>",
+        *["[The beginning is left out.]"] * truncated,
+    ]
+    for position, message in enumerate(messages):
+        text = message.text[max(excess, 0) :] if position == 0 else message.text
+        # An answer must not be able to pass itself off as something that the user said.
+        lines.append(f"<{message.role}>{_OUR_TAGS.sub('&lt;', text)}</{message.role}>")
+    block = {"type": "text", "text": "\n".join([*lines, "</earlier_conversation>\n"])}
+    return block, HistoryHandedOver(messages=len(messages), truncated=truncated)

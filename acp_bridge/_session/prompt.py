@@ -1,0 +1,186 @@
+"""One turn: getting ready, sending the prompt, and saving what came of it."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import anyio
+
+from acp_bridge._agent.commands import Reading, read_prompt
+from acp_bridge._agent.outcome import Outcome
+from acp_bridge._agent.output import Sink
+from acp_bridge._agent.prompt import AgentPrompt
+from acp_bridge._agent.session import AgentSession, conversation_lost
+from acp_bridge._content import Block, Content, as_text, to_blocks
+from acp_bridge._errors import BridgeError
+from acp_bridge._session import preamble
+from acp_bridge._session.scheduler import current_request
+from acp_bridge._session.state import OpenSession
+from acp_bridge._store import record as steps
+from acp_bridge._store.protocol import Stored
+from acp_bridge._types import Message, Result
+from acp_bridge.events import HistoryHandedOver, Notice
+
+logger = logging.getLogger("acp_bridge")
+
+_SAVE_AFTER_CANCEL_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a caller asked for, checked."""
+
+    blocks: list[Block]
+    commands: bool
+
+    @classmethod
+    def checked(cls, content: Content, *, commands: bool) -> "Prompt":
+        if not isinstance(commands, bool):
+            raise BridgeError("invalid_argument", "commands must be True or False.")
+        return cls(to_blocks(content), commands)
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    agent: AgentSession
+    reading: Reading
+    preamble: list[Block] = field(default_factory=list)
+    handover: HistoryHandedOver | None = None
+    """Set if the conversation is owed the transcript, which a command does not bring."""
+
+
+def never_sent() -> Result:
+    """The result of a turn that was cancelled before its prompt went out."""
+    return Result(stop_reason="cancelled")
+
+
+async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
+    record, runtime, scheduler = session.record, session.runtime, session.scheduler
+    await record.flush()
+    await scheduler.wait_for_changes()
+    while True:  # until no change slips in between the preparations and the prompt
+        prepared = await _prepare(session, await runtime.ready_or_stop(), prompt)
+        await scheduler.wait_for_changes()
+        if runtime.is_ready(prepared.agent):
+            break
+    async with record.lease():  # the turn is saved under it even if the process dies
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return await _send(session, prompt, prepared, sink)
+
+
+async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) -> _Prepared:
+    """Save which conversation the prompt goes to, and gather what must ride along."""
+    record, runtime = session.record, session.runtime
+    reading = await read_prompt(
+        agent, prompt.blocks, commands=prompt.commands, may_write=runtime.permissions == "all"
+    )
+    snapshot = runtime.with_conversation(agent)(record.stored).record
+    is_unanswered = steps.is_unanswered(snapshot)
+    # Providers do not keep a conversation that has had nothing but local commands.
+    if not (is_unanswered and reading.command in ("local", "clear")):
+        await runtime.save_conversation(agent)
+    blocks = preamble.instructions(agent, snapshot)
+    if is_unanswered and reading.command != "clear":
+        if record.messages > snapshot.history_start:
+            chars = session.limits.history_chars
+            transcript = await record.transcript(snapshot.history_start, chars)
+            block, handover = preamble.handover(transcript, chars)
+            return _Prepared(agent, reading, [*blocks, block], handover)
+        if snapshot.has_history:  # restored from a snapshot, without its transcript
+            raise conversation_lost(agent.provider, None)
+    return _Prepared(agent, reading, blocks)
+
+
+async def _send(session: OpenSession, prompt: Prompt, prepared: _Prepared, sink: Sink) -> Result:
+    agent, reading, chosen = prepared.agent, prepared.reading, session.record.snapshot.model
+    blocks = reading.blocks(agent.quirks, prepared.preamble, prompt.blocks)
+    sent = AgentPrompt.send(agent, blocks, reading.command, sink)
+    output, saving = sent.output, anyio.CancelScope()
+
+    def cancel(reason: Exception | None = None) -> None:
+        output.cancel(reason)
+        if output.finished:  # a caller that has given up does not wait long for a busy store
+            saving.deadline = anyio.current_time() + _SAVE_AFTER_CANCEL_SECONDS
+
+    current_request().on_cancel(cancel)
+    handover = prepared.handover if reading.command == "none" else None
+    for event in (*agent.take_notices(), reading.notice, handover):
+        if event:
+            output.emit(event)
+    outcome = await sent.outcome(chosen)
+    result, error = outcome.result, outcome.error
+    if output.cancelling:
+        cancel()
+    try:
+        with saving:
+            if notice := await _save(session, prompt, prepared, outcome):
+                output.emit(notice)
+                result = result.model_copy(update={"notices": (*result.notices, notice)})
+    except Exception as failure:
+        error = error or failure
+    agent.after_command(reading.command)
+    if not agent.alive:
+        await session.runtime.wait_for_ending()
+    if isinstance(error, BridgeError):
+        error.prompt_sent = True
+        error.partial = Result.model_validate(agent.secrets.mask_json(result.model_dump()))
+    if error:
+        raise error
+    return result
+
+
+async def _save(
+    session: OpenSession, prompt: Prompt, prepared: _Prepared, outcome: Outcome
+) -> Notice | None:
+    """Returns a notice if `on_change` failed: that cannot undo a turn, so it does not fail it."""
+    record, agent, result = session.record, prepared.agent, outcome.result
+    if not (outcome.completed or result.text or result.tool_calls):
+        return None  # there is no sign that the prompt reached a model
+    messages = []
+    if record.snapshot.keep_transcript:
+        mask = agent.secrets.mask
+        messages = [
+            Message(role="user", text=mask(as_text(prompt.blocks))),
+            Message(role="assistant", text=mask(result.text), model=result.model),
+        ]
+    edit = _after_turn(session, prepared, outcome, record.messages + len(messages))
+    if not (error := await record.save_turn(edit, messages)):
+        return None
+    logger.error("on_change failed after a turn.", exc_info=error)
+    text = f"on_change raised {type(error).__name__}. It is called again before the next prompt."
+    return Notice(severity="error", text=text)
+
+
+def _after_turn(
+    session: OpenSession, prepared: _Prepared, outcome: Outcome, messages: int
+) -> Callable[[Stored], Stored]:
+    agent, command = prepared.agent, prepared.reading.command
+    with_conversation = session.runtime.with_conversation(agent)
+    # While the transcript is owed the conversation stays new, so that the next prompt brings it.
+    if answered := command == "none" or (command == "turn" and not prepared.handover):
+        agent.after_answer()
+
+    def edit(before: Stored) -> Stored:
+        snapshot, offered = with_conversation(before)
+        if command == "clear" and outcome.completed:
+            return Stored(steps.cleared(snapshot, messages), offered)
+        if command in ("local", "clear") and steps.is_unanswered(snapshot):
+            skips = command == "local" and not prepared.handover  # it is no history to hand over
+            start = messages if skips else before.record.history_start
+            return Stored(steps.changed(before.record, history_start=start), offered)
+        if outcome.forgot_instructions:
+            snapshot = steps.instructed(snapshot, False, "")
+        elif command == "none":
+            snapshot = steps.instructed(snapshot, *preamble.given(agent))
+        return Stored(steps.answered(snapshot) if answered else snapshot, offered)
+
+    return edit
+
+
+async def cancel_turn(session: OpenSession, *, wait: bool) -> None:
+    if turn := session.scheduler.earlier_turn():
+        turn.cancel()
+        if wait:
+            await turn.done.wait()
+    else:
+        await session.record.refuse_if_live_elsewhere()

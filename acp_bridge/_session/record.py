@@ -1,0 +1,217 @@
+"""One session's record, kept the same in memory, in the store and with `on_change`."""
+
+import logging
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from contextvars import ContextVar
+
+import anyio
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._jobs import maybe_await
+from acp_bridge._providers.provider import Provider
+from acp_bridge._providers.registry import Registry
+from acp_bridge._session.arguments import OnChange
+from acp_bridge._store.protocol import Lease, Row, Store, Stored, Transcript
+from acp_bridge._store.record import Snapshot
+from acp_bridge._types import Message
+
+logger = logging.getLogger("acp_bridge")
+
+Edit = Callable[[Stored], Stored]
+"""Is given what the store now holds, and may be asked again if another host wrote meanwhile."""
+
+_announcements: ContextVar[tuple[object, ...]] = ContextVar("acp_bridge_on_change", default=())
+
+
+class Record:
+    """Owns the session's row, its provider and its lease. Nothing else writes them."""
+
+    def __init__(
+        self,
+        store: Store,
+        providers: Registry,
+        row: Row,
+        provider: Provider,
+        on_change: Callable[[], OnChange | None],
+    ) -> None:
+        self.id = row.stored.record.id
+        self.provider = provider
+        self._store = store
+        self._providers = providers
+        self._row = row
+        self._on_change = on_change
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._lease: Lease | None = None
+        self._lease_users = 0
+        self._unsaved_turn: tuple[Edit, Sequence[Message]] | None = None
+        self._announcement: object = None
+        self._owes_announcement = False
+
+    @property
+    def stored(self) -> Stored:
+        return self._row.stored
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._row.stored.record
+
+    @property
+    def messages(self) -> int:
+        """The length of the transcript."""
+        return self._row.messages
+
+    @property
+    def in_on_change(self) -> bool:
+        """Whether the running code was called by `on_change`, which a write would wait for."""
+        return self._announcement in _announcements.get()
+
+    def owner_of(self, snapshot: Snapshot) -> Provider:
+        """Our provider, unless another host has since switched the session to a different one."""
+        return self._providers.owner_of(snapshot.provider, snapshot.owner, self.provider)
+
+    async def transcript(self, start: int = 0, chars: int | None = None) -> Transcript:
+        await self.flush()
+        return await self._store.transcript(self.id, start=start, chars=chars)
+
+    async def messages_of(self, other_id: str) -> int:
+        """The length of another session's transcript; 0 if it is not in this store."""
+        try:
+            return (await self._store.get(other_id)).messages
+        except BridgeError as error:
+            if error.kind not in ("session_not_found", "record_damaged"):
+                raise
+            return 0
+
+    async def update(
+        self, edit: Edit, *, provider: Provider | None = None, on_change: OnChange | None = None
+    ) -> None:
+        """Write, tell `on_change`, and only then show the change. If that raises, undo it.
+
+        Once the write has begun, cancelling does not stop it.
+        """
+        async with self._lock:
+            before, after = await self._commit(edit)
+            with anyio.CancelScope(shield=True):
+                try:
+                    owner = provider or self.owner_of(after.stored.record)
+                    if after.stored.record != self.snapshot or self._owes_announcement:
+                        await self.announce(after.stored.record, on_change)
+                except Exception:
+                    await self._commit(
+                        lambda now: before.stored if now == after.stored else now, after
+                    )
+                    raise
+                self._row, self.provider = after, owner
+
+    async def ensure(self, edit: Edit) -> None:
+        """As `update` under the lease, at no cost if there is nothing to write or to tell."""
+        if self._owes_announcement or edit(self.stored) != self.stored:
+            await self.update(edit)
+
+    async def save_turn(self, edit: Edit, messages: Sequence[Message]) -> Exception | None:
+        """Save what has happened, which cannot be undone. Returns what `on_change` raised.
+
+        If the store fails twice this raises, and `flush` tries again before the next use.
+        """
+        self._unsaved_turn = edit, messages
+        try:
+            await self.flush()
+        except BridgeError as error:
+            logger.warning("Saving a turn failed, and is tried again: %s", error)
+            await self.flush()
+        if self._owes_announcement:
+            async with self._lock:
+                try:
+                    with anyio.CancelScope(shield=True):
+                        await self.announce(self.snapshot)
+                except Exception as error:
+                    return error
+        return None
+
+    async def flush(self) -> None:
+        if not self._unsaved_turn:
+            return
+        async with self._lock:
+            if not self._unsaved_turn:
+                return
+            (edit, messages), was = self._unsaved_turn, self.snapshot
+            if self._lease and edit(self.stored) == self.stored:
+                await self._store.append(self._lease, messages)
+                self._row = self._row._replace(messages=self.messages + len(messages))
+            else:
+                _, self._row = await self._commit(edit, messages=messages)
+                self._owes_announcement |= self.snapshot != was
+            self._unsaved_turn = None
+
+    async def announce(self, snapshot: Snapshot, on_change: OnChange | None = None) -> None:
+        if callback := on_change or self._on_change():
+            seconds = self.provider.timeouts.call
+            self._announcement = object()
+            token = _announcements.set((*_announcements.get(), self._announcement))
+            try:
+                with anyio.move_on_after(seconds) as deadline:
+                    await maybe_await(callback(snapshot))
+            finally:
+                _announcements.reset(token)
+                self._announcement = None
+            if deadline.cancelled_caught:
+                message = (
+                    f"on_change took more than {seconds:g} s. Raise Timeouts.call to allow it."
+                )
+                raise BridgeError("timeout", message, retryable=True)
+        self._owes_announcement = False
+
+    async def refresh(self, owner_of: Callable[[Snapshot], Provider] | None = None) -> None:
+        """Take in what other hosts have written."""
+        if not self.in_on_change:
+            async with self._lock:
+                row = await self._store.get(self.id)
+                self._row, self.provider = row, (owner_of or self.owner_of)(row.stored.record)
+
+    async def refuse_if_live_elsewhere(self) -> None:
+        if not self._lease:
+            await self._store.check_unleased(self.id)
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[None]:
+        """Shut other hosts out. Taking the lease reads the record again."""
+        self._lease_users += 1
+        try:
+            if not self._lease:
+                await self._acquire()
+            yield
+        finally:
+            self._lease_users -= 1
+            if not self._lease_users:
+                await self._release()
+
+    async def _acquire(self) -> None:
+        async with self._lock:
+            if not self._lease:
+                self._lease, row = await self._store.acquire(self.id)
+                self._row, self.provider = row, self.owner_of(row.stored.record)
+
+    async def _release(self) -> None:
+        with anyio.CancelScope(shield=True):
+            async with self._lock:
+                if (lease := self._lease) and not self._lease_users:
+                    self._lease = None
+                    await self._store.release(lease)
+
+    async def _commit(
+        self, edit: Edit, known: Row | None = None, *, messages: Sequence[Message] = ()
+    ) -> tuple[Row, Row]:
+        """The row before and after. Without the lease, ours may be out of date."""
+        row = known or (self._row if self._lease else await self._store.get(self.id))
+        while True:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            if (stored := edit(row.stored)) == row.stored and not messages:
+                await self.refuse_if_live_elsewhere()
+                return row, row
+            after = await self._store.commit(
+                self.id, stored, version=row.version, lease=self._lease, messages=messages
+            )
+            if after:
+                return row, after
+            row = await self._store.get(self.id)

@@ -1,0 +1,231 @@
+"""The one routine that starts a process if need be, and brings it to the record."""
+
+import logging
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from functools import partial
+
+from acp_bridge._agent.host import Host
+from acp_bridge._agent.process import AgentProcess
+from acp_bridge._agent.session import AgentSession, Choices
+from acp_bridge._choices.planner import Planner
+from acp_bridge._jobs import Signal, wait_shielded
+from acp_bridge._providers.launch import plan_launch
+from acp_bridge._providers.provider import Provider, trust_of
+from acp_bridge._session.arguments import Callbacks
+from acp_bridge._session.conversation import open_conversation
+from acp_bridge._session.feed import Feed
+from acp_bridge._session.record import Edit, Record
+from acp_bridge._session.scheduler import Scheduler
+from acp_bridge._store import record as steps
+from acp_bridge._store.protocol import Stored
+from acp_bridge._types import ElicitationCallback, Offered, Permissions
+from acp_bridge.events import Event, Notice
+
+logger = logging.getLogger("acp_bridge")
+
+
+def _as_it_is(stored: Stored) -> Stored:
+    return stored
+
+
+def _choices(stored: Stored) -> Choices:
+    return Choices(stored.record.model, stored.record.config_options)
+
+
+class Runtime:
+    """Owns which process is current, and is that process's `Owner`.
+
+    The scheduler lets one request at a time use it, so it needs no lock.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        scheduler: Scheduler,
+        record: Record,
+        feed: Feed,
+        callbacks: Callable[[], Callbacks],
+    ) -> None:
+        self.session_id = record.id
+        self.publish: Callable[[Event], None] = feed.put
+        self.started = Signal()
+        self._host = host
+        self._scheduler = scheduler
+        self._record = record
+        self._callbacks = callbacks
+        self._agent: AgentSession | None = None
+        self._conversation_is_saved = False
+        self._processes: list[AgentProcess] = []
+        self._last_offer: Offered | None = None
+
+    @property
+    def permissions(self) -> Permissions:
+        return self._callbacks().permissions or "read"
+
+    @property
+    def on_elicitation(self) -> ElicitationCallback | None:
+        return self._callbacks().on_elicitation
+
+    @property
+    def live(self) -> AgentSession | None:
+        agent = self._agent  # once: the blocking API asks from other threads
+        return agent if agent and agent.process.running else None
+
+    @property
+    def holds_slot(self) -> bool:
+        return any(not process.ended.is_set() for process in self._processes)
+
+    @property
+    def offer(self) -> Offered | None:
+        """The latest that is known, even from a start that then failed."""
+        if agent := self.live:
+            return agent.offered
+        return self._record.stored.offered or self._last_offer
+
+    async def ready(self, edit: Edit = _as_it_is, *, borrow: bool = False) -> AgentSession:
+        """A process on the record, or on what `edit` makes of it, read back."""
+        while True:
+            if not (agent := self.live) or not self._has_right_trust(agent):
+                await self.stop()
+                self._make_current(agent := await self._start(None, edit, borrow))
+            if await agent.apply(_choices(edit(self._record.stored))):
+                return agent
+            agent.process.end()
+
+    async def ready_or_stop(self, *, borrow: bool = False) -> AgentSession:
+        """A saved choice that fails ends the process, so that its correction is deferred too."""
+        try:
+            return await self.ready(borrow=borrow)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self.end()
+            await self.wait_for_ending()
+            raise
+
+    def is_ready(self, agent: AgentSession) -> bool:
+        """Whether no choice or policy has changed since `ready` returned it."""
+        return agent.choices == _choices(self._record.stored) and self._has_right_trust(agent)
+
+    async def warm_up(self, *, borrow: bool = False) -> None:
+        """Get ready with no prompt to send."""
+        before, agent = self.live, await self.ready_or_stop(borrow=borrow)
+        while not self.is_ready(agent):  # a callback has changed something
+            agent = await self.ready_or_stop(borrow=borrow)
+        if agent is not before:
+            for notice in agent.notices:
+                self.publish(notice)
+        if agent.origin == "forked":
+            await self.save_conversation(agent)
+            return
+
+        def offer_only(stored: Stored) -> Stored:
+            # Not the conversation's id: providers do not keep one that was never prompted.
+            snapshot = stored.record
+            if steps.is_borrowed(snapshot):  # it goes by its transcript instead
+                snapshot = steps.without_conversation(snapshot)
+            return Stored(snapshot, agent.offered)
+
+        await self._record.ensure(offer_only)
+
+    def with_conversation(self, agent: AgentSession) -> Edit:
+        """Brings a record up to date with the process's conversation, offer and cost."""
+        is_saved, offered, cost = self._conversation_is_saved, agent.offered, agent.lasting_cost
+
+        def edit(stored: Stored) -> Stored:
+            snapshot = stored.record
+            if not is_saved:
+                snapshot = steps.opened(snapshot, agent.id, agent.origin)
+            return Stored(steps.changed(snapshot, cost_total=cost), offered)
+
+        return edit
+
+    async def save_conversation(self, agent: AgentSession) -> None:
+        await self._record.ensure(self.with_conversation(agent))
+        self._conversation_is_saved = True
+
+    async def replace(self, provider: Provider, edit: Edit) -> None:
+        """Switch a live session. The old process runs until the new one is ready and saved."""
+        old, new = self._processes, await self._start(provider, edit, borrow=True)
+        try:
+            await new.apply(_choices(edit(self._record.stored)))  # it was launched for these
+            await self._record.update(
+                lambda stored: Stored(edit(stored).record, new.offered), provider=provider
+            )
+        except BaseException:
+            await new.process.stop()
+            raise
+        self._make_current(new)
+        for process in old:
+            await process.stop()
+
+    def set_busy(self) -> None:
+        if self._agent:
+            self._agent.process.set_busy()
+
+    def set_idle(self) -> None:
+        if self._agent:
+            self._agent.process.set_idle()
+
+    def forget_offer(self) -> None:
+        self._last_offer = None
+
+    def end(self) -> None:
+        for process in self._processes:
+            process.end()
+
+    async def stop(self) -> None:
+        self.end()
+        await self.wait_for_ending()
+
+    async def wait_for_ending(self) -> None:
+        """Wait out every process that is on its way, so that an error leaves none behind."""
+        for process in self._processes:
+            if not process.alive:
+                await wait_shielded(process.ended)
+        if self._agent and self._agent.process.ended.is_set():
+            self._agent = None
+        self._processes = [process for process in self._processes if not process.ended.is_set()]
+
+    def warn(self, text: str) -> None:
+        logger.warning("%s", text)
+        self.publish(Notice(text=text))
+
+    def _has_right_trust(self, agent: AgentSession) -> bool:
+        trust = trust_of(self._record.provider, self.permissions)
+        return agent.setup.trust == trust or not agent.quirks.judges_folders
+
+    def _make_current(self, agent: AgentSession) -> None:
+        self._agent, self._conversation_is_saved, self._last_offer = agent, False, agent.offered
+        self.started.wake()
+
+    async def _start(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:
+        """Start a process and open the conversation. Leaves nothing behind if it fails."""
+        host, record = self._host, self._record
+        async with AsyncExitStack() as held:
+            slot = held.enter_context(host.pool.reserve(borrow=borrow))
+            if not slot.is_set():
+                with self._scheduler.held_up(partial(host.pool.borrow, slot)):
+                    await slot.wait()
+            await held.enter_async_context(record.lease())
+            provider, stored = provider or record.provider, edit(record.stored)
+            plan = await plan_launch(
+                provider,
+                stored.record.cwd,
+                Planner.of(provider).launch_model(stored.record.model),
+                trust=trust_of(provider, self.permissions),
+                options=stored.record.config_options,
+                may_install=host.may_install,
+                watchdog=host.watchdog,
+                report=self.warn,
+            )
+            async with host.starting:
+                process = AgentProcess(host, plan, self, slot, held.pop_all())
+                self._processes = [*self._processes, process]
+                try:
+                    await process.initialize()
+                    with process.starting():
+                        return await open_conversation(process, record, stored)
+                except BaseException:
+                    await process.stop()
+                    raise
