@@ -150,6 +150,10 @@ class Result(Value):
     denied: tuple[ToolCall, ...] = ()
     """The tool calls that were refused permission."""
     notices: tuple[Notice, ...] = ()
+    turn_id: str = ""
+    """Made when the turn is asked for, and unique among all turns."""
+    seconds: float = 0
+    """From sending the prompt to the turn's end. Waiting in line and starting are not in it."""
 
 
 class Message(Value):

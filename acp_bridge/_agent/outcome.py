@@ -35,6 +35,8 @@ def sum_up(
     failure: BridgeError | None,
     chosen: str | None,
     cancelled: bool,
+    turn_id: str,
+    seconds: float,
 ) -> Outcome:
     """Also emits the events that close the turn."""
     observer, tools, name = output.observer, session.client.tools, session.provider.name
@@ -71,6 +73,8 @@ def sum_up(
         tool_calls=tuple(tools.calls.values()),
         denied=tuple(output.denied),
         notices=tuple(output.notices),
+        turn_id=turn_id,
+        seconds=seconds,
     )
     return Outcome(result, error, not (error or cancelled), observer.forgot)
 

@@ -50,7 +50,7 @@ class AgentPrompt:
         session.client.tools.forget_finished()
         return cls(session, blocks, sink, observer)
 
-    async def outcome(self, chosen: str | None) -> Outcome:
+    async def outcome(self, chosen: str | None, turn_id: str) -> Outcome:
         """Wait for the turn to end. `chosen` is the model that should answer."""
         session, output, observer = self._session, self.output, self.output.observer
         try:
@@ -63,7 +63,8 @@ class AgentPrompt:
                 raise self._client.failure(observer.error)
         except BridgeError as failure:
             reply, error = None, session.after_failure(failure)
-        outcome = sum_up(session, output, reply, error, chosen, self._cancelled)
+        seconds = anyio.current_time() - self._sent_at
+        outcome = sum_up(session, output, reply, error, chosen, self._cancelled, turn_id, seconds)
         output.finish()
         return outcome
 

@@ -32,12 +32,18 @@ class Prompt:
 
     blocks: list[Block]
     commands: bool
+    id: str
+    """The turn's."""
 
     @classmethod
     def checked(cls, content: Content, *, commands: bool) -> "Prompt":
         if not isinstance(commands, bool):
             raise BridgeError("invalid_argument", "commands must be True or False.")
-        return cls(to_blocks(content), commands)
+        return cls(to_blocks(content), commands, steps.new_id())
+
+    def never_sent(self) -> Result:
+        """The result if the turn is cancelled before this goes out."""
+        return Result(stop_reason="cancelled", turn_id=self.id)
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,6 @@ class _Prepared:
     preamble: list[Block] = field(default_factory=list)
     handover: HistoryHandedOver | None = None
     """Set if the conversation is owed the transcript, which a command does not bring."""
-
-
-def never_sent() -> Result:
-    """The result of a turn that was cancelled before its prompt went out."""
-    return Result(stop_reason="cancelled")
 
 
 async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
@@ -107,7 +108,7 @@ async def _send(session: OpenSession, prompt: Prompt, prepared: _Prepared, sink:
     for event in (*agent.take_notices(), reading.notice, handover):
         if event:
             output.emit(event)
-    outcome = await sent.outcome(chosen)
+    outcome = await sent.outcome(chosen, prompt.id)
     result, error = outcome.result, outcome.error
     if output.cancelling:
         cancel()

@@ -14,7 +14,7 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._session import configure
 from acp_bridge._session.arguments import Callbacks, OnChange, check_name
 from acp_bridge._session.feed import TurnQueue
-from acp_bridge._session.prompt import Prompt, cancel_turn, never_sent, run_turn
+from acp_bridge._session.prompt import Prompt, cancel_turn, run_turn
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.turn import Turn, read_turn
@@ -165,7 +165,7 @@ class Session:
             return run_turn(session, prompt, sink)
 
         await (request := self._manager.submit(target, Kind.TURN, work)).wait()
-        return request.outcome(never_sent)
+        return request.outcome(prompt.never_sent)
 
     @asynccontextmanager
     async def stream(self, content: Content, *, commands: bool = True) -> AsyncIterator[Turn]:
@@ -181,7 +181,7 @@ class Session:
         )
         work = partial(run_turn, prompt=prompt, sink=queue)
         request = self._manager.submit(session, Kind.TURN, work)
-        async with read_turn(request, queue, scheduler) as turn:
+        async with read_turn(prompt, request, queue, scheduler) as turn:
             yield turn
 
     async def cancel(self) -> None:

@@ -6,7 +6,7 @@ from typing import Self
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.feed import TurnQueue
-from acp_bridge._session.prompt import never_sent
+from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.scheduler import Request, Scheduler
 from acp_bridge._types import Result
 from acp_bridge.events import Event
@@ -15,7 +15,10 @@ from acp_bridge.events import Event
 class Turn:
     """Iterate it for the events. A turn that fails raises at the end of them."""
 
-    def __init__(self, request: Request[Result], queue: TurnQueue, on_end: Callable[[], None]):
+    def __init__(
+        self, prompt: Prompt, request: Request[Result], queue: TurnQueue, on_end: Callable[[], None]
+    ) -> None:
+        self._prompt = prompt
         self._request = request
         self._queue = queue
         self._events = queue.events
@@ -28,7 +31,7 @@ class Turn:
         if not self._queue.closed:
             message = "The turn is still running. Read its events to the end, or leave its block."
             raise BridgeError("session_busy", message)
-        return self._request.outcome(never_sent)
+        return self._request.outcome(self._prompt.never_sent)
 
     def __aiter__(self) -> Self:
         return self
@@ -50,7 +53,7 @@ def next_waiting(turn: Turn) -> Callable[[], Event]:
 
 @asynccontextmanager
 async def read_turn(
-    request: Request[Result], queue: TurnQueue, scheduler: Scheduler
+    prompt: Prompt, request: Request[Result], queue: TurnQueue, scheduler: Scheduler
 ) -> AsyncIterator[Turn]:
     """Begins once the prompt is sent. Leaving cancels the turn, and raises an unseen error."""
     request.on_end(lambda request: queue.close())
@@ -60,7 +63,7 @@ async def read_turn(
             raise request.error
         stop_reading = scheduler.reading(request)
         try:
-            yield (turn := Turn(request, queue, stop_reading))
+            yield (turn := Turn(prompt, request, queue, stop_reading))
         finally:
             stop_reading()
     finally:

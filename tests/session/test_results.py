@@ -1,5 +1,6 @@
 """What a turn's result holds, and what it must not."""
 
+import anyio
 import pytest
 
 from acp_bridge import Bridge, ModelUse, Usage, events
@@ -8,7 +9,7 @@ from acp_bridge._usage import counted
 from fake_providers import Fake
 from tests.faults import streamed
 from tests.session.quirky import Plain, play, sent, told
-from tests.support import provider_for
+from tests.support import provider_for, raises
 
 pytestmark = pytest.mark.anyio
 
@@ -214,3 +215,16 @@ async def test_a_fork_restored_elsewhere_is_native_unless_its_source_moved_on(se
         assert (turn.history, sent(turn)[0].count("<user>")) == ([], 1)
     else:
         assert (turn.history[0], sent(turn)) == ("shared", ["mine"])
+
+
+async def test_each_turn_has_its_own_id_and_its_time_even_if_it_fails(session, fake):
+    fake.script({"match": "crash", "steps": [{"crash": 1}]})
+    await session.start()
+    began = anyio.current_time()
+    first = await session.prompt("one")
+    assert 0 < first.seconds < anyio.current_time() - began
+    _, second = await streamed(session, "two")
+    with raises("provider_crashed") as caught:
+        await session.prompt("crash")
+    results = [first, second, caught.value.partial]
+    assert len({result.turn_id for result in results if result.turn_id and result.seconds}) == 3
