@@ -16,13 +16,20 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
-from acp_bridge._session.arguments import Callbacks, OnChange, PathLike, check_key, check_name
+from acp_bridge._session.arguments import (
+    Callbacks,
+    OnChange,
+    PathLike,
+    check_key,
+    check_name,
+    check_on_lost,
+)
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.scheduler import not_open
 from acp_bridge._session.session import Session
 from acp_bridge._store import open_store
 from acp_bridge._store import record as steps
-from acp_bridge._store.record import Snapshot, read_record
+from acp_bridge._store.record import OnLost, Snapshot, read_record
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import ElicitationCallback, Limits, Message, Permissions
@@ -145,16 +152,21 @@ class Bridge:
         config_options: Options | None = None,
         adopt: str | None = None,
         keep_transcript: bool = True,
+        on_lost: OnLost = "raise",
         permissions: Permissions | None = None,
         on_change: OnChange | None = None,
         on_elicitation: ElicitationCallback | None = None,
     ) -> Session:
-        """Save a new session. Starts nothing. `adopt` is the id of one that the provider has."""
+        """Save a new session. Starts nothing. `adopt` is the id of one that the provider has.
+
+        With `on_lost="transcript"`, a conversation that the provider loses goes on from that.
+        """
         owner = self._providers.get(provider)
         change = RequestedChange.initial(model, config_options)
         callbacks = Callbacks(permissions, on_change, on_elicitation)
         adopt = None if adopt is None else check_id(adopt, "adopt")
         draft = steps.created(owner, check_name(name), adopt, bool(keep_transcript))
+        draft = steps.changed(draft, on_lost=check_on_lost(on_lost, keep_transcript))
         return await manager_of(self).create(change.applied_to(draft, owner), cwd, owner, callbacks)
 
     async def open_session(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from anyio.to_thread import run_sync
 
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._store.record import Snapshot
+from acp_bridge._store.record import OnLost, Snapshot
 from acp_bridge._types import ElicitationCallback, Permissions
 from acp_bridge._values import check_id
 
@@ -45,6 +45,15 @@ def check_key(id_or_name: str) -> str:
 
 def check_name(name: str | None) -> str | None:
     return None if name is None else check_id(name, "A session's name")
+
+
+def check_on_lost(on_lost: OnLost, keep_transcript: bool) -> OnLost:
+    if on_lost not in ("raise", "transcript"):
+        message = f'on_lost cannot be {quote(on_lost)}. Give "raise" or "transcript".'
+        raise BridgeError("invalid_argument", message)
+    if on_lost == "transcript" and not keep_transcript:
+        raise BridgeError("invalid_argument", 'on_lost="transcript" needs keep_transcript=True.')
+    return on_lost
 
 
 async def check_cwd(cwd: PathLike) -> str:

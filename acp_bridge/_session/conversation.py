@@ -11,8 +11,19 @@ from acp_bridge._types import Message
 from acp_bridge.events import Notice
 
 
-async def open_conversation(process: AgentProcess, record: Record, stored: Stored) -> AgentSession:
-    """A new conversation takes the place of the old only where the transcript makes up for it."""
+def survives_loss(record: Record) -> bool:
+    """Whether to go on from the transcript if the provider has lost the conversation."""
+    snapshot = record.snapshot
+    return snapshot.on_lost == "transcript" and record.messages > snapshot.history_start
+
+
+async def open_conversation(
+    process: AgentProcess, record: Record, stored: Stored, loss: BridgeError | None
+) -> AgentSession:
+    """A new conversation takes the place of the old only where the transcript makes up for it.
+
+    `loss` is how the last process showed, only after opening it, that the conversation is gone.
+    """
     snapshot, name = stored.record, process.provider.name
     opener = Opener(process, snapshot.cwd, snapshot.name or "acp-bridge")
     has_transcript = record.messages > snapshot.history_start
@@ -20,6 +31,8 @@ async def open_conversation(process: AgentProcess, record: Record, stored: Store
         return await opener.new()
     agent, refusal, whole = None, None, True
     try:
+        if loss:
+            raise loss
         if steps.is_borrowed(snapshot):
             agent = await _fork(opener, record, stored, earlier)
         elif (whole := await opener.resumes_whole(earlier)) or not has_transcript:
@@ -29,12 +42,18 @@ async def open_conversation(process: AgentProcess, record: Record, stored: Store
             raise
         refusal = error
     if agent is None:
+        is_lost = refusal and steps.is_established(snapshot)
         if steps.is_unanswered(snapshot):
             text = f"{name} kept nothing of the unanswered prompt, and starts anew."
             process.router.publish(Notice(text=text))
-        elif not has_transcript or (refusal and steps.is_established(snapshot)):
+        elif not has_transcript or (is_lost and not survives_loss(record)):
             raise refusal or conversation_lost(process.provider, None)
         agent = await opener.new()
+        if is_lost:
+            agent.warn(
+                f"{name} no longer has this session's conversation, so it starts anew and is "
+                "given the transcript."
+            )
     if not whole:
         agent.warn(
             f"{name} cannot bring back the whole conversation, "

@@ -56,6 +56,17 @@ class _Prepared:
 
 
 async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
+    try:
+        return await _attempt(session, prompt, sink)
+    except BridgeError as error:
+        # A prompt that met no conversation, and produced nothing, has not run.
+        unrun = error.partial and not (error.partial.text or error.partial.tool_calls)
+        if not (unrun and session.runtime.recover_from(error)):
+            raise
+    return await _attempt(session, prompt, sink)
+
+
+async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
     record, runtime, scheduler = session.record, session.runtime, session.scheduler
     await record.flush()
     await scheduler.wait_for_changes()

@@ -9,11 +9,12 @@ from acp_bridge._agent.host import Host
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession, Choices
 from acp_bridge._choices.planner import Planner
+from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Signal, wait_shielded
 from acp_bridge._providers.launch import plan_launch
 from acp_bridge._providers.provider import Provider, trust_of
 from acp_bridge._session.arguments import Callbacks
-from acp_bridge._session.conversation import open_conversation
+from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.record import Edit, Record
 from acp_bridge._session.scheduler import Scheduler
@@ -58,6 +59,7 @@ class Runtime:
         self._conversation_is_saved = False
         self._processes: list[AgentProcess] = []
         self._last_offer: Offered | None = None
+        self._loss: BridgeError | None = None
 
     @property
     def permissions(self) -> Permissions:
@@ -89,9 +91,19 @@ class Runtime:
             if not (agent := self.live) or not self._has_right_trust(agent):
                 await self.stop()
                 self._make_current(agent := await self._start(None, edit, borrow))
-            if await agent.apply(_choices(edit(self._record.stored))):
-                return agent
+            try:
+                if await agent.apply(_choices(edit(self._record.stored))):
+                    return agent
+            except BridgeError as error:
+                if not self.recover_from(error):
+                    raise
             agent.process.end()
+
+    def recover_from(self, error: BridgeError) -> bool:
+        """True if the open conversation has proved lost, and the next start will replace it."""
+        if recovers := error.kind == "conversation_lost" and survives_loss(self._record):
+            self._loss = error
+        return recovers
 
     async def ready_or_stop(self, *, borrow: bool = False) -> AgentSession:
         """A saved choice that fails ends the process, so that its correction is deferred too."""
@@ -202,6 +214,7 @@ class Runtime:
     async def _start(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:
         """Start a process and open the conversation. Leaves nothing behind if it fails."""
         host, record = self._host, self._record
+        loss, self._loss = self._loss, None
         async with AsyncExitStack() as held:
             slot = held.enter_context(host.pool.reserve(borrow=borrow))
             if not slot.is_set():
@@ -225,7 +238,7 @@ class Runtime:
                 try:
                     await process.initialize()
                     with process.starting():
-                        return await open_conversation(process, record, stored)
+                        return await open_conversation(process, record, stored, loss)
                 except BaseException:
                     await process.stop()
                     raise

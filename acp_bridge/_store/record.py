@@ -14,7 +14,7 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._values import Frozen, FrozenDict, Value, dig, explain
 
 FORMAT_VERSION = 2
-"""Format 1 is the same without `instructions_digest` and `cost_total`."""
+"""Format 1 is the same with fewer fields, and the missing ones take their defaults."""
 
 Conversation = Literal["new", "borrowed", "forked", "established"]
 """How far the provider's own conversation has come.
@@ -24,6 +24,9 @@ borrowed     the id is still the source's: the next start makes this fork its ow
 forked       the copy exists, but some providers only save it at its first prompt
 established  it holds history; losing it is `conversation_lost`
 """
+
+OnLost = Literal["raise", "transcript"]
+"""What to do if the provider no longer has an established conversation."""
 
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # it names the lease's file
 _Word = Annotated[StrictStr, Field(pattern=r"\S")]
@@ -53,6 +56,7 @@ class Snapshot(Value):
     cost_total: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """The provider's running total for the conversation, where that outlives its process."""
     keep_transcript: bool = True
+    on_lost: OnLost = "raise"
     has_history: bool = False
     """Whether a new conversation must be told of earlier turns."""
     history_start: Annotated[int, Field(ge=0)] = 0

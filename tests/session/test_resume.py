@@ -106,6 +106,40 @@ async def test_switching_to_the_same_provider_goes_on_after_a_loss(session, fake
     assert len(await session.transcript()) == 4
 
 
+@pytest.mark.parametrize(
+    ("resume", "model"), [(NOT_FOUND, None), ({"result": {}}, None), ({"result": {}}, "fake-large")]
+)
+async def test_on_lost_transcript_goes_on_however_late_the_loss_shows(fake, cwd, resume, model):
+    async with Bridge() as bridge:
+        session = await bridge.create_session("fake", cwd=cwd, model=model, on_lost="transcript")
+        await session.prompt("one")
+    fake.script({"on": "session/resume", "times": 1, "steps": [resume]})
+    async with Bridge() as bridge:
+        session = await bridge.open_session(session.id)
+        seen = await events_of(session, "two")
+        assert events.HistoryHandedOver(messages=2, truncated=False) in seen
+        assert ["no longer has" in e.text for e in seen if e.kind == "notice"] == [True]
+        await session.suspend()
+        await session.prompt("three")
+        assert len(await session.transcript()) == 6
+    first, second, third = fake.turns
+    assert ("<user>one</user>" in sent(second), second.model) == (True, model or "fake-small")
+    assert (first.session_id != second.session_id == third.session_id, sent(third)) == (
+        True,
+        "three",
+    )
+
+
+async def test_on_lost_transcript_needs_a_transcript(bridge, cwd):
+    with raises("invalid_argument", "keep_transcript"):
+        await bridge.create_session("fake", cwd=cwd, on_lost="transcript", keep_transcript=False)
+    with raises("invalid_argument", '"raise" or "transcript"'):
+        await bridge.create_session("fake", cwd=cwd, on_lost="ignore")
+    adopted = await bridge.create_session("fake", cwd=cwd, adopt="gone", on_lost="transcript")
+    with raises("conversation_lost"):
+        await adopted.prompt("hi")
+
+
 async def test_a_session_that_was_never_answered_starts_anew(session, fake):
     await session.start()
     await session.suspend()
