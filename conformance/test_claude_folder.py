@@ -136,11 +136,14 @@ async def test_what_lies_above_a_folder_or_in_its_agents_and_skills_is_kept_out(
             ".claude/skills/ship/SKILL.md": skill,
         }
         write(top, files)
+        write(rig.cwd, {".claude/settings.json": {"model": "haiku"}})
         call = {"description": "Help", "prompt": "Help.", "subagent_type": "aide"}
         rig.stub.script(ToolCall("Agent", call))
         async with session_on(rig, permissions="deny") as session:
             result = await session.prompt("/ship")
     assert ran(marks) == set()
+    assert not any("haiku" in turn.model for turn in rig.stub.turns)
+    assert all(turn.model.startswith("claude-") for turn in rig.stub.turns)
     assert [name for name in files if str(top / name) not in said(result)] == []
 
 

@@ -71,6 +71,10 @@ async def test_a_result_names_each_model_with_its_tokens(cli):
         async with session_on(rig, model="sonnet", permissions="all") as session:
             await session.prompt("An earlier turn.")
             result = await session.prompt("Ask for help.")
+            await session.suspend()
+            rig.stub.script(ToolCall("Agent", call))
+            resumed = await session.prompt("Ask again.")
+    assert [use.model for use in resumed.models] == [use.model for use in result.models]
     main, helper = result.models
     assert (main.model[:13], main.role, main.usage.total_tokens) == ("claude-sonnet", "main", 1450)
     assert (helper.model[:11], helper.role) == ("claude-opus", "subagent")

@@ -12,7 +12,12 @@ from acp_bridge._providers.claude_commands import command_kind
 from acp_bridge._providers.claude_folder import Findings, judge
 from acp_bridge._providers.claude_output import RAW_MESSAGES, ClaudeObserver
 from acp_bridge._providers.claude_pins import needs_host_control, pins, wants_max
-from acp_bridge._providers.claude_settings import combined, config_directory, json_object
+from acp_bridge._providers.claude_settings import (
+    combined,
+    config_directory,
+    json_object,
+    variables_in,
+)
 from acp_bridge._providers.quirks import CommandKind, Folder, Package, Quirks, Setup, Trust
 from acp_bridge._types import Launch, OptionValue
 
@@ -101,6 +106,8 @@ class Claude(Quirks):
         env.setdefault("CLAUDE_ENV_FILE", str(_TOOL_SETUP))
         if setup.has_mcp_servers:  # 0.44 would prompt without a server that takes 2 s to start
             env = {"MCP_CONNECTION_NONBLOCKING": "0", "MCP_CONNECT_TIMEOUT_MS": "20000", **env}
+        if setup.folder.findings and (usual := setup.folder.findings.usual_model):
+            env.setdefault("ANTHROPIC_MODEL", usual)
         if model := setup.unlisted_model:
             env |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
         return replace(launch, env=env)
@@ -140,10 +147,12 @@ class Claude(Quirks):
         # 0.44 and 0.31 drop this variable once a session has settings.
         models = json_object(launch.env.get("CLAUDE_MODEL_CONFIG", "")) or {}
         held = pins(launch.env, setup, findings, takes_max=agent.version > (0, 44, 0))
+        # A folder's variables may be secrets, and settings show on the CLI's command line.
+        handed_over = {key: value for key, value in findings.handed_over.items() if key != "env"}
         options: dict[str, Any] = {
-            "settings": combined(models, findings.handed_over, held),
+            "settings": combined(models, handed_over, held),
             "title": "acp-bridge",  # or else the first prompt goes to another model for one
-            "env": {},
+            "env": variables_in(findings.handed_over),
         }
         if needs_host_control(launch.env, setup, findings):
             options["env"]["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] = "1"

@@ -9,7 +9,7 @@ from acp_bridge._providers.quirks import CommandKind, command_name
 _NAMES: dict[CommandKind, str] = {
     "clear": "clear new reset",
     "local": "agents color context cost list-agents peers recap reload-plugins reload-skills "
-    "name rename skill-doctor stats usage",
+    "name rename stats usage",
     "turn": "compact goal init review security-review",
     "writes": "commit commit-push-pr heapdump insights team-onboarding ultrareview "
     "__remote-workflow workflow-launch-exec",
@@ -42,11 +42,9 @@ def _kind(block: Block, listed: Collection[str]) -> CommandKind:
         return "none"
     if name in _SAVING:
         arguments = block["text"].lstrip()[len(name) + 1 :]
-        return "forbidden" if _SAVING[name].search(arguments) else _local(name, listed)
+        if _SAVING[name].search(arguments):
+            return "forbidden"
+        return "local" if name in listed else "none"
     if name in _FOR_THE_SESSION:
         return "local" if name in listed else "forbidden"
     return _KINDS.get(name, "turn" if name in listed else "none")
-
-
-def _local(name: str, listed: Collection[str]) -> CommandKind:
-    return "local" if name in listed else "none"

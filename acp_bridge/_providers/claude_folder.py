@@ -29,7 +29,7 @@ from acp_bridge._values import dig
 _COVERED = {"none": ("harmless",), "commands": ("harmless", "commands")}
 _FRONT_MATTER = re.compile(r"\s*---(.*?)\n---", re.DOTALL)
 _ACTING_KEY = re.compile(
-    r"^\s*(hooks|mcp.?servers|permission.?mode|allowed.?tools)\s*:", re.I | re.M
+    r"^\s*(hooks|isolation|memory|mcp.?servers|permission.?mode|allowed.?tools)\s*:", re.I | re.M
 )
 _EFFORT_KEY = re.compile(r"^effort\s*:", re.MULTILINE)
 _PLAIN_LINE = re.compile(r"[\w-]+\s*:|[-#\]]")
@@ -45,6 +45,8 @@ class Findings:
     """What the CLI is given in their place, or on top of them."""
     server_files: tuple[Path, ...] = ()
     """The `.mcp.json` files that may run although the folder is shut out."""
+    usual_model: str | None = None
+    """The user's, if the adapter would take a shut-out folder's in its place."""
 
 
 def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
@@ -94,6 +96,10 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     for path, settings in files.items():
         may_run = commands(settings or {}) if trust == "commands" else {}
         handed_over = combined(may_run, handed_over, restrictions(settings or {}, path.parents[1]))
+    # The adapter reads these two itself, whatever the CLI reads.
+    if isinstance(effort := own.get("effortLevel"), str):
+        handed_over["effortLevel"] = user.get("effortLevel", effort)
+    usual_model = str(user.get("model") or "default") if own.get("model") else None
     warnings = [
         f"{path} is not a JSON object, so none of its rules hold. Correct it."
         for path, settings in files.items()
@@ -110,7 +116,7 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         kept_out=kept_out,
         instructions=instructions(above, root or cwd, users, globs),
         warnings=warnings + _effort_cap(user),
-        findings=Findings(user, {}, handed_over, may_start),
+        findings=Findings(user, {}, handed_over, may_start, usual_model),
     )
 
 

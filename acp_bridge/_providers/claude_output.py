@@ -7,7 +7,16 @@ from acp_bridge._acp.failures import AUTH_REQUIRED
 from acp_bridge._providers.quirks import Observer, Sifted, Stray
 from acp_bridge._usage import ModelUse, Role, counted
 from acp_bridge._values import dig, objects
-from acp_bridge.events import Commands, ContextUsage, Event, Notice, OptionsChanged, Text, Unknown
+from acp_bridge.events import (
+    Commands,
+    ContextUsage,
+    Event,
+    Notice,
+    OptionsChanged,
+    Text,
+    ToolCall,
+    Unknown,
+)
 
 _SYSTEM = "api_retry background_tasks_changed compact_boundary init task_notification task_started"
 RAW_MESSAGES = [
@@ -32,6 +41,7 @@ class ClaudeObserver(Observer):
         self._prompt_started = False
         self._spent: dict[str, Counter[str]] = defaultdict(Counter)
         self._other_work: set[Role] = set()
+        self._subagents: dict[str, None] = {}
         # The rest is the lasting observer's.
         self._tells_starts = False
         """Whether the CLI says when it takes up a prompt, as 0.101 does."""
@@ -45,7 +55,11 @@ class ClaudeObserver(Observer):
             return self._read(message) if isinstance(message, dict) else None
         if self.lasting._in_own_turn and self is not self.lasting:
             return event if isinstance(event, Commands | OptionsChanged) else Stray(event)
-        if type(event) is Text:
+        if type(event) is ToolCall:
+            name = dig(event.meta, "claudeCode", "toolResponse", "resolvedModel")
+            if isinstance(name, str):
+                self._subagents[name.removesuffix("[1m]")] = None
+        elif type(event) is Text:
             if event.meta and dig(event.meta, "claudeCode", "kind") == "informational":
                 return Notice(severity="warning", text=event.text)
             if event.text in _MARKERS:
@@ -87,6 +101,8 @@ class ClaudeObserver(Observer):
                 uses += [_use(name, "main", loop), _use(name, other, rest)]
             else:
                 uses.append(_use(name, "main" if name in main else other, counts))
+        # In the first turn after a resume, 0.101 counts the main loop alone.
+        uses += [ModelUse(model=n, role="subagent") for n in self._subagents if n not in spent]
         return sorted(uses, key=lambda use: use.role != "main")
 
     def _read(self, message: dict[str, Any]) -> Sifted:

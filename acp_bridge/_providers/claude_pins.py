@@ -43,8 +43,9 @@ def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max:
     held[_EFFORT] = "max" if wants_max(setup.options) and not takes_max else ""
     if usual := in_files.get(_EFFORT) or env.get(_EFFORT):
         settings["effortLevel"] = usual
-    if body := json_object(in_files.get(_BODY, "")):
-        held[_BODY] = json.dumps(_without_choices(body))
+    body = json_object(in_files.get(_BODY, "")) or {}
+    if (rest := _without_choices(body)) != body:
+        held[_BODY] = json.dumps(rest)
     return combined(_users_models(env, setup, findings), settings, {"env": held})
 
 
