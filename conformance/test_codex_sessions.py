@@ -140,4 +140,6 @@ async def test_a_conversation_resumes_from_a_home_that_has_moved(find_cli, versi
         async with Bridge(persist=False) as bridge:
             session = await bridge.restore_session(snapshot, provider=provider, rebind=True)
             await session.prompt("Which word?")
+            await session.suspend()
+            await session.prompt("And again?")
         assert "The word is quince." in rig.stub.turns[-1].text

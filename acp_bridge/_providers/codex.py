@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,9 +20,11 @@ from acp_bridge._providers.codex_config import (
     effective_config,
     given_config,
     table,
+    user_config,
     without_secrets,
 )
 from acp_bridge._providers.codex_folder import CodexFolder, Measures, judge
+from acp_bridge._providers.codex_index import follow_move
 from acp_bridge._providers.codex_turns import CodexObserver, as_text, command_kind
 from acp_bridge._providers.quirks import CommandKind, Folder, Package, Quirks, Setup, Trust, merged
 from acp_bridge._types import Launch, OptionValue
@@ -55,7 +58,9 @@ class Codex(Quirks):
         "CODEX_API_KEY",
         "CODEX_CA_CERTIFICATE",
         "CODEX_CONFIG",
+        "CODEX_EXEC_SERVER_*",
         "CODEX_HOME",
+        "CODEX_OSS_*",
         "CODEX_PATH",
         "OPENAI_*",
     )
@@ -73,7 +78,8 @@ class Codex(Quirks):
     login_hint = "Set a valid OPENAI_API_KEY, or run `codex login`."
     resume_hint = (  # 2.13 ties a conversation to its model provider
         "Codex resumes a conversation only as it began: with a key or base URL from the bridge, "
-        "or with neither. If that has changed, change it back."
+        "or with neither, and with its home at a path that its index knows. If one of these has "
+        "changed, change it back."
     )
     unlisted_models = ("gpt-*",)
     unlisted_at_launch = True  # 2.13 refuses the call
@@ -99,7 +105,8 @@ class Codex(Quirks):
         if folder.current.unloads or "permissions" not in settings:  # whose profiles are modes
             current = merged(current, _OLDER_MODES["read-only"])
         older = _with_folder(without_secrets(given), folder.older)
-        mode = _older_mode(setup.options.get("mode"), settings | folder.older.settings)
+        layers = (user_config(launch.env), folder.older.settings, given)
+        mode = _older_mode(setup.options.get("mode"), layers)
         older = merged(older, ours | mode)
 
         program, *arguments = launch.command
@@ -124,7 +131,7 @@ class Codex(Quirks):
     def _secret_variables(self, settings: Config) -> list[str]:
         provider = table(settings, "model_providers", str(settings.get("model_provider")))
         theirs = [str(provider["env_key"])] if "env_key" in provider else []
-        return [*self.key_variables, *theirs, "CODEX_CONFIG"]
+        return [*self.key_variables, *theirs, "CODEX_ACCESS_TOKEN", "CODEX_CONFIG"]
 
     def _model_provider(self, env: Mapping[str, str], settings: Config, setup: Setup) -> Config:
         """Codex ignores a key in the environment unless a model provider of our own names it."""
@@ -142,6 +149,11 @@ class Codex(Quirks):
         }
         provider |= {"env_key": key} if key else {}
         return {"model_provider": _MODEL_PROVIDER, "model_providers": {_MODEL_PROVIDER: provider}}
+
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        follow_move(codex_home(launch.env))
+        yield launch
 
     def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
         fields = super().session_fields(agent, launch, setup)
@@ -223,9 +235,9 @@ def _with_folder(given: Config, measures: Measures) -> Config:
     return merged(merged(measures.settings if measures.passes_on else {}, given), measures.config)
 
 
-def _older_mode(chosen: OptionValue | None, settings: Config) -> Config:
+def _older_mode(chosen: OptionValue | None, layers: Sequence[Config]) -> Config:
     """0.15 and 0.16 offer no modes at all if the settings match none, and just follow those."""
     if chosen in _OLDER_MODES:
         return _OLDER_MODES[str(chosen)]
-    stricter = {"approval_policy": "untrusted"}
-    return _OLDER_MODES["read-only"] | (stricter if stricter.items() <= settings.items() else {})
+    asks_more = any(layer.get("approval_policy") == "untrusted" for layer in layers)
+    return _OLDER_MODES["read-only"] | ({"approval_policy": "untrusted"} if asks_more else {})
