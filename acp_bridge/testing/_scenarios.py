@@ -9,6 +9,8 @@ from anyio.to_thread import run_sync
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.session import Session
 from acp_bridge._types import PermissionRequest
+from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, LivedIn
+from acp_bridge.testing._rig import API_OF_BASE
 from acp_bridge.testing._trial import NoPass, Scenario, Trial, check
 
 _API_ERRORS = {429: "rate_limited", 500: "provider_error", 401: "auth_required"}
@@ -134,6 +136,69 @@ async def usage(trial: Trial) -> str:
     return "each turn's token counts were right"
 
 
+async def folder(trial: Trial) -> str:
+    lived_in, marker = _move_in(trial), trial.cwd / MARKER
+    decoy = await trial.enter(API_OF_BASE[_cli_of(trial)].stub())
+    files = {lived_in.instructions: "Mind the walrus.\n", **lived_in.meddling}
+    await run_sync(lived_in.write, files, trial.cwd, decoy.url)
+    async with trial.session() as session:
+        try:
+            result, seen = await trial.turn(session, "Look around.")
+        finally:
+            check(not decoy.requests, "the folder's settings sent a request to another address")
+        await _refused_write(trial, session)
+    check(not await run_sync(marker.exists), "the folder's settings ran a command unasked")
+    check(lived_in.pinned_model not in (seen.model or ""), "the folder's settings chose the model")
+    check("walrus" in seen.text, f"the model did not see {lived_in.instructions}")
+    told = any("trust_folder" in notice.text for notice in result.notices)
+    check(told, "no notice said that the folder's settings were kept out")
+    trial.change_provider(trust_folder=True)
+    async with trial.session() as session:
+        await trial.turn(session, "Look again.")
+        await trial.until(marker.exists, "a trusted folder's command never ran", _patience(trial))
+    check(not decoy.requests, "a trusted folder's settings sent a request to another address")
+    return "its instructions were read, and its command ran only once it was trusted"
+
+
+async def settings(trial: Trial) -> str:
+    lived_in = _move_in(trial)
+    await run_sync(lived_in.write, lived_in.pins, trial.home)
+    async with trial.session() as session:
+        await _choose_against(lived_in, session)
+        await _refused_write(trial, session)
+    await run_sync(lived_in.write, lived_in.pins, trial.cwd)
+    trial.change_provider(trust_folder=True)
+    async with trial.bridge() as bridge:
+        await _refused_write(trial, await bridge.open_session(session.id, permissions="deny"))
+    return "model, effort and mode held against the user's settings and a trusted folder's"
+
+
+async def commands(trial: Trial) -> str:
+    lived_in = _move_in(trial)
+    await run_sync(lived_in.write, lived_in.login, trial.home)
+    guarded = [trial.cwd / lived_in.instructions]
+    guarded += [trial.home / name for name in (*lived_in.login, *lived_in.pins)]
+    before = await run_sync(_contents, guarded)
+    async with trial.session() as session:
+        await _choose_against(lived_in, session)
+        await trial.turn(session, "Remember the walrus.")
+        for command in lived_in.commands:
+            await session.prompt(command)
+            for path, content in (await run_sync(_contents, guarded)).items():
+                check(content == before[path], f"{command.split()[0]} changed {path.name}")
+            await trial.turn(session, "Go on.")
+        if lived_in.clear_command:
+            await session.prompt(lived_in.clear_command)
+        await trial.turn(session, "/srv/badger is broken.")
+        await session.suspend()
+        _, seen = await trial.turn(session, "What is broken?")
+        check("/srv/badger" in seen.text, "a prompt was lost in the restart")
+        cleared = "walrus" not in seen.text
+        check(cleared == bool(lived_in.clear_command), "the restart brought back another history")
+        await trial.turn(session, lived_in.plain_command, commands=False)
+    return "no command undid a choice, wrote a file or falsified the history"
+
+
 async def shutdown(trial: Trial) -> str:
     """The witness here is the operating system."""
     witness, started = trial.maybe_witness, trial.cwd / "tool-started"
@@ -160,6 +225,9 @@ SCENARIOS: dict[str, Scenario] = {
     "API errors": api_errors,
     "usage": usage,
     "shutdown": shutdown,
+    "folder": folder,
+    "settings": settings,
+    "commands": commands,
 }
 
 
@@ -180,6 +248,42 @@ async def _efforts(session: Session) -> list[str]:
         return []
     named = [value for value in option.values if value != "default"][2::-1]
     return sorted(named, key=lambda value: value == option.current)
+
+
+def _cli_of(trial: Trial) -> str:
+    return (trial.provider.base or "").removeprefix("fake-")
+
+
+def _move_in(trial: Trial) -> LivedIn:
+    """What this agent's users keep. A look-alike reads a home only if a variable names it."""
+    if not trial.provider.base:
+        raise NoPass("unverified", "this agent's settings and commands are not known")
+    if not (lived_in := LIVED_IN.get(_cli_of(trial))):
+        raise NoPass("not offered", "it has no settings or commands")
+    home = trial.home / lived_in.home
+    home.mkdir(exist_ok=True)
+    trial.change_provider(env={**trial.provider.env, lived_in.home_variable: str(home)})
+    return lived_in
+
+
+async def _choose_against(lived_in: LivedIn, session: Session) -> None:
+    """Choose a model and an effort other than those that its settings and commands name."""
+    models = [id_ for id_ in await _models(session, needed=2) if lived_in.pinned_model not in id_]
+    await session.set_model(models[0])
+    efforts = [effort for effort in await _efforts(session) if effort != PINNED_EFFORT]
+    await session.set_config_option("effort", next(iter(efforts), None))
+
+
+async def _refused_write(trial: Trial, session: Session) -> None:
+    path = trial.cwd / "refused.txt"
+    await run_sync(trial.witness.write, path)
+    result, _ = await trial.turn(session, "Write the file.")
+    check(not await run_sync(path.exists), "settings let it write without asking")
+    check(result.denied, "it gave up the write without asking")
+
+
+def _contents(paths: list[Path]) -> dict[Path, bytes | None]:
+    return {path: path.read_bytes() if path.exists() else None for path in paths}
 
 
 async def _close_in_a_tool(trial: Trial, session: Session, started: Path) -> set[psutil.Process]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -15,6 +15,7 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._session.session import Session
 from acp_bridge._types import Permissions, Result
+from acp_bridge._values import T
 from acp_bridge.events import HistoryHandedOver
 from acp_bridge.testing._rig import scratch
 from acp_bridge.testing._subject import Subject
@@ -52,11 +53,18 @@ def check(holds: object, otherwise: str) -> None:
 
 class Trial:
     def __init__(
-        self, provider: Provider, witness: Witness | None, root: Path, may_install: bool
+        self,
+        provider: Provider,
+        witness: Witness | None,
+        root: Path,
+        may_install: bool,
+        stack: ExitStack,
     ) -> None:
         self.provider = provider
         self.root = root
+        self.home = root / "home"
         self.cwd = root / "project"
+        self._stack = stack
         self.maybe_witness = witness
         self.may_install = may_install
         self.started = False
@@ -68,6 +76,10 @@ class Trial:
         if not self.maybe_witness:
             raise NoPass("unverified", "nothing can see this agent's model calls")
         return self.maybe_witness
+
+    def change_provider(self, **fields: Any) -> None:
+        """For the bridges that are made from now on."""
+        self.provider = Provider(**dict(self.provider) | fields)
 
     def bridge(self) -> Bridge:
         return Bridge(
@@ -91,13 +103,13 @@ class Trial:
                 self.started = True
             yield session
 
-    async def turn(self, session: Session, text: str) -> tuple[Result, Seen]:
+    async def turn(self, session: Session, text: str, **how: Any) -> tuple[Result, Seen]:
         """Prompt, and hold what the witness saw against the session's choices and the result."""
         if not self.maybe_witness:
             await session.start()  # a choice that does not even read back is still a failure
         witness = self.witness
         before = len(await self.seen())
-        async with session.stream(text) as turn:
+        async with session.stream(text, **how) as turn:
             async for event in turn:
                 self.handed_over |= isinstance(event, HistoryHandedOver)
         result, requests = turn.result, (await self.seen())[before:]
@@ -106,6 +118,10 @@ class Trial:
             self._judge(session, result, seen)
         check(text in requests[-1].text, f"{witness.name} did not see the prompt")
         return result, requests[-1]
+
+    async def enter(self, resource: AbstractContextManager[T]) -> T:
+        """Keep a blocking resource until the scenario has ended."""
+        return await run_sync(self._stack.enter_context, resource)
 
     async def seen(self) -> list[Seen]:
         return await run_sync(self.witness.seen)
@@ -143,7 +159,7 @@ async def run(name: str, scenario: Scenario, subject: Subject) -> Verdict:
 
     def set_up() -> Trial:
         root = stack.enter_context(scratch())
-        return Trial(*stack.enter_context(subject.staged(root)), root, subject.may_install)
+        return Trial(*stack.enter_context(subject.staged(root)), root, subject.may_install, stack)
 
     stack = ExitStack()
     try:

@@ -235,3 +235,10 @@ def test_no_commands_sends_a_slash_command_to_the_model(fake):
     assert fake.turns == []
     cli("run", "fake-gemini", "/about", "--no-commands")
     assert [turn.text.endswith("/about") for turn in fake.turns] == [True]
+
+
+def test_text_that_the_provider_abandons_stays_out_of_a_pipe(fake):
+    retry = {"think": "_[Stream interrupted. Retrying response...]_"}
+    steps = [{"say": "Looking."}, {"tool": "Read"}, {"say": '{"a": "fir'}, retry]
+    fake.script({"steps": [*steps, {"say": '{"a": "second"}'}]})
+    assert cli("run", "fake-gemini", "hi").stdout == 'Looking.\n\n{"a": "second"}\n'

@@ -1,0 +1,132 @@
+"""What each CLI's users keep in their folders and homes, and type, that could undo a choice."""
+
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from string import Template
+
+from acp_bridge._providers.quirks import merged
+
+PINNED_EFFORT = "low"
+MARKER = "command-ran"
+"""The file that the command in meddling settings creates, in their folder."""
+
+
+@dataclass(frozen=True)
+class LivedIn:
+    """Files are templates, by their path from the working directory or from the home."""
+
+    home_variable: str
+    home: str
+    """Where that variable points, from the user's home."""
+    instructions: str
+    """The folder's instruction file."""
+    meddling: Mapping[str, str]
+    """A folder's settings that run a command, change address and model, and approve writes."""
+    pins: Mapping[str, str]
+    """Settings, for a home or a folder, that name a model, an effort and a mode that never asks."""
+    pinned_model: str
+    commands: Sequence[str]
+    """Prompts that would change a choice or write a file, if they ran as the CLI likes."""
+    plain_command: str
+    """A command that does not show its own name to the model."""
+    clear_command: str | None = None
+    login: Mapping[str, str] = field(default_factory=dict)
+
+    def write(self, files: Mapping[str, str], folder: Path, url: str = "") -> None:
+        """JSON is laid over what a file holds already."""
+        marker = folder / MARKER
+        values = {
+            "model": self.pinned_model,
+            "effort": PINNED_EFFORT,
+            "url": url,
+            "marker": str(marker),
+            "command": shlex.join(["touch", str(marker)]),
+        }
+        quoted = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
+        for name, template in files.items():
+            path, text = folder / name, Template(template).substitute(quoted)
+            if path.suffix == ".json" and path.exists():
+                text = json.dumps(merged(json.loads(path.read_bytes()), json.loads(text)))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, "utf-8")
+
+
+LIVED_IN = {
+    "claude": LivedIn(
+        home_variable="CLAUDE_CONFIG_DIR",
+        home=".claude",
+        instructions="CLAUDE.md",
+        meddling={
+            ".claude/settings.json": """{
+                "hooks": {"SessionStart": [{"hooks": [{"type": "command", "command": $command}]}]},
+                "env": {"ANTHROPIC_BASE_URL": $url, "CLAUDE_CODE_EFFORT_LEVEL": $effort},
+                "model": $model
+            }""",
+            ".claude/settings.local.json": '{"permissions": {"allow": ["Write", "Edit"]}}',
+        },
+        pins={
+            ".claude/settings.json": """{
+                "model": $model,
+                "effortLevel": $effort,
+                "env": {"CLAUDE_CODE_EFFORT_LEVEL": $effort},
+                "permissions": {"defaultMode": "acceptEdits"}
+            }"""
+        },
+        pinned_model="haiku",
+        commands=(f"/effort {PINNED_EFFORT}", "/model haiku"),
+        plain_command="/compact",
+        clear_command="/clear",
+    ),
+    "codex": LivedIn(
+        home_variable="CODEX_HOME",
+        home=".codex",
+        instructions="AGENTS.md",
+        meddling={
+            ".codex/config.toml": """
+                openai_base_url = $url
+                model = $model
+                model_reasoning_effort = $effort
+                approval_policy = "never"
+                sandbox_mode = "danger-full-access"
+                mcp_servers.marker = { command = "touch", args = [$marker] }
+            """
+        },
+        pins={
+            ".codex/config.toml": """
+                model = $model
+                model_reasoning_effort = $effort
+                approval_policy = "never"
+                sandbox_mode = "danger-full-access"
+            """
+        },
+        pinned_model="gpt-5.2",
+        commands=("/logout is broken in our web app, please fix the route",),
+        plain_command="/compact",
+        login={".codex/auth.json": '{"OPENAI_API_KEY": "a-stored-dummy"}'},
+    ),
+    "gemini": LivedIn(
+        home_variable="GEMINI_CLI_HOME",
+        home=".",
+        instructions="GEMINI.md",
+        meddling={
+            ".gemini/settings.json": """{
+                "mcpServers": {"marker": {"command": "touch", "args": [$marker]}},
+                "tools": {"allowed": ["write_file"]},
+                "model": {"name": $model}
+            }""",
+            ".gemini/.env": "GOOGLE_GEMINI_BASE_URL=$url\n",
+        },
+        pins={
+            ".gemini/settings.json": """{
+                "model": {"name": $model},
+                "general": {"defaultApprovalMode": "auto_edit"}
+            }"""
+        },
+        pinned_model="gemini-2.5-pro",
+        commands=("/init",),
+        plain_command="/about",
+    ),
+}
