@@ -14,6 +14,7 @@ from acp_bridge._agent.pool import Pool
 from acp_bridge._choices.change import Options, RequestedChange
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
+from acp_bridge._providers.install import may_install
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import (
@@ -95,7 +96,7 @@ class Bridge:
             max_live=max_live,
             suspend_after=suspend_after,
             limits=limits or Limits(),
-            install=install and os.environ.get("ACP_BRIDGE_NO_INSTALL", "0") in ("", "0"),
+            install=may_install(install),
             **given,
         )
         self._providers = Registry(providers)

@@ -51,12 +51,12 @@ class Session:
         return self._home.path("sessions", f"{self._profile}.{self.id}.json")
 
     @property
-    def _conversation(self) -> str:
+    def conversation_file(self) -> str:
         return self._home.path("conversations", f"{self.saved['conversation']}.jsonl")
 
     @property
     def prompted(self) -> bool:
-        return os.path.exists(self._conversation)
+        return os.path.exists(self.conversation_file)
 
     def save(self, **changes: object) -> None:
         self.saved.update(changes)
@@ -85,14 +85,14 @@ class Session:
 
     def remember(self, role: str, text: str) -> int:
         """Add a message to the conversation, and return the size of what came before."""
-        return append(self._conversation, encode({"role": role, "text": text}))
+        return append(self.conversation_file, encode({"role": role, "text": text}))
 
     def messages(self) -> list[Json]:
-        return list(entries(read(self._conversation)))
+        return list(entries(read(self.conversation_file)))
 
     def fork(self, cwd: str) -> Self:
         fork = type(self)(self._home, self._profile, cwd)
         fork.saved = {**self.saved, **fork.saved}
         if self.prompted:
-            append(fork._conversation, read(self._conversation))
+            append(fork.conversation_file, read(self.conversation_file))
         return fork

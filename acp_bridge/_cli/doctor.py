@@ -22,7 +22,7 @@ from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers import node
 from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.environment import environment
-from acp_bridge._providers.install import cache_directory
+from acp_bridge._providers.install import cache_directory, may_install
 from acp_bridge._providers.launch import find_executable
 from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._providers.quirks import Package
@@ -55,8 +55,9 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
     real = [name for name, quirks in BASES.items() if quirks.package]
     everyone = [*real, *(provider.name for provider in settings.config.providers)]
     providers = [settings.provider(name) for name in dict.fromkeys(names or everyone)]
-    may_install = settings.bridge()._settings.install
-    examined = {provider.name: list(_examine(provider, may_install)) for provider in providers}
+    settings.bridge()  # refuses bad settings
+    installs = may_install(not settings.no_install)
+    examined = {provider.name: list(_examine(provider, installs)) for provider in providers}
     everything = [finding for findings in examined.values() for finding in findings]
     if not settings.json:
         absent = "" if settings.config.path else " (absent)"
@@ -84,7 +85,7 @@ def _show(name: str, findings: list[Finding]) -> None:
             output.say(f"{'':11}{'fix:':8} {fix}")
 
 
-def _examine(provider: Provider, may_install: bool) -> Iterator[Finding]:
+def _examine(provider: Provider, installs: bool) -> Iterator[Finding]:
     quirks, env, cache = quirks_of(provider), environment(provider), cache_directory()
     package, executable = quirks.package, find_executable(provider, env, cache)
     if executable:
@@ -97,7 +98,7 @@ def _examine(provider: Provider, may_install: bool) -> Iterator[Finding]:
             yield _version(package, executable)
     elif package and provider.command is None:
         yield _node(provider.name, package.node, os.environ)
-        yield _missing(package, may_install)
+        yield _missing(package, installs)
     else:
         fix = "Install it, or give its full path in the provider's command."
         program = (provider.command or quirks.command)[0]
@@ -138,9 +139,9 @@ def _node(user: str, oldest: int, env: Mapping[str, str]) -> Finding:
     return Finding("node", "ok", f"{'.'.join(map(str, version))} at {path}")
 
 
-def _missing(package: Package, may_install: bool) -> Finding:
+def _missing(package: Package, installs: bool) -> Finding:
     absent, fix = f"{package.executable} is not on PATH or in the cache", _install_command(package)
-    if not may_install:
+    if not installs:
         return Finding("cli", "problem", f"{absent}, and installing is turned off", fix)
     if not shutil.which("npm"):
         return Finding(

@@ -33,6 +33,43 @@ _PARTS = {
 }
 
 
+class Activity:
+    """What a process is doing, which outlasts a turn. All its observers share one."""
+
+    def __init__(self) -> None:
+        self.in_own_turn = False
+        """Whether a turn runs that no prompt began: a background job has ended, say."""
+        self.jobs: dict[str, str] = {}
+        self._tells_starts = False
+        """Whether the CLI says when it takes up a prompt, as 0.101 does."""
+        self._totals: dict[str, Counter[str]] = {}
+
+    def follow(self, kind: object, message: dict[str, Any], *, prompt_started: bool) -> None:
+        match kind:
+            case "command_lifecycle":
+                self._tells_starts = True
+                if message.get("state") == "started":  # perhaps in the middle of its own turn
+                    self.in_own_turn = False
+            case "init":
+                self.in_own_turn = self._tells_starts and not prompt_started
+            case "result":
+                self.in_own_turn = False
+            case "task_started":
+                self.jobs[str(message.get("task_id"))] = str(message.get("description"))
+            case "task_notification":
+                self.jobs.pop(str(message.get("task_id")), None)
+            case "background_tasks_changed":
+                tasks = objects(message.get("tasks"))
+                self.jobs = {str(t.get("task_id")): str(t.get("description")) for t in tasks}
+
+    def take_spent(self, totals: Any) -> dict[str, Counter[str]]:
+        """0.44 and 0.31 give counts by model only as totals since the process began."""
+        if self._tells_starts or not isinstance(totals, dict):
+            return {}
+        before, self._totals = self._totals, _by_model(totals)
+        return {name: now - before.get(name, Counter()) for name, now in self._totals.items()}
+
+
 class ClaudeObserver(Observer):
     def __init__(self, lasting: Self | None = None) -> None:
         super().__init__(lasting)
@@ -42,18 +79,13 @@ class ClaudeObserver(Observer):
         self._spent: dict[str, Counter[str]] = defaultdict(Counter)
         self._other_work: set[Role] = set()
         self._subagents: dict[str, None] = {}
-        # The rest is the lasting observer's.
-        self._tells_starts = False
-        """Whether the CLI says when it takes up a prompt, as 0.101 does."""
-        self._in_own_turn = False
-        self._jobs: dict[str, str] = {}
-        self._totals: dict[str, Counter[str]] = {}
+        self.activity: Activity = lasting.activity if lasting else Activity()
 
     def sift(self, event: Event) -> Sifted:
         if type(event) is Unknown and event.name == "_claude/sdkMessage":
             message = dig(event.data, "message")
             return self._read(message) if isinstance(message, dict) else None
-        if self.lasting._in_own_turn and self is not self.lasting:
+        if self._is_interrupted:
             return event if isinstance(event, Commands | OptionsChanged) else Stray(event)
         if type(event) is ToolCall:
             name = dig(event.meta, "claudeCode", "toolResponse", "resolvedModel")
@@ -78,7 +110,7 @@ class ClaudeObserver(Observer):
             super().saw_model(model)
 
     def background_jobs(self) -> list[str]:
-        return list(self._jobs.values())
+        return list(self.activity.jobs.values())
 
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         """The reply's `usage` is the main loop alone. The counts by model have everything."""
@@ -105,34 +137,30 @@ class ClaudeObserver(Observer):
         uses += [ModelUse(model=n, role="subagent") for n in self._subagents if n not in spent]
         return sorted(uses, key=lambda use: use.role != "main")
 
+    @property
+    def _is_interrupted(self) -> bool:
+        """Whether this observes a turn, and what comes now belongs to another."""
+        return self.activity.in_own_turn and self is not self.lasting
+
     def _read(self, message: dict[str, Any]) -> Sifted:
-        lasting = self.lasting
-        match message.get("subtype") if message.get("type") == "system" else message.get("type"):
-            case "command_lifecycle":
-                lasting._tells_starts = True
-                if message.get("state") == "started":  # perhaps in the middle of its own turn
-                    self._prompt_started, lasting._in_own_turn = True, False
-            case "init":  # a turn that no prompt began: a background job has ended, say
-                lasting._in_own_turn = lasting._tells_starts and not self._prompt_started
+        activity = self.activity
+        kind = message.get("subtype") if message.get("type") == "system" else message.get("type")
+        activity.follow(kind, message, prompt_started=self._prompt_started)
+        match kind:
+            case "command_lifecycle" if message.get("state") == "started":
+                self._prompt_started = True
             case "result":
-                lasting._in_own_turn = False
-                self._count(message.get("modelUsage"))
-            case "task_started":
-                lasting._jobs[str(message.get("task_id"))] = str(message.get("description"))
-                if message.get("task_type") != "local_bash":
-                    self._other_work.add("subagent")
-            case "task_notification":
-                lasting._jobs.pop(str(message.get("task_id")), None)
-            case "background_tasks_changed":
-                tasks = objects(message.get("tasks"))
-                lasting._jobs = {str(t.get("task_id")): str(t.get("description")) for t in tasks}
+                for name, counts in activity.take_spent(message.get("modelUsage")).items():
+                    self._spent[name].update(counts)
+            case "task_started" if message.get("task_type") != "local_bash":
+                self._other_work.add("subagent")
             case "compact_boundary":
                 self.forgot = True
                 self._other_work.add("compaction")
             case "api_retry":
                 notice = self._retry(message)
-                return Stray(notice) if lasting._in_own_turn and self is not lasting else notice
-            case "assistant" if not (message.get("parent_tool_use_id") or lasting._in_own_turn):
+                return Stray(notice) if self._is_interrupted else notice
+            case "assistant" if not (message.get("parent_tool_use_id") or activity.in_own_turn):
                 self._answered(message)
         return None
 
@@ -156,13 +184,6 @@ class ClaudeObserver(Observer):
         if (cause := message.get("error")) and cause != "max_output_tokens":
             said = " ".join(str(block.get("text", "")) for block in blocks)
             self.error = {"message": said, "data": {"errorKind": cause}}
-
-    def _count(self, totals: Any) -> None:
-        """0.44 and 0.31 give counts by model only here, as totals since the process began."""
-        if isinstance(totals, dict) and not self.lasting._tells_starts:
-            before, self.lasting._totals = self.lasting._totals, _by_model(totals)
-            for name, counts in self.lasting._totals.items():
-                self._spent[name].update(counts - before.get(name, Counter()))
 
 
 def _counts(stated: Any) -> Counter[str]:

@@ -33,8 +33,10 @@ _COMMON: dict[str, CommandKind] = {
     "review-branch": "turn",
     "review-commit": "turn",
 }
-_OLDER = _COMMON | {"init": "turn"}  # a prompt, whose write asks as any other does
-_CURRENT = _COMMON | {
+# Its init is a prompt, whose write asks as any other does.
+_OLDER: dict[str, CommandKind] = {**_COMMON, "init": "turn"}
+_CURRENT: dict[str, CommandKind] = {
+    **_COMMON,
     "goal": "turn",
     "mcp": "local",
     "plan": "local",
@@ -74,6 +76,8 @@ def _command(block: Block, pattern: re.Pattern[str] = _COMMAND) -> tuple[str, st
 
 class CodexObserver(Observer):
     _command_name = ""
+    review_model: object = None
+    """A review runs on this, if it is set, and nothing on the wire says so."""
 
     def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
         super().begin(blocks, command)
@@ -84,7 +88,6 @@ class CodexObserver(Observer):
     def started(self, launch: Launch, setup: Setup) -> None:
         super().started(launch, setup)
         self.review_model = given_config(launch.env).get("review_model")
-        """A review runs on this, if it is set, and nothing on the wire says so."""
 
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         uses = super().uses(reply, model)

@@ -28,6 +28,26 @@ _RETRY = "_[Stream interrupted. Retrying response...]_"
 _MCP_FAILURE = re.compile(r"\[MCP error\] Error during discovery for MCP server '(.*?)': (.*)")
 
 
+class ProcessState:
+    """What outlasts a turn. All the observers of a process share one."""
+
+    def __init__(self) -> None:
+        self._context_tokens = 0
+        self._unread_log: Path | None = None
+
+    def has_compacted(self, context_tokens: int) -> bool:
+        """It compacts unannounced. The only sign is a context that has shrunk."""
+        before, self._context_tokens = self._context_tokens, context_tokens
+        return context_tokens < before / 2
+
+    def watch_log(self, log: Path) -> None:
+        self._unread_log = log
+
+    async def take_mcp_failures(self) -> list[Event]:
+        log, self._unread_log = self._unread_log, None
+        return await run_sync(_mcp_failures, log) if log else []
+
+
 class GeminiObserver(Observer):
     def __init__(self, lasting: Self | None = None) -> None:
         super().__init__(lasting)
@@ -36,14 +56,12 @@ class GeminiObserver(Observer):
         self._answered = False
         self._retried = False
         self._finished = False
-        # These two are the lasting observer's.
-        self._context_tokens = 0
-        self._unread_log: Path | None = None
+        self.process: ProcessState = lasting.process if lasting else ProcessState()
 
     def started(self, launch: Launch, setup: Setup) -> None:
         super().started(launch, setup)
         if setup.has_mcp_servers and DEBUG_LOG in launch.env:
-            self._unread_log = Path(launch.cwd, launch.env[DEBUG_LOG])
+            self.process.watch_log(Path(launch.cwd, launch.env[DEBUG_LOG]))
 
     def sift(self, event: Event) -> Sifted:
         if type(event) is Text:
@@ -59,9 +77,8 @@ class GeminiObserver(Observer):
             self._used_tools, self._answered, self._retried = True, False, False
         elif type(event) is ContextUsage and event.used is not None:
             self._finished = True
-            # It compacts unannounced, and the summary need not keep the system prompt.
-            self.forgot = self.forgot or event.used < self.lasting._context_tokens / 2
-            self.lasting._context_tokens = event.used
+            # A summary need not keep the system prompt.
+            self.forgot |= self.process.has_compacted(event.used)
         return event
 
     async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event]:
@@ -72,8 +89,7 @@ class GeminiObserver(Observer):
             about = re.search(r"^- Model: (\S+)", await ask("/about"), re.MULTILINE)
             if about and about[1] != chosen:
                 self.models.insert(0, about[1])
-        log, self.lasting._unread_log = self.lasting._unread_log, None
-        events = await run_sync(_mcp_failures, log) if log else []
+        events = await self.process.take_mcp_failures()
         if self.command == "none" and dig(reply, "stopReason") == "end_turn":
             events += self._judge_ending()
         return events

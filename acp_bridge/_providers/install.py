@@ -30,6 +30,10 @@ def cache_directory() -> Path:
     return Path(os.environ.get("ACP_BRIDGE_CACHE_DIR") or user_cache_path("acp-bridge")).absolute()
 
 
+def may_install(wanted: bool) -> bool:
+    return wanted and os.environ.get("ACP_BRIDGE_NO_INSTALL", "0") in ("", "0")
+
+
 def installed(package: Package, cache_dir: Path) -> str | None:
     """The executable if the package is in the cache, or its directory if it names none."""
     modules = _prefix(package, cache_dir) / "node_modules"

@@ -7,23 +7,20 @@ from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanag
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import anyio
 from anyio.to_thread import run_sync
 
-from acp_bridge._acp.agent import Agent
 from acp_bridge._descriptors import limit_reached
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.environment import environment, only_given_keys
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
-from acp_bridge._providers.provider import McpServer, Provider, quirks_of
+from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._providers.quirks import Setup, Trust
 from acp_bridge._secrets import Secrets, secret_arguments, secrets_in
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import Launch, OptionValue
-from acp_bridge._values import dig
 
 
 @dataclass(frozen=True)
@@ -219,19 +216,3 @@ def secrets_of(provider: Provider, *launches: Launch) -> Secrets:
         found += [*secrets_in({**server.env, **server.headers, "url": server.url})]
         found += secret_arguments(["", *server.args])
     return Secrets(found)
-
-
-def mcp_entry(server: McpServer, agent: Agent) -> dict[str, Any]:
-    """A server as ACP describes it."""
-    pairs = [
-        {"name": k, "value": v} for k, v in (server.headers if server.url else server.env).items()
-    ]
-    if server.command:
-        return {"name": server.name, "command": server.command, "args": server.args, "env": pairs}
-    if not dig(agent.capabilities, "mcpCapabilities", server.transport):
-        raise BridgeError(
-            "unsupported",
-            f"{agent.provider} cannot reach the MCP server {quote(server.name)} over "
-            f"{server.transport}. Give the server as a command.",
-        )
-    return {"type": server.transport, "name": server.name, "url": server.url, "headers": pairs}

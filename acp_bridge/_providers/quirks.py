@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+from acp_bridge._acp import verbs
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._acp.usage import read_usage
@@ -259,9 +260,7 @@ class Quirks:
 
     def system_prompt_fields(self, agent: Agent, text: str) -> dict[str, Any] | None:
         """What to add to a request that opens a session; None if it must ride on a prompt."""
-        if agent.can("systemPrompt"):
-            return {"systemPrompt": {"mode": "append", "content": [{"type": "text", "text": text}]}}
-        return None
+        return verbs.system_prompt_fields(agent, text)
 
     def command_kind(
         self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]

@@ -114,7 +114,7 @@ class Stub(ABC):
             call = find_call(request.body, step) or call
         return replace(call, after=step.after) if call else Text("No tool fits the next step.")
 
-    def _respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:
+    def respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:
         request = self._read(path, headers, body)
         with self._changed:
             self._requests.append(request)
@@ -192,7 +192,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(400, "The body must be an uncompressed JSON object")
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
-        response = self.stub._respond(self.path, headers, body)
+        response = self.stub.respond(self.path, headers, body)
         if response is None:
             self.rfile.read()
             return
