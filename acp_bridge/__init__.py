@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from acp_bridge import events
     from acp_bridge._bridge import Bridge
+    from acp_bridge._budget import Budget
     from acp_bridge._content import Image, Resource
     from acp_bridge._errors import BridgeError
     from acp_bridge._providers.provider import McpServer, Provider
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Bridge",
     "BridgeError",
+    "Budget",
     "Change",
     "Choice",
     "Elicitation",
@@ -63,6 +65,7 @@ __all__ = [
 _MODULES = {
     "Bridge": "_bridge",
     "BridgeError": "_errors",
+    "Budget": "_budget",
     "Image": "_content",
     "McpServer": "_providers.provider",
     "Provider": "_providers.provider",

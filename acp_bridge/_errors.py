@@ -30,6 +30,8 @@ ErrorKind = Literal[
     "provider_error",
     "timeout",
     "limit_exceeded",
+    "model_refused",
+    "budget_exceeded",
 ]
 
 

@@ -5,7 +5,7 @@ The server is anycorn and the client httpx2. Both run on asyncio and trio.
 
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
@@ -21,9 +21,9 @@ _MODULES = ("anycorn", "genai_prices", "httpx2", "mcp", "starlette")
 _log = logging.getLogger("acp_bridge.http")
 
 
-def require_http(feature: str) -> None:
+def require_http(feature: str, modules: Sequence[str] = _MODULES) -> None:
     """Raise `unsupported` unless the extra is installed. Call it before importing any of it."""
-    if missing := [name for name in _MODULES if find_spec(name) is None]:
+    if missing := [name for name in modules if find_spec(name) is None]:
         raise BridgeError(
             "unsupported",
             f"{feature} needs the http extra ({missing[0]} is missing). "

@@ -8,6 +8,7 @@ import anyio
 
 from acp_bridge._acp.updates import announces_call
 from acp_bridge._agent.messages import Messages
+from acp_bridge._budget import Budget, exceeded
 from acp_bridge._jobs import Signal
 from acp_bridge._providers.quirks import Observer, Sifted
 from acp_bridge.events import (
@@ -54,6 +55,7 @@ class Output:
         observer: Observer,
         unpack: Callable[[Sifted, Event], Iterable[Event]],
         check_size: Callable[[], None],
+        budget: Budget | None,
     ) -> None:
         self.sink = sink
         self.observer = observer
@@ -74,6 +76,8 @@ class Output:
         self._unpack = unpack
         self._check_size = check_size
         self._progress = False
+        self._most_calls = budget.tool_calls if budget else None
+        self._call_ids: set[str] = set()
 
     def on_event(self, raw: Event) -> None:
         event = self.observer.sift(raw)
@@ -110,6 +114,13 @@ class Output:
             self.changed.wake()
         return self.sink.hand_over(size)
 
+    def count_call(self, call: ToolCall) -> None:
+        """The first call over the budget ends the prompt."""
+        if self._most_calls is not None:
+            self._call_ids.add(call.id)
+            if len(self._call_ids) > self._most_calls:
+                self.cancel(exceeded("tool_calls", self._most_calls, len(self._call_ids)))
+
     def restart_silence(self) -> None:
         self.heard_at = anyio.current_time()
 
@@ -127,6 +138,7 @@ class Output:
         if type(event) is ToolCall:
             if announces_call(event):  # an update may come in the middle of a message
                 self.messages.close()
+                self.count_call(event)
         elif type(event) is Text:
             self._add_text(event)
         elif type(event) is Notice:  # no sign of life: a provider may announce retries for ever

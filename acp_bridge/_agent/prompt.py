@@ -11,6 +11,7 @@ from acp_bridge._acp.failures import printable
 from acp_bridge._agent.outcome import Outcome, sum_up
 from acp_bridge._agent.output import Output, Sink
 from acp_bridge._agent.session import AgentSession
+from acp_bridge._budget import Budget
 from acp_bridge._content import Block, to_blocks
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.quirks import CommandKind, Observer
@@ -26,13 +27,18 @@ class AgentPrompt:
     """Making one sends the prompt. From then until its reply, all output belongs to it."""
 
     def __init__(
-        self, session: AgentSession, blocks: Sequence[Block], sink: Sink, observer: Observer
+        self,
+        session: AgentSession,
+        blocks: Sequence[Block],
+        sink: Sink,
+        observer: Observer,
+        budget: Budget | None = None,
     ) -> None:
         self._session = session
         self._process = process = session.process
         self._client, self._router = process.client, process.router
         self._name, self._timeouts = process.provider.name, process.provider.timeouts
-        self.output = Output(sink, observer, self._router.unpack, self._check_size)
+        self.output = Output(sink, observer, self._router.unpack, self._check_size, budget)
         self._cancelled = False
         self._sent_at = self.output.heard_at
         self._call = verbs.send_prompt(self._client, blocks, self._on_reply)
@@ -42,13 +48,18 @@ class AgentPrompt:
 
     @classmethod
     def send(
-        cls, session: AgentSession, blocks: Sequence[Block], command: CommandKind, sink: Sink
+        cls,
+        session: AgentSession,
+        blocks: Sequence[Block],
+        command: CommandKind,
+        sink: Sink,
+        budget: Budget | None = None,
     ) -> "AgentPrompt":
         process = session.process
         observer = process.quirks.observer(process.router.observer)
         observer.begin(blocks, command)
         session.client.tools.forget_finished()
-        return cls(session, blocks, sink, observer)
+        return cls(session, blocks, sink, observer, budget)
 
     async def outcome(self, chosen: str | None, turn_id: str) -> Outcome:
         """Wait for the turn to end. `chosen` is the model that should answer."""

@@ -147,6 +147,8 @@ class Router:
         job = (output.context if output else contextvars.Context()).run(Job, answer)
         self._questions[job.start(self._tasks)] = request_id
         self._count_wait(+1)
+        if output and isinstance(question, PermissionQuestion):
+            output.count_call(question.tool_call)  # some providers announce a call only by asking
         if output and output.cancelling:
             job.cancel()
 

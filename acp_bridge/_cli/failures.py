@@ -13,7 +13,7 @@ FAILED, NOT_READY, UNFINISHED = 1, 5, 7
 EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
     FAILED: ("provider_error", "provider_crashed", "limit_exceeded"),
     2: ("invalid_argument",),
-    3: ("unknown_model", "unknown_option", "not_applied", "unsupported"),
+    3: ("unknown_model", "unknown_option", "not_applied", "unsupported", "model_refused"),
     4: (
         "session_not_found",
         "session_exists",
@@ -26,6 +26,7 @@ EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
     ),
     NOT_READY: ("provider_not_installed", "auth_required"),
     6: ("rate_limited", "timeout"),
+    UNFINISHED: ("budget_exceeded",),
 }
 _DETAILS = {"retryable": False, "prompt_sent": False, "code": None, "data": None, "partial": None}
 
@@ -40,6 +41,8 @@ _EQUIVALENTS = {
     "Timeouts.": "Timeouts go under [providers.NAME.timeouts] in {config}.",
     "Limits.": "Limits go under [limits] in {config}.",
     "Provider.env": "env and inherit_env go under [providers.NAME] in {config}.",
+    "allowed_models": "--allow-model GLOB lets a further model through.",
+    'gateway="off"': "--gateway off runs without it.",
     "Define it": "Define it under [providers.NAME] in {config}.",
     "wire trace": "--trace FILE records one.",
     "List the sessions": "`acp-bridge sessions` lists them; --state-dir DIR looks elsewhere.",

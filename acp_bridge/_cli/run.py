@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import click
 
+from acp_bridge._budget import Budget
 from acp_bridge._cli import content, output, permissions
 from acp_bridge._cli.failures import UNFINISHED
 from acp_bridge._cli.options import (
@@ -72,6 +73,21 @@ from acp_bridge._types import Limits, Permissions, Result
 @click.option(
     "--no-commands", is_flag=True, help="Send a prompt that looks like a slash command as text."
 )
+@click.option(
+    "--max-tokens", type=click.IntRange(1), metavar="N", help="Stop the turn at this many tokens."
+)
+@click.option(
+    "--max-cost",
+    type=click.FloatRange(0, min_open=True),
+    metavar="USD",
+    help="Stop the turn at this cost.",
+)
+@click.option(
+    "--max-tool-calls",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Stop the turn at the first tool call beyond this many.",
+)
 @trust_option
 @json_option
 @trace_option
@@ -86,6 +102,9 @@ def run(
     attach: tuple[str, ...],
     policy: Literal["deny", "read", "all", "ask"] | None,
     no_commands: bool,
+    max_tokens: int | None,
+    max_cost: float | None,
+    max_tool_calls: int | None,
     **wanted: Any,
 ) -> None:
     """Send PROMPT to PROVIDER and stream the answer. Without PROMPT, or with -, read stdin.
@@ -95,6 +114,7 @@ def run(
     """
     target = Target(settings.provider(provider_name), **wanted)
     settings.session = target.name
+    budget = Budget(tokens=max_tokens, cost=max_cost, tool_calls=max_tool_calls)
     keyboard = permissions.open_keyboard() if policy in (None, "ask") else None
     if policy == "ask" and keyboard is None:
         raise click.UsageError("--permissions ask needs a terminal. Choose deny, read or all.")
@@ -109,7 +129,7 @@ def run(
             answerer = partial(permissions.ask, keyboard, renderer.screen)
         async with bridge:
             interrupts.session = session = await get_session(bridge, answerer)
-            result = await _turn(session, parts, renderer, commands=not no_commands)
+            result = await _turn(session, parts, renderer, commands=not no_commands, budget=budget)
             await renderer.result(result, session, asked=keyboard is not None)
             return result
 
@@ -118,12 +138,12 @@ def run(
 
 
 async def _turn(
-    session: Session, parts: list[Part], renderer: Renderer, *, commands: bool
+    session: Session, parts: list[Part], renderer: Renderer, *, commands: bool, budget: Budget
 ) -> Result:
     try:
         with ExitStack() as starting:
             starting.enter_context(output.spinner(f"Starting {session.provider}"))
-            async with session.stream(parts, commands=commands) as turn:
+            async with session.stream(parts, commands=commands, budget=budget) as turn:
                 starting.close()
                 if content.stdin_has_unread_data():
                     output.note("stdin is not sent. To send it too, add --attach -.", "yellow")

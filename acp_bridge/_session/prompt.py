@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 import anyio
 
+from acp_bridge._agent.budget import check_budget
 from acp_bridge._agent.commands import Reading, read_prompt
 from acp_bridge._agent.outcome import Outcome
 from acp_bridge._agent.output import Sink
 from acp_bridge._agent.prompt import AgentPrompt
 from acp_bridge._agent.session import AgentSession, conversation_lost
+from acp_bridge._budget import Budget
 from acp_bridge._content import Block, Content, as_text, to_blocks
 from acp_bridge._errors import BridgeError
 from acp_bridge._session import preamble
@@ -34,12 +36,16 @@ class Prompt:
     commands: bool
     id: str
     """The turn's."""
+    budget: Budget | None = None
 
     @classmethod
-    def checked(cls, content: Content, *, commands: bool) -> "Prompt":
+    def checked(cls, content: Content, *, commands: bool, budget: Budget | None = None) -> "Prompt":
         if not isinstance(commands, bool):
             raise BridgeError("invalid_argument", "commands must be True or False.")
-        return cls(to_blocks(content), commands, steps.new_id())
+        if not isinstance(budget, Budget | None):
+            message = "budget must be a Budget, such as Budget(tokens=100_000)."
+            raise BridgeError("invalid_argument", message)
+        return cls(to_blocks(content), commands, steps.new_id(), budget)
 
     def never_sent(self) -> Result:
         """The result if the turn is cancelled before this goes out."""
@@ -70,6 +76,8 @@ async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
     record, runtime, scheduler = session.record, session.runtime, session.scheduler
     await record.flush()
     await scheduler.wait_for_changes()
+    if prompt.budget:
+        await check_budget(record.provider, record.snapshot.model, prompt.budget)
     while True:  # until no change slips in between the preparations and the prompt
         prepared = await _prepare(session, await runtime.ready_or_stop(), prompt)
         await scheduler.wait_for_changes()
@@ -106,7 +114,7 @@ async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) ->
 async def _send(session: OpenSession, prompt: Prompt, prepared: _Prepared, sink: Sink) -> Result:
     agent, reading, chosen = prepared.agent, prepared.reading, session.record.snapshot.model
     blocks = reading.blocks(agent.quirks, prepared.preamble, prompt.blocks)
-    sent = AgentPrompt.send(agent, blocks, reading.command, sink)
+    sent = AgentPrompt.send(agent, blocks, reading.command, sink, prompt.budget)
     output, saving = sent.output, anyio.CancelScope()
 
     def cancel(reason: Exception | None = None) -> None:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from acp_bridge._agent.output import Sink
+from acp_bridge._budget import Budget
 from acp_bridge._choices.change import KEEP, Keep, Options, RequestedChange
 from acp_bridge._content import Content
 from acp_bridge._errors import BridgeError
@@ -153,12 +154,15 @@ class Session:
         request = self._manager.submit(self._target, Kind.BARRIER, switch, resets_choices=True)
         return await request.result()
 
-    async def prompt(self, content: Content, *, commands: bool = True) -> Result:
+    async def prompt(
+        self, content: Content, *, commands: bool = True, budget: Budget | None = None
+    ) -> Result:
         """Run one turn, after those already asked for. Starts the provider if need be.
 
-        With `commands` False, a prompt that looks like a slash command is plain text.
+        With `commands` False, a prompt that looks like a slash command is plain text. A turn
+        that uses up its `budget` is stopped, and raises `budget_exceeded`.
         """
-        prompt, target = Prompt.checked(content, commands=commands), self._target
+        prompt, target = Prompt.checked(content, commands=commands, budget=budget), self._target
 
         def work(session: OpenSession) -> Awaitable[Result]:
             sink = target.sink(session.record.id) if isinstance(target, ByKey) else Sink()
@@ -168,12 +172,14 @@ class Session:
         return request.outcome(prompt.never_sent)
 
     @asynccontextmanager
-    async def stream(self, content: Content, *, commands: bool = True) -> AsyncIterator[Turn]:
+    async def stream(
+        self, content: Content, *, commands: bool = True, budget: Budget | None = None
+    ) -> AsyncIterator[Turn]:
         """As `prompt`, with events. The block begins once the prompt is sent.
 
         Leaving it early cancels the turn.
         """
-        prompt, session = Prompt.checked(content, commands=commands), self._open()
+        prompt, session = Prompt.checked(content, commands=commands, budget=budget), self._open()
         scheduler, provider = session.scheduler, session.record.provider
         seconds = provider.timeouts.unread
         queue = TurnQueue(
