@@ -48,6 +48,8 @@ _Path = Annotated[Path, AfterValidator(_usable)]
 
 class _Settings(Input, title="Bridge"):
     state_dir: _Path | None
+    store: str | None = Field(repr=False)
+    lease_seconds: Annotated[float, Field(ge=1, le=3600, strict=True)]
     persist: bool
     max_live: Annotated[int, Field(gt=0, strict=True)] | None
     suspend_after: Annotated[float, Field(gt=0, strict=True)] | None
@@ -69,6 +71,8 @@ class Bridge:
 
     Args:
         state_dir: Where sessions are kept. Default: $ACP_BRIDGE_STATE_DIR, or the user's.
+        store: A postgresql:// URL, for sessions that machines share. It wins over `state_dir`.
+        lease_seconds: On PostgreSQL, how long a host that has died keeps its sessions from others.
         persist: False keeps sessions in memory only.
         providers: Added to the built-in ones, or in their place if the names match.
         max_live: The most processes at once. The least recently used idle one makes room.
@@ -82,6 +86,8 @@ class Bridge:
         self,
         *,
         state_dir: PathLike | None = None,
+        store: str | None = None,
+        lease_seconds: float = 30,
         persist: bool = True,
         providers: Sequence[Provider] = (),
         max_live: int | None = None,
@@ -92,6 +98,8 @@ class Bridge:
     ) -> None:
         given: dict[str, Any] = {"state_dir": state_dir, "trace": trace}
         self._settings = _Settings(
+            store=store,
+            lease_seconds=lease_seconds,
             persist=persist,
             max_live=max_live,
             suspend_after=suspend_after,
@@ -106,7 +114,9 @@ class Bridge:
         if self._manager:
             raise BridgeError("invalid_argument", "This bridge is open already. Make another.")
         settings = self._settings
-        self._store = open_store(settings.state_dir, settings.persist)
+        self._store = open_store(
+            settings.state_dir, settings.persist, settings.store, settings.lease_seconds
+        )
         self._trace = trace = await Trace.open(settings.trace) if settings.trace else None
         self._tasks = tasks = await anyio.create_task_group().__aenter__()
         host = Host(

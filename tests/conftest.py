@@ -4,6 +4,7 @@ import pytest
 
 from acp_bridge import Bridge
 from fake_providers import Fake
+from tests.postgres import pgbouncer, pgbouncer_url, postgres, postgres_url  # noqa: F401
 from tests.support import provider_for
 
 # A background job or nohup leaves these ignored, and the processes that tests signal inherit that.
@@ -22,6 +23,7 @@ def anyio_backend():
 def private_directories(tmp_path, monkeypatch):
     """No test touches the user's sessions, or installs a provider by accident."""
     monkeypatch.setenv("ACP_BRIDGE_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.delenv("ACP_BRIDGE_STORE", raising=False)
     monkeypatch.setenv("ACP_BRIDGE_NO_INSTALL", "1")
     monkeypatch.setenv("FAKE_PROVIDER_HOME", str(tmp_path / "fake"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))

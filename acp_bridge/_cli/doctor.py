@@ -62,7 +62,8 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
     if not settings.json:
         absent = "" if settings.config.path else " (absent)"
         output.say(f"config file: {config.locate(settings.config_file)}{absent}")
-        output.say(f"sessions: {state_directory(settings.state_dir)}")
+        place = "PostgreSQL" if settings.store_url else state_directory(settings.state_dir)
+        output.say(f"sessions: {place}")
         is_plain = all(finding.check != "folder" for finding in everything)
         output.say(f"folder: {Path.cwd()}{' (nothing is kept out)' * is_plain}")
     for name, findings in examined.items():

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +22,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass
 class Settings:
     state_dir: Path | None = None
+    store: str | None = field(default=None, repr=False)
+    lease_seconds: float = 30
     config_file: Path | None = None
     json: bool = False
     trace: Path | None = None
@@ -44,6 +46,13 @@ class Settings:
         known |= {provider.name: provider for provider in self.config.providers}
         return [p.model_copy(update={"trust_folder": self.trust_folder}) for p in known.values()]
 
+    @property
+    def store_url(self) -> str | None:
+        """Either flag wins over the variable."""
+        if self.store or self.state_dir:
+            return self.store
+        return os.environ.get("ACP_BRIDGE_STORE") or None
+
     def provider(self, name: str) -> Provider:
         """The config file's provider of this name, or else the built-in one."""
         return Registry(self.providers).get(name)
@@ -51,6 +60,8 @@ class Settings:
     def bridge(self, **arguments: Any) -> Bridge:
         return Bridge(
             state_dir=self.state_dir,
+            store=self.store_url,
+            lease_seconds=self.lease_seconds,
             providers=self.providers,
             limits=self.config.limits,
             install=not self.no_install,
@@ -62,8 +73,8 @@ class Settings:
 def _remember(context: click.Context, parameter: click.Parameter, value: object) -> None:
     settings = context.ensure_object(Settings)
     if value == "":  # an unset shell variable, which as a path would mean this directory
-        raise click.BadParameter("The path is empty.")
-    if isinstance(value, str):
+        raise click.BadParameter(f"The {'URL' if parameter.name == 'store' else 'path'} is empty.")
+    if isinstance(value, str) and isinstance(parameter.type, click.Path):
         value = Path(os.path.expanduser(value))
     if value:  # `sessions` and its sub-command each have the option, and one may leave it out
         setattr(settings, str(parameter.name), value)
@@ -75,13 +86,24 @@ def _shared(*names: str, **attributes: Any) -> Callable[[F], F]:
 
 
 def common_options(command: F) -> F:
-    """`--state-dir`, `--config` and `-v`, which every command has."""
+    """Where sessions are kept, `--config` and `-v`, which every command has."""
     command = _shared("-v", "--verbose", count=True, help="Log more. Twice for debugging.")(command)
     command = _shared(
         "--config",
         "config_file",
         type=click.Path(dir_okay=False, readable=False),
         help="TOML file of providers and limits. Default: $ACP_BRIDGE_CONFIG, or the user's.",
+    )(command)
+    command = _shared(
+        "--lease-seconds",
+        type=click.FloatRange(1, 3600),
+        metavar="SECONDS",
+        help="With --store: how long a host that has died keeps its sessions. Default: 30.",
+    )(command)
+    command = _shared(
+        "--store",
+        metavar="URL",
+        help="Keep sessions in PostgreSQL. Default: $ACP_BRIDGE_STORE, without --state-dir.",
     )(command)
     return _shared(
         "--state-dir",

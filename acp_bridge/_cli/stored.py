@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def _read(settings: Settings, query: Callable[[Bridge], Awaitable[T]]) -> T:
     async def work() -> T:
-        async with Bridge(state_dir=settings.state_dir) as bridge:
+        async with Bridge(state_dir=settings.state_dir, store=settings.store_url) as bridge:
             return await query(bridge)
 
     return anyio.run(work)

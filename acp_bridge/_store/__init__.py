@@ -1,9 +1,10 @@
 """Where sessions are kept.
 
 `record.py` is a session's durable record, and `protocol.py` is what a session needs of a store.
-`sqlite.py` is the default store, on the file that `sqlite_file.py` opens and migrates. `rows.py`,
-`streams.py` and `errors.py` hold what every store does alike. A store owns its connections and
-this host's leases, and knows nothing of processes or of the order of calls.
+`sqlite.py` is the default store, on the file that `sqlite_file.py` opens and migrates.
+`postgres.py` is the one that machines share; it and its `postgres_*.py` are imported only when
+used. `rows.py`, `streams.py` and `errors.py` hold what every store does alike. A store owns its
+connections, and knows nothing of processes or of the order of calls.
 """
 
 import os
@@ -14,9 +15,24 @@ from acp_bridge._store.protocol import Store
 from acp_bridge._store.sqlite import SqliteStore
 
 
-def open_store(state_dir: str | os.PathLike[str] | None, persist: bool) -> Store:
+def open_store(
+    state_dir: str | os.PathLike[str] | None,
+    persist: bool,
+    url: str | None = None,
+    lease_seconds: float = 30,
+) -> Store:
     """The store that a bridge's settings name. Nothing is opened until its first call."""
-    return SqliteStore(state_directory(state_dir) if persist else None)
+    if not persist or url is None:
+        return SqliteStore(state_directory(state_dir) if persist else None)
+    if not (url := url.strip()).startswith(("postgresql://", "postgres://")):
+        message = "The store must be a postgresql:// URL. For SQLite, give a state directory."
+        raise BridgeError("invalid_argument", message)
+    try:
+        from acp_bridge._store.postgres import PostgresStore
+    except ImportError:
+        message = "A PostgreSQL store needs psycopg. Install it: pip install 'acp-bridge[postgres]'"
+        raise BridgeError("unsupported", message) from None
+    return PostgresStore(url, lease_seconds)
 
 
 def state_directory(given: str | os.PathLike[str] | None) -> Path:

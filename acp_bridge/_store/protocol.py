@@ -4,7 +4,8 @@ Each call is one transaction and takes data, never a callback. Each is safe to c
 raises having written nothing, or returns. So a caller always knows what was written, and a call
 that is only waiting for another host stops at once. The exception is asyncio's `Task.cancel`,
 which no shield holds back: the call runs to its end and then raises, so write from a task that
-only a cancel scope can cancel.
+only a cancel scope can cancel. And a database that goes away during a commit, and stays away,
+leaves it in doubt: that `store_failed` says so.
 
 Besides its record and transcript a session has streams, each a name and a row of numbered chunks
 of bytes. One that was never written has length 0. They go when the session is deleted or replaced.

@@ -1,17 +1,23 @@
 """Between a database's rows and our values. What is read is checked: it may be damaged."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from pydantic import ValidationError
 
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._store.protocol import Stored
 from acp_bridge._store.record import Snapshot, read_record
+from acp_bridge._threads import off_loop
 from acp_bridge._types import Message, Offered
 
 logger = logging.getLogger("acp_bridge")
+
+_PAGE = 200  # records read at a time, so that a long listing holds up no other call
+_Listed = tuple[int, str, object]
+"""A session's number in the order of creation, its id and its record."""
 
 
 def columns_of(stored: Stored) -> dict[str, str | None]:
@@ -31,10 +37,24 @@ def stored_from(session_id: str, record: object, offered: str | None) -> Stored:
     return Stored(_record_from(session_id, record), offer)
 
 
-def records_from(rows: Iterable[tuple[str, object]]) -> list[Snapshot]:
+async def read_records(
+    read_page: Callable[[int, int], Awaitable[list[_Listed]]], last: int, limit: int | None
+) -> list[Snapshot]:
+    """`read_page(last, size)` gives up to `size` rows whose numbers are above `last`."""
+    records: list[Snapshot] = []
+    while size := _PAGE if limit is None else min(_PAGE, limit - len(records)):
+        page = await read_page(last, size)
+        records += await off_loop(partial(_records_from, page))
+        if len(page) < size:
+            break
+        last = page[-1][0]
+    return records
+
+
+def _records_from(page: list[_Listed]) -> list[Snapshot]:
     """One damaged record hides no other."""
     records = []
-    for session_id, text in rows:
+    for _, session_id, text in page:
         try:
             records.append(_record_from(session_id, text))
         except BridgeError as error:

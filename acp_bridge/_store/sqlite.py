@@ -24,14 +24,12 @@ from acp_bridge._store.protocol import Batch, Chunk, Lease, Row, Stored, Transcr
 from acp_bridge._store.record import Snapshot
 from acp_bridge._store.sqlite_file import Database
 from acp_bridge._store.streams import PREFIX_END, Key, Plan, Tail, Watchers, keys_of, plan_write
-from acp_bridge._threads import off_loop
 from acp_bridge._types import Message
 
 logger = logging.getLogger("acp_bridge")
 
 T = TypeVar("T")
 
-_PAGE = 200  # records read at a time, so that a long listing holds up no other call
 _ERASE_ATTEMPTS = 20
 _POLL_SECONDS = 0.1  # SQLite cannot tell one process of another's write
 
@@ -93,15 +91,10 @@ class SqliteStore:
             query = "SELECT rowid, id, record FROM sessions WHERE rowid > ? ORDER BY rowid LIMIT ?"
             return db.execute(query, (last, size)).fetchall()
 
-        records: list[Snapshot] = []
-        last = 0 if after is None else await self._read(start)
-        while size := _PAGE if limit is None else min(_PAGE, limit - len(records)):
-            found = await self._read(partial(page, last, size))
-            records += await off_loop(partial(rows.records_from, [row[1:] for row in found]))
-            if len(found) < size:
-                break
-            last = found[-1][0]
-        return records
+        first = 0 if after is None else await self._read(start)
+        return await rows.read_records(
+            lambda last, size: self._read(partial(page, last, size)), first, limit
+        )
 
     async def commit(
         self,

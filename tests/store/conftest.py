@@ -2,7 +2,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from acp_bridge._store.sqlite import SqliteStore
+from acp_bridge._store import open_store
+from tests.store.support import KINDS
 
 
 @pytest.fixture
@@ -10,18 +11,25 @@ def db_path(tmp_path):
     return tmp_path / "state" / "sessions.db"
 
 
-@pytest.fixture(params=["memory", "sqlite"])
+@pytest.fixture(params=KINDS)
 def kind(request):
     return request.param
 
 
 @pytest.fixture
-async def connect(kind, db_path):
+def url(request, kind):
+    if kind in ("postgres", "pgbouncer"):
+        return request.getfixturevalue(f"{kind}_url")
+    return None
+
+
+@pytest.fixture
+async def connect(kind, url, db_path):
     """Makes one more host's view of the same store."""
     async with AsyncExitStack() as stack:
 
-        def connect():
-            store = SqliteStore(None if kind == "memory" else db_path.parent)
+        def connect(url=url, lease_seconds=30):
+            store = open_store(db_path.parent, kind != "memory", url, lease_seconds)
             stack.push_async_callback(store.close)
             return store
 

@@ -8,8 +8,14 @@ import pytest
 from acp_bridge import Message, Snapshot
 from acp_bridge._store.protocol import Stored, Transcript
 
+KINDS = [
+    "memory",
+    "sqlite",
+    pytest.param("postgres", marks=pytest.mark.postgres),
+    pytest.param("pgbouncer", marks=pytest.mark.postgres),
+]
 EMPTY = Transcript([], whole=True)
-shared = pytest.mark.parametrize("kind", ["sqlite"])
+shared = pytest.mark.parametrize("kind", KINDS[1:])
 """For a test of several hosts, which cannot share a store in memory."""
 
 

@@ -1,0 +1,266 @@
+"""What only a database on the network does: go away, lose an answer, and outlive a frozen host."""
+
+import logging
+import signal
+import socket
+import sys
+import traceback
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+import pytest
+
+from acp_bridge import BridgeError
+from acp_bridge._store import open_store, postgres_connection
+from acp_bridge._store.protocol import Append, Batch
+from tests.postgres import PASSWORD, USER, execute
+from tests.store.support import EMPTY, said, stored
+from tests.support import ROOT, both_backends, raises, until
+
+pytestmark = [*both_backends, pytest.mark.postgres]
+direct_and_pooled = pytest.mark.parametrize("kind", ["postgres", "pgbouncer"])
+
+
+@pytest.fixture
+def kind():
+    return "postgres"
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(postgres_connection, "_AWAY_SECONDS", 0.3)
+
+
+async def acquire_once_free(store, session_id="a"):
+    with anyio.fail_after(20):
+        while True:
+            try:
+                return await store.acquire(session_id)
+            except BridgeError as error:
+                assert error.kind == "session_busy"
+            await anyio.sleep(0.05)
+
+
+async def test_a_lease_that_has_expired_is_lost_though_nobody_took_it(store, url):
+    for session_id in "ab":
+        await store.create(stored(session_id), EMPTY)
+    (lost, row), (kept, _) = await store.acquire("a"), await store.acquire("b")
+    execute(url, "UPDATE acp_bridge_sessions SET expires = now() WHERE id = 'a'")
+    execute(url, "UPDATE acp_bridge_sessions SET expires = now() + '10 s' WHERE id = 'b'")
+    assert await store.renew([lost, kept]) == [lost]
+    assert execute(url, "SELECT id FROM acp_bridge_sessions WHERE expires > now() + '15 s'") == [
+        ("b",)
+    ]
+    for call in (
+        store.append(lost, said("late")),
+        store.commit("a", stored(model="late"), version=row.version, lease=lost),
+    ):
+        with raises("session_busy", "lost its lease"):
+            await call
+    [refusal] = await store.write([Batch("a", [Append("log", b"late")], lost)])
+    assert (refusal.kind, await store.get("a")) == ("session_busy", row)
+
+
+@direct_and_pooled
+async def test_a_host_frozen_inside_a_transaction_gives_way_and_writes_nothing(store, url):
+    await store.create(stored(), EMPTY)
+    host = f"""
+import anyio, os, signal
+from acp_bridge import BridgeError, Message
+from acp_bridge._store import open_store
+
+class Freezing(list):
+    def __iter__(self):  # the row is locked by now
+        os.write(1, b"freezing\\n")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return super().__iter__()
+
+async def main():
+    store = open_store(None, True, {url!r}, 2)
+    lease, _ = await store.acquire("a")
+    try:
+        await store.append(lease, Freezing([Message(role="user", text="late")]))
+    except BridgeError as error:
+        os.write(1, str(error).encode())
+anyio.run(main)
+"""
+    async with await anyio.open_process([sys.executable, "-c", host], cwd=ROOT) as frozen:
+        try:
+            assert await frozen.stdout.receive() == b"freezing\n"
+            lease, _ = await acquire_once_free(store)
+            await store.append(lease, said("the new holder's"))
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+        assert b"lost its lease" in await frozen.stdout.receive()
+    assert (await store.transcript("a")).messages == said("the new holder's")
+
+
+@direct_and_pooled
+async def test_a_restart_loses_no_lease_write_or_watch(store, connect, postgres, monkeypatch):
+    monkeypatch.setattr(postgres_connection, "_AWAY_SECONDS", 60)
+    await store.create(stored(), EMPTY)
+    other, (lease, _) = connect(), await store.acquire("a")
+    async with anyio.create_task_group() as group:
+        group.start_soon(other.run)
+        await other.watch("a", "log", 1)
+        watch = group.start_soon(other.watch, "a", "log", 0)
+        postgres.stop()
+        write = group.start_soon(store.write, [Batch("a", [Append("log", b"x")], lease)])
+        await anyio.to_thread.run_sync(postgres.start)
+        await watch
+        assert await write == [{"log": 1}]
+        group.cancel_scope.cancel()
+    assert await store.renew([lease]) == []
+
+
+async def test_a_database_that_stays_away_is_a_retryable_error(store, postgres, impatient):
+    await store.create(stored(), EMPTY)
+    lease, row = await store.acquire("a")
+    postgres.stop()
+    try:
+        with raises("store_failed", f"at 127.0.0.1:{postgres.port} cannot be used") as caught:
+            await store.append(lease, said("not saved"))
+        await store.release(lease)
+    finally:
+        postgres.start()
+    assert caught.value.retryable
+    assert (await store.acquire("a"))[1] == row  # its own lease, which it could not release
+
+
+async def test_a_silent_database_holds_up_no_cancel_and_no_call_for_ever(
+    store, connect, postgres, monkeypatch, impatient
+):
+    row, other = await store.create(stored(), EMPTY), connect()
+    await other.get("a")
+    with postgres.frozen(), anyio.fail_after(10):
+        with anyio.move_on_after(0.1) as scope:
+            await store.delete("a")
+        with monkeypatch.context() as patch, raises("store_failed", "no answer in 0.3 s"):
+            patch.setattr(postgres_connection, "_ANSWER_SECONDS", 0.3)
+            await other.get("a")
+    assert (scope.cancelled_caught, await store.get("a")) == (True, row)
+
+
+@asynccontextmanager
+async def relay(postgres, url, on_commit):
+    """Yields a URL whose COMMITs go through `on_commit(commit)`, which ends the connection."""
+
+    async def serve(client):
+        async def answers():
+            with suppress(anyio.BrokenResourceError):
+                async for data in server:
+                    await client.send(data)
+
+        async with client, await anyio.connect_tcp("127.0.0.1", postgres.port) as server:
+            async with anyio.create_task_group() as group:
+                group.start_soon(answers)
+                with suppress(anyio.BrokenResourceError):
+                    async for data in client:
+                        if on_commit and b"COMMIT\0" in data:
+                            break
+                        await server.send(data)
+                group.cancel_scope.cancel()
+            if b"COMMIT\0" in data and on_commit.pop() == "answer lost":
+                await server.send(data)
+                await server.receive()
+
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
+    port = listener.extra(anyio.abc.SocketAttribute.local_port)
+    async with listener, anyio.create_task_group() as group:
+        group.start_soon(listener.serve, serve)
+        yield url.replace(f":{postgres.port}/", f":{port}/")
+        group.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("fault", ["answer lost", "commit lost"])
+async def test_a_write_whose_commit_is_in_doubt_happens_once(connect, postgres, url, fault):
+    faults = []
+    async with relay(postgres, url, faults) as relayed:
+        store = connect(relayed)
+        await store.find("a")
+
+        async def despite_fault(call):
+            faults.append(fault)
+            result = await call
+            assert not faults
+            return result
+
+        await despite_fault(store.create(stored(), EMPTY))
+        lease, row = await despite_fault(store.acquire("a"))
+        await despite_fault(store.append(lease, said("once")))
+        row = await despite_fault(
+            store.commit("a", stored(model="m"), version=row.version, lease=lease)
+        )
+        batch = Batch("a", [Append("turn", b"x", at=0)], lease)
+        assert await despite_fault(store.write([batch])) == [{"turn": 1}]
+        assert (await store.get("a"), row.messages) == (row, 1)
+        await store.close()
+
+
+async def test_a_direct_address_brings_notifications_past_pgbouncer(
+    store, connect, postgres, pgbouncer_url, url, monkeypatch
+):
+    monkeypatch.setattr("acp_bridge._store.postgres._POLL_SECONDS", 600)
+    monkeypatch.setattr("acp_bridge._store.postgres._RECHECK_SECONDS", 600)
+    await store.create(stored(), EMPTY)
+    pooled = connect(f"{pgbouncer_url}?listen_port={postgres.port}")
+    listeners = "SELECT 1 FROM pg_stat_activity WHERE query = 'LISTEN acp_bridge'"
+    async with anyio.create_task_group() as group:
+        group.start_soon(pooled.run)
+        for length in range(3):
+            watch = group.start_soon(pooled.watch, "a", "log", length)
+            await until(lambda: execute(url, listeners))
+            await store.write([Batch("a", [Append("log", b"x")], None)])
+            await watch
+        group.cancel_scope.cancel()
+
+
+async def test_a_newer_format_is_refused_and_a_damaged_record_hides_no_other(store, connect, url):
+    for session_id in "ab":
+        await store.create(stored(session_id), EMPTY)
+    execute(url, "UPDATE acp_bridge_sessions SET record = '{' WHERE id = 'a'")
+    assert [record.id for record in await store.records()] == ["b"]
+    with raises("record_damaged"):
+        await store.acquire("a")
+    await store.delete("a")
+    execute(url, "UPDATE acp_bridge_format SET version = 3")
+    with raises("unsupported", "format 3"):
+        await connect().get("b")
+
+
+@pytest.mark.parametrize(
+    ("template", "error_kind"),
+    [
+        ("postgresql://{user}:hunter2x@{server}/postgres", "store_failed"),
+        ("postgresql://{server}/postgres?user={user}&password=hunter2x", "store_failed"),
+        ("postgresql://{user}:{password}@{server}/missing", "store_failed"),
+        ("postgresql://{user}:hunter2x@{closed}/postgres", "store_failed"),
+        ("postgresql://{user}:a@hunter2x@{server}/postgres", "invalid_argument"),
+        ("postgresql://{user}:1/hunter2x@{server}/postgres", "invalid_argument"),
+        ("postgresql://{user}:hunter2x%zz@{server}/postgres", "invalid_argument"),
+        ("postgresql://{user}:hunter2x/postgres", "invalid_argument"),
+        ("postgresql://{server}/postgres?password=a&hunter2x", "invalid_argument"),
+        ("mysql://{user}:hunter2x@{server}/postgres", "invalid_argument"),
+    ],
+)
+async def test_no_error_or_log_shows_the_password(postgres, caplog, template, error_kind):
+    caplog.set_level(logging.DEBUG)
+    with socket.socket() as unused, raises(error_kind) as caught:
+        unused.bind(("127.0.0.1", 0))
+        server, closed = (f"127.0.0.1:{port}" for port in (postgres.port, unused.getsockname()[1]))
+        url = template.format(user=USER, password=PASSWORD, server=server, closed=closed)
+        await open_store(None, True, url).get("a")
+    shown = "".join(traceback.format_exception(caught.value)) + caplog.text
+    assert "hunter2x" not in shown and PASSWORD not in shown
+    assert caught.value.__context__ is None
+
+
+async def test_without_the_extra_the_error_says_how_to_install_it():
+    program = """
+import sys
+sys.modules["psycopg"] = None
+from acp_bridge._store import open_store
+open_store(None, True, "postgresql:///unused")
+"""
+    done = await anyio.run_process([sys.executable, "-c", program], check=False)
+    assert b"pip install 'acp-bridge[postgres]'" in done.stderr
