@@ -32,6 +32,7 @@ ErrorKind = Literal[
     "limit_exceeded",
     "model_refused",
     "budget_exceeded",
+    "invalid_output",
 ]
 
 

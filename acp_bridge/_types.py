@@ -2,15 +2,17 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, cast
 
 from pydantic import AfterValidator, Field
+from typing_extensions import TypeVar
 
 from acp_bridge._usage import ModelUse as ModelUse
 from acp_bridge._usage import Usage as Usage
 from acp_bridge._values import Frozen, Input, Value, valid_text
 from acp_bridge.events import Notice, ToolCall
 
+OutputT = TypeVar("OutputT", default=Any)
 OptionValue = str | bool
 ModelEvidence = Literal["witnessed", "observed", "reported", "accepted"]
 _Seconds = Annotated[float, Field(gt=0, strict=True)]
@@ -128,13 +130,15 @@ class Change(Value):
     config_options: Frozen[OptionValue]
 
 
-class Result(Value):
+class Result(Value, Generic[OutputT]):
     """The outcome of one turn."""
 
     text: str = ""
     """All the turn's messages, parted by a blank line unless white space parts them."""
     answer: str = ""
     """The last message alone."""
+    output: OutputT = cast(Any, None)
+    """That message as a value of the prompt's `output`. None without one, or after a cancel."""
     stop_reason: str
     """end_turn, max_tokens, max_turn_requests, refusal, cancelled, or a provider's own."""
     model: str | None = None

@@ -58,3 +58,14 @@ def summed(usages: Iterable[Usage]) -> dict[str, int]:
             if (count := getattr(usage, name)) is not None:
                 sums[name] = sums.get(name, 0) + count
     return sums
+
+
+def added(earlier: Usage, later: Usage) -> Usage:
+    """Tokens and cost add up, though not across currencies. The context is the latest known."""
+    fields = earlier.model_dump() | later.model_dump(exclude_none=True) | summed([earlier, later])
+    if earlier.cost is not None and later.cost is not None:
+        comparable = earlier.currency == later.currency
+        fields["cost"] = round(earlier.cost + later.cost, 10) if comparable else earlier.cost
+        fields["currency"] = earlier.currency
+        fields["cost_estimated"] = earlier.cost_estimated or later.cost_estimated
+    return Usage.model_validate(fields)

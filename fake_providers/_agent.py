@@ -42,12 +42,14 @@ class Agent:
             "session/set_mode": self.settings.set_mode,
             "session/prompt": self.answer,
             "session/cancel": self.cancel,
+            "session/delete": self.delete,
+            "_session/steering": self.steer,
         }
 
     def handle(self, call: Call) -> Json:
         """Do a method's normal work, and return its result."""
         handler = self.handlers().get(call.method)
-        if handler is None or call.method.removeprefix("session/") in self.lacks():
+        if handler is None or call.method.rpartition("session/")[2] in self.lacks():
             raise self.unknown_method(call.method)
         return handler(call)
 
@@ -78,6 +80,8 @@ class Agent:
             for group in (can["promptCapabilities"], can["mcpCapabilities"]):
                 if name in group:
                     group[name] = False
+        if "steering" in lacks:
+            reply.get("_meta", {}).pop("steering", None)
         return {"protocolVersion": self.script.get("protocol_version", 1), **reply}
 
     def introduction(self) -> Json:
@@ -160,6 +164,12 @@ class Agent:
         del self.sessions[self.session(call).id]
         return {}
 
+    def delete(self, call: Call) -> Json:
+        if "delete" not in self.introduction()["agentCapabilities"].get("sessionCapabilities", {}):
+            raise self.unknown_method(call.method)
+        (self.sessions.pop(call.session_id, None) or self.stored(call)).delete()
+        return {}
+
     # Turns
 
     def begin_turn(self, call: Call) -> None:
@@ -200,7 +210,7 @@ class Agent:
     def answer(self, call: Call) -> Json:
         if call.failure:
             return self.fail(call, call.failure)
-        text = f"{call.reported_model} heard: {''.join(call.texts[-1:])}"
+        text = f"{call.reported_model} heard: {''.join((call.texts + call.steers)[-1:])}"
         call.said.append(text)
         self.wire.update(call.session_id, self.answer_chunk(call, text))
         return {}
@@ -240,6 +250,19 @@ class Agent:
         if turn := session and session.turn:
             turn.cancelled.set()
         return {}
+
+    def steer(self, call: Call) -> Json:
+        if not dig(self.introduction(), "_meta", "steering"):
+            raise self.unknown_method(call.method)
+        session, text = self.session(call), "\n".join(call.texts)
+        if not (turn := session.turn):
+            if dig(call.params, "_meta", "steering", "idleBehavior") != "promptRequired":
+                return {"outcome": "startedNewTurn"}
+            return {"outcome": "promptRequired", "reason": "noRunningTurn"}
+        session.remember("user", text)
+        self.home.record("steer", session_id=session.id, text=text)
+        turn.steers.append(text)
+        return {"outcome": "injected"}
 
     def permission_ids(self) -> dict[str, str]:
         """The id of each kind of answer to a permission request, in the order offered."""

@@ -22,6 +22,7 @@ class Call:
         self.reported_model = ""
         self.failure: int | str | None = None  # How the model's API fails.
         self.said: list[str] = []
+        self.steers: list[str] = []
         self.context_size = 0
         self.message_id = new_id()
 

@@ -51,6 +51,7 @@ STEPS: dict[str, Json] = {
             {"wait": str},
             {"touch": str},
             {"do": ("apply", "skip", "replay", "forget", "stall", "hang", "close_stdout")},
+            {"steered": COUNT},
             {"reply": dict},
             {"result": object},
             {"error": {"code!": int, "message!": str, "data": object}},
@@ -66,7 +67,9 @@ METHODS = (
     *("start", "initialize", "authenticate", "session/new", "session/load", "session/resume"),
     *("session/fork", "session/close", "session/set_config_option", "session/set_model"),
     *("session/set_mode", "session/set_title", "session/prompt", "session/cancel"),
+    *("session/delete", "_session/steering"),
 )
+FEATURES = ("image", "embeddedContext", "http")
 RULE = {
     "on": METHODS,
     "match": str,
@@ -84,7 +87,7 @@ SCRIPT = {
     "grouped": bool,
     "options": OPTIONS,
     "models": Names(OPTIONS),
-    "without": [("load", "resume", "fork", "close", "image", "embeddedContext", "http")],
+    "without": [("load", "resume", "fork", "close", "delete", "steering", *FEATURES)],
     "protocol_version": int,
     "auth_required": bool,
     "request_ids": ("numbers", "strings", "client"),

@@ -194,6 +194,10 @@ class Player:
         while not os.path.exists(self._agent.home.path(step["wait"])) and not self._interrupted():
             time.sleep(0.005)
 
+    def _steered(self, step: Json) -> None:
+        while len(self._call.steers) < step["steered"] and not self._interrupted():
+            time.sleep(0.005)
+
     def _touch(self, step: Json) -> None:
         append(self._agent.home.path(step["touch"]), b"")
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from acp_bridge._content import Block
@@ -37,6 +37,7 @@ class Agent:
     version: tuple[int, ...]
     capabilities: Any
     auth_methods: dict[str, dict[str, Any]]
+    steers: bool = field(default=False, kw_only=True)
 
     @classmethod
     def from_reply(cls, provider: str, reply: Any) -> "Agent":
@@ -51,6 +52,7 @@ class Agent:
             parse_version(dig(reply, "agentInfo", "version")),
             dig(reply, "agentCapabilities"),
             {str(method.get("id")): method for method in objects(dig(reply, "authMethods"))},
+            steers=dig(reply, "_meta", "steering", "supported") is True,
         )
 
     def can(self, session_capability: str) -> bool:

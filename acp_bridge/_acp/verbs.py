@@ -1,7 +1,7 @@
 """What we ask of an agent. Each function is one ACP method, and knows its wire form."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from acp_bridge._acp.agent import Agent, greeting
 from acp_bridge._acp.client import Client
@@ -68,6 +68,20 @@ def send_prompt(client: Client, blocks: Sequence[Block], on_reply: Callable[[], 
 
 def cancel_prompt(client: Client) -> None:
     client.peer.notify("session/cancel", {"sessionId": client.session_id})
+
+
+def steer(client: Client, blocks: Sequence[Block], call: Call) -> None:
+    """An extension of the protocol, for an agent that `steers`."""
+    meta = {"steering": {"idleBehavior": "promptRequired"}}  # or an idle agent begins a turn
+    params = {"sessionId": client.session_id, "prompt": blocks, "_meta": meta}
+    client.peer.request("_session/steering", params, call)
+
+
+def steering_outcome(call: Call) -> Literal["taken", "began_a_turn", "not_taken"]:
+    outcome = dig(call.reply, "result", "outcome")
+    if outcome == "startedNewTurn":
+        return "began_a_turn"
+    return "taken" if outcome == "injected" else "not_taken"
 
 
 def stop_reason(reply: Any) -> str:

@@ -11,6 +11,7 @@ from acp_bridge._acp.failures import printable
 from acp_bridge._agent.outcome import Outcome, sum_up
 from acp_bridge._agent.output import Output, Sink
 from acp_bridge._agent.session import AgentSession
+from acp_bridge._agent.steering import Steering
 from acp_bridge._budget import Budget
 from acp_bridge._content import Block, to_blocks
 from acp_bridge._errors import BridgeError
@@ -42,6 +43,7 @@ class AgentPrompt:
         self._cancelled = False
         self._sent_at = self.output.heard_at
         self._call = verbs.send_prompt(self._client, blocks, self._on_reply)
+        self.steering = Steering(session, self._call, self.output)
         if not self._call.done:
             self._router.route_to(self.output)
         sink.open()
@@ -66,6 +68,7 @@ class AgentPrompt:
         session, output, observer = self._session, self.output, self.output.observer
         try:
             reply, error = await self.reply(), None
+            await self.steering.settle()
             if session.alive and (self._cancelled or not observer.error):
                 events = await observer.conclude(reply, chosen, self._ask)
                 for event in events or ():

@@ -3,6 +3,7 @@
 import contextvars
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import anyio
@@ -60,6 +61,8 @@ class Router:
         self._replay: Replay | None = None
         self._quiet_seconds = 0.0
         self._heard = Signal()
+        self._reading_ahead = 0
+        self._wait_for_reader: anyio.CancelScope | None = None
 
     @property
     def blocked(self) -> bool:
@@ -117,12 +120,24 @@ class Router:
                     self.commands = frozenset(command.name for command in event.commands)
                 yield event
 
+    @contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """Round a wait for a reply, which may lie behind events that the waiter has yet to read."""
+        self._reading_ahead += 1
+        if self._wait_for_reader:
+            self._wait_for_reader.cancel()
+        try:
+            yield
+        finally:
+            self._reading_ahead -= 1
+
     async def after_read(self, size: int) -> None:
         self._heard.wake()
-        if (output := self._output) and output.after_read(size):
+        if (output := self._output) and output.after_read(size) and not self._reading_ahead:
             self._count_wait(+1)
             try:
-                await output.sink.wait_for_reader()
+                with anyio.CancelScope() as self._wait_for_reader:
+                    await output.sink.wait_for_reader()
             finally:
                 self._count_wait(-1)
 

@@ -26,7 +26,7 @@ EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
     ),
     NOT_READY: ("provider_not_installed", "auth_required"),
     6: ("rate_limited", "timeout"),
-    UNFINISHED: ("budget_exceeded",),
+    UNFINISHED: ("budget_exceeded", "invalid_output"),
 }
 _DETAILS = {"retryable": False, "prompt_sent": False, "code": None, "data": None, "partial": None}
 

@@ -32,6 +32,7 @@ _BY_NAME: dict[str, Any] = {
     "config_options": Annotated[dict[str, OptionValue | None] | None, SkipValidation],
     "content": Annotated[_Part | list[_Part], SkipValidation],
     "model": str | None,
+    "output": Annotated[dict[str, Any] | None, Field(description="A JSON Schema.")],
     "snapshot": Annotated[Snapshot | str, SkipValidation],
     "transcript": list[Message] | None,
     "value": Annotated[OptionValue | None, SkipValidation],

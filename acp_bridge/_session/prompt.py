@@ -2,26 +2,27 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import anyio
 
 from acp_bridge._agent.budget import check_budget
 from acp_bridge._agent.commands import Reading, read_prompt
 from acp_bridge._agent.outcome import Outcome
-from acp_bridge._agent.output import Sink
+from acp_bridge._agent.output import Output, Sink
 from acp_bridge._agent.prompt import AgentPrompt
 from acp_bridge._agent.session import AgentSession, conversation_lost
 from acp_bridge._budget import Budget
 from acp_bridge._content import Block, Content, as_text, to_blocks
 from acp_bridge._errors import BridgeError
-from acp_bridge._session import preamble
+from acp_bridge._session import preamble, repair
 from acp_bridge._session.scheduler import current_request
 from acp_bridge._session.state import OpenSession
+from acp_bridge._session.typed_output import Mismatch, OutputFormat
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored
 from acp_bridge._types import Message, Result
-from acp_bridge.events import HistoryHandedOver, Notice
+from acp_bridge.events import HistoryHandedOver, Notice, Text
 
 logger = logging.getLogger("acp_bridge")
 
@@ -37,15 +38,24 @@ class Prompt:
     id: str
     """The turn's."""
     budget: Budget | None = None
+    output: OutputFormat | None = None
 
     @classmethod
-    def checked(cls, content: Content, *, commands: bool, budget: Budget | None = None) -> "Prompt":
+    def checked(
+        cls,
+        content: Content,
+        *,
+        commands: bool,
+        budget: Budget | None = None,
+        output: object = None,
+    ) -> "Prompt":
         if not isinstance(commands, bool):
             raise BridgeError("invalid_argument", "commands must be True or False.")
         if not isinstance(budget, Budget | None):
             message = "budget must be a Budget, such as Budget(tokens=100_000)."
             raise BridgeError("invalid_argument", message)
-        return cls(to_blocks(content), commands, steps.new_id(), budget)
+        wanted = None if output is None else OutputFormat.of(output)
+        return cls(to_blocks(content), commands, steps.new_id(), budget, wanted)
 
     def never_sent(self) -> Result:
         """The result if the turn is cancelled before this goes out."""
@@ -62,14 +72,16 @@ class _Prepared:
 
 
 async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
-    try:
+    with session.running.of(prompt.blocks):
+        try:
+            return await _attempt(session, prompt, sink)
+        except BridgeError as error:
+            # A prompt that met no conversation, and produced nothing, has not run.
+            unrun = error.partial and not (error.partial.text or error.partial.tool_calls)
+            if not (unrun and session.runtime.recover_from(error)):
+                raise
+        session.running.set(prompt.blocks)
         return await _attempt(session, prompt, sink)
-    except BridgeError as error:
-        # A prompt that met no conversation, and produced nothing, has not run.
-        unrun = error.partial and not (error.partial.text or error.partial.tool_calls)
-        if not (unrun and session.runtime.recover_from(error)):
-            raise
-    return await _attempt(session, prompt, sink)
 
 
 async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
@@ -85,7 +97,67 @@ async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
             break
     async with record.lease():  # the turn is saved under it even if the process dies
         await anyio.lowlevel.checkpoint_if_cancelled()
-        return await _send(session, prompt, prepared, sink)
+        result, output = await _send(session, prompt, prepared, sink)
+        if prompt.output:
+            return await _with_output(session, prompt, prepared.agent, result, output)
+        return result
+
+
+async def _with_output(
+    session: OpenSession, prompt: Prompt, agent: AgentSession, result: Result, output: Output
+) -> Result:
+    """The result with its answer read. The same process, as it is, gets one chance to repair it."""
+    assert prompt.output
+    repaired = False
+    while result.stop_reason != "cancelled":
+        try:
+            return result.model_copy(update={"output": prompt.output.read(result.answer)})
+        except Mismatch as mismatch:
+            problem = agent.secrets.mask(str(mismatch))
+        if repaired:
+            message = (
+                f"{agent.provider.name}'s answer does not fit the output asked for, even after a "
+                f"repair. {problem} Simplify the schema, or choose a stronger model."
+            )
+            raise _with_partial(BridgeError("invalid_output", message), agent, result)
+        if output.interruption:  # it came while the answer was being saved
+            raise _with_partial(output.interruption, agent, result)
+        if output.cancelling:
+            return result.model_copy(update={"stop_reason": "cancelled"})
+        result, output = await _repair(session, prompt, agent, result, output, problem)
+        repaired = True
+    return result
+
+
+async def _repair(
+    session: OpenSession,
+    prompt: Prompt,
+    agent: AgentSession,
+    first: Result,
+    output: Output,
+    problem: str,
+) -> tuple[Result, Output]:
+    try:
+        budget = repair.budget_left(prompt.budget, first)
+        notice = Notice(
+            text=f"The answer does not fit the output, and is asked for again. {problem}"
+        )
+        output.emit(notice)
+        gap = "\n\n" if first.text[-1:].strip() else ""
+        if gap:
+            output.emit(Text(text=gap))
+        first = first.model_copy(
+            update={"text": first.text + gap, "notices": (*first.notices, notice)}
+        )
+        again = replace(prompt, blocks=repair.request(problem), budget=budget)
+        prepared = _Prepared(
+            agent, Reading(), preamble.instructions(agent, session.record.snapshot)
+        )
+        second, output = await _send(session, again, prepared, output.sink)
+    except BridgeError as error:
+        so_far = repair.joined(first, error.partial) if error.partial else first
+        raise _with_partial(error, agent, so_far) from None
+    return repair.joined(first, second), output
 
 
 async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) -> _Prepared:
@@ -94,6 +166,9 @@ async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) ->
     reading = await read_prompt(
         agent, prompt.blocks, commands=prompt.commands, may_write=runtime.permissions == "all"
     )
+    if prompt.output and reading.command != "none":
+        message = "A slash command takes no output. To send it as text, give commands=False."
+        raise BridgeError("invalid_argument", message)
     snapshot = runtime.with_conversation(agent)(record.stored).record
     is_unanswered = steps.is_unanswered(snapshot)
     # Providers do not keep a conversation that has had nothing but local commands.
@@ -111,10 +186,16 @@ async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) ->
     return _Prepared(agent, reading, blocks)
 
 
-async def _send(session: OpenSession, prompt: Prompt, prepared: _Prepared, sink: Sink) -> Result:
-    agent, reading, chosen = prepared.agent, prepared.reading, session.record.snapshot.model
-    blocks = reading.blocks(agent.quirks, prepared.preamble, prompt.blocks)
+async def _send(
+    session: OpenSession, prompt: Prompt, prepared: _Prepared, sink: Sink
+) -> tuple[Result, Output]:
+    agent, reading = prepared.agent, prepared.reading
+    # Not the record's model, which may have changed by the time of a repair.
+    chosen = agent.choices.model if agent.choices else None
+    asked = [*prompt.blocks, prompt.output.request()] if prompt.output else prompt.blocks
+    blocks = reading.blocks(agent.quirks, prepared.preamble, asked)
     sent = AgentPrompt.send(agent, blocks, reading.command, sink, prompt.budget)
+    session.running.set(prompt.blocks, sent)
     output, saving = sent.output, anyio.CancelScope()
 
     def cancel(reason: Exception | None = None) -> None:
@@ -133,7 +214,9 @@ async def _send(session: OpenSession, prompt: Prompt, prepared: _Prepared, sink:
         cancel()
     try:
         with saving:
-            if notice := await _save(session, prompt, prepared, outcome):
+            if notice := await _save(
+                session, [prompt.blocks, *sent.steering.taken], prepared, outcome
+            ):
                 output.emit(notice)
                 result = result.model_copy(update={"notices": (*result.notices, notice)})
     except Exception as failure:
@@ -141,28 +224,33 @@ async def _send(session: OpenSession, prompt: Prompt, prepared: _Prepared, sink:
     agent.after_command(reading.command)
     if not agent.alive:
         await session.runtime.wait_for_ending()
+    if error:
+        raise _with_partial(error, agent, result)
+    return result, output
+
+
+def _with_partial(error: Exception, agent: AgentSession, result: Result) -> Exception:
     if isinstance(error, BridgeError):
         error.prompt_sent = True
         error.partial = Result.model_validate(agent.secrets.mask_json(result.model_dump()))
-    if error:
-        raise error
-    return result
+    return error
 
 
 async def _save(
-    session: OpenSession, prompt: Prompt, prepared: _Prepared, outcome: Outcome
+    session: OpenSession, said: list[list[Block]], prepared: _Prepared, outcome: Outcome
 ) -> Notice | None:
     """Returns a notice if `on_change` failed: that cannot undo a turn, so it does not fail it."""
     record, agent, result = session.record, prepared.agent, outcome.result
-    if not (outcome.completed or result.text or result.tool_calls):
+    if not (outcome.completed or result.text or result.tool_calls or len(said) > 1):
         return None  # there is no sign that the prompt reached a model
     messages = []
     if record.snapshot.keep_transcript:
         mask = agent.secrets.mask
         messages = [
-            Message(role="user", text=mask(as_text(prompt.blocks))),
+            *(Message(role="user", text=mask(as_text(blocks))) for blocks in said),
             Message(role="assistant", text=mask(result.text), model=result.model),
         ]
+    session.running.set([], session.running.sent)
     edit = _after_turn(session, prepared, outcome, record.messages + len(messages))
     if not (error := await record.save_turn(edit, messages)):
         return None

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from acp_bridge._agent.output import Sink
 from acp_bridge._budget import Budget
 from acp_bridge._choices.change import KEEP, Keep, Options, RequestedChange
-from acp_bridge._content import Content
+from acp_bridge._content import Content, to_blocks
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session import configure
@@ -18,7 +18,9 @@ from acp_bridge._session.feed import TurnQueue
 from acp_bridge._session.prompt import Prompt, cancel_turn, run_turn
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.state import OpenSession
+from acp_bridge._session.steer import steer_turn
 from acp_bridge._session.turn import Turn, read_turn
+from acp_bridge._session.typed_output import OutputSpec
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import (
     Change,
@@ -26,6 +28,7 @@ from acp_bridge._types import (
     Message,
     Offered,
     OptionValue,
+    OutputT,
     Permissions,
     Result,
 )
@@ -155,14 +158,21 @@ class Session:
         return await request.result()
 
     async def prompt(
-        self, content: Content, *, commands: bool = True, budget: Budget | None = None
-    ) -> Result:
+        self,
+        content: Content,
+        *,
+        commands: bool = True,
+        budget: Budget | None = None,
+        output: OutputSpec[OutputT] | None = None,
+    ) -> Result[OutputT]:
         """Run one turn, after those already asked for. Starts the provider if need be.
 
         With `commands` False, a prompt that looks like a slash command is plain text. A turn
-        that uses up its `budget` is stopped, and raises `budget_exceeded`.
+        that uses up its `budget` is stopped, and raises `budget_exceeded`. With `output`, a type or
+        a JSON Schema, the last message is read as such a value into `Result.output`.
         """
-        prompt, target = Prompt.checked(content, commands=commands, budget=budget), self._target
+        prompt = Prompt.checked(content, commands=commands, budget=budget, output=output)
+        target = self._target
 
         def work(session: OpenSession) -> Awaitable[Result]:
             sink = target.sink(session.record.id) if isinstance(target, ByKey) else Sink()
@@ -173,13 +183,19 @@ class Session:
 
     @asynccontextmanager
     async def stream(
-        self, content: Content, *, commands: bool = True, budget: Budget | None = None
-    ) -> AsyncIterator[Turn]:
+        self,
+        content: Content,
+        *,
+        commands: bool = True,
+        budget: Budget | None = None,
+        output: OutputSpec[OutputT] | None = None,
+    ) -> AsyncIterator[Turn[OutputT]]:
         """As `prompt`, with events. The block begins once the prompt is sent.
 
         Leaving it early cancels the turn.
         """
-        prompt, session = Prompt.checked(content, commands=commands, budget=budget), self._open()
+        prompt = Prompt.checked(content, commands=commands, budget=budget, output=output)
+        session = self._open()
         scheduler, provider = session.scheduler, session.record.provider
         seconds = provider.timeouts.unread
         queue = TurnQueue(
@@ -189,6 +205,13 @@ class Session:
         request = self._manager.submit(session, Kind.TURN, work)
         async with read_turn(prompt, request, queue, scheduler) as turn:
             yield turn
+
+    async def steer(self, content: Content) -> bool:
+        """Add a message to the running turn. False if none runs: it never starts one."""
+        manager, blocks = self._manager, to_blocks(content)
+        called_back = manager.scheduler.is_called_back(manager.keys_of(self._target))
+        steer = partial(steer_turn, blocks=blocks, called_back=called_back)
+        return await (await self._run(Kind.STATUS, steer))()
 
     async def cancel(self) -> None:
         """End the running turn, if there is one, and wait for that. Queued turns still run."""

@@ -15,6 +15,7 @@ from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.record import Record
+from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
 from acp_bridge._session.scheduler import Kind, Request, Scheduler
 from acp_bridge._store.protocol import Row, Store
@@ -46,8 +47,9 @@ class OpenSession:
         self.feed = Feed(host.limits)
         self.record = Record(store, providers, row, provider, lambda: self.callbacks.on_change)
         self.runtime = Runtime(host, scheduler, self.record, self.feed, lambda: self.callbacks)
+        self.running = RunningTurn()
         self.closing: Job[None] | None = None
-        self._tasks = host.tasks
+        self.tasks = host.tasks
         self._on_closed = on_closed
 
     def attach(self, callbacks: Callbacks) -> None:
@@ -62,7 +64,7 @@ class OpenSession:
         if not self.closing:
             running = self.scheduler.running(self.keys)
             running = [r for r in running if r is not by and r.kind is not Kind.STATUS]
-            self.closing = Job(partial(self._close, running)).start(self._tasks)
+            self.closing = Job(partial(self._close, running)).start(self.tasks)
             for request in running:
                 request.cancel(closed_error(self.record.id))
         return self.closing

@@ -2,17 +2,17 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Self
+from typing import Generic, Self
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.feed import TurnQueue
 from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.scheduler import Request, Scheduler
-from acp_bridge._types import Result
+from acp_bridge._types import OutputT, Result
 from acp_bridge.events import Event
 
 
-class Turn:
+class Turn(Generic[OutputT]):
     """Iterate it for the events. A turn that fails raises at the end of them."""
 
     def __init__(
@@ -26,7 +26,7 @@ class Turn:
         self._ended = False
 
     @property
-    def result(self) -> Result:
+    def result(self) -> Result[OutputT]:
         """Available once the events have ended or the `async with` block is left."""
         if not self._queue.closed:
             message = "The turn is still running. Read its events to the end, or leave its block."

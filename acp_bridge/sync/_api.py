@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from acp_bridge._bridge import Bridge as AsyncBridge
@@ -12,7 +12,7 @@ from acp_bridge._session.session import Session as AsyncSession
 from acp_bridge._session.turn import Turn as AsyncTurn
 from acp_bridge._session.turn import next_waiting
 from acp_bridge._store.record import Snapshot
-from acp_bridge._types import OptionValue, Result
+from acp_bridge._types import OptionValue, OutputT, Result
 from acp_bridge.events import Event
 from acp_bridge.sync._callbacks import adapted
 from acp_bridge.sync._loop import Loop
@@ -65,7 +65,7 @@ def _taking_parameters_of(
     return wraps(model)
 
 
-class Turn:
+class Turn(Generic[OutputT]):
     """Iterate it for the events. A turn that fails raises at the end of them."""
 
     def __init__(self, twin: AsyncTurn, loop: Loop) -> None:
@@ -75,7 +75,7 @@ class Turn:
         self._ended = False
 
     @property
-    def result(self) -> Result:
+    def result(self) -> Result[OutputT]:
         """Available once the events have ended or the `with` block is left."""
         return self._twin.result
 
@@ -150,6 +150,7 @@ class Session(_Twin):
     configure = _blocking(AsyncSession.configure)
     switch_provider = _blocking(AsyncSession.switch_provider)
     prompt = _blocking(AsyncSession.prompt)
+    steer = _blocking(AsyncSession.steer)
     cancel = _blocking(AsyncSession.cancel)
     start = _blocking(AsyncSession.start)
     suspend = _blocking(AsyncSession.suspend)

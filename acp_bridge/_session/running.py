@@ -1,0 +1,34 @@
+"""The turn that is running, as `steer` and `ask` see it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import anyio
+
+from acp_bridge._agent.prompt import AgentPrompt
+from acp_bridge._content import Block
+from acp_bridge._jobs import Signal
+
+
+class RunningTurn:
+    """Owns what a turn has sent that is not yet in the transcript. Only `prompt.py` writes it."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+        """The prompt, from the moment that its turn starts until it is saved."""
+        self.sent: AgentPrompt | None = None
+        self.changed = Signal()
+        self.steering = anyio.Lock(fast_acquire=True)
+        """Keeps messages in the order in which they were given."""
+
+    @contextmanager
+    def of(self, blocks: list[Block]) -> Iterator[None]:
+        self.set(blocks)
+        try:
+            yield
+        finally:
+            self.set([])
+
+    def set(self, blocks: list[Block], sent: AgentPrompt | None = None) -> None:
+        self.blocks, self.sent = blocks, sent
+        self.changed.wake()

@@ -1,0 +1,38 @@
+"""Adding a message to the turn that is running."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from acp_bridge._content import Block
+from acp_bridge._jobs import Job
+from acp_bridge._session.scheduler import Request
+from acp_bridge._session.state import OpenSession
+from acp_bridge._types import Result
+
+
+async def steer_turn(
+    session: OpenSession, blocks: list[Block], *, called_back: bool
+) -> Callable[[], Awaitable[bool]]:
+    """The work of a status request. Returns the wait for the answer, which holds no call up."""
+    turn = session.scheduler.earlier_turn()
+    if not turn:
+        await session.record.refuse_if_live_elsewhere()
+    # Before its prompt is sent, a turn would be waiting for the callback that waits for it.
+    elif turn.started and (session.running.sent or not called_back):
+        return Job(partial(_deliver, session, turn, blocks)).start(session.tasks).result
+    return _not_delivered
+
+
+async def _deliver(session: OpenSession, turn: Request[Result], blocks: list[Block]) -> bool:
+    running = session.running
+    turn.on_end(lambda turn: running.changed.wake())
+    async with running.steering:
+        while not turn.done.is_set():
+            if running.sent:
+                return await running.sent.steering.send(blocks)
+            await running.changed.wait()
+    return False
+
+
+async def _not_delivered() -> bool:
+    return False
