@@ -47,6 +47,7 @@ STEPS: dict[str, Json] = {
             {"permission": str, **TOOL, "options": [CHOICE], "write": str, "content": str},
             {"elicit": str, "schema": dict},
             {"request": str, "params": dict, "detach": bool},
+            {"post": str, "body": dict, "headers": Names(str), "optional": bool},
             {"delay": Either([COUNT, float])},
             {"wait": str},
             {"touch": str},

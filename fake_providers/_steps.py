@@ -183,6 +183,22 @@ class Player:
         request_id = ids[self._agent.script.get("request_ids", "numbers")]
         return self._wire.ask(request_id, method, {"sessionId": self._session_id(), **params})
 
+    # The model's API
+
+    def _post(self, step: Json) -> None:
+        from urllib.error import HTTPError  # Only this step pays for the imports.
+        from urllib.request import Request, urlopen
+
+        headers = {name: os.path.expandvars(v) for name, v in step.get("headers", {}).items()}
+        request = Request(os.path.expandvars(step["post"]), encode(step.get("body", {})), headers)
+        try:
+            with urlopen(request) as response:
+                response.read()
+        except HTTPError as error:
+            with error:
+                if not step.get("optional"):
+                    raise RpcError(-32603, f"HTTP {error.code}: {error.read().decode()}") from None
+
     # Time
 
     def _delay(self, step: Json) -> None:

@@ -1,16 +1,25 @@
 """Whether a provider can be held to a budget."""
 
+from importlib import import_module
+
+from anyio.to_thread import run_sync
+
 from acp_bridge._budget import Budget
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.provider import Provider
+from acp_bridge._http import require_http
+from acp_bridge._providers.provider import Provider, quirks_of
 
 
 async def check_budget(provider: Provider, model: str | None, budget: Budget) -> None:
     """Raises `unsupported` if it cannot. Tool calls can always be counted."""
-    if budget.tokens or budget.cost:
+    if provider.gateway == "off" and (budget.tokens or budget.cost):
         raise BridgeError(
             "unsupported",
             f"{provider.name} tells what it used only after the turn, so a budget of "
             f"{'tokens' if budget.tokens else 'cost'} needs the gateway. "
             'Set gateway="observe" on the provider.',
         )
+    if budget.cost:
+        require_http("A budget of cost", ["genai_prices"])
+        prices = await run_sync(import_module, "acp_bridge._gateway.prices")
+        await run_sync(prices.require_price, model or "default", quirks_of(provider).same_model)

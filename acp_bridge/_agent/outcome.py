@@ -1,12 +1,13 @@
 """What a turn comes to: how it ended, which model ran, how we know, and what it used."""
 
 import logging
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from acp_bridge._acp import verbs
 from acp_bridge._agent.output import Output
 from acp_bridge._agent.session import AgentSession
+from acp_bridge._agent.witness import report_detour, went_round
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.quirks import Observer
 from acp_bridge._types import ModelEvidence, Result, Usage
@@ -40,13 +41,21 @@ def sum_up(
 ) -> Outcome:
     """Also emits the events that close the turn."""
     observer, tools, name = output.observer, session.client.tools, session.provider.name
-    error = output.interruption or failure
+    error, ledger = output.interruption or failure, output.ledger
+    model, evidence, substituted = _model_that_ran(session, observer, chosen)
+    uses, cost = observer.uses(reply, model), session.take_cost()
+    if ledger and not failure and went_round(ledger, output, uses):
+        error = report_detour(session, output) or error
+    elif ledger:
+        uses, cost = ledger.uses, ledger.cost or cost
+        if ledger.saw_work:
+            model, substituted = ledger.main_model(partial(_is_chosen, session, chosen))
+            evidence = "witnessed" if model else None
     stop_reason = observer.stop_reason or verbs.stop_reason(reply)
     stop_reason = "error" if error else "cancelled" if cancelled else stop_reason
     if stop_reason in ("error", "cancelled"):
         for call in tools.fail_unfinished():
             output.emit(call)
-    model, evidence, substituted = _model_that_ran(session, observer, chosen)
     if substituted and chosen and model:
         logger.warning("%s answered with %r, not %r.", name, model, chosen)
         output.emit(ModelSubstituted(chosen=chosen, model=model))
@@ -57,8 +66,7 @@ def sum_up(
     empty = not (answer or tools.calls or output.has_attachment)
     if empty and stop_reason == "end_turn" and observer.command == "none":
         output.emit(Notice(severity="warning", text=f"{name} ended the turn without an answer."))
-    uses = observer.uses(reply, model)
-    usage: dict[str, Any] = summed(use.usage for use in uses) | session.take_cost()
+    usage: dict[str, Any] = summed(use.usage for use in uses) | cost
     if context := output.context_usage:
         usage |= {"context_used": context.used, "context_size": context.size}
     result = Result(
@@ -79,13 +87,17 @@ def sum_up(
     return Outcome(result, error, not (error or cancelled), observer.forgot)
 
 
+def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:
+    return chosen is None or session.quirks.same_model(chosen, model)
+
+
 def _model_that_ran(
     session: AgentSession, observer: Observer, chosen: str | None
 ) -> tuple[str | None, ModelEvidence | None, bool]:
     """The model, the evidence for it, and whether it is another than the one chosen."""
 
     def differs(model: str) -> bool:
-        return chosen is not None and not session.quirks.same_model(chosen, model)
+        return not _is_chosen(session, chosen, model)
 
     if observer.models:  # of several, the one that was not asked for is the news
         model = next(filter(differs, observer.models), observer.models[-1])

@@ -3,6 +3,7 @@
 import contextvars
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -22,6 +23,9 @@ from acp_bridge.events import (
     TextDiscarded,
     ToolCall,
 )
+
+if TYPE_CHECKING:
+    from acp_bridge._gateway.ledger import Ledger
 
 _KEPT_NOTICES = 100
 
@@ -69,6 +73,8 @@ class Output:
         self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
         self.context_usage: ContextUsage | None = None
         self.interruption: Exception | None = None
+        self.ledger: Ledger | None = None
+        """The gateway's record of the turn, if there is a gateway."""
         self.cancelling = False
         self.finished = False
         self.heard_at = anyio.current_time()
@@ -119,7 +125,9 @@ class Output:
         if self._most_calls is not None:
             self._call_ids.add(call.id)
             if len(self._call_ids) > self._most_calls:
-                self.cancel(exceeded("tool_calls", self._most_calls, len(self._call_ids)))
+                self.cancel(error := exceeded("tool_calls", self._most_calls, len(self._call_ids)))
+                if self.ledger:
+                    self.ledger.halt(error)
 
     def restart_silence(self) -> None:
         self.heard_at = anyio.current_time()

@@ -2,10 +2,13 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 import anyio
+from anyio.to_thread import run_sync
 
 from acp_bridge._acp import verbs
 from acp_bridge._acp.agent import Agent
@@ -15,12 +18,16 @@ from acp_bridge._agent.host import Host, Owner
 from acp_bridge._agent.pool import Slot
 from acp_bridge._agent.router import Router
 from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._http import require_http
 from acp_bridge._jobs import Timeout, stray_cancel, wait_shielded
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._transport.process import spawn
 from acp_bridge._types import Launch
 from acp_bridge.events import Notice
+
+if TYPE_CHECKING:
+    from acp_bridge._gateway.monitor import Monitor
 
 logger = logging.getLogger("acp_bridge")
 
@@ -46,6 +53,8 @@ class AgentProcess:
         self.limits = host.limits
         self.plan = plan
         """Once launched, what `around_process` made of it."""
+        self.monitor: Monitor | None = None
+        """Its gateway's, if it has one."""
         self.ended = anyio.Event()
         self.alarm = Alarm()
         self._host = host
@@ -145,7 +154,7 @@ class AgentProcess:
         first, seconds = self.plan, self.provider.timeouts.call
         try:
             with self._scope:
-                async with first.final() as self.plan:
+                async with first.final(await self._gateway()) as self.plan:
                     await self._run(self.plan.launch, first.launch)
                     self._scope.deadline = anyio.current_time() + seconds
             if self._running and self._scope.cancelled_caught:
@@ -163,9 +172,20 @@ class AgentProcess:
             self._launched.set()
             self.ended.set()
 
+    async def _gateway(self) -> Callable[[Plan], AbstractAsyncContextManager[Plan]]:
+        if self.provider.gateway == "off":
+            return nullcontext
+        require_http("The gateway", ["h11", "httpx2"])
+        await run_sync(import_module, "acp_bridge._gateway.gateway")  # it takes 0.2 s
+        from acp_bridge._gateway.gateway import gateway
+        from acp_bridge._gateway.monitor import Monitor
+
+        self.monitor = monitor = Monitor(self.provider, lambda event: self._owner.publish(event))
+        return lambda plan: gateway(plan, monitor, self.limits.message_bytes)
+
     async def _run(self, launch: Launch, planned: Launch) -> None:
         provider, host, session_id = self.provider, self._host, self._owner.session_id
-        secrets = secrets_of(provider, planned, launch)
+        secrets = secrets_of(provider, planned, self.plan.direct or launch, launch)
         async with AsyncExitStack() as stack:
             try:
                 child = await stack.enter_async_context(spawn(launch, host.watchdog))

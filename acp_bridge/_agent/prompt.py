@@ -12,6 +12,7 @@ from acp_bridge._agent.outcome import Outcome, sum_up
 from acp_bridge._agent.output import Output, Sink
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._agent.steering import Steering
+from acp_bridge._agent.witness import explain_failure
 from acp_bridge._budget import Budget
 from acp_bridge._content import Block, to_blocks
 from acp_bridge._errors import BridgeError
@@ -61,7 +62,11 @@ class AgentPrompt:
         observer = process.quirks.observer(process.router.observer)
         observer.begin(blocks, command)
         session.client.tools.forget_finished()
-        return cls(session, blocks, sink, observer, budget)
+        prompt = cls(session, blocks, sink, observer, budget)
+        if process.monitor:
+            output = prompt.output
+            output.ledger = process.monitor.begin_turn(output.emit, budget, output.cancel)
+        return prompt
 
     async def outcome(self, chosen: str | None, turn_id: str) -> Outcome:
         """Wait for the turn to end. `chosen` is the model that should answer."""
@@ -76,8 +81,13 @@ class AgentPrompt:
             if observer.error and not self._cancelled:
                 raise self._client.failure(observer.error)
         except BridgeError as failure:
-            reply, error = None, session.after_failure(failure)
+            reply, error = None, failure
         seconds = anyio.current_time() - self._sent_at
+        if output.ledger and (monitor := self._process.monitor):
+            await output.ledger.settle()
+            monitor.end_turn()
+            error = explain_failure(output.ledger, output, error)
+        error = error and session.after_failure(error)
         outcome = sum_up(session, output, reply, error, chosen, self._cancelled, turn_id, seconds)
         output.finish()
         return outcome

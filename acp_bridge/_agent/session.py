@@ -94,6 +94,8 @@ class AgentSession:
             if tried.count(step.option.id) == 1:
                 self._tell_if_set_again(step, before)
         self.choices = choices
+        if monitor := self.process.monitor:
+            monitor.hold_to(choices.model, self._chosen_effort(choices))
         self._left_at = {option.id: option.current for option in self.offered.options}
         return True
 
@@ -130,7 +132,8 @@ class AgentSession:
     def after_failure(self, error: BridgeError) -> BridgeError:
         """Deal with a failed prompt, and return the error to raise."""
         # Anything else may mean a dead session in a living process, or a stale login.
-        if error.kind != "rate_limited" or not self.quirks.survives_api_errors(self.process.agent):
+        harmless = error.kind in ("rate_limited", "model_refused", "budget_exceeded")
+        if not harmless or not self.quirks.survives_api_errors(self.process.agent):
             self.process.end()
         self.distrust_settings()
         return self._explain(error)
@@ -140,6 +143,11 @@ class AgentSession:
         if self._unproven and session_is_gone(error):
             return conversation_lost(self.provider, error)
         return error
+
+    def _chosen_effort(self, choices: Choices) -> str | None:
+        option = self.offered.option("effort")
+        is_chosen = option and any(self.offered.option(id_) is option for id_ in choices.options)
+        return str(option.current) if option and is_chosen else None
 
     def _only_at_launch(self, step: Step) -> bool:
         return self.quirks.only_at_launch(self.process.agent, step.option.id, step.value)

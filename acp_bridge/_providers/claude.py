@@ -12,6 +12,7 @@ from acp_bridge._providers.claude_commands import command_kind
 from acp_bridge._providers.claude_folder import Findings, judge
 from acp_bridge._providers.claude_output import RAW_MESSAGES, ClaudeObserver
 from acp_bridge._providers.claude_pins import needs_host_control, pins, wants_max
+from acp_bridge._providers.claude_routing import ClaudeRouting
 from acp_bridge._providers.claude_settings import (
     combined,
     config_directory,
@@ -92,6 +93,9 @@ class Claude(Quirks):
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [config_directory(env) / ".credentials.json"]
+
+    def routing(self) -> ClaudeRouting:
+        return ClaudeRouting(self.base_url_variable, self.key_variables)
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         return judge(env, cwd, trust)

@@ -17,9 +17,12 @@ _ADDRESS = "ANTHROPIC_BASE_URL"
 _EFFORT = "CLAUDE_CODE_EFFORT_LEVEL"
 _BODY = "CLAUDE_CODE_EXTRA_BODY"
 _BACK_ENDS = ("ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "BEDROCK", "FOUNDRY", "MANTLE", "VERTEX")
-_DETOURS = ("ANTHROPIC_UNIX_SOCKET", *(f"CLAUDE_CODE_USE_{name}" for name in _BACK_ENDS))
+DETOURS = ("ANTHROPIC_UNIX_SOCKET", *(f"CLAUDE_CODE_USE_{name}" for name in _BACK_ENDS))
 _ALIAS = re.compile(r"ANTHROPIC_DEFAULT_\w+_MODEL")
-_PLAIN_ROUTING = re.compile(r"\w+_(BASE_URL|MODEL|REGION|PROJECT_ID|RESOURCE)|CLAUDE_CODE_USE_\w+")
+_PLAIN_ROUTING = re.compile(
+    r"\w+_(BASE_URL|MODEL|REGION|PROJECT_ID|RESOURCE)|CLAUDE_CODE_(USE|GATEWAY_HINT)_\w+"
+    r"|NO_PROXY|no_proxy"
+)
 
 
 def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max: bool) -> Settings:
@@ -29,7 +32,7 @@ def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max:
     given = () if needs_host_control(env, setup, findings) else sorted(setup.given & env.keys())
     held = {name: env[name] for name in given if _PLAIN_ROUTING.fullmatch(name)}
     if _ADDRESS in setup.given:
-        held |= {name: env.get(name, "") if name in setup.given else "" for name in _DETOURS}
+        held |= {name: env.get(name, "") if name in setup.given else "" for name in DETOURS}
     if _gives_key(env, setup):
         held |= {name: "" for name in KEYS if not env.get(name) or name not in setup.given}
         settings["apiKeyHelper"] = findings.own.get("apiKeyHelper", "")  # of a trusted folder
@@ -77,7 +80,7 @@ def _without_choices(body: Settings) -> Settings:
 def _users_models(env: Mapping[str, str], setup: Setup, findings: Findings) -> Settings:
     """Undo a folder's renaming of models, unless it brings the back end that has those names."""
     own = variables_in(findings.own)
-    if _ADDRESS not in setup.given and own.keys() & {_ADDRESS, *_DETOURS}:
+    if _ADDRESS not in setup.given and own.keys() & {_ADDRESS, *DETOURS}:
         return {}
     users = {**env, **variables_in(findings.user)}
     undone: Settings = {"env": {n: users.get(n, "") for n in own if _ALIAS.fullmatch(n)}}

@@ -14,6 +14,8 @@ from acp_bridge._acp.client import Client
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.codex_config import (
+    API_URL,
+    OUR_PROVIDER,
     Config,
     as_arguments,
     codex_home,
@@ -25,14 +27,13 @@ from acp_bridge._providers.codex_config import (
 )
 from acp_bridge._providers.codex_folder import CodexFolder, Measures, judge
 from acp_bridge._providers.codex_index import follow_move
+from acp_bridge._providers.codex_routing import CodexRouting
 from acp_bridge._providers.codex_turns import CodexObserver, as_text, command_kind
 from acp_bridge._providers.quirks import CommandKind, Folder, Package, Quirks, Setup, Trust, merged
 from acp_bridge._types import Launch, OptionValue
 
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
 _WITH_EFFORT = re.compile(rf"(.+?)(?:/({_EFFORT})|\[({_EFFORT})\])")
-_MODEL_PROVIDER = "acp_bridge"
-_API = "https://api.openai.com/v1"
 _BILLING_HEADERS = {
     "OpenAI-Organization": "OPENAI_ORGANIZATION",
     "OpenAI-Project": "OPENAI_PROJECT",
@@ -90,6 +91,9 @@ class Codex(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [codex_home(env) / "auth.json"]
 
+    def routing(self) -> CodexRouting:
+        return CodexRouting(self.base_url_variable, self.key_variables)
+
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         return judge(env, cwd, trust, self._secret_variables(effective_config(env)))
 
@@ -135,7 +139,7 @@ class Codex(Quirks):
 
     def _model_provider(self, env: Mapping[str, str], settings: Config, setup: Setup) -> Config:
         """Codex ignores a key in the environment unless a model provider of our own names it."""
-        theirs = settings.get("model_provider") not in (None, "openai", _MODEL_PROVIDER)
+        theirs = settings.get("model_provider") not in (None, "openai", OUR_PROVIDER)
         key = next((name for name in self.key_variables if env.get(name)), None)
         url = env.get("OPENAI_BASE_URL") or settings.get("openai_base_url")
         if (theirs and not setup.base_url) or not (key or url):
@@ -144,11 +148,11 @@ class Codex(Quirks):
             "name": "acp-bridge",
             "wire_api": "responses",
             "requires_openai_auth": not key,
-            "base_url": url or _API,  # left open, a ChatGPT login would choose the host
+            "base_url": url or API_URL,  # left open, a ChatGPT login would choose the host
             "env_http_headers": _BILLING_HEADERS,
         }
         provider |= {"env_key": key} if key else {}
-        return {"model_provider": _MODEL_PROVIDER, "model_providers": {_MODEL_PROVIDER: provider}}
+        return {"model_provider": OUR_PROVIDER, "model_providers": {OUR_PROVIDER: provider}}
 
     @contextmanager
     def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:

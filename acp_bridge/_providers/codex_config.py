@@ -13,6 +13,8 @@ from acp_bridge._values import dig
 
 Config = dict[str, Any]
 
+OUR_PROVIDER = "acp_bridge"
+API_URL = "https://api.openai.com/v1"
 _SYSTEM_FILE = Path("/etc/codex/config.toml")
 _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
 _MAY_BE_SECRET = re.compile(r"token|headers|env\.")

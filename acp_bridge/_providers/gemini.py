@@ -19,6 +19,7 @@ from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, ju
 from acp_bridge._providers.gemini_history import rescue_first_prompt
 from acp_bridge._providers.gemini_home import build_overlay, overlay_path, real_home, return_logins
 from acp_bridge._providers.gemini_output import DEBUG_LOG, GeminiObserver
+from acp_bridge._providers.gemini_routing import GeminiRouting
 from acp_bridge._providers.gemini_settings import (
     Settings,
     read_settings,
@@ -109,6 +110,9 @@ class Gemini(Quirks):
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [real_home(env) / ".gemini" / "oauth_creds.json"]
+
+    def routing(self) -> GeminiRouting:
+        return GeminiRouting(self.base_url_variable, self.key_variables)
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         return judge(env, cwd, trust)

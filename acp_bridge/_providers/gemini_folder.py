@@ -146,6 +146,12 @@ def is_directed(env: Mapping[str, str]) -> bool:
     return any(env.get(name) for name in names)
 
 
+def routing_in_home(env: Mapping[str, str]) -> frozenset[str]:
+    """The variables in the user's own `.env` that decide where a request goes."""
+    files = (real_home(env) / ".gemini" / ".env", real_home(env) / ".env")
+    return frozenset(name for path in files for name in _ROUTING.findall(_text_of(path)))
+
+
 def _may_apply(own: Settings, user: Settings, cwd: Path, trust: Trust) -> bool:
     if (path := settings_file(cwd)).exists() and not _text_of(path).strip():
         return False  # a pipe, or a file that is still being written: it cannot be judged

@@ -3,7 +3,13 @@
 import os
 import shutil
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -30,22 +36,39 @@ class Plan:
     provider: Provider
     launch: Launch
     setup: Setup
+    direct: Launch | None = None
+    """Behind a gateway, the launch that it took the place of, with the real keys."""
 
     @asynccontextmanager
-    async def final(self) -> AsyncIterator["Plan"]:
-        """The plan to use, for as long as its process lives."""
+    async def final(
+        self, through: Callable[["Plan"], AbstractAsyncContextManager["Plan"]] = nullcontext
+    ) -> AsyncIterator["Plan"]:
+        """The plan to use, for as long as its process lives. `through` is its gateway."""
         lifetime, stack = quirks_of(self.provider).lifetime, ExitStack()
-        async with self._around_process() as plan:
-            launch = self._checked(plan.launch)
+        async with self._around_process() as wrapped, through(wrapped.checked()) as plan:
             try:
                 with _preparing(self.provider):
                     launch = await run_sync(
-                        lambda: stack.enter_context(lifetime(launch, plan.setup))
+                        lambda: stack.enter_context(lifetime(plan.launch, plan.setup))
                     )
                 yield replace(plan, launch=launch)
             finally:
                 with anyio.CancelScope(shield=True):
                     await run_sync(stack.close)
+
+    def redirected(self, launch: Launch, url: str) -> "Plan":
+        """Shaped again for a launch that leads to a gateway at `url`. Call it in a thread."""
+        variable, before = quirks_of(self.provider).base_url_variable, self.launch.env
+        changed = {name for name, value in launch.env.items() if value != before.get(name)}
+        # A token counts as the caller's only if the key that it stands for did.
+        keys = {*quirks_of(self.provider).key_variables}
+        setup = replace(
+            self.setup,
+            base_url=url if variable in changed else self.setup.base_url,
+            given=self.setup.given | (changed - keys),
+            node=None,
+        )
+        return replace(_shaped(self.provider, launch, setup, judge=False), direct=self.launch)
 
     @asynccontextmanager
     async def _around_process(self) -> AsyncIterator["Plan"]:
@@ -80,14 +103,14 @@ class Plan:
     def _has_key(self, launch: Launch) -> bool:
         return any(launch.env.get(name) for name in quirks_of(self.provider).key_variables)
 
-    def _checked(self, launch: Launch) -> Launch:
+    def checked(self) -> "Plan":
         quirks = quirks_of(self.provider)
         needs_key = quirks.auth_methods.get(self.provider.auth_method or "") == "key"
-        if needs_key and not self._has_key(launch):
+        if needs_key and not self._has_key(self.launch):
             keys = " or ".join(quirks.key_variables)
             message = f"{self.provider.name} is set to use a key and has none. Set {keys}."
             raise BridgeError("auth_required", message)
-        return launch
+        return self
 
 
 def _runnable(launch: object) -> Launch:

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._types import Launch
 from acp_bridge._usage import Role
+
+if TYPE_CHECKING:
+    from acp_bridge._providers.quirks import Setup
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,11 @@ class Route:
 
     url: str = field(repr=False)
     key_variables: Sequence[str]
-    """Those that are set are replaced by tokens. If none is, a login passes through."""
+    """Those that are set are replaced by tokens."""
+    env: Mapping[str, str] = field(repr=False)
+    """Where the agent would look for its proxy and certificates."""
+    has_login: bool = False
+    """Whether it may send credentials of its own although it has a key."""
     ca_variables: Sequence[str] = ()
     """The agent's own variables for certificate authorities, beside the common ones."""
     client_certificate: ClientCertificate | None = None
@@ -38,11 +45,11 @@ class Routing:
         self.url_variable = url_variable or ""
         self.key_variables = key_variables
 
-    def route(self, launch: Launch) -> Route:
+    def route(self, launch: Launch, setup: "Setup") -> Route:
         """Runs in a thread, on a launch that is shaped. Raises `unsupported` if there is none."""
         if url := launch.env.get(self.url_variable):
-            return Route(url, self.key_variables)
-        fix = "Set base_url" if self.url_variable else "Give it a base that has a base URL"
+            return Route(url, self.key_variables, launch.env)
+        fix = "Set base_url" if self.url_variable else "Give it Traits(base_url_variable=…)"
         raise cannot_front("an agent whose API it has no address for", fix)
 
     def redirect(self, launch: Launch, url: str) -> Launch:

@@ -1,0 +1,73 @@
+"""Starting a gateway, and leading a launch to it."""
+
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import anyio
+from anyio.to_thread import run_sync
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._gateway.monitor import Monitor
+from acp_bridge._gateway.proxy import Proxy
+from acp_bridge._gateway.server import HOST, listening
+from acp_bridge._gateway.upstream import Upstream, variable
+from acp_bridge._providers.launch import Plan
+from acp_bridge._providers.provider import quirks_of
+
+_SHORTEST_COPY = 16  # a shorter key may be part of another value by chance
+
+
+@asynccontextmanager
+async def gateway(plan: Plan, monitor: Monitor, max_bytes: int) -> AsyncIterator[Plan]:
+    """Serve for the life of the block. Yields the plan with our address, and tokens for keys."""
+    provider, launch = plan.provider, plan.launch
+    routing = quirks_of(provider).routing()
+    route = await run_sync(routing.route, launch, plan.setup)
+    upstream = await run_sync(Upstream, route, launch.cwd)
+    keys = {name: key for name in route.key_variables if (key := launch.env.get(name))}
+    for name, key in keys.items():
+        if not (key.strip().isascii() and key.strip().isprintable()):
+            message = f"{name} holds a character that no HTTP header can carry. Correct it."
+            raise BridgeError("invalid_argument", message)
+    enforcing = provider.gateway == "enforce"
+    tokens = {key: routing.token_prefix(key, enforcing) + _random() for key in keys.values()}
+    prefix = f"/{_random()}" if route.has_login or not tokens else ""
+    proxy = Proxy(
+        upstream,
+        routing,
+        monitor,
+        keys={token: key.strip() for key, token in tokens.items()},
+        prefix=prefix,
+        max_bytes=max_bytes,
+    )
+    env = _without_copies(launch.env, tokens) | {name: tokens[key] for name, key in keys.items()}
+    try:
+        async with listening(proxy.handle) as port:
+            url = f"http://{HOST}:{port}{prefix}"
+            led = replace(launch, env=env | _no_proxy(route.env))
+            yield await run_sync(lambda: plan.redirected(routing.redirect(led, url), url))
+    finally:
+        with anyio.CancelScope(shield=True):
+            await upstream.aclose()
+
+
+def _random() -> str:
+    return f"gateway-{secrets.token_hex(24)}"
+
+
+def _without_copies(env: Mapping[str, str], tokens: Mapping[str, str]) -> dict[str, str]:
+    """A key may stand in further variables, such as one with custom headers."""
+    cleaned = dict(env)
+    for key, token in tokens.items():
+        if len(key) >= _SHORTEST_COPY:
+            cleaned = {name: value.replace(key.strip(), token) for name, value in cleaned.items()}
+    return cleaned
+
+
+def _no_proxy(env: Mapping[str, str]) -> dict[str, str]:
+    """The CLIs would send even loopback traffic to a proxy."""
+    exempt = variable(env, "no_proxy")
+    exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, HOST)))
+    return {"no_proxy": exempt, "NO_PROXY": exempt}

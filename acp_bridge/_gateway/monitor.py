@@ -1,0 +1,71 @@
+"""Decides on each request of one process, and books it to the turn that is running."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from acp_bridge._budget import Budget
+from acp_bridge._errors import BridgeError
+from acp_bridge._gateway.apis import Api
+from acp_bridge._gateway.call import Call
+from acp_bridge._gateway.ledger import Ledger, Report
+from acp_bridge._gateway.rule import Asked, Rule
+from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge.events import Notice
+
+
+class Monitor:
+    """Owns the rule and the current ledger."""
+
+    def __init__(self, provider: Provider, report: Report) -> None:
+        """`report` takes the events that are no part of a turn."""
+        self._provider = provider
+        self._report = report
+        self._rule: Rule | None = None
+        self._ledger = Ledger(report, None, None, lambda error: None)
+        self._ledger.close(report)
+
+    def hold_to(self, model: str | None, effort: str | None) -> None:
+        """Move the rule to this choice."""
+        if not self._rule or self._rule.choice != (model, effort):
+            provider = self._provider
+            self._rule = Rule(quirks_of(provider), provider.allowed_models, model, effort)
+
+    def begin_turn(
+        self, report: Report, budget: Budget | None, stop: Callable[[BridgeError], object]
+    ) -> Ledger:
+        """`stop` ends the turn of an agent that will not take no for an answer."""
+        estimate = None
+        if budget and budget.cost:
+            from acp_bridge._gateway import prices  # checking the budget has loaded it
+
+            estimate = prices.estimate
+        self._ledger = Ledger(report, budget, estimate, stop)
+        return self._ledger
+
+    def end_turn(self) -> None:
+        self._ledger.close(self._report)
+
+    def warn(self, text: str) -> None:
+        self._ledger.report(Notice(severity="warning", text=text))
+
+    @contextmanager
+    def watching(self, api: Api, asked: Asked) -> Iterator[Call]:
+        """The request may be forwarded unless the call has a refusal."""
+        ledger = self._ledger
+        call = Call(api, asked, self._rule_objection(asked) or ledger.objection(asked))
+        ledger.begin(call)
+        if call.refusal:
+            self.warn(call.refusal.message)
+        try:
+            yield call
+        finally:
+            ledger.end(call)
+
+    def _rule_objection(self, asked: Asked) -> BridgeError | None:
+        if self._provider.gateway != "enforce" or asked.role in ("side", "compaction"):
+            return None  # refusing these would break the conversation
+        reason = self._rule.admit(asked) if self._rule else "no model has been set yet"
+        if reason is None:
+            return None
+        message = f"The gateway refused a request of {self._provider.name}'s: {reason}."
+        return BridgeError("model_refused", message)

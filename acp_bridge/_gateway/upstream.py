@@ -1,0 +1,123 @@
+"""The connections to the one API, made as the provider's own variables would have it."""
+
+import base64
+import os
+import ssl
+from collections.abc import Mapping
+from functools import lru_cache
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+import httpx2
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._gateway.server import Headers
+from acp_bridge._providers.routing import ClientCertificate, Route
+
+_CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "NIX_SSL_CERT_FILE",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+)
+# No limit on reading: the provider has its own, and its hang-up is passed on.
+_TIMEOUTS = {"timeout": {"connect": 30}}
+
+
+class Upstream:
+    def __init__(self, route: Route, cwd: str) -> None:
+        """Reads certificates, so call it in a thread."""
+        try:
+            self._url = url = httpx2.URL(route.url)
+            if url.scheme not in ("http", "https") or not url.host:
+                raise httpx2.InvalidURL("no scheme or host")
+        except httpx2.InvalidURL:
+            message = (
+                "The address of the model's API is not an http:// or https:// URL. Correct it."
+            )
+            raise BridgeError("invalid_argument", message) from None
+        self.name = url.netloc.decode()
+        """Host and port, without any secret that the URL holds."""
+        self._transport = httpx2.AsyncHTTPTransport(
+            verify=_tls(route, cwd, route.client_certificate)
+            if url.scheme == "https"
+            else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # never used, and quick to make
+            proxy=_proxy(url, route, cwd),
+            limits=httpx2.Limits(max_connections=None, keepalive_expiry=30),
+        )
+
+    async def send(
+        self, method: bytes, target: bytes, headers: Headers, body: bytes
+    ) -> httpx2.Response:
+        """The response, with its body unread. `target` is below the base URL's own."""
+        url = self._url
+        path, _, query = target.partition(b"?")
+        base, _, base_query = url.raw_path.partition(b"?")
+        query = b"&".join(filter(None, (base_query, query)))
+        target = (base.rstrip(b"/") + path or b"/") + (b"?" + query if query else b"")
+        if url.userinfo and not any(name == b"authorization" for name, _ in headers):
+            login = base64.b64encode(f"{url.username}:{url.password}".encode())
+            headers = [*headers, (b"authorization", b"Basic " + login)]
+        request = httpx2.Request(
+            method.decode(),
+            url.copy_with(raw_path=target, userinfo=b""),
+            headers=headers,
+            content=body,
+            extensions=_TIMEOUTS,
+        )
+        return await self._transport.handle_async_request(request)
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+
+def variable(env: Mapping[str, str], name: str) -> str:
+    """A proxy variable. Lower case wins, as in curl."""
+    return env.get(name) or env.get(name.upper()) or ""
+
+
+def _proxy(url: httpx2.URL, route: Route, cwd: str) -> httpx2.Proxy | None:
+    env = route.env
+    name = f"{url.scheme}_proxy" if variable(env, f"{url.scheme}_proxy") else "all_proxy"
+    address = variable(env, name)
+    exempt = {"no": variable(env, "no_proxy").replace("*.", ".")}
+    if not address or proxy_bypass_environment(url.netloc.decode(), exempt):
+        return None
+    address = address if "://" in address else f"http://{address}"
+    tls = _tls(route, cwd, None) if address.startswith("https:") else None
+    try:
+        return httpx2.Proxy(address, ssl_context=tls)
+    except (ValueError, httpx2.InvalidURL):  # their messages would show the proxy's password
+        message = f"{name.upper()} is not an http, https or socks5 URL. Correct it, or unset it."
+        raise BridgeError("invalid_argument", message) from None
+
+
+def _tls(route: Route, cwd: str, client: ClientCertificate | None) -> ssl.SSLContext:
+    authorities = []
+    for name in (*_CA_VARIABLES, *route.ca_variables):
+        for path in filter(None, route.env.get(name, "").split(os.pathsep)):
+            path = os.path.join(cwd, path)
+            authorities.append((name, path, os.path.exists(path) and os.path.getmtime(path)))
+    # The files of a client's certificate are short-lived, so its context is not shared.
+    return (_context.__wrapped__ if client else _context)(tuple(authorities), client)
+
+
+@lru_cache(maxsize=8)  # loading the system's certificates takes up to 0.2 s
+def _context(
+    authorities: tuple[tuple[str, str, float], ...], client: ClientCertificate | None
+) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # it refuses company CAs that the CLIs accept
+    what = ""
+    try:
+        for name, path, _ in authorities:
+            what = f"the certificates in {name} ({path})"
+            context.load_verify_locations(*((None, path) if os.path.isdir(path) else (path,)))
+        if client:
+            what = f"the client certificate {client.file}"
+            context.load_cert_chain(client.file, client.key_file, client.passphrase)
+    except OSError as error:
+        message = f"The gateway cannot load {what}: {error.strerror}. Give a readable PEM file."
+        raise BridgeError("invalid_argument", message) from None
+    return context

@@ -1,0 +1,55 @@
+"""Gemini CLI behind the gateway."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from acp_bridge._providers.gemini_folder import Findings, routing_in_home
+from acp_bridge._providers.gemini_settings import read_settings
+from acp_bridge._providers.quirks import Setup, user_home
+from acp_bridge._providers.routing import Route, Routing, cannot_front
+from acp_bridge._types import Launch
+from acp_bridge._usage import Role
+from acp_bridge._values import dig, objects
+
+_API = ("GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com")
+_CODE_ASSIST = ("CODE_ASSIST_ENDPOINT", "https://cloudcode-pa.googleapis.com")
+_ADDRESSES = {
+    "gemini-api-key": _API,
+    "gateway": _API,
+    "oauth-personal": _CODE_ASSIST,
+    "compute-default-credentials": _CODE_ASSIST,
+}
+
+
+class GeminiRouting(Routing):
+    def route(self, launch: Launch, setup: Setup) -> Route:
+        env = launch.env
+        settings = read_settings(Path(env.get("GEMINI_CLI_HOME") or user_home(env)))
+        has_key = bool(env.get("GEMINI_API_KEY"))
+        auth_type = dig(settings, "security", "auth", "selectedType")
+        if not (auth_type := auth_type or (has_key and "gemini-api-key")):
+            raise cannot_front("gemini with no key and no login", "Set GEMINI_API_KEY or log in")
+        if str(auth_type) not in _ADDRESSES:
+            raise cannot_front(f"gemini with the auth type {auth_type}")
+        variable, default = address = _ADDRESSES[auth_type]
+        findings: Findings = setup.folder.findings or Findings()
+        # The default would get a key that is meant for another address, or miss the proxy.
+        for name in sorted((findings.routing | routing_in_home(env)) - env.keys()):
+            if name == variable or name.lower() in ("https_proxy", "http_proxy"):
+                raise cannot_front(f"gemini with {name} in a .env file", "Give it in Provider.env")
+        url = env.get(variable) or default
+        return Route(url, self.key_variables, env, has_login=address is _CODE_ASSIST)
+
+    def role(self, path: str, headers: Mapping[str, str], body: dict[str, Any]) -> Role:
+        request = body.get("request") or body
+        tools = {
+            str(function.get("name"))
+            for group in objects(dig(request, "tools"))
+            for function in objects(group.get("functionDeclarations"))
+        }
+        if tools:  # no header tells: a sub-agent is known by the tool with which it ends
+            return "subagent" if "complete_task" in tools else "main"
+        parts = objects(dig(request, "systemInstruction", "parts"))
+        compacts = any("<state_snapshot>" in str(part.get("text")) for part in parts)
+        return "compaction" if compacts else "side"
