@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from acp_bridge._session.turn import Turn
     from acp_bridge._store.record import Snapshot
     from acp_bridge._types import (
+        AgentInfo,
         Change,
         Choice,
         Elicitation,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
         Option,
         PermissionOption,
         PermissionRequest,
+        ProviderSession,
         Result,
         Timeouts,
         Usage,
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from acp_bridge._version import __version__
 
 __all__ = [
+    "AgentInfo",
     "Bridge",
     "BridgeError",
     "Budget",
@@ -49,6 +52,7 @@ __all__ = [
     "PermissionOption",
     "PermissionRequest",
     "Provider",
+    "ProviderSession",
     "Resource",
     "Result",
     "Session",

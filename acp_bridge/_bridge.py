@@ -24,16 +24,17 @@ from acp_bridge._session.arguments import (
     check_key,
     check_name,
     check_on_lost,
+    check_rebind,
 )
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.scheduler import not_open
 from acp_bridge._session.session import Session
 from acp_bridge._store import open_store
 from acp_bridge._store import record as steps
-from acp_bridge._store.record import OnLost, Snapshot, read_record
+from acp_bridge._store.record import OnLost, Rebind, Snapshot, read_record
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
-from acp_bridge._types import ElicitationCallback, Limits, Message, Permissions
+from acp_bridge._types import ElicitationCallback, Limits, Message, Permissions, ProviderSession
 from acp_bridge._values import Input, check_id
 
 
@@ -161,6 +162,7 @@ class Bridge:
         name: str | None = None,
         model: str | None = None,
         config_options: Options | None = None,
+        additional_dirs: Sequence[PathLike] = (),
         adopt: str | None = None,
         keep_transcript: bool = True,
         on_lost: OnLost = "raise",
@@ -178,7 +180,8 @@ class Bridge:
         adopt = None if adopt is None else check_id(adopt, "adopt")
         draft = steps.created(owner, check_name(name), adopt, bool(keep_transcript))
         draft = steps.changed(draft, on_lost=check_on_lost(on_lost, keep_transcript))
-        return await manager_of(self).create(change.applied_to(draft, owner), cwd, owner, callbacks)
+        draft = change.applied_to(draft, owner)
+        return await manager_of(self).create(draft, cwd, additional_dirs, owner, callbacks)
 
     async def open_session(
         self,
@@ -186,7 +189,7 @@ class Bridge:
         *,
         provider: str | Provider | None = None,
         cwd: PathLike | None = None,
-        rebind: bool = False,
+        rebind: Rebind = False,
         permissions: Permissions | None = None,
         on_change: OnChange | None = None,
         on_elicitation: ElicitationCallback | None = None,
@@ -194,7 +197,8 @@ class Bridge:
         """The stored session; the same object if it is open already. Starts nothing."""
         given = None if provider is None else self._providers.get(provider)
         callbacks = Callbacks(permissions, on_change, on_elicitation)
-        return await manager_of(self).open(check_key(id_or_name), given, cwd, rebind, callbacks)
+        key, rebind = check_key(id_or_name), check_rebind(rebind)
+        return await manager_of(self).open(key, given, cwd, rebind, callbacks)
 
     async def restore_session(
         self,
@@ -203,7 +207,7 @@ class Bridge:
         provider: str | Provider | None = None,
         cwd: PathLike | None = None,
         name: str | None = None,
-        rebind: bool = False,
+        rebind: Rebind = False,
         replace: bool = False,
         fork: bool = False,
         transcript: Sequence[Message] | None = None,
@@ -221,7 +225,10 @@ class Bridge:
         messages = _Messages(transcript=transcript).transcript
         if replace and fork:
             raise BridgeError("invalid_argument", "Give replace=True or fork=True, not both.")
-        owner = self._providers.to_open(saved.provider, saved.owner, given, None, rebind)
+        rebind = check_rebind(rebind)
+        owner = self._providers.to_open(saved.provider, saved.owner, given, None, bool(rebind))
+        if rebind == "same_identity":
+            steps.check_identity(saved, owner)
         draft = steps.moved(saved, owner if rebind else None, None)
         draft = steps.forked(draft, owner, steps.new_id(), None) if fork else draft
         draft = steps.changed(draft, name=check_name(name) or draft.name)
@@ -238,6 +245,12 @@ class Bridge:
         """
         after = None if after is None else check_id(after, "after")
         return await manager_of(self).records(after, _Page(limit=limit).limit)
+
+    async def provider_sessions(
+        self, provider: str | Provider, *, cwd: PathLike | None = None
+    ) -> list[ProviderSession]:
+        """The provider's own conversations, in `cwd` or anywhere. Starts it for a moment."""
+        return await manager_of(self).provider_sessions(self._providers.get(provider), cwd)
 
     async def delete_session(self, id_or_name: str) -> None:
         """Close a session after the turns already asked for, and forget its record and transcript.

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, cast
 
 from pydantic import AfterValidator, Field
@@ -68,6 +69,28 @@ class Launch:
     command: Sequence[str] = field(repr=False)
     env: Mapping[str, str] = field(repr=False)
     cwd: str
+    session_id: str | None = None
+    """The id of the session that the process is for. None if it is for none."""
+
+
+class AgentInfo(Value):
+    """What an agent says of itself when it starts."""
+
+    name: str | None = None
+    title: str | None = None
+    version: str | None = None
+    capabilities: dict[str, Any] = Field(default_factory=dict)
+    """Its `agentCapabilities`, as ACP spells them."""
+
+
+class ProviderSession(Value):
+    """A conversation that a provider has, whoever began it."""
+
+    id: str
+    """What `create_session` takes as `adopt`."""
+    cwd: str | None = None
+    title: str | None = None
+    updated_at: datetime | None = None
 
 
 class Choice(Value):
@@ -100,6 +123,8 @@ class Offered(Value):
     """A provider's settings, the model among them, as it last reported them."""
 
     options: tuple[Option, ...] = ()
+    agent: AgentInfo | None = None
+    """The agent that reported them."""
 
     def option(self, config_id: str) -> Option | None:
         """Find an option by its id; `model`, `effort` and `mode` also by category."""

@@ -11,6 +11,7 @@ from ._settings import Settings
 from ._wire import Json, RpcError, Wire, dig, text_chunk
 
 CONTEXT_TOKENS = 200_000
+SESSIONS_PER_PAGE = 2  # Few, so that a client that reads only one page is soon found out.
 
 
 class Agent:
@@ -37,6 +38,7 @@ class Agent:
             "session/resume": self.resume,
             "session/fork": self.fork,
             "session/close": self.close,
+            "session/list": self.list_sessions,
             "session/set_config_option": self.settings.set_config_option,
             "session/set_model": self.settings.set_model,
             "session/set_mode": self.settings.set_mode,
@@ -169,6 +171,16 @@ class Agent:
             raise self.unknown_method(call.method)
         (self.sessions.pop(call.session_id, None) or self.stored(call)).delete()
         return {}
+
+    def list_sessions(self, call: Call) -> Json:
+        if "list" not in self.introduction()["agentCapabilities"].get("sessionCapabilities", {}):
+            raise self.unknown_method(call.method)
+        found = Session.in_directory(self.home, self.profile, call.params.get("cwd"))
+        found = sorted((s for s in found if s.prompted), key=lambda s: -s.saved["created"])
+        start = int(call.params.get("cursor") or 0)
+        end = start + SESSIONS_PER_PAGE
+        page = {"sessions": [session.summary() for session in found[start:end]]}
+        return page | ({"nextCursor": str(end)} if end < len(found) else {})
 
     # Turns
 

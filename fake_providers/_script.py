@@ -68,9 +68,9 @@ METHODS = (
     *("start", "initialize", "authenticate", "session/new", "session/load", "session/resume"),
     *("session/fork", "session/close", "session/set_config_option", "session/set_model"),
     *("session/set_mode", "session/set_title", "session/prompt", "session/cancel"),
-    *("session/delete", "_session/steering"),
+    *("session/delete", "session/list", "_session/steering"),
 )
-FEATURES = ("image", "embeddedContext", "http")
+FEATURES = ("image", "embeddedContext", "http", "additionalDirectories")
 RULE = {
     "on": METHODS,
     "match": str,
@@ -88,7 +88,7 @@ SCRIPT = {
     "grouped": bool,
     "options": OPTIONS,
     "models": Names(OPTIONS),
-    "without": [("load", "resume", "fork", "close", "delete", "steering", *FEATURES)],
+    "without": [("load", "resume", "fork", "close", "delete", "list", "steering", *FEATURES)],
     "protocol_version": int,
     "auth_required": bool,
     "request_ids": ("numbers", "strings", "client"),

@@ -41,10 +41,11 @@ class Session:
         return session
 
     @classmethod
-    def in_directory(cls, home: Home, profile: str, cwd: str) -> list[Self]:
+    def in_directory(cls, home: Home, profile: str, cwd: str | None) -> list[Self]:
+        """With None, in any."""
         names = [name.split(".") for name in os.listdir(home.path("sessions"))]
         found = (cls.find(home, profile, name[1]) for name in names if name[-1] == "json")
-        return [session for session in found if session and session.saved["cwd"] == cwd]
+        return [session for session in found if session and cwd in (None, session.saved["cwd"])]
 
     @property
     def _path(self) -> str:
@@ -89,6 +90,15 @@ class Session:
 
     def messages(self) -> list[Json]:
         return list(entries(read(self.conversation_file)))
+
+    def summary(self) -> Json:
+        updated = time.gmtime(os.path.getmtime(self.conversation_file))
+        return {
+            "sessionId": self.id,
+            "cwd": self.saved["cwd"],
+            "title": self.messages()[0]["text"][:80],
+            "updatedAt": time.strftime("%Y-%m-%dT%H:%M:%SZ", updated),
+        }
 
     def fork(self, cwd: str) -> Self:
         fork = type(self)(self._home, self._profile, cwd)

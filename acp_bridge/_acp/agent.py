@@ -7,6 +7,7 @@ from typing import Any
 
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
+from acp_bridge._types import AgentInfo
 from acp_bridge._values import dig, objects
 from acp_bridge._version import __version__
 
@@ -29,6 +30,26 @@ def greeting(*, elicitation: bool) -> dict[str, Any]:
 def parse_version(text: object) -> tuple[int, ...]:
     found = re.search(r"\d{1,9}(\.\d{1,9})*", str(text))
     return tuple(map(int, found[0].split("."))) if found else ()
+
+
+def read_info(reply: Any) -> AgentInfo:
+    said = {key: dig(reply, "agentInfo", key) for key in ("name", "title", "version")}
+    capabilities = _upper_levels(dig(reply, "agentCapabilities"), 16)
+    return AgentInfo(
+        **{key: value for key, value in said.items() if isinstance(value, str)},
+        capabilities=capabilities if isinstance(capabilities, dict) else {},
+    )
+
+
+def _upper_levels(value: Any, levels: int) -> Any:
+    """It is stored, and pydantic does not write JSON as deep as an agent may send it."""
+    if not isinstance(value, dict | list):
+        return value
+    if not levels:
+        return None
+    if isinstance(value, list):
+        return [_upper_levels(item, levels - 1) for item in value]
+    return {key: _upper_levels(item, levels - 1) for key, item in value.items()}
 
 
 @dataclass(frozen=True)
@@ -58,6 +79,9 @@ class Agent:
     def can(self, session_capability: str) -> bool:
         stated = dig(self.capabilities, "sessionCapabilities", session_capability)
         return stated not in (None, False)
+
+    def reaches(self, mcp_transport: str) -> bool:
+        return bool(dig(self.capabilities, "mcpCapabilities", mcp_transport))
 
     @property
     def usable_auth_methods(self) -> list[str]:

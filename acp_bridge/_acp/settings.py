@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from acp_bridge._types import Choice, Offered, Option, OptionValue
+from acp_bridge._types import AgentInfo, Choice, Offered, Option, OptionValue
 from acp_bridge._values import dig, objects
 
 # slot: its key in a reply, the current id, the list, the id in the list, the method, its parameter
@@ -17,6 +17,7 @@ _OLDER = {
 class Settings:
     def __init__(self) -> None:
         self.offered = Offered()
+        self.agent: AgentInfo | None = None
         self.changing = False
         self.unconfirmed: set[str] = set()
         """The options whose value the provider acknowledged but never stated."""
@@ -105,7 +106,7 @@ class Settings:
 
     def _combine(self) -> None:
         older = [option for slot, option in self._older.items() if not self._config.option(slot)]
-        self.offered = Offered(options=(*self._config.options, *older))
+        self.offered = Offered(options=(*self._config.options, *older), agent=self.agent)
 
 
 def _option(raw: dict[str, Any]) -> Option:

@@ -1,14 +1,17 @@
 """What we ask of an agent. Each function is one ACP method, and knows its wire form."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
-from acp_bridge._acp.agent import Agent, greeting
+from acp_bridge._acp.agent import Agent, greeting, read_info
 from acp_bridge._acp.client import Client
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._transport.peer import Call
-from acp_bridge._values import dig
+from acp_bridge._types import ProviderSession
+from acp_bridge._values import dig, objects
 
 if TYPE_CHECKING:
     from acp_bridge._providers.provider import McpServer
@@ -19,6 +22,7 @@ Fields = Mapping[str, Any]
 
 async def initialize(client: Client, *, elicitation: bool) -> Agent:
     reply = await client.call("initialize", greeting(elicitation=elicitation))
+    client.settings.agent = read_info(client.secrets.mask_json(reply))
     return Agent.from_reply(client.name, reply)
 
 
@@ -35,6 +39,32 @@ def system_prompt_fields(agent: Agent, text: str) -> dict[str, Any] | None:
     if not agent.can("systemPrompt"):
         return None
     return {"systemPrompt": {"mode": "append", "content": [{"type": "text", "text": text}]}}
+
+
+def directory_fields(directories: Sequence[str]) -> dict[str, Any]:
+    return {"additionalDirectories": list(directories)}
+
+
+async def list_sessions(client: Client, cwd: str | None) -> list[ProviderSession]:
+    """Every page. A cursor that comes round again ends the list."""
+    found: dict[str, ProviderSession] = {}
+    params, cursors = {"cwd": cwd} if cwd else {}, set[str]()
+    while True:
+        page = client.secrets.mask_json(await client.call("session/list", params))
+        for entry in objects(dig(page, "sessions")):
+            said = {key: value for key, value in entry.items() if isinstance(value, str)}
+            if id_ := said.get("sessionId"):
+                updated = None
+                with suppress(KeyError, ValueError):
+                    updated = datetime.fromisoformat(said["updatedAt"])
+                found[id_] = ProviderSession(
+                    id=id_, cwd=said.get("cwd"), title=said.get("title"), updated_at=updated
+                )
+        cursor = dig(page, "nextCursor")
+        if not cursor or not isinstance(cursor, str) or cursor in cursors:
+            return list(found.values())
+        cursors.add(cursor)
+        params = {**params, "cursor": cursor}
 
 
 async def new_session(client: Client, fields: Fields) -> None:
@@ -103,10 +133,10 @@ def _mcp_entry(server: "McpServer", agent: Agent) -> dict[str, Any]:
     ]
     if server.command:
         return {"name": server.name, "command": server.command, "args": server.args, "env": pairs}
-    if not dig(agent.capabilities, "mcpCapabilities", server.transport):
+    if not agent.reaches(server.transport):
         raise BridgeError(
             "unsupported",
             f"{agent.provider} cannot reach the MCP server {quote(server.name)} over "
-            f"{server.transport}. Give the server as a command.",
+            f"{server.transport}. Give the server as a command, or make it optional.",
         )
     return {"type": server.transport, "name": server.name, "url": server.url, "headers": pairs}

@@ -37,3 +37,14 @@ class Owner(Protocol):
     def on_elicitation(self) -> ElicitationCallback | None: ...
     def publish(self, event: Event) -> None:
         """Take an event that belongs to no turn."""
+
+
+class Nobody:
+    """The owner of a process that works for no session. It grants nothing."""
+
+    session_id = ""
+    permissions: Permissions = "deny"
+    on_elicitation: ElicitationCallback | None = None
+
+    def publish(self, event: Event) -> None:
+        pass

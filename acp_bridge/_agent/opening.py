@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from anyio.to_thread import run_sync
 
@@ -16,7 +17,8 @@ from acp_bridge._acp.failures import (
 from acp_bridge._acp.replay import Replay
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession, Origin, conversation_lost
-from acp_bridge._errors import BridgeError
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.provider import McpServer
 from acp_bridge._providers.quirks import merged
 from acp_bridge._types import Message, Offered
 
@@ -37,10 +39,12 @@ class Opener:
         self._agent = agent = process.agent
         self._title = title
         provider, plan = process.provider, process.plan
-        fields = merged(
-            verbs.session_fields(agent, cwd, provider.mcp_servers),
-            self._quirks.session_fields(agent, plan.launch, plan.setup),
-        )
+        self._left_out = [s for s in provider.mcp_servers if s.optional and not self._can_use(s)]
+        servers = [server for server in provider.mcp_servers if server not in self._left_out]
+        fields = verbs.session_fields(agent, cwd, servers) | self._directory_fields()
+        if provider.session_meta:
+            fields["_meta"] = provider.session_meta
+        fields = merged(fields, self._quirks.session_fields(agent, plan.launch, plan.setup))
         text = provider.system_prompt
         system_prompt = self._quirks.system_prompt_fields(agent, text) if text else None
         self._has_system_prompt = system_prompt is not None
@@ -112,7 +116,29 @@ class Opener:
         return True
 
     def _opened(self, origin: Origin, cost: float | None) -> AgentSession:
-        return AgentSession(self._process, origin, cost, self._has_system_prompt)
+        session = AgentSession(self._process, origin, cost, self._has_system_prompt)
+        for server in self._left_out:
+            session.warn(
+                f"{self._agent.provider} cannot use the optional MCP server {quote(server.name)} "
+                "here, and runs without it."
+            )
+        return session
+
+    def _can_use(self, server: McpServer) -> bool:
+        reaches = bool(server.command) or self._agent.reaches(server.transport)
+        return reaches and self._quirks.starts_mcp_servers(self._process.plan.launch)
+
+    def _directory_fields(self) -> dict[str, Any]:
+        directories = self._process.plan.setup.additional_dirs
+        if not directories or self._quirks.additional_dirs_at_launch:
+            return {}
+        if not self._agent.can("additionalDirectories"):
+            raise BridgeError(
+                "unsupported",
+                f"{self._agent.provider} takes no additional directories. Use a newer release of "
+                "it, or create a session in a directory that holds them all.",
+            )
+        return verbs.directory_fields(directories)
 
     @contextmanager
     def _refusal_as_loss(self) -> Iterator[None]:

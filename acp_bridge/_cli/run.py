@@ -48,6 +48,23 @@ from acp_bridge._types import Limits, Permissions, Result
     help="Where the agent works. Default: the session's directory, or this one.",
 )
 @click.option(
+    "--add-dir",
+    "additional_dirs",
+    type=click.Path(exists=True, file_okay=False, resolve_path=True),
+    metavar="DIR",
+    multiple=True,
+    help="A further directory for a new session to work in. Repeatable.",
+)
+@click.option(
+    "--adopt", metavar="ID", help="Begin with a conversation that `sessions adoptable` lists."
+)
+@click.option(
+    "--on-lost",
+    type=click.Choice(["raise", "transcript"]),
+    help="For a new session: fail if the provider loses its conversation (the default), or go on "
+    "from the transcript.",
+)
+@click.option(
     "--permissions",
     "policy",
     type=click.Choice(["deny", "read", "all", "ask"]),

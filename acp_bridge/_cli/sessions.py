@@ -1,5 +1,7 @@
 """`acp-bridge sessions`."""
 
+from datetime import datetime
+
 import click
 
 from acp_bridge._choices.change import KEEP
@@ -16,6 +18,7 @@ from acp_bridge._cli.options import (
 )
 from acp_bridge._cli.signals import run_async
 from acp_bridge._store.record import Snapshot
+from acp_bridge._types import ProviderSession
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="[COMMAND] [ARGS]...")
@@ -42,7 +45,10 @@ def list_(settings: Settings) -> None:
         for record in records:
             output.print_json(record)
     elif records:
-        rows = [(r.name or r.id, r.provider, r.model or "-", _created(r), r.cwd) for r in records]
+        rows = [
+            (r.name or r.id, r.provider, r.model or "-", _local(r.created_at), r.cwd)
+            for r in records
+        ]
         output.print_table(("SESSION", "PROVIDER", "MODEL", "CREATED", "DIRECTORY"), rows)
     else:
         output.note("No sessions. `acp-bridge run PROVIDER PROMPT --session NAME` makes one.")
@@ -67,7 +73,8 @@ def show(settings: Settings, name: str) -> None:
         "model": record.model or "not chosen",
         "options": output.assignments(record.config_options),
         "directory": record.cwd,
-        "created": _created(record),
+        "also works in": ", ".join(record.additional_dirs),
+        "created": _local(record.created_at),
         "forked from": record.forked_from,
     }
     output.print_table(None, [((key, "dim"), value) for key, value in facts.items() if value])
@@ -145,5 +152,35 @@ def delete(settings: Settings, name: str) -> None:
         output.note(f"Deleted {name}.")
 
 
-def _created(record: Snapshot) -> str:
-    return f"{record.created_at.astimezone():%Y-%m-%d %H:%M}"
+@sessions.command()
+@click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
+@click.option("--all", "everywhere", is_flag=True, help="Those of every directory.")
+@json_option
+@trace_option
+@install_option
+@common_options
+@click.pass_obj
+def adoptable(settings: Settings, name: str, everywhere: bool) -> None:
+    """List a provider's own conversations in this directory.
+
+    `run --adopt ID` goes on with one. PROVIDER is started to ask it.
+    """
+
+    async def work() -> list[ProviderSession]:
+        async with settings.bridge(persist=False) as bridge:
+            with output.spinner(f"Starting {name}"):
+                return await bridge.provider_sessions(name, cwd=None if everywhere else ".")
+
+    found = run_async(work)
+    if settings.json:
+        for each in found:
+            output.print_json(each)
+    elif found:
+        rows = [(f.id, _local(f.updated_at), f.cwd or "-", f.title or "") for f in found]
+        output.print_table(("ID", "UPDATED", "DIRECTORY", "TITLE"), rows)
+    else:
+        output.note(f"{name} has no conversations{'' if everywhere else ' in this directory'}.")
+
+
+def _local(moment: datetime | None) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M}" if moment else "-"

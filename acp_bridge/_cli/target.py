@@ -11,6 +11,7 @@ from acp_bridge._cli.options import Settings
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session.session import Session
+from acp_bridge._store.record import OnLost, Snapshot
 from acp_bridge._types import Permissions
 
 
@@ -24,6 +25,9 @@ class Target:
     switch: bool
     no_history: bool
     rebind: bool
+    additional_dirs: tuple[str, ...]
+    adopt: str | None
+    on_lost: OnLost | None
 
     def __post_init__(self) -> None:
         if self.name is None and (self.switch or self.rebind):
@@ -39,12 +43,13 @@ class Target:
         if self.name is None:
             return False
         try:
-            owner = stored.record(settings, self.name).provider
+            record = stored.record(settings, self.name)
         except BridgeError as error:
             if error.kind != "session_not_found" or self.switch or self.rebind:
                 raise
             return False
-        if owner != self.provider.name and not (self.switch or self.rebind):
+        self._check_unchanged(record)
+        if (owner := record.provider) != self.provider.name and not (self.switch or self.rebind):
             raise BridgeError(
                 "owner_mismatch",
                 f"Session {quote(self.name)} runs on {quote(owner)}, not on "
@@ -53,6 +58,20 @@ class Target:
             )
         return True
 
+    def _check_unchanged(self, record: Snapshot) -> None:
+        """What only a new session takes may be repeated, and must not pass for a change."""
+        pairs = {
+            "--add-dir": (set(self.additional_dirs), set(record.additional_dirs)),
+            "--adopt": (self.adopt, record.provider_session_id),
+            "--on-lost": (self.on_lost, record.on_lost),
+        }
+        for flag, (given, saved) in pairs.items():
+            if given and given != saved:
+                raise click.UsageError(
+                    f"Session {quote(self.name)} exists, and {flag} cannot change it. "
+                    "Leave that out, or name a new session."
+                )
+
     async def create(self, bridge: Bridge, permissions: Permissions) -> Session:
         session = await bridge.create_session(
             self.provider,
@@ -60,6 +79,9 @@ class Target:
             name=self.name,
             model=self.model,
             config_options=self.options,
+            additional_dirs=self.additional_dirs,
+            adopt=self.adopt,
+            on_lost=self.on_lost or "raise",
             permissions=permissions,
         )
         if self.name is not None:  # a mistyped name must not pass for a resume

@@ -105,6 +105,7 @@ class Gemini(Quirks):
     mode_hint = f"The modes yolo and autoEdit need trust_folder=True, or {TRUST}=true."
     unlisted_models = ("gemini-*",)
     asking_modes = ("default",)
+    additional_dirs_at_launch = True
     discards_text = True
     observer = GeminiObserver
 
@@ -156,6 +157,9 @@ class Gemini(Quirks):
             if setup.has_mcp_servers:  # it tells of one that fails nowhere else
                 env.setdefault(DEBUG_LOG, str(own / "debug.log"))
             yield replace(launch, env=env)
+
+    def starts_mcp_servers(self, launch: Launch) -> bool:
+        return launch.env.get(TRUST) != "false"
 
     def same_model(self, chosen: str, ran: str) -> bool:
         if chosen in _ALIASES and re.search(_ALIASES[chosen], ran):
@@ -217,14 +221,16 @@ def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings)
     if findings.trust == "withheld":  # 0.47 has no variable for that
         changes = merged(changes, {"security": {"folderTrust": {"enabled": True}}})
         changes["ide"] = {"enabled": False}
+    if setup.additional_dirs:
+        directories = [*strings(dig(user, "context", "includeDirectories")), *setup.additional_dirs]
+        changes = merged(changes, {"context": {"includeDirectories": directories}})
     real, directed = real_home(launch.env), is_directed(launch.env)
     files = [str(path) for path in findings.instructions if findings.trust == "withheld"]
     home = overlay_path(real, [changes, directed, findings.rules, files], setup.cache_dir)
     if files:  # it looks for each name in its home too, and follows the imports from there
         names = [os.path.relpath(path, home / ".gemini") for path in files]
-        changes["context"] = {
-            "fileName": [*strings(dig(user, "context", "fileName") or "GEMINI.md"), *names]
-        }
+        names = [*strings(dig(user, "context", "fileName") or "GEMINI.md"), *names]
+        changes = merged(changes, {"context": {"fileName": names}})
     if findings.rules:
         theirs = strings(user.get("policyPaths")) or [str(real / ".gemini" / "policies")]
         changes["policyPaths"] = [*theirs, str(home / _RULES)]
@@ -240,7 +246,7 @@ def _trust(
 ) -> dict[str, str]:
     """The variables that give or withhold trust, and that a trusted folder must not set."""
     if findings.trust == "withheld":
-        if setup.has_mcp_servers:
+        if setup.needs_mcp_servers:
             message = f"Gemini starts MCP servers only in a trusted folder, and {findings.obstacle}"
             raise BridgeError("unsupported", message)
         no_list = os.path.join(env["GEMINI_CLI_HOME"], "no-trusted-folders.json")

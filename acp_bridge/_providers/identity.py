@@ -41,5 +41,11 @@ def digest_of(provider: Provider) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
+def identity_digest_of(provider: Provider) -> str:
+    """Of `identity` alone. Empty if there is none."""
+    identity = provider.identity
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest() if identity else ""
+
+
 def _base_name(path: str) -> str:
     return re.split(r"[/\\]", path.rstrip("/\\"))[-1]

@@ -1,8 +1,9 @@
 """From a provider to the exact command and environment of its process."""
 
+import json
 import os
 import shutil
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     ExitStack,
@@ -135,6 +136,8 @@ async def plan_launch(
     *,
     trust: Trust = "none",
     options: Mapping[str, OptionValue] | None = None,
+    additional_dirs: Sequence[str] = (),
+    session_id: str | None = None,
     may_install: bool,
     watchdog: Watchdog,
     report: Callable[[str], None],
@@ -174,13 +177,27 @@ async def plan_launch(
             options=options or {},
             system_prompt=provider.system_prompt,
             given=_given_variables(provider).intersection(env),
+            needs_mcp_servers=not all(server.optional for server in provider.mcp_servers),
+            additional_dirs=tuple(filter(os.path.isdir, additional_dirs)),
         )
         if node and package:
             env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
-        launch = Launch([executable or program, *arguments], env, cwd)
+        launch = Launch([executable or program, *arguments], env, cwd, session_id)
         return _shaped(provider, launch, setup, judge=True)
 
-    return await run_sync(plan)
+    planned = await run_sync(plan)
+    for path in additional_dirs:
+        if path not in planned.setup.additional_dirs:
+            report(f"The additional directory {path} is gone, and is left out.")
+    return planned
+
+
+async def empty_directory(provider: Provider) -> str:
+    """For a process that has no session, and so no folder whose settings it should read."""
+    path = Path(provider.env.get("ACP_BRIDGE_CACHE_DIR") or cache_directory(), "empty")
+    with _preparing(provider):
+        await run_sync(partial(path.mkdir, mode=0o700, parents=True, exist_ok=True))
+        return str(await run_sync(path.resolve))
 
 
 def _given_variables(provider: Provider) -> frozenset[str]:
@@ -233,6 +250,7 @@ def not_found(provider: Provider, program: str, cause: str = "not found") -> Bri
 
 def secrets_of(provider: Provider, *launches: Launch) -> Secrets:
     found = [*secrets_in({"url": provider.base_url})]
+    found += secret_arguments([json.dumps(provider.session_meta)])
     for launch in launches:
         found += [*secrets_in(launch.env), *secret_arguments(launch.command)]
     for server in provider.mcp_servers:

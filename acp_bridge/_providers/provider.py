@@ -1,12 +1,13 @@
 """`Provider`: the recipe for an agent's process. It may carry keys, so nothing saves it."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
 
 from acp_bridge._errors import quote, suggest
 from acp_bridge._providers.bases import BASES, NO_BASE
@@ -54,6 +55,14 @@ def _not_blank(text: str) -> str:
     return text
 
 
+def _sendable(data: Mapping[str, T]) -> Mapping[str, T]:
+    try:
+        json.dumps(data, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        raise ValueError("cannot contain NaN, infinity or half a surrogate pair") from None
+    return data
+
+
 def _http_url(text: str) -> str:
     if not re.match(r"https?://\S+$", text):
         raise ValueError("must be an http:// or https:// URL")
@@ -77,6 +86,8 @@ class McpServer(Input):
     headers: Frozen[_Text] = Field(default_factory=FrozenDict, repr=False)
     transport: Literal["http", "sse"] = "http"
     """How a `url` is spoken to."""
+    optional: StrictBool = False
+    """Whether an agent that cannot use it starts without it, with a notice, instead of failing."""
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
@@ -106,6 +117,10 @@ class Provider(Input):
     system_prompt: str | None = Field(default=None, repr=False)
     """Added to the agent's own."""
     mcp_servers: _List[McpServer] = ()
+    session_meta: Annotated[Frozen[JsonValue], AfterValidator(_sendable)] = Field(
+        default_factory=FrozenDict, repr=False
+    )
+    """The `_meta` of each request that opens a session. What the bridge puts there wins."""
     unlisted_models: _List[_Word] | None = None
     """Globs for the ids that may run although the provider does not list them."""
     trust_folder: StrictBool | None = None

@@ -96,6 +96,9 @@ class Setup:
     system_prompt: str | None = None
     given: frozenset[str] = frozenset()
     """The variables that the caller set, as against those that are the host's."""
+    needs_mcp_servers: bool = False
+    """Whether any of them is not optional."""
+    additional_dirs: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -199,6 +202,8 @@ class Quirks:
     """The modes that consult the client before a write, best first."""
     resumes_its_fork = True
     """Whether to resume a fork before using it, which some agents need."""
+    additional_dirs_at_launch = False
+    """Whether `shape` gives it the additional directories, which it takes in no request."""
     discards_text = False
     """Whether it may take back text that it has sent."""
     observer: type[Observer] = Observer
@@ -234,6 +239,9 @@ class Quirks:
     def lifetime(self, launch: Launch, setup: Setup) -> AbstractContextManager[Launch]:
         """Entered just before the process starts, and left once it has gone, each in a thread."""
         return nullcontext(launch)
+
+    def starts_mcp_servers(self, launch: Launch) -> bool:
+        return True
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         """The model and options to save for an id as the caller wrote it."""

@@ -14,7 +14,7 @@ from acp_bridge._content import Image, Resource
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._session.session import Session
 from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Message, Offered, Option, OptionValue
+from acp_bridge._types import AgentInfo, Message, Offered, Option, OptionValue
 from acp_bridge._values import Input, Value
 
 _Key = Annotated[str, Field(description="A session's id or name.")]
@@ -29,10 +29,12 @@ _Part = str | TextPart | Image | Resource
 
 _BY_TYPE: dict[Any, Any] = {bool: StrictBool, PathLike: str, PathLike | None: str | None}
 _BY_NAME: dict[str, Any] = {
+    "additional_dirs": list[str],
     "config_options": Annotated[dict[str, OptionValue | None] | None, SkipValidation],
     "content": Annotated[_Part | list[_Part], SkipValidation],
     "model": str | None,
     "output": Annotated[dict[str, Any] | None, Field(description="A JSON Schema.")],
+    "rebind": StrictBool | Literal["same_identity"],
     "snapshot": Annotated[Snapshot | str, SkipValidation],
     "transcript": list[Message] | None,
     "value": Annotated[OptionValue | None, SkipValidation],
@@ -94,6 +96,7 @@ class SessionState(Value):
     model: str | None
     config_options: dict[str, OptionValue]
     has_live_session: bool
+    agent: AgentInfo | None
 
     @classmethod
     def of(cls, session: Session) -> Self:
@@ -105,6 +108,7 @@ class SessionState(Value):
             model=session.model,
             config_options=session.config_options,
             has_live_session=session.has_live_session,
+            agent=session.agent,
         )
 
 

@@ -1,13 +1,13 @@
 """Checking what a caller gives to create, open, restore and fork."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
 from anyio.to_thread import run_sync
 
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._store.record import OnLost, Snapshot
+from acp_bridge._store.record import OnLost, Rebind, Snapshot
 from acp_bridge._types import ElicitationCallback, Permissions
 from acp_bridge._values import check_id
 
@@ -56,17 +56,32 @@ def check_on_lost(on_lost: OnLost, keep_transcript: bool) -> OnLost:
     return on_lost
 
 
-async def check_cwd(cwd: PathLike) -> str:
+def check_rebind(rebind: Rebind) -> Rebind:
+    if isinstance(rebind, str) and rebind != "same_identity":  # or a typo would skip the check
+        message = f'rebind cannot be {quote(rebind)}. Give True, False or "same_identity".'
+        raise BridgeError("invalid_argument", message)
+    return rebind
+
+
+async def check_additional_dirs(paths: Sequence[PathLike]) -> tuple[str, ...]:
+    if isinstance(paths, str) or not isinstance(paths, Sequence):
+        raise BridgeError("invalid_argument", "additional_dirs must be a list of directories.")
+    return tuple(
+        dict.fromkeys([await check_cwd(path, "The additional directory") for path in paths])
+    )
+
+
+async def check_cwd(cwd: PathLike, what: str = "cwd") -> str:
     path = os.fspath(cwd) if isinstance(cwd, os.PathLike) else cwd
     if not isinstance(path, str) or not path or "\0" in path:
-        raise BridgeError("invalid_argument", "cwd must be the path of a directory.")
+        raise BridgeError("invalid_argument", f"{what} must be the path of a directory.")
     try:
         real = await run_sync(lambda: os.path.realpath(os.path.expanduser(path), strict=True))
     except (OSError, ValueError):
         real = None
     if not real or not await run_sync(os.path.isdir, real):
-        message = f"cwd {quote(path)} is not a directory. Create it, or give another."
+        message = f"{what} {quote(path)} is not a directory. Create it, or give another."
         raise BridgeError("invalid_argument", message)
     if real != real.encode(errors="replace").decode():
-        raise BridgeError("invalid_argument", f"cwd {quote(real)} is not valid text. Rename it.")
+        raise BridgeError("invalid_argument", f"{what} {quote(real)} is not valid text. Rename it.")
     return real

@@ -9,21 +9,22 @@ from typing import Any, TypeVar
 import anyio
 
 from acp_bridge._agent.host import Host
+from acp_bridge._agent.listing import list_conversations
 from acp_bridge._choices.change import RequestedChange
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session import fork
-from acp_bridge._session.arguments import Callbacks, PathLike, check_cwd
+from acp_bridge._session.arguments import Callbacks, PathLike, check_additional_dirs, check_cwd
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
 from acp_bridge._session.session import ByKey, Session, Target
 from acp_bridge._session.state import OpenSession, closed_error
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Row, Store, Stored, Transcript
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Message
+from acp_bridge._store.record import Rebind, Snapshot
+from acp_bridge._types import Message, ProviderSession
 
 T = TypeVar("T")
 
@@ -75,10 +76,16 @@ class Manager:
         return target.keys if isinstance(target, OpenSession) else self._keys(target.key)
 
     async def create(
-        self, draft: Snapshot, cwd: PathLike, provider: Provider, callbacks: Callbacks
+        self,
+        draft: Snapshot,
+        cwd: PathLike,
+        additional_dirs: Sequence[PathLike],
+        provider: Provider,
+        callbacks: Callbacks,
     ) -> Session:
         async def create() -> Session:
-            stored = Stored(steps.changed(draft, cwd=await check_cwd(cwd)))
+            home, others = await check_cwd(cwd), await check_additional_dirs(additional_dirs)
+            stored = Stored(steps.changed(draft, cwd=home, additional_dirs=others))
             transcript = Transcript([], whole=steps.is_unanswered(draft))
             return await self._add(stored, transcript, provider, callbacks)
 
@@ -109,7 +116,7 @@ class Manager:
         key: str,
         given: Provider | None,
         cwd: PathLike | None,
-        rebind: bool,
+        rebind: Rebind,
         callbacks: Callbacks,
     ) -> Session:
         keys, held = self._keys(key), self._open.get(key)
@@ -185,6 +192,15 @@ class Manager:
             return await self._store.records(after=after, limit=limit)
 
         return await scheduler.submit(Kind.READ, read, [steps.new_id()]).result()
+
+    async def provider_sessions(
+        self, provider: Provider, cwd: PathLike | None
+    ) -> list[ProviderSession]:
+        async def ask() -> list[ProviderSession]:
+            directory = None if cwd is None else await check_cwd(cwd)
+            return await list_conversations(self._host, provider, directory)
+
+        return await self.scheduler.submit(Kind.READ, ask, [steps.new_id()]).result()
 
     async def read(self, target: ByKey, kind: Kind, read: Callable[[Session], T]) -> T:
         """For a face whose reads must keep their place in the order, as Python's need not."""
@@ -289,7 +305,12 @@ class Manager:
         return session
 
     async def _open_stored(
-        self, key: str, given: Provider | None, cwd: str | None, rebind: bool, callbacks: Callbacks
+        self,
+        key: str,
+        given: Provider | None,
+        cwd: str | None,
+        rebind: Rebind,
+        callbacks: Callbacks,
     ) -> OpenSession:
         row = await self._store.get(key)
         while (held := self._open.get(row.stored.record.id)) and held.closing:
@@ -298,9 +319,12 @@ class Manager:
 
         def owner_of(snapshot: Snapshot) -> Provider:
             in_use = held.record.provider if held else None
-            return self.providers.to_open(snapshot.provider, snapshot.owner, given, in_use, rebind)
+            name, digest = snapshot.provider, snapshot.owner
+            return self.providers.to_open(name, digest, given, in_use, bool(rebind))
 
         def move(stored: Stored) -> Stored:
+            if rebind == "same_identity":
+                steps.check_identity(stored.record, provider)
             snapshot = steps.moved(stored.record, provider if rebind else None, cwd)
             return Stored(
                 snapshot, stored.offered if snapshot.owner == stored.record.owner else None

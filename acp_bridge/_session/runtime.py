@@ -228,6 +228,8 @@ class Runtime:
                 Planner.of(provider).launch_model(stored.record.model),
                 trust=trust_of(provider, self.permissions),
                 options=stored.record.config_options,
+                additional_dirs=stored.record.additional_dirs,
+                session_id=record.id,
                 may_install=host.may_install,
                 watchdog=host.watchdog,
                 report=self.warn,

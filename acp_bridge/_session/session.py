@@ -23,6 +23,7 @@ from acp_bridge._session.turn import Turn, read_turn
 from acp_bridge._session.typed_output import OutputSpec
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import (
+    AgentInfo,
     Change,
     ElicitationCallback,
     Message,
@@ -90,6 +91,11 @@ class Session:
     def config_options(self) -> dict[str, OptionValue]:
         """A copy of the chosen options."""
         return dict(self.snapshot().config_options)
+
+    @property
+    def agent(self) -> AgentInfo | None:
+        """The agent's name, version and capabilities as last seen. Starts nothing."""
+        return offer.agent if (offer := self._open().runtime.offer) else None
 
     @property
     def has_live_session(self) -> bool:

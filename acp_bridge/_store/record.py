@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, StrictBool, StrictStr, ValidationError
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.identity import digest_of
+from acp_bridge._providers.identity import digest_of, identity_digest_of
 from acp_bridge._providers.provider import Provider
 from acp_bridge._values import Frozen, FrozenDict, Value, dig, explain
 
@@ -28,6 +28,9 @@ established  it holds history; losing it is `conversation_lost`
 OnLost = Literal["raise", "transcript"]
 """What to do if the provider no longer has an established conversation."""
 
+Rebind = bool | Literal["same_identity"]
+"""Whether a record may move to a provider with another digest."""
+
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # it names the lease's file
 _Word = Annotated[StrictStr, Field(pattern=r"\S")]
 
@@ -43,7 +46,10 @@ class Snapshot(Value):
     provider: _Word
     owner: str = ""
     """A digest of what decides which agent the provider is. A record without one is refused."""
+    identity_digest: StrictStr | None = None
+    """Of the provider's `identity` alone. None in a record from before format 2."""
     cwd: _Word
+    additional_dirs: tuple[_Word, ...] = ()
     model: _Word | None = None
     config_options: Frozen[StrictStr | StrictBool] = Field(default_factory=FrozenDict)
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
@@ -133,6 +139,7 @@ def created(
         name=name,
         provider=provider.name,
         owner=digest_of(provider),
+        identity_digest=identity_digest_of(provider),
         cwd=".",
         provider_session_id=adopt,
         conversation="new" if adopt is None else "established",
@@ -181,16 +188,35 @@ def cleared(record: Snapshot, messages: int) -> Snapshot:
 def switched(record: Snapshot, provider: Provider, messages: int, *, history: bool) -> Snapshot:
     record = without_choices(without_conversation(record) if history else cleared(record, messages))
     has_history = messages > record.history_start
-    return changed(
-        record, provider=provider.name, owner=digest_of(provider), has_history=has_history
+    return changed(_owned_by(record, provider), has_history=has_history)
+
+
+def check_identity(record: Snapshot, provider: Provider) -> None:
+    """What `rebind="same_identity"` asks of the provider that a record moves to."""
+    if record.owner == digest_of(provider):
+        return
+    if record.identity_digest is None:
+        problem = "was saved by a release that kept no trace of its identity"
+    elif record.identity_digest != identity_digest_of(provider):
+        problem = "was made with a provider whose identity differs from this one's"
+    else:
+        return
+    raise BridgeError(
+        "owner_mismatch",
+        f"The session {problem}. Open it with the provider that made it, or pass rebind=True to "
+        "move it all the same.",
     )
+
+
+def _owned_by(record: Snapshot, provider: Provider) -> Snapshot:
+    owner, identity = digest_of(provider), identity_digest_of(provider)
+    return changed(record, provider=provider.name, owner=owner, identity_digest=identity)
 
 
 def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snapshot:
     if rebind_to:
-        digest = digest_of(rebind_to)
-        told = record.system_prompt_sent and digest == record.owner
-        record = changed(record, provider=rebind_to.name, owner=digest, system_prompt_sent=told)
+        told = record.system_prompt_sent and digest_of(rebind_to) == record.owner
+        record = changed(_owned_by(record, rebind_to), system_prompt_sent=told)
     return changed(record, cwd=cwd or record.cwd)
 
 
@@ -200,11 +226,9 @@ def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None)
     else:
         record = without_conversation(record)
     return changed(
-        record,
+        _owned_by(record, provider),
         id=fork_id,
         name=name,
-        provider=provider.name,
-        owner=digest_of(provider),
         created_at=datetime.now(UTC),
         forked_from=record.id,
     )

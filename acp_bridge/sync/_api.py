@@ -12,7 +12,7 @@ from acp_bridge._session.session import Session as AsyncSession
 from acp_bridge._session.turn import Turn as AsyncTurn
 from acp_bridge._session.turn import next_waiting
 from acp_bridge._store.record import Snapshot
-from acp_bridge._types import OptionValue, OutputT, Result
+from acp_bridge._types import AgentInfo, OptionValue, OutputT, Result
 from acp_bridge.events import Event
 from acp_bridge.sync._callbacks import adapted
 from acp_bridge.sync._loop import Loop
@@ -134,6 +134,11 @@ class Session(_Twin):
         return self._twin.config_options
 
     @property
+    def agent(self) -> AgentInfo | None:
+        """The agent's name, version and capabilities as last seen. Starts nothing."""
+        return self._twin.agent
+
+    @property
     def has_live_session(self) -> bool:
         """Whether a process is running and holds this session. Starts nothing, never blocks."""
         return self._twin.has_live_session
@@ -220,6 +225,7 @@ class Bridge(_Twin):
     open_session = _giving_session(AsyncBridge.open_session)
     restore_session = _giving_session(AsyncBridge.restore_session)
     list_sessions = _blocking(AsyncBridge.list_sessions)
+    provider_sessions = _blocking(AsyncBridge.provider_sessions)
     delete_session = _blocking(AsyncBridge.delete_session)
 
     def close(self) -> None:

@@ -118,3 +118,15 @@ def test_a_running_session_cannot_be_changed_from_outside(fake):
         [line] = json_lines("set-model", "s", "fake-large", status=4)
         fake.release("go")
         assert (line["error"]["kind"], process.wait(30)) == ("session_busy", 0)
+
+
+def test_a_providers_own_conversation_is_listed_and_adopted(saved, fake, cwd, tmp_path):
+    assert json_lines("sessions", "adoptable", "fake", cwd=tmp_path) == []
+    [found] = json_lines("sessions", "adoptable", "fake", "--all", cwd=tmp_path)
+    assert found["id"] in cli("sessions", "adoptable", "fake", cwd=cwd).stdout
+    flags = ("--adopt", found["id"], "--add-dir", str(tmp_path), "--on-lost", "transcript")
+    for _ in range(2):
+        cli("run", "fake", "again", "--session", "t", *flags, cwd=cwd)
+    assert fake.turns[-1].history[0] == "first"
+    assert fake.requests("session/resume")[-1]["additionalDirectories"] == [str(tmp_path)]
+    assert "--add-dir cannot change" in cli(*RUN, "--add-dir", str(tmp_path), status=2).stderr
