@@ -15,6 +15,7 @@ ErrorKind = Literal[
     "unknown_option",
     "not_applied",
     "unsupported",
+    "forbidden",
     "session_closed",
     "session_not_found",
     "session_exists",

@@ -1,32 +1,127 @@
-"""One client: the sessions that it has used, whose events it is sent."""
+"""One client. On stdio it owns the sessions that it has used, and is sent their events."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
+import anyio
 from anyio.abc import TaskGroup
 
+from acp_bridge._agent.output import Sink
 from acp_bridge._bridge import Bridge, manager_of
 from acp_bridge._errors import BridgeError
 from acp_bridge._rpc.outbox import EventSink, Outbox
+from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.questions import Questions
 from acp_bridge._session.session import ByKey, Session
 from acp_bridge.events import Notice
 
+_WAITING_BYTES = 256 * 1024 * 1024
+_BYTES_PER_REQUEST = 4096  # counted for each, besides its line, for the task that carries it out
 
-class Connection:
-    def __init__(self, bridge: Bridge, outbox: Outbox, tasks: TaskGroup) -> None:
+
+class Call(NamedTuple):
+    """What a method needs of the request that it serves."""
+
+    connection: "Connection"
+    on_use: Callable[[Session], None]
+    sink: Callable[[str], Sink]
+
+    def target(self, key: str) -> ByKey:
+        return ByKey(key, self.on_use, self.sink)
+
+
+Run = Callable[[Call, Any], Awaitable[Any]]
+
+
+@dataclass
+class Waiting:
+    """Counts the requests that are not answered yet."""
+
+    limit: int | None = None
+    requests: int = 0
+    size: int = 0
+
+    def add(self, size: int) -> None:
+        self.requests += 1
+        self.size += size + _BYTES_PER_REQUEST
+
+    def remove(self, size: int) -> None:
+        self.requests -= 1
+        self.size -= size + _BYTES_PER_REQUEST
+
+    def refusal(self, *, makes_room: bool) -> str | None:
+        """Why no more may wait. One that lets others end has a reserve of the same size."""
+        if self.limit and self.requests >= self.limit * (1 + makes_room):
+            return f"{self.limit:,} requests are waiting. Wait for some replies."
+        if self.size > _WAITING_BYTES and not makes_room:
+            return f"{_WAITING_BYTES:,} bytes of requests are waiting. Wait for some replies."
+        return None
+
+
+class Connection(ABC):
+    def __init__(self, bridge: Bridge, outbox: Outbox, waiting: Waiting) -> None:
         self.bridge = bridge
         self.manager = manager_of(bridge)
         self.outbox = outbox
+        self.waiting = waiting
         self.questions = Questions(outbox)
+        self._waits: set[anyio.CancelScope] = set()
+        self._is_leaving = False
+
+    @abstractmethod
+    async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
+        """Carry out a request. Calls reach the scheduler in the order in which they began."""
+
+    @abstractmethod
+    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A request's arguments, with its hooks as Python takes them."""
+
+    @abstractmethod
+    def add(self, session: Session) -> None:
+        """The client has made or opened this session."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """The client is gone, or will not be waited for."""
+
+    @contextmanager
+    def until_leaving(self) -> Iterator[anyio.CancelScope]:
+        """Round a wait that might never end, and serves only this client."""
+        with anyio.CancelScope() as scope:
+            self._waits.add(scope)
+            if self._is_leaving:
+                scope.cancel()
+            try:
+                yield scope
+            finally:
+                self._waits.remove(scope)
+
+    def end_waits(self) -> None:
+        self._is_leaving = True
+        for scope in self._waits:
+            scope.cancel()
+
+
+class SoleConnection(Connection):
+    """The only client, whose sessions are closed when it goes."""
+
+    def __init__(self, bridge: Bridge, outbox: Outbox, tasks: TaskGroup) -> None:
+        super().__init__(bridge, outbox, Waiting())
         self._tasks = tasks
         self._sessions: WeakSet[Session] = WeakSet()
         self._stopping = False
 
-    def target(self, key: str, request_id: Any) -> ByKey:
+    async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
         sink = partial(EventSink, self.outbox, request_id=request_id)
-        return ByKey(key, self._use, sink)
+        return await run(Call(self, self._use, sink), given)
+
+    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self.questions.with_callbacks(arguments)
 
     def add(self, session: Session) -> None:
         if session not in self._sessions:
@@ -38,6 +133,7 @@ class Connection:
     def stop(self) -> None:
         """Close every session, which fails the running requests. Refuse the waiting ones."""
         self._stopping = True
+        self.end_waits()
         for session in self._sessions:
             self._tasks.start_soon(session.close)
 

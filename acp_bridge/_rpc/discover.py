@@ -8,7 +8,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
 from acp_bridge import events
 from acp_bridge._rpc import params, wire
-from acp_bridge._rpc.methods import METHODS, Call, Method
+from acp_bridge._rpc.connection import Call
+from acp_bridge._rpc.methods import METHODS, Method
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import Elicitation, PermissionRequest
 from acp_bridge._values import Value

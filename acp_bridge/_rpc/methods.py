@@ -5,12 +5,11 @@ needs nothing here. Only what Python does without `await` is written out.
 """
 
 import inspect
-from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, get_type_hints
 
 from acp_bridge._bridge import Bridge
 from acp_bridge._errors import BridgeError
-from acp_bridge._rpc.connection import Connection
+from acp_bridge._rpc.connection import Call, Run
 from acp_bridge._rpc.params import Close, Offer, OfSession, Params, SessionState, params_of
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.session import Session
@@ -18,13 +17,8 @@ from acp_bridge._store.record import Snapshot
 from acp_bridge._types import Offered
 
 
-class Call(NamedTuple):
-    connection: Connection
-    request_id: Any
-
-
 class Method(NamedTuple):
-    run: Callable[[Call, Any], Awaitable[Any]]
+    run: Run
     params: type[Params]
     result: Any
     summary: str
@@ -40,9 +34,9 @@ def _derived(owner: type, name: str) -> Method:
         named = {key: getattr(given, key) for key in given.model_fields_set}
         subject: object = connection.bridge
         if owner is Session:
-            target = connection.target(named.pop("session_id"), call.request_id)
+            target = call.target(named.pop("session_id"))
             subject = Session(connection.manager, target)
-        result = await getattr(subject, name)(**connection.questions.with_callbacks(named))
+        result = await getattr(subject, name)(**connection.with_callbacks(named))
         if isinstance(result, Session):
             connection.add(result)
             return SessionState.of(result)
@@ -54,14 +48,14 @@ def _derived(owner: type, name: str) -> Method:
     return Method(run, params, _RESULTS.get(result, result), inspect.getdoc(function) or "")
 
 
-def _written(run: Callable[[Call, Any], Awaitable[Any]]) -> Method:
+def _written(run: Run) -> Method:
     hints = get_type_hints(run)
     return Method(run, hints["given"], hints["return"], inspect.getdoc(run) or "")
 
 
 async def get_session(call: Call, given: OfSession) -> SessionState:
     """A session's choices, and whether it is live. Answers during a turn."""
-    target = call.connection.target(given.session_id, None)
+    target = call.target(given.session_id)
     return await call.connection.manager.read(target, Kind.STATUS, SessionState.of)
 
 
@@ -82,7 +76,7 @@ async def snapshot(call: Call, given: OfSession) -> Snapshot:
 
 async def close(call: Call, given: Close) -> None:
     """End the process and close the session, after the earlier prompts. The record stays."""
-    target = call.connection.target(given.session_id, None)
+    target = call.target(given.session_id)
     await call.connection.manager.close(target, interrupt=given.interrupt)
 
 

@@ -12,9 +12,8 @@ from anyio.abc import TaskGroup
 from acp_bridge._bridge import Bridge
 from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._rpc import wire
-from acp_bridge._rpc.connection import Connection
+from acp_bridge._rpc.connection import Connection, SoleConnection
 from acp_bridge._rpc.discover import ALL_METHODS
-from acp_bridge._rpc.methods import Call
 from acp_bridge._rpc.outbox import Outbox, Write
 from acp_bridge._values import dig
 
@@ -30,9 +29,7 @@ logger = logging.getLogger("acp_bridge")
 
 _UNREAD_BYTES = 256 * 1024 * 1024
 _SMALL_REPLY_BYTES = 16 * 1024
-_WAITING_BYTES = 256 * 1024 * 1024
-_BYTES_PER_REQUEST = 4096  # counted for each, besides its line, for the task that carries it out
-_NEVER_REFUSED = ("cancel", "close")  # they make room
+_MAKE_ROOM = ("answer", "cancel", "close")
 
 
 @asynccontextmanager
@@ -42,10 +39,11 @@ async def open_server(bridge: Bridge, write: Write) -> AsyncIterator["Server"]:
     async with anyio.create_task_group() as writer:
         writer.start_soon(outbox.run, write)
         async with anyio.create_task_group() as listeners:
-            connection = Connection(bridge, outbox, listeners)
+            connection = SoleConnection(bridge, outbox, listeners)
             async with anyio.create_task_group() as requests:
                 yield Server(connection, requests)
                 connection.questions.on_end_of_input()
+                connection.end_waits()
             connection.stop()
         outbox.close()
 
@@ -57,7 +55,7 @@ class Server:
         self._connection = connection
         self._outbox = connection.outbox
         self._requests = requests
-        self._waiting_bytes = 0
+        self._waiting = connection.waiting
         self._batched_bytes = 0
 
     def receive(self, line: bytes | None) -> None:
@@ -74,7 +72,11 @@ class Server:
             return
         is_batch = isinstance(message, list) and bool(message)
         members = message if is_batch else [message]
-        size = len(line or b"") // len(members) + _BYTES_PER_REQUEST
+        if (most := self._waiting.limit) and len(members) > most:
+            text = f"A batch has more than {most:,} requests. Split it."
+            self._outbox.send(wire.error_reply(None, wire.INVALID_REQUEST, "limit_exceeded", text))
+            return
+        size = len(line or b"") // len(members)
         replies: dict[int, bytes] = {}
 
         def reply(index: int, encoded: bytes) -> None:
@@ -87,21 +89,20 @@ class Server:
                     self._outbox.put((b"[%b]\n" if is_batch else b"%b\n") % b",".join(due))
 
         async def answer(index: int) -> None:
-            outcome = await self._answer(members[index])
-            self._waiting_bytes -= size
+            try:
+                outcome = await self._answer(members[index])
+            finally:
+                self._waiting.remove(size)
             reply(index, self._encode(outcome, members[index]) if outcome else b"")
 
         for index, member in enumerate(members):
             if _is_response(member):  # at once, since the input may end right behind it
                 self._connection.questions.on_reply(member)
                 reply(index, b"")
-            elif (
-                self._waiting_bytes > _WAITING_BYTES and dig(member, "method") not in _NEVER_REFUSED
-            ):
-                text = f"{_WAITING_BYTES:,} bytes of requests are waiting. Wait for some replies."
-                reply(index, _over_limit(member, text))
+            elif full := self._waiting.refusal(makes_room=dig(member, "method") in _MAKE_ROOM):
+                reply(index, _over_limit(member, full))
             else:
-                self._waiting_bytes += size
+                self._waiting.add(size)
                 self._requests.start_soon(answer, index)
 
     async def room(self) -> None:
@@ -109,7 +110,7 @@ class Server:
         await self._outbox.room(_UNREAD_BYTES)
 
     def interrupt(self) -> None:
-        """Fail what is under way with `session_closed`, instead of waiting for it."""
+        """Wait for the client no longer, and end what serves it alone."""
         self._outbox.stop_holding_back()
         self._connection.stop()
 
@@ -134,12 +135,12 @@ class Server:
                 'and an object of "params" besides.',
             )
         request = create_request(message)
-        run = _handler(request.method, Call(self._connection, request_id))
+        run = _handler(request.method, self._connection, request_id)
         _, result = await dispatch_request({request.method: run}, NOCONTEXT, request)
         return to_serializable_one(to_response(request, result)) if "id" in message else None
 
 
-def _handler(name: str, call: Call) -> Callable[..., Any]:
+def _handler(name: str, connection: Connection, request_id: Any) -> Callable[..., Any]:
     """A method as jsonrpcserver wants it. It raises nothing, or its text would be sent."""
 
     async def run(*positional: Any, **named: Any) -> Any:
@@ -151,7 +152,8 @@ def _handler(name: str, call: Call) -> Callable[..., Any]:
         try:
             if positional:
                 raise BridgeError("invalid_argument", "Give params as an object, by name.")
-            return Success(await method.run(call, method.params(**named)))
+            given = method.params(**named)
+            return Success(await connection.call(name, method.run, given, request_id))
         except BridgeError as error:
             return Error(*wire.error_of(error))
         except Exception:

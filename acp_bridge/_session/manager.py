@@ -220,6 +220,17 @@ class Manager:
 
         return await self.scheduler.submit(Kind.READ, read, self._keys(key)).result()
 
+    async def peek(self, key: str) -> Snapshot | None:
+        """The record as it is now, if there is one. Takes no place in the order."""
+        if (session := self._open.get(key)) and session.runtime.live:
+            return session.record.snapshot
+        try:
+            return (await self._store.get(key)).stored.record
+        except BridgeError as error:
+            if error.kind != "session_not_found":
+                raise
+            return None
+
     async def stored_transcript(self, session_id: str) -> Transcript:
         read = partial(self._store.transcript, session_id)
         return await self.scheduler.submit(Kind.READ, read, self._keys(session_id)).result()

@@ -16,6 +16,7 @@ from acp_bridge._providers.provider import Provider, trust_of
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
+from acp_bridge._session.read_only import check_options, check_policy
 from acp_bridge._session.record import Edit, Record
 from acp_bridge._session.scheduler import Scheduler
 from acp_bridge._store import record as steps
@@ -87,12 +88,14 @@ class Runtime:
 
     async def ready(self, edit: Edit = _as_it_is, *, borrow: bool = False) -> AgentSession:
         """A process on the record, or on what `edit` makes of it, read back."""
+        check_policy(self.permissions)
         while True:
             if not (agent := self.live) or not self._has_right_trust(agent):
                 await self.stop()
                 self._make_current(agent := await self._start(None, edit, borrow))
             try:
-                if await agent.apply(_choices(edit(self._record.stored))):
+                if await agent.apply(choices := _choices(edit(self._record.stored))):
+                    check_options(choices.options, agent.provider, agent.offered)
                     return agent
             except BridgeError as error:
                 if not self.recover_from(error):

@@ -275,3 +275,8 @@ class Session:
     def _open(self) -> OpenSession:
         assert isinstance(self._target, OpenSession), "by key, only coroutines may be called"
         return self._target
+
+
+def state_of(session: Session) -> OpenSession:
+    """For the other faces."""
+    return session._open()  # noqa: SLF001

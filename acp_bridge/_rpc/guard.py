@@ -1,0 +1,191 @@
+"""What a client on the network may ask for. Closed by default.
+
+A method or parameter that the tables here do not class is refused, and a test fails until it is
+classed. So whoever adds one has to say whether it names a directory or widens an agent's rights.
+"""
+
+import enum
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from anyio.to_thread import run_sync
+
+from acp_bridge._errors import BridgeError, quote
+from acp_bridge._session.arguments import PathLike
+from acp_bridge._session.manager import Manager
+from acp_bridge._session.read_only import check_options, check_policy
+from acp_bridge._session.state import OpenSession
+from acp_bridge._store.record import Snapshot, read_record
+
+
+class Effect(enum.Enum):
+    PLAIN = enum.auto()
+    """Gives the agent nothing to do."""
+    STARTS = enum.auto()
+    """Sets the agent to work under the session's policy and mode. Refused during a drain."""
+    JOINS = enum.auto()
+    """The same, in a turn that is running already, so a drain lets it through."""
+    WAITS = enum.auto()
+    """Only waits, so it is dropped when its client hangs up."""
+
+
+class Meaning(enum.Enum):
+    PLAIN = enum.auto()
+    """Names no directory and widens no right."""
+    SESSION = enum.auto()
+    """A stored session, whose directories must be under a root."""
+    DIRECTORY = enum.auto()
+    SNAPSHOT = enum.auto()
+    PROVIDER = enum.auto()
+    POLICY = enum.auto()
+    OPTIONS = enum.auto()
+    """May choose a mode."""
+    HOOK = enum.auto()
+    """Would tie a session to one client."""
+
+
+def _table(rows: Mapping[Any, str]) -> dict[str, Any]:
+    return {name: key for key, names in rows.items() for name in names.split()}
+
+
+EFFECTS: dict[str, Effect] = _table(
+    {
+        Effect.PLAIN: "cancel close configure create_session delete_session fork get_session "
+        "has_live_session list_sessions memory_usage offered open_session restore_session "
+        "rpc.discover set_config_option set_model snapshot suspend switch_provider transcript",
+        Effect.STARTS: "prompt start",
+        Effect.JOINS: "steer",
+    }
+)
+MEANINGS: dict[str, Meaning] = _table(
+    {
+        Meaning.PLAIN: "adopt after commands content fork history interrupt keep_transcript limit "
+        "model name on_lost rebind replace transcript",
+        Meaning.SESSION: "id_or_name session_id",
+        Meaning.DIRECTORY: "cwd",
+        Meaning.SNAPSHOT: "snapshot",
+        Meaning.PROVIDER: "provider",
+        Meaning.POLICY: "permissions",
+        Meaning.OPTIONS: "config_id config_options value",
+        Meaning.HOOK: "on_change on_elicitation",
+    }
+)
+
+
+class Roots:
+    """The directories under which sessions may work."""
+
+    def __init__(self, roots: Sequence[PathLike]) -> None:
+        if isinstance(roots, str | os.PathLike) or not roots:
+            raise BridgeError("invalid_argument", "roots must list at least one directory.")
+        self._roots = [Path(os.path.realpath(os.path.expanduser(root))) for root in roots]
+        for given, root in zip(map(str, roots), self._roots, strict=True):
+            if not given or not root.is_dir():
+                message = f"The root {quote(given)} is not a directory. Create it, or give another."
+                raise BridgeError("invalid_argument", message)
+
+    async def resolve(self, given: str) -> str:
+        """A client's path without its links. A relative one starts from the first root."""
+        if not given or "\0" in given:
+            return given  # for the core to refuse in its own words
+        real = await run_sync(lambda: self._inside(self._roots[0] / os.path.expanduser(given)))
+        if real is None:
+            raise self._outside(f"The directory {quote(given)}")
+        return real
+
+    async def check(self, record: Snapshot, what: str) -> None:
+        if not await self.only_inside([record]):
+            raise self._outside(f"A directory of {what}")
+
+    async def only_inside(self, records: Sequence[Snapshot]) -> list[Snapshot]:
+        return await run_sync(lambda: [r for r in records if self._inside(r.cwd)])
+
+    def _inside(self, path: PathLike) -> str | None:
+        try:
+            real = os.path.realpath(path)
+            if real != os.path.realpath(real):  # behind a loop, links are left unresolved
+                return None
+        except (OSError, ValueError):
+            return None
+        return real if any(map(Path(real).is_relative_to, self._roots)) else None
+
+    def _outside(self, what: str) -> BridgeError:
+        roots = ", ".join(quote(str(root)) for root in self._roots)
+        return BridgeError(
+            "forbidden",
+            f"{what} is outside this server's roots, once links are resolved. Use one under "
+            f"{roots}, or start the server with another --root.",
+        )
+
+
+class Guard:
+    """Checks one request: `admit` before it is queued, and `check_session` when it starts."""
+
+    def __init__(self, manager: Manager, roots: Roots, method: str, named: dict[str, Any]) -> None:
+        unclassed = [name for name in named if name not in MEANINGS]
+        if method not in EFFECTS or unclassed:
+            what = quote(unclassed[0] if method in EFFECTS else method)
+            raise BridgeError("forbidden", f"{what} is not served over HTTP. Use Python or stdio.")
+        self.effect = EFFECTS[method]
+        self._manager = manager
+        self._roots = roots
+        self._method = method
+        self._named = dict(named)
+
+    async def admit(self) -> dict[str, Any]:
+        """The arguments to go on with: directories are resolved, so what was checked is used."""
+        named = self._named
+        for name, value in named.items():
+            match MEANINGS[name] if value else Meaning.PLAIN:
+                case Meaning.SESSION:
+                    await self._check_stored(value)
+                case Meaning.DIRECTORY:
+                    named[name] = await self._roots.resolve(value)
+                case Meaning.PROVIDER if not isinstance(value, str):
+                    raise BridgeError(
+                        "forbidden",
+                        "Over HTTP a provider goes by its name. Define it in the server's config.",
+                    )
+                case Meaning.POLICY:
+                    check_policy(value)
+                case Meaning.HOOK:
+                    raise BridgeError(
+                        "unsupported",
+                        f"{name} would tie the session to one client. Over HTTP, follow its log.",
+                    )
+        if "snapshot" in named:
+            await self._check_record(read_record(named["snapshot"], "The snapshot"), "the snapshot")
+        elif provider := named.get("provider"):
+            check_options(self._options(), self._manager.providers.get(provider), None)
+        return named
+
+    def check_session(self, session: OpenSession) -> None:
+        """What depends on the requests ahead of this one."""
+        record, runtime = session.record, session.runtime
+        if not self._named.get("provider"):
+            check_options(self._options(), record.provider, runtime.offer)
+        if self.effect in (Effect.STARTS, Effect.JOINS):
+            check_policy(runtime.permissions)
+            check_options(record.snapshot.config_options, record.provider, runtime.offer)
+        if self.effect is Effect.JOINS and (agent := runtime.live) and agent.choices:
+            check_options(agent.choices.options, agent.provider, agent.offered)
+
+    async def _check_stored(self, key: str) -> None:
+        if record := await self._manager.peek(key):
+            await self._roots.check(record, f"session {quote(key)}")
+
+    async def _check_record(self, record: Snapshot, what: str) -> None:
+        """One from outside. Its id may be a stored session's, whose transcript it would get."""
+        await self._check_stored(record.id)
+        cwd = self._named.get("cwd") or record.cwd
+        await self._roots.check(record.model_copy(update={"cwd": cwd}), what)
+        provider = self._manager.providers.get(self._named.get("provider") or record.provider)
+        check_options(record.config_options, provider, None)
+
+    def _options(self) -> Mapping[str, Any]:
+        if self._method == "set_config_option":
+            return {self._named["config_id"]: self._named["value"]}
+        options = self._named.get("config_options")
+        return options if isinstance(options, Mapping) else {}

@@ -1,0 +1,108 @@
+"""Many clients of one bridge. The sessions are the server's, so a client's going ends none."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from acp_bridge._agent.output import Sink
+from acp_bridge._bridge import Bridge, manager_of
+from acp_bridge._errors import BridgeError
+from acp_bridge._rpc.connection import Call, Connection, Run, Waiting
+from acp_bridge._rpc.guard import Effect, Guard, Roots
+from acp_bridge._rpc.outbox import EventSink, Outbox, Write
+from acp_bridge._rpc.params import Params
+from acp_bridge._rpc.server import Server
+from acp_bridge._session.read_only import read_only
+from acp_bridge._session.session import Session, state_of
+from acp_bridge._store.record import Snapshot
+
+
+@dataclass
+class Service:
+    """What the clients share. It holds nothing about a session, so any replica can serve one."""
+
+    bridge: Bridge
+    roots: Roots
+    allow_writes: bool
+    waiting: Waiting
+    draining: bool = False
+
+    @asynccontextmanager
+    async def open_server(self, write: Write, *, with_events: bool) -> AsyncIterator[Server]:
+        """For one client. Leaving the block waits for its requests to be answered.
+
+        `with_events` is whether a `prompt` sends its events to it.
+        """
+        outbox = Outbox()
+        connection = _SharedConnection(self, outbox, with_events)
+        async with anyio.create_task_group() as writer:
+            writer.start_soon(outbox.run, write)
+            async with anyio.create_task_group() as requests:
+                yield Server(connection, requests)
+            outbox.close()
+
+    async def drain(self, seconds: float) -> bool:
+        """Refuse new turns and wait for the rest. Returns whether they ended in time."""
+        self.draining = True
+        scheduler = manager_of(self.bridge).scheduler
+        with anyio.move_on_after(seconds) as timer:
+            while running := [r for keys in scheduler.sessions() for r in scheduler.running(keys)]:
+                await running[0].done.wait()
+        return not timer.cancelled_caught
+
+
+class _SharedConnection(Connection):
+    def __init__(self, service: Service, outbox: Outbox, with_events: bool) -> None:
+        super().__init__(service.bridge, outbox, service.waiting)
+        self._service = service
+        self._with_events = with_events
+        self._admission = anyio.Lock()
+
+    async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
+        service = self._service
+        read_only.set(not service.allow_writes)  # each request has a task, and so a context
+        named = {name: getattr(given, name) for name in given.model_fields_set}
+        guard = Guard(self.manager, service.roots, method, named)
+        async with self._admission:  # the checks wait, so they take turns to keep the order
+            given = given.model_copy(update=await guard.admit())
+        if service.draining and guard.effect is Effect.STARTS:
+            raise stopping()
+
+        def sink(session_id: str) -> Sink:
+            return EventSink(self.outbox, session_id, request_id) if self._with_events else Sink()
+
+        call = Call(self, lambda session: guard.check_session(state_of(session)), sink)
+        if method == "list_sessions":
+            return await self._list_inside(run, call, given)
+        if guard.effect is not Effect.WAITS:
+            return await run(call, given)
+        with self.until_leaving():
+            return await run(call, given)
+        raise stopping()
+
+    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in arguments.items() if k not in ("on_change", "on_elicitation")}
+
+    def add(self, session: Session) -> None:
+        pass
+
+    def stop(self) -> None:
+        self.end_waits()
+
+    async def _list_inside(self, run: Run, call: Call, given: Params) -> list[Snapshot]:
+        """A page is filled up, as a short one would look like the last."""
+        limit, found = dict(given)["limit"], list[Snapshot]()
+        while True:
+            page = await run(call, given)
+            found += await self._service.roots.only_inside(page)
+            if limit is None or len(page) < limit or len(found) >= limit:
+                return found[:limit]
+            given = given.model_copy(update={"after": page[-1].id})
+
+
+def stopping() -> BridgeError:
+    message = "The server is stopping. Try again, on another replica or once it is back."
+    return BridgeError("session_busy", message, retryable=True)

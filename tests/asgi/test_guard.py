@@ -1,0 +1,209 @@
+"""What a client that is let in may still not ask for."""
+
+import pytest
+
+from acp_bridge import Snapshot
+from acp_bridge._rpc import guard
+from acp_bridge._rpc.discover import ALL_METHODS
+from tests.asgi.support import WRITE, kind_of, served
+from tests.rpc.test_serve import request
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def outside(tmp_path):
+    (path := tmp_path / "project-other").mkdir()  # the root's path is a prefix of this one
+    return path
+
+
+def test_every_method_and_parameter_is_classed():
+    """Class a new one in `_rpc/guard.py`. Until then it is refused over HTTP."""
+    parameters = {name for method in ALL_METHODS.values() for name in method.params.model_fields}
+    assert guard.EFFECTS.keys() == ALL_METHODS.keys()
+    assert guard.MEANINGS.keys() == parameters
+
+
+def test_every_field_of_a_snapshot_is_classed():
+    """A client writes these, so one that names a directory or widens a right needs a check."""
+    checked = "id cwd provider config_options"
+    plain = """format_version name owner model created_at forked_from provider_session_id
+        conversation system_prompt_sent instructions_digest cost_total keep_transcript has_history
+        history_start on_lost"""
+    assert Snapshot.model_fields.keys() == {*checked.split(), *plain.split()}
+
+
+async def test_what_is_not_classed_is_refused(bridge, cwd, monkeypatch):
+    monkeypatch.delitem(guard.EFFECTS, "transcript")
+    monkeypatch.delitem(guard.MEANINGS, "model")
+    async with served(bridge, cwd) as client:
+        await client.create()
+        assert await client.kind("transcript", "s") == "forbidden"
+        assert await client.kind("set_model", "s", model="fake-large") == "forbidden"
+        assert (await client.call("get_session", "s"))["model"] is None
+
+
+async def test_a_provider_goes_by_name_in_every_method(bridge, fake, cwd):
+    provider = {"name": "fake", "command": fake.command, "env": fake.env}
+    async with served(bridge, cwd, allow_writes=True) as client:
+        await client.create()
+        others = {
+            "create_session": {"cwd": "."},
+            "open_session": {"session_id": "s", "rebind": True},
+            "restore_session": {"snapshot": await client.call("snapshot", "s"), "fork": True},
+            "switch_provider": {"session_id": "s"},
+            "fork": {"session_id": "s"},
+        }
+        assert others.keys() == {
+            name for name, method in ALL_METHODS.items() if "provider" in method.params.model_fields
+        }
+        for method, params in others.items():
+            assert await client.kind(method, provider=provider, **params) == "forbidden"
+    assert len(await bridge.list_sessions()) == 1 and not fake.starts
+
+
+async def test_a_directory_must_be_under_a_root_once_links_are_resolved(bridge, cwd, outside):
+    (cwd / "sub").mkdir()
+    (cwd / "out").symlink_to(outside)
+    (cwd / "loop").symlink_to(cwd / "loop")
+    (outside / "in").symlink_to(cwd / "sub")
+    async with served(bridge, cwd) as client:
+        await client.create(cwd=str(outside / "in"))
+        snapshot = await client.call("snapshot", "s")
+        assert snapshot["cwd"] == str(cwd / "sub")
+        for path in [outside, cwd / "..", cwd / "out", cwd / "loop/../out", cwd / "no/../out", "/"]:
+            moved = snapshot | {"cwd": str(path), "id": "other", "name": None}
+            assert [
+                await client.kind("create_session", provider="fake", cwd=str(path)),
+                await client.kind("open_session", "s", cwd=str(path)),
+                await client.kind("restore_session", snapshot=snapshot, fork=True, cwd=str(path)),
+                await client.kind("restore_session", snapshot=moved),
+                await client.kind("restore_session", snapshot=Snapshot(**moved).model_dump_json()),
+            ] == ["forbidden"] * 5, path
+        for path, kind in [("..", "forbidden"), ("~", "forbidden"), ("no", "invalid_argument")]:
+            assert await client.kind("create_session", provider="fake", cwd=path) == kind
+        for path in ("", "a\0b"):
+            assert await client.kind("open_session", "s", cwd=path) == "invalid_argument"
+        assert await client.call("list_sessions") == [snapshot]
+        state = await client.call("restore_session", snapshot=moved, cwd="sub")
+        assert state["cwd"] == str(cwd / "sub")
+
+
+async def test_a_stored_session_outside_the_roots_is_out_of_reach(bridge, fake, cwd, outside):
+    for name in ["a", "x1", "x2", "x3", "b", "x4", "c"]:
+        await bridge.create_session("fake", cwd=outside if "x" in name else cwd, name=name)
+    hidden = (await bridge.open_session("x1")).snapshot()
+    values = {"content": "hi", "model": "m", "config_id": "effort", "provider": "fake"}
+    async with served(bridge, cwd, allow_writes=True) as client:
+        for name, method in ALL_METHODS.items():
+            fields = method.params.model_fields
+            if fields.keys() & {"session_id", "id_or_name"}:
+                needed = {k: values.get(k, "x") for k, f in fields.items() if f.is_required()}
+                params = {k: v for k, v in needed.items() if k not in ("session_id", "id_or_name")}
+                assert await client.kind(name, "x1", **params) == "forbidden", name
+        assert await client.kind("open_session", hidden.id, cwd=".") == "forbidden"
+        posing = hidden.model_dump(mode="json") | {"cwd": str(cwd), "name": None}
+        for how in ({"fork": True}, {"replace": True}):
+            assert await client.kind("restore_session", snapshot=posing, **how) == "forbidden"
+
+        assert [each["name"] for each in await client.call("list_sessions")] == ["a", "b", "c"]
+        first = await client.call("list_sessions", limit=2)
+        rest = await client.call("list_sessions", limit=2, after=first[-1]["id"])
+        assert [[each["name"] for each in page] for page in (first, rest)] == [["a", "b"], ["c"]]
+    assert hidden in await bridge.list_sessions() and not fake.starts
+
+
+async def test_a_directory_that_becomes_a_link_is_noticed(bridge, fake, cwd, outside):
+    (cwd / "sub").mkdir()
+    async with served(bridge, cwd) as client:
+        await client.create(cwd="sub")
+        (cwd / "sub").rmdir()
+        (cwd / "sub").symlink_to(outside)
+        assert await client.kind("prompt", "s", content="hi") == "forbidden"
+    assert not fake.starts
+
+
+@pytest.mark.parametrize("allow_writes", [False, True])
+async def test_a_policy_or_mode_that_gives_more_than_read(bridge, cwd, allow_writes):
+    auto = {"config_options": {"mode": "auto"}}
+    async with served(bridge, cwd, allow_writes=allow_writes) as client:
+        await client.create(config_options={"mode": "default", "effort": "high", "verbose": True})
+        saved = await client.call("snapshot", "s")
+        copy = saved | {"name": None}
+        for method, params in [
+            ("create_session", {"provider": "fake", "cwd": ".", "permissions": "all"}),
+            ("create_session", {"provider": "fake", "cwd": ".", **auto}),
+            ("open_session", {"session_id": "s", "permissions": "all"}),
+            ("restore_session", {"snapshot": copy, "fork": True, "permissions": "all"}),
+            ("restore_session", {"snapshot": copy | auto, "fork": True}),
+            ("fork", {"session_id": "s", "permissions": "all"}),
+            ("fork", {"session_id": "s", **auto}),
+            ("configure", {"session_id": "s", **auto}),
+            ("set_config_option", {"session_id": "s", "config_id": "mode", "value": "auto"}),
+            ("switch_provider", {"session_id": "s", "provider": "fake", **auto}),
+        ]:
+            kind = await client.kind(method, **params)
+            assert kind == (None if allow_writes else "forbidden"), (method, params)
+        assert (await client.call("list_sessions") == [saved]) is not allow_writes
+
+
+async def test_a_mode_is_refused_right_behind_the_session_that_it_is_for(bridge, cwd):
+    batch = [
+        request(1, "create_session", provider="fake", cwd=".", name="s"),
+        request(2, "set_config_option", session_id="s", config_id="mode", value="auto"),
+    ]
+    async with served(bridge, cwd) as client:
+        replies = (await client.post("/rpc", json=batch)).json()
+    assert [kind_of(reply) for reply in replies] == [None, "forbidden"]
+
+
+async def test_a_mode_under_another_name_never_reaches_a_turn(bridge, fake, cwd):
+    approval = {"choices": ["default", "auto"], "category": "mode"}
+    fake.script(options={"mode": None, "approval": approval})
+    async with served(bridge, cwd) as client:
+        await client.create(config_options={"approval": "auto"})  # nothing says yet what it is
+        assert await client.kind("prompt", "s", content="hi") == "forbidden"
+        assert not fake.turns
+        await client.call("set_config_option", "s", config_id="approval", value=None)
+        await client.call("prompt", "s", content="hi")
+        assert await client.kind("configure", "s", config_options={"approval": "auto"})
+    assert [turn.options["approval"] for turn in fake.turns] == ["default"]
+
+
+@pytest.mark.parametrize(
+    "rights",
+    [{"permissions": "all"}, {"permissions": bool}, {"config_options": {"mode": "auto"}}],
+    ids=["policy", "callback", "mode"],
+)
+async def test_rights_that_the_host_gave_are_not_lent_to_a_client(bridge, fake, cwd, rights):
+    fake.script(WRITE)
+    session = await bridge.create_session("fake", cwd=cwd, name="s", **rights)
+    await session.start()
+    async with served(bridge, cwd) as client:
+        assert await client.kind("prompt", "s", content="write") == "forbidden"
+        assert session.has_live_session and not fake.turns
+        await session.prompt("write")
+        (cwd / "out.txt").unlink()
+        await client.call("open_session", "s", permissions="read")
+        await client.call("set_config_option", "s", config_id="mode", value=None)
+        assert len((await client.call("prompt", "s", content="write"))["denied"]) == 1
+    assert not (cwd / "out.txt").exists()
+
+
+async def test_a_process_that_a_client_started_does_not_restrict_the_host(bridge, fake, cwd):
+    fake.script(WRITE)
+    async with served(bridge, cwd) as client:
+        await client.create()
+        await client.call("start", "s")
+        await (await bridge.open_session("s", permissions="all")).prompt("write")
+    assert (cwd / "out.txt").exists()
+
+
+async def test_a_hook_cannot_tie_a_session_to_one_client(bridge, cwd):
+    seen = []
+    await bridge.create_session("fake", cwd=cwd, name="s", on_change=seen.append)
+    async with served(bridge, cwd) as client:
+        assert await client.kind("open_session", "s", on_change=True) == "unsupported"
+        await client.call("open_session", "s", on_change=False)
+        await client.call("set_model", "s", model="fake-large")
+    assert seen[-1].model == "fake-large"
