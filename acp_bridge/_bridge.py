@@ -26,6 +26,7 @@ from acp_bridge._session.arguments import (
     check_on_lost,
     check_rebind,
 )
+from acp_bridge._session.leases import Leases
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.scheduler import not_open
 from acp_bridge._session.session import Session
@@ -133,7 +134,9 @@ class Bridge:
         if trace:
             Job(trace.run).start(tasks)
         self._watching = Job(self._store.run).start(tasks)
-        self._manager = Manager(host, self._store, self._providers)
+        leases = Leases(self._store)
+        self._renewing = Job(leases.run).start(tasks)
+        self._manager = Manager(host, self._store, leases, self._providers)
         return self
 
     async def __aexit__(
@@ -266,6 +269,7 @@ class Bridge:
             if self._trace:
                 self._trace.close()
             await self._watching.stop()
+            await self._renewing.stop()
             await self._store.close()
 
 

@@ -82,6 +82,10 @@ class Client:
         """Begin to end the process; `run` returns once it has gone."""
         self._ending.set()
 
+    def blame(self, error: BridgeError) -> None:
+        """What the calls that get no reply raise."""
+        self._fault = self._fault or error
+
     def follow(self, session_id: str | None) -> None:
         """Updates for any other session are not this one's output."""
         self.session_id = session_id

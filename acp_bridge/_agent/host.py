@@ -35,6 +35,9 @@ class Owner(Protocol):
     def permissions(self) -> Permissions: ...
     @property
     def on_elicitation(self) -> ElicitationCallback | None: ...
+    async def confirm_lease(self) -> None:
+        """Raise if another host may have the session by now."""
+
     def publish(self, event: Event) -> None:
         """Take an event that belongs to no turn."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
 from importlib import import_module
@@ -67,7 +68,7 @@ class AgentProcess:
         self._running = False
         self._idle = False
         self._error: Exception | None = None
-        self._suspend_at = self._lend_at = math.inf
+        self._suspend_at = self._lend_at = self._deadline = math.inf
         host.tasks.start_soon(self._live, held)
 
     @property
@@ -77,7 +78,7 @@ class AgentProcess:
     @property
     def running(self) -> bool:
         """As `alive`, but asks the system, which hears of an exit before the event loop does."""
-        return self.alive and self.client.child.running
+        return self.alive and self.client.child.running and time.monotonic() < self._deadline
 
     async def initialize(self) -> None:
         with self._explaining_timeout():
@@ -103,6 +104,19 @@ class AgentProcess:
                 self.client.end()
             else:
                 self._scope.cancel()
+
+    def end_at(self, deadline: float) -> None:
+        """Have it ended at that `time.monotonic()`, even if the host is frozen by then."""
+        self._deadline = deadline
+        if self._running:
+            self.client.child.end_at(deadline)
+
+    def abort(self, error: BridgeError) -> None:
+        """As `end`, and the calls that wait for it raise `error`."""
+        self._error = self._error or error
+        if self._running:
+            self.client.blame(error)
+        self.end()
 
     async def stop(self) -> None:
         self.end()
@@ -205,6 +219,7 @@ class AgentProcess:
             observer.started(launch, self.plan.setup)
             self.router = Router(self.client, observer, self._owner, host.tasks, self._on_blocked)
             self._running = True
+            self.end_at(self._deadline)
             self._launched.set()
             logger.info("Started %s (pid %d) for session %s.", provider.name, child.pid, session_id)
             async with anyio.create_task_group() as timer:

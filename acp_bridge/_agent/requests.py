@@ -25,6 +25,8 @@ async def answer_permission(question: PermissionQuestion, owner: Owner) -> bool:
     else:
         verdict = policy == "all" or (policy == "read" and tool_call.tool_kind in _READING)
     option = _pick(options, verdict, may_allow_always=policy == "all")
+    if option and option.kind.startswith("allow"):
+        await owner.confirm_lease()
     await anyio.lowlevel.checkpoint_if_cancelled()  # a withdrawn question grants nothing
     if option is None:
         question.cancel()

@@ -17,6 +17,7 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session import fork
 from acp_bridge._session.arguments import Callbacks, PathLike, check_additional_dirs, check_cwd
+from acp_bridge._session.leases import Leases
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
 from acp_bridge._session.session import ByKey, Session, Target
@@ -38,11 +39,12 @@ class Manager:
     Each public method submits its request before it first waits, so calls keep their order.
     """
 
-    def __init__(self, host: Host, store: Store, providers: Registry) -> None:
+    def __init__(self, host: Host, store: Store, leases: Leases, providers: Registry) -> None:
         self.providers = providers
         self.scheduler = Scheduler(host.tasks, self._holds_slot, self._on_idle)
         self._host = host
         self._store = store
+        self._leases = leases
         self._open: dict[str, OpenSession] = {}
         self._public: dict[OpenSession, Session] = {}
         self._closed_by_key: OrderedDict[str, None] = OrderedDict()
@@ -162,9 +164,8 @@ class Manager:
             await self._store.check_free(snapshot, replace=overwrite)
             if snapshot != saved:
                 row, on_change = Row(Stored(snapshot), 0, 0), lambda: callbacks.on_change
-                await Record(self._store, self.providers, row, provider, on_change).announce(
-                    snapshot
-                )
+                record = Record(self._store, self._leases, self.providers, row, provider, on_change)
+                await record.announce(snapshot)
             if overwrite:
                 await self._close_before_write(snapshot.id)
             row = await self._store.create(Stored(snapshot), transcript, replace=overwrite)
@@ -391,7 +392,14 @@ class Manager:
 
     def _register(self, row: Row, provider: Provider) -> OpenSession:
         session = OpenSession(
-            self._host, self.scheduler, self._store, self.providers, row, provider, self._unregister
+            self._host,
+            self.scheduler,
+            self._store,
+            self._leases,
+            self.providers,
+            row,
+            provider,
+            self._unregister,
         )
         self._public[session] = Session(self, session)
         for key in session.keys:

@@ -1,9 +1,11 @@
 """One session's record, kept the same in memory, in the store and with `on_change`."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+import math
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 import anyio
 
@@ -12,6 +14,7 @@ from acp_bridge._jobs import maybe_await
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import OnChange
+from acp_bridge._session.leases import HeldLease, Leases
 from acp_bridge._store.protocol import Lease, Row, Store, Stored, Transcript
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import Message
@@ -24,12 +27,21 @@ Edit = Callable[[Stored], Stored]
 _announcements: ContextVar[tuple[object, ...]] = ContextVar("acp_bridge_on_change", default=())
 
 
+class _Turn(NamedTuple):
+    """One that has yet to be saved."""
+
+    edit: Edit
+    messages: Sequence[Message]
+    before: Row
+
+
 class Record:
     """Owns the session's row, its provider and its lease. Nothing else writes them."""
 
     def __init__(
         self,
         store: Store,
+        leases: Leases,
         providers: Registry,
         row: Row,
         provider: Provider,
@@ -37,14 +49,18 @@ class Record:
     ) -> None:
         self.id = row.stored.record.id
         self.provider = provider
+        self.on_lease_change: Callable[[], None] = lambda: None
+        """Is called when `deadline` has moved."""
         self._store = store
+        self._leases = leases
         self._providers = providers
         self._row = row
         self._on_change = on_change
         self._lock = anyio.Lock(fast_acquire=True)
-        self._lease: Lease | None = None
+        self._lease: HeldLease | None = None
         self._lease_users = 0
-        self._unsaved_turn: tuple[Edit, Sequence[Message]] | None = None
+        self._in_doubt = False  # a write failed, and may have been saved all the same
+        self._unsaved_turn: _Turn | None = None
         self._announcement: object = None
         self._owes_announcement = False
 
@@ -60,6 +76,18 @@ class Record:
     def messages(self) -> int:
         """The length of the transcript."""
         return self._row.messages
+
+    @property
+    def held(self) -> Lease | None:
+        """The lease to write with. None if there is none, or if it is lost."""
+        held = self._lease
+        return held.lease if held and not held.is_lost else None
+
+    @property
+    def deadline(self) -> float:
+        """The `time.monotonic()` at which the lease is lost, unless it is renewed."""
+        held = self._lease
+        return held.deadline if held else math.inf
 
     @property
     def in_on_change(self) -> bool:
@@ -106,7 +134,7 @@ class Record:
 
     async def ensure(self, edit: Edit) -> None:
         """As `update` under the lease, at no cost if there is nothing to write or to tell."""
-        if self._owes_announcement or edit(self.stored) != self.stored:
+        if self._owes_announcement or self._in_doubt or edit(self.stored) != self.stored:
             await self.update(edit)
 
     async def save_turn(self, edit: Edit, messages: Sequence[Message]) -> Exception | None:
@@ -114,10 +142,12 @@ class Record:
 
         If the store fails twice this raises, and `flush` tries again before the next use.
         """
-        self._unsaved_turn = edit, messages
+        self._unsaved_turn = _Turn(edit, messages, self._row)
         try:
             await self.flush()
         except BridgeError as error:
+            if not self.held:
+                raise
             logger.warning("Saving a turn failed, and is tried again: %s", error)
             await self.flush()
         if self._owes_announcement:
@@ -135,9 +165,18 @@ class Record:
         async with self._lock:
             if not self._unsaved_turn:
                 return
-            (edit, messages), was = self._unsaved_turn, self.snapshot
+            (edit, messages, before), was = self._unsaved_turn, self.snapshot
+            self._row = await self._latest()
+            self._owes_announcement |= self.snapshot != was
+            # The write in doubt was saved after all, or another host has gone on from here.
+            if self.messages != before.messages or (
+                not messages and self.stored == edit(before.stored)
+            ):
+                self._unsaved_turn = None
+                return
             if self._lease and edit(self.stored) == self.stored:
-                await self._store.append(self._lease, messages)
+                with self._writing():
+                    await self._store.append(self._lease.lease, messages)
                 self._row = self._row._replace(messages=self.messages + len(messages))
             else:
                 _, self._row = await self._commit(edit, messages=messages)
@@ -170,16 +209,30 @@ class Record:
                 self._row, self.provider = row, (owner_of or self.owner_of)(row.stored.record)
 
     async def refuse_if_live_elsewhere(self) -> None:
-        if not self._lease:
+        if not self.held:
             await self._store.check_unleased(self.id)
+
+    def check_lease(self) -> None:
+        """Raise if the lease that is in use has been lost."""
+        if self._lease:
+            self._lease.check()
+
+    async def confirm_lease(self) -> None:
+        """As `check_lease`, but asks the store too."""
+        if self._lease:
+            await self._leases.confirm(self._lease)
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[None]:
-        """Shut other hosts out. Taking the lease reads the record again."""
+        """Shut other hosts out. Taking the lease reads the record again.
+
+        One that is lost is not taken again until all of its users have left.
+        """
         self._lease_users += 1
         try:
             if not self._lease:
                 await self._acquire()
+            self.check_lease()
             yield
         finally:
             self._lease_users -= 1
@@ -189,29 +242,57 @@ class Record:
     async def _acquire(self) -> None:
         async with self._lock:
             if not self._lease:
-                self._lease, row = await self._store.acquire(self.id)
+                self._lease, row = await self._leases.acquire(self.id, self.on_lease_change)
                 self._row, self.provider = row, self.owner_of(row.stored.record)
 
     async def _release(self) -> None:
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                if (lease := self._lease) and not self._lease_users:
+                if (held := self._lease) and not self._lease_users:
                     self._lease = None
-                    await self._store.release(lease)
+                    if held.is_lost:
+                        self._unsaved_turn = None
+                    await self._leases.release(held)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.check_lease()
+        try:
+            yield
+        except BridgeError as error:
+            self._in_doubt |= error.kind == "store_failed"
+            if self._lease and error.kind == "session_busy":
+                self._leases.lose(self._lease.lease)
+            raise
+        self._in_doubt = False
+
+    async def _latest(self) -> Row:
+        """Ours may be out of date without the lease, and after a write that failed."""
+        self.check_lease()
+        if self._lease:
+            if not self._in_doubt:
+                return self._row
+            await self._store.renew([self._lease.lease])  # waits for a commit that is under way
+        return await self._store.get(self.id)
 
     async def _commit(
         self, edit: Edit, known: Row | None = None, *, messages: Sequence[Message] = ()
     ) -> tuple[Row, Row]:
-        """The row before and after. Without the lease, ours may be out of date."""
-        row = known or (self._row if self._lease else await self._store.get(self.id))
+        """The row before and after."""
+        row = known or await self._latest()
         while True:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            if (stored := edit(row.stored)) == row.stored and not messages:
-                await self.refuse_if_live_elsewhere()
-                return row, row
-            after = await self._store.commit(
-                self.id, stored, version=row.version, lease=self._lease, messages=messages
-            )
+            with self._writing():
+                if (stored := edit(row.stored)) == row.stored and not messages:
+                    await self.refuse_if_live_elsewhere()
+                    return row, row
+                after = await self._store.commit(
+                    self.id,
+                    stored,
+                    version=row.version,
+                    lease=self._lease.lease if self._lease else None,
+                    messages=messages,
+                )
             if after:
                 return row, after
             row = await self._store.get(self.id)

@@ -20,6 +20,7 @@ from acp_bridge._session.read_only import check_options, check_policy
 from acp_bridge._session.record import Edit, Record
 from acp_bridge._session.scheduler import Scheduler
 from acp_bridge._store import record as steps
+from acp_bridge._store.errors import lease_lost
 from acp_bridge._store.protocol import Stored
 from acp_bridge._types import ElicitationCallback, Offered, Permissions
 from acp_bridge.events import Event, Notice
@@ -52,6 +53,7 @@ class Runtime:
         self.session_id = record.id
         self.publish: Callable[[Event], None] = feed.put
         self.started = Signal()
+        record.on_lease_change = self._follow_lease
         self._host = host
         self._scheduler = scheduler
         self._record = record
@@ -85,6 +87,9 @@ class Runtime:
         if agent := self.live:
             return agent.offered
         return self._record.stored.offered or self._last_offer
+
+    async def confirm_lease(self) -> None:
+        await self._record.confirm_lease()
 
     async def ready(self, edit: Edit = _as_it_is, *, borrow: bool = False) -> AgentSession:
         """A process on the record, or on what `edit` makes of it, read back."""
@@ -206,6 +211,16 @@ class Runtime:
         logger.warning("%s", text)
         self.publish(Notice(text=text))
 
+    def _follow_lease(self) -> None:
+        """No process outlives the lease."""
+        for process in self._processes:
+            process.end_at(self._record.deadline)
+        if not self._record.held:
+            error = lease_lost(self.session_id)
+            self.publish(Notice(severity="error", text=str(error)))
+            for process in self._processes:
+                process.abort(error)
+
     def _has_right_trust(self, agent: AgentSession) -> bool:
         trust = trust_of(self._record.provider, self.permissions)
         return agent.setup.trust == trust or not agent.quirks.judges_folders
@@ -240,6 +255,7 @@ class Runtime:
             async with host.starting:
                 process = AgentProcess(host, plan, self, slot, held.pop_all())
                 self._processes = [*self._processes, process]
+                self._follow_lease()
                 try:
                     await process.initialize()
                     with process.starting():

@@ -14,6 +14,7 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.feed import Feed
+from acp_bridge._session.leases import Leases
 from acp_bridge._session.record import Record
 from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
@@ -35,6 +36,7 @@ class OpenSession:
         host: Host,
         scheduler: Scheduler,
         store: Store,
+        leases: Leases,
         providers: Registry,
         row: Row,
         provider: Provider,
@@ -45,7 +47,9 @@ class OpenSession:
         self.limits = host.limits
         self.callbacks = Callbacks()
         self.feed = Feed(host.limits)
-        self.record = Record(store, providers, row, provider, lambda: self.callbacks.on_change)
+        self.record = Record(
+            store, leases, providers, row, provider, lambda: self.callbacks.on_change
+        )
         self.runtime = Runtime(host, scheduler, self.record, self.feed, lambda: self.callbacks)
         self.running = RunningTurn()
         self.closing: Job[None] | None = None
