@@ -6,7 +6,7 @@ import anyio
 import httpx2
 import pytest
 from starlette.applications import Starlette
-from starlette.responses import PlainTextResponse, StreamingResponse
+from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from acp_bridge import BridgeError, _http
@@ -35,10 +35,7 @@ async def test_an_error_in_the_block_is_raised_as_it_is():
 
 async def test_a_client_that_has_stopped_reading_does_not_hold_the_server():
     async def flood(request):
-        async def body():
-            yield bytes(32 * 2**20)
-
-        return StreamingResponse(body())
+        return PlainTextResponse(bytes(32 * 2**20))
 
     async with _http.serving(Starlette(routes=[Route("/", flood)])) as port:
         client = await anyio.connect_tcp("127.0.0.1", port)
@@ -54,3 +51,15 @@ async def test_a_missing_extra_gives_the_install_command(monkeypatch):
     with pytest.raises(BridgeError, match=r"The gateway .*pip install 'acp-bridge\[http\]'") as e:
         _http.require_http("The gateway")
     assert e.value.kind == "unsupported"
+
+
+async def test_a_connection_beyond_the_limit_is_closed_at_once():
+    app = Starlette(routes=[Route("/", hello)])
+    async with (
+        _http.serving(app, max_connections=1) as port,
+        await anyio.connect_tcp("127.0.0.1", port) as first,
+    ):
+        await first.send(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert (await first.receive(12)) == b"HTTP/1.1 200"
+        async with await anyio.connect_tcp("127.0.0.1", port) as second:
+            assert [data async for data in second] == []

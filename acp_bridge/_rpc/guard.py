@@ -8,7 +8,7 @@ import enum
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from anyio.to_thread import run_sync
 
@@ -18,6 +18,9 @@ from acp_bridge._session.manager import Manager
 from acp_bridge._session.read_only import check_options, check_policy
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.record import Snapshot, read_record
+from acp_bridge._types import ProviderSession
+
+Placed = TypeVar("Placed", bound=Snapshot | ProviderSession)
 
 
 class Effect(enum.Enum):
@@ -37,6 +40,7 @@ class Meaning(enum.Enum):
     SESSION = enum.auto()
     """A stored session, whose directories must be under a root."""
     DIRECTORY = enum.auto()
+    DIRECTORIES = enum.auto()
     SNAPSHOT = enum.auto()
     PROVIDER = enum.auto()
     POLICY = enum.auto()
@@ -55,16 +59,17 @@ EFFECTS: dict[str, Effect] = _table(
         Effect.PLAIN: "cancel close configure create_session delete_session fork get_session "
         "has_live_session list_sessions memory_usage offered open_session restore_session "
         "rpc.discover set_config_option set_model snapshot suspend switch_provider transcript",
-        Effect.STARTS: "prompt start",
+        Effect.STARTS: "prompt provider_sessions start",
         Effect.JOINS: "steer",
     }
 )
 MEANINGS: dict[str, Meaning] = _table(
     {
-        Meaning.PLAIN: "adopt after commands content fork history interrupt keep_transcript limit "
-        "model name on_lost rebind replace transcript",
+        Meaning.PLAIN: "adopt after budget commands content fork history interrupt keep_transcript "
+        "limit model name on_lost output rebind replace transcript",
         Meaning.SESSION: "id_or_name session_id",
         Meaning.DIRECTORY: "cwd",
+        Meaning.DIRECTORIES: "additional_dirs",
         Meaning.SNAPSHOT: "snapshot",
         Meaning.PROVIDER: "provider",
         Meaning.POLICY: "permissions",
@@ -99,8 +104,12 @@ class Roots:
         if not await self.only_inside([record]):
             raise self._outside(f"A directory of {what}")
 
-    async def only_inside(self, records: Sequence[Snapshot]) -> list[Snapshot]:
-        return await run_sync(lambda: [r for r in records if self._inside(r.cwd)])
+    async def only_inside(self, found: Sequence[Placed]) -> list[Placed]:
+        def is_inside(each: Placed) -> bool:
+            others = each.additional_dirs if isinstance(each, Snapshot) else ()
+            return all(path and self._inside(path) for path in (each.cwd, *others))
+
+        return await run_sync(lambda: list(filter(is_inside, found)))
 
     def _inside(self, path: PathLike) -> str | None:
         try:
@@ -143,6 +152,8 @@ class Guard:
                     await self._check_stored(value)
                 case Meaning.DIRECTORY:
                     named[name] = await self._roots.resolve(value)
+                case Meaning.DIRECTORIES:
+                    named[name] = [await self._roots.resolve(path) for path in value]
                 case Meaning.PROVIDER if not isinstance(value, str):
                     raise BridgeError(
                         "forbidden",

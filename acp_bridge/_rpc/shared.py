@@ -77,6 +77,8 @@ class _SharedConnection(Connection):
         call = Call(self, lambda session: guard.check_session(state_of(session)), sink)
         if method == "list_sessions":
             return await self._list_inside(run, call, given)
+        if method == "provider_sessions" and not named.get("cwd"):
+            return await service.roots.only_inside(await run(call, given))
         if guard.effect is not Effect.WAITS:
             return await run(call, given)
         with self.until_leaving():

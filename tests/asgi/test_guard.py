@@ -26,10 +26,10 @@ def test_every_method_and_parameter_is_classed():
 
 def test_every_field_of_a_snapshot_is_classed():
     """A client writes these, so one that names a directory or widens a right needs a check."""
-    checked = "id cwd provider config_options"
+    checked = "id cwd additional_dirs provider config_options"
     plain = """format_version name owner model created_at forked_from provider_session_id
         conversation system_prompt_sent instructions_digest cost_total keep_transcript has_history
-        history_start on_lost"""
+        history_start on_lost identity_digest"""
     assert Snapshot.model_fields.keys() == {*checked.split(), *plain.split()}
 
 
@@ -53,6 +53,7 @@ async def test_a_provider_goes_by_name_in_every_method(bridge, fake, cwd):
             "restore_session": {"snapshot": await client.call("snapshot", "s"), "fork": True},
             "switch_provider": {"session_id": "s"},
             "fork": {"session_id": "s"},
+            "provider_sessions": {},
         }
         assert others.keys() == {
             name for name, method in ALL_METHODS.items() if "provider" in method.params.model_fields
@@ -73,13 +74,17 @@ async def test_a_directory_must_be_under_a_root_once_links_are_resolved(bridge, 
         assert snapshot["cwd"] == str(cwd / "sub")
         for path in [outside, cwd / "..", cwd / "out", cwd / "loop/../out", cwd / "no/../out", "/"]:
             moved = snapshot | {"cwd": str(path), "id": "other", "name": None}
+            more = {"additional_dirs": [str(cwd), str(path)]}
             assert [
+                await client.kind("create_session", provider="fake", cwd=".", **more),
+                await client.kind("restore_session", snapshot=moved | more, cwd="."),
+                await client.kind("provider_sessions", provider="fake", cwd=str(path)),
                 await client.kind("create_session", provider="fake", cwd=str(path)),
                 await client.kind("open_session", "s", cwd=str(path)),
                 await client.kind("restore_session", snapshot=snapshot, fork=True, cwd=str(path)),
                 await client.kind("restore_session", snapshot=moved),
                 await client.kind("restore_session", snapshot=Snapshot(**moved).model_dump_json()),
-            ] == ["forbidden"] * 5, path
+            ] == ["forbidden"] * 8, path
         for path, kind in [("..", "forbidden"), ("~", "forbidden"), ("no", "invalid_argument")]:
             assert await client.kind("create_session", provider="fake", cwd=path) == kind
         for path in ("", "a\0b"):
@@ -111,6 +116,15 @@ async def test_a_stored_session_outside_the_roots_is_out_of_reach(bridge, fake, 
         rest = await client.call("list_sessions", limit=2, after=first[-1]["id"])
         assert [[each["name"] for each in page] for page in (first, rest)] == [["a", "b"], ["c"]]
     assert hidden in await bridge.list_sessions() and not fake.starts
+
+
+async def test_a_providers_conversations_outside_the_roots_are_not_listed(bridge, cwd, outside):
+    for path in (cwd, outside):
+        await (await bridge.create_session("fake", cwd=path)).prompt("hi")
+    assert len(await bridge.provider_sessions("fake")) == 2
+    async with served(bridge, cwd) as client:
+        listed = await client.call("provider_sessions", provider="fake")
+    assert [each["cwd"] for each in listed] == [str(cwd)]
 
 
 async def test_a_directory_that_becomes_a_link_is_noticed(bridge, fake, cwd, outside):

@@ -1,0 +1,63 @@
+"""`acp-bridge serve --http`, in a process of its own."""
+
+import socket
+import subprocess
+import sys
+
+import anyio
+import pytest
+
+from tests.asgi.support import GATED, TOKEN, Client, command
+from tests.support import survivors, until
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_with_no_token_it_makes_one_and_prints_it_once(cwd):
+    async with command(cwd, token="") as client, Client(client.url) as stranger:
+        token = client.said[0].removeprefix("Token: ")
+        assert len(token) >= 32 and await client.call("list_sessions") == []
+        assert (await stranger.post("/rpc")).status_code == 401
+        assert (await client.get("/")).status_code == 404
+        client.process.terminate()
+        rest = b"".join([data async for data in client.stderr]).decode()
+        assert await client.process.wait() == 0
+    assert token not in rest and "Traceback" not in rest
+
+
+async def test_a_turn_that_outlasts_the_drain_is_ended_and_its_caller_told(fake, cwd, tmp_path):
+    (config := tmp_path / "config.toml").write_text('[providers.fake]\ninherit_env = ["*"]')
+    fake.script(GATED)
+    async with command(cwd, "--drain-seconds", "0", "--config", config) as client:
+        await client.create()
+
+        async def stop():
+            await until(lambda: fake.turns)
+            client.process.terminate()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(stop)
+            assert await client.kind("prompt", "s", content="gated") == "session_closed"
+        assert await client.process.wait() == 0
+    assert not survivors(fake)
+    assert TOKEN not in str(client.said)
+    assert "ACP_BRIDGE_STATE_DIR" in fake.starts[0].env
+    assert "ACP_BRIDGE_TOKEN" not in fake.starts[0].env
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--http 127.0.0.1:0", "needs --root"),
+        ("--http localhost --root .", "HOST:PORT"),
+        ("--http 127.0.0.1:0 --root missing", "not a directory"),
+        ("--http 127.0.0.1:{taken} --root .", "Cannot listen on 127.0.0.1"),
+        ("--root .", "--root has no effect without --http"),
+    ],
+)
+def test_a_mistake_in_the_arguments_is_named(cwd, arguments, words):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        given = arguments.format(taken=taken.getsockname()[1]).split()
+        line = [sys.executable, "-m", "acp_bridge", "serve", *given]
+        done = subprocess.run(line, cwd=cwd, input="", capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and words in done.stderr
