@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from acp_bridge import events
+    from acp_bridge import entries, events
     from acp_bridge._bridge import Bridge
     from acp_bridge._budget import Budget
     from acp_bridge._content import Image, Resource
@@ -61,6 +61,7 @@ __all__ = [
     "Turn",
     "Usage",
     "__version__",
+    "entries",
     "events",
 ]
 
@@ -85,8 +86,8 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        if name == "events":
-            return import_module(f"{__name__}.events")
+        if name in ("entries", "events"):
+            return import_module(f"{__name__}.{name}")
         module = import_module(f"{__name__}.{_MODULES.get(name, '_types')}")
         return globals().setdefault(name, getattr(module, name))
 

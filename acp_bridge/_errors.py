@@ -30,6 +30,7 @@ ErrorKind = Literal[
     "provider_crashed",
     "provider_error",
     "timeout",
+    "turn_lost",
     "limit_exceeded",
     "model_refused",
     "budget_exceeded",

@@ -8,6 +8,8 @@ from urllib.parse import quote, unquote
 
 MASK = "[masked]"
 _SHORTEST = 6  # masking anything shorter would garble ordinary words
+TELLTALE = 4
+"""This much of the beginning of a secret is reason to wait for the rest."""
 _WORDS = (
     r"KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|COOKIE|HEADERS"
     r"|(?:AUTH|[_-]PASS|[_-]PWD|[_-]PAT)\b(?!-)"
@@ -74,6 +76,19 @@ class Secrets:
         for value in self._values:
             text = text.replace(value, MASK)
         return text
+
+    def are_in(self, data: bytes) -> bool:
+        return bool(self._values) and any(map(data.decode().__contains__, self._values))
+
+    def may_follow(self, text: str) -> bool:
+        """Whether the text ends in the beginning of a secret."""
+        for value in self._values:
+            at = max(0, len(text) - len(value) + 1)
+            while (at := text.find(value[:TELLTALE], at)) >= 0:
+                if value.startswith(text[at:]):
+                    return True
+                at += 1
+        return False
 
     def mask_json(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -41,6 +41,8 @@ class Timeouts(Input):
     """For a process to exit after its input is closed, before it is killed."""
     unread: _Seconds = 15
     """For a stream to hold its provider back unread, before calls that wait for its turn fail."""
+    question: _Seconds = 600
+    """For an answer to a question in the log, before it is refused."""
 
 
 class Limits(Input):
@@ -60,6 +62,8 @@ class Limits(Input):
     """The events that wait unread between a session's turns."""
     turn_bytes: _Count = 256 * 1024 * 1024
     """The text and tool calls of one turn, which are kept for its result."""
+    log_bytes: _Count = 16 * 1024 * 1024
+    """The latest entries of a session's log, which `follow` can replay."""
 
 
 @dataclass(frozen=True)
@@ -218,6 +222,6 @@ class Elicitation(Value):
 
 
 PermissionCallback = Callable[[PermissionRequest], bool | str | Awaitable[bool | str]]
-Permissions = Literal["deny", "read", "all"] | PermissionCallback
+Permissions = Literal["deny", "read", "all", "ask"] | PermissionCallback
 _Form = Mapping[str, Any] | None
 ElicitationCallback = Callable[[Elicitation], _Form | Awaitable[_Form]]

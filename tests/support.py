@@ -63,3 +63,12 @@ async def cancel_natively(call, when):
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
+
+
+async def until_kind(reader, kind):
+    """The next entries of a log, up to one whose event is of this kind."""
+    entries = []
+    with anyio.fail_after(60):
+        while not entries or entries[-1].event.kind != kind:
+            entries.append(await anext(reader))
+    return entries

@@ -12,6 +12,7 @@ from acp_bridge._agent.messages import Messages
 from acp_bridge._budget import Budget, exceeded
 from acp_bridge._jobs import Signal
 from acp_bridge._providers.quirks import Observer, Sifted
+from acp_bridge._secrets import Secrets
 from acp_bridge.events import (
     Attachment,
     Commands,
@@ -35,6 +36,9 @@ class Sink:
 
     put: Callable[[Event], None] = deque[Event](maxlen=0).append
     """Called for each event, so it must not wait or wake anything."""
+
+    async def before_send(self, secrets: Secrets) -> None:
+        """The prompt is about to go to a process that was given these. It may be called again."""
 
     def open(self) -> None:
         """The prompt has been sent."""

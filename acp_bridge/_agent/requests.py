@@ -1,6 +1,7 @@
 """Answering what an agent asks: permission for a tool call, or a form to fill in."""
 
 import json
+from typing import Any
 
 import anyio
 
@@ -9,6 +10,7 @@ from acp_bridge._agent.host import Owner
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._jobs import maybe_await
 from acp_bridge._types import Elicitation, PermissionOption, PermissionRequest
+from acp_bridge.events import ToolCall
 
 _READING = ("read", "search", "think")
 
@@ -23,8 +25,8 @@ async def answer_permission(question: PermissionQuestion, owner: Owner) -> bool:
         )
         verdict = await maybe_await(policy(request))
     else:
-        verdict = policy == "all" or (policy == "read" and tool_call.tool_kind in _READING)
-    option = _pick(options, verdict, may_allow_always=policy == "all")
+        verdict = policy == "all" or (policy == "read" and is_reading(tool_call))
+    option = pick_option(options, verdict, may_allow_always=policy == "all")
     if option and option.kind.startswith("allow"):
         await owner.confirm_lease()
     await anyio.lowlevel.checkpoint_if_cancelled()  # a withdrawn question grants nothing
@@ -35,7 +37,11 @@ async def answer_permission(question: PermissionQuestion, owner: Owner) -> bool:
     return option.kind.startswith("allow")
 
 
-def _pick(
+def is_reading(tool_call: ToolCall) -> bool:
+    return tool_call.tool_kind in _READING
+
+
+def pick_option(
     options: tuple[PermissionOption, ...], verdict: object, *, may_allow_always: bool
 ) -> PermissionOption | None:
     if isinstance(verdict, bool):
@@ -47,7 +53,7 @@ def _pick(
     if not named:
         raise BridgeError(
             "invalid_argument",
-            f"The permission callback answered {quote(verdict)}. Return True, False, or "
+            f"A permission question was answered {quote(verdict)}. Answer True, False, or "
             f"one of: {', '.join(quote(option.id) for option in options)}.",
         )
     return named[0]
@@ -63,9 +69,12 @@ async def answer_form(question: FormQuestion, owner: Owner) -> None:
     if values is None:
         question.decline()
         return
+    question.accept(check_form(values))
+
+
+def check_form(values: Any) -> Any:
     try:
-        content = json.loads(json.dumps({**values}, allow_nan=False))
+        return json.loads(json.dumps({**values}, allow_nan=False))
     except (TypeError, ValueError):
-        message = "on_elicitation must return a dict of JSON values, or None to decline."
+        message = "A form's answer (on_elicitation's) must be a dict of JSON values, or None."
         raise BridgeError("invalid_argument", message) from None
-    question.accept(content)

@@ -26,6 +26,7 @@ from acp_bridge._providers.node import is_node_script, oldest_node, require_node
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._providers.quirks import Setup, Trust
 from acp_bridge._secrets import Secrets, secret_arguments, secrets_in
+from acp_bridge._threads import off_loop
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import Launch, OptionValue
 
@@ -55,7 +56,7 @@ class Plan:
                 yield replace(plan, launch=launch)
             finally:
                 with anyio.CancelScope(shield=True):
-                    await run_sync(stack.close)
+                    await off_loop(stack.close)
 
     def redirected(self, launch: Launch, url: str) -> "Plan":
         """Shaped again for a launch that leads to a gateway at `url`. Call it in a thread."""

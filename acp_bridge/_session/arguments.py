@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 from anyio.to_thread import run_sync
 
 from acp_bridge._errors import BridgeError, quote
+from acp_bridge._session.policy import Ask
 from acp_bridge._store.record import OnLost, Rebind, Snapshot
 from acp_bridge._types import ElicitationCallback, Permissions
 from acp_bridge._values import check_id
 
 PathLike = str | os.PathLike[str]
 OnChange = Callable[[Snapshot], Awaitable[object] | object]
+
+_POLICIES = (None, "deny", "read", "all", "ask")
 
 
 @dataclass(frozen=True)
@@ -24,15 +27,20 @@ class Callbacks:
     on_elicitation: ElicitationCallback | None = None
 
     def __post_init__(self) -> None:
-        if not callable(self.permissions) and self.permissions not in (None, "deny", "read", "all"):
+        if not callable(self.permissions) and self.permissions not in _POLICIES:
             raise BridgeError(
                 "invalid_argument",
-                f'permissions cannot be {quote(self.permissions)}. Give "deny", "read", "all" '
-                "or a function.",
+                f'permissions cannot be {quote(self.permissions)}. Give "deny", "read", "all", '
+                '"ask" or a function.',
             )
         for name in ("on_change", "on_elicitation"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise BridgeError("invalid_argument", f"{name} must be a function.")
+
+    @property
+    def asks(self) -> bool:
+        """Whether any of its questions may go to the log."""
+        return self.permissions == "ask" or Ask in map(type, vars(self).values())
 
     def over(self, earlier: "Callbacks") -> "Callbacks":
         """These, and the earlier ones where these have None."""

@@ -15,9 +15,12 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
-from acp_bridge._session import fork
+from acp_bridge._session import for_other_hosts, fork
 from acp_bridge._session.arguments import Callbacks, PathLike, check_additional_dirs, check_cwd
+from acp_bridge._session.follow import Follower
 from acp_bridge._session.leases import Leases
+from acp_bridge._session.log import Writer
+from acp_bridge._session.mailbox import Mailbox
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
 from acp_bridge._session.session import ByKey, Session, Target
@@ -42,9 +45,14 @@ class Manager:
     def __init__(self, host: Host, store: Store, leases: Leases, providers: Registry) -> None:
         self.providers = providers
         self.scheduler = Scheduler(host.tasks, self._holds_slot, self._on_idle)
+        self.mailbox = Mailbox(host.tasks, store)
+        for method, handler in for_other_hosts.HANDLERS.items():
+            self.mailbox.handle(method, partial(self._for_other_host, handler))
         self._host = host
         self._store = store
         self._leases = leases
+        self._writer = Writer(store)
+        self._writing = Job(self._writer.run).start(host.tasks)
         self._open: dict[str, OpenSession] = {}
         self._public: dict[OpenSession, Session] = {}
         self._closed_by_key: OrderedDict[str, None] = OrderedDict()
@@ -57,6 +65,7 @@ class Manager:
         *,
         new_keys: Sequence[str] = (),
         resets_choices: bool = False,
+        detached: bool = False,
     ) -> Request[T]:
         """Queue `work` for a session. One given by key is found, or opened, when its turn comes."""
 
@@ -71,11 +80,22 @@ class Manager:
             target.check_open()
         keys = self.keys_of(target)
         return self.scheduler.submit(
-            kind, run, keys, new_keys=new_keys, resets_choices=resets_choices
+            kind, run, keys, new_keys=new_keys, resets_choices=resets_choices, detached=detached
         )
 
     def keys_of(self, target: Target) -> Sequence[str]:
         return target.keys if isinstance(target, OpenSession) else self._keys(target.key)
+
+    async def find(self, target: Target) -> OpenSession:
+        """For calls that have no place in the order. They wait only for the session to open."""
+        if isinstance(target, ByKey) and target.key not in self._open:
+            return await self.submit(target, Kind.STATUS, _itself).result()
+        session = target if isinstance(target, OpenSession) else await self._use(target)
+        session.check_open()
+        return session
+
+    def follow(self, target: Target, after: int) -> Follower:
+        return Follower(partial(self.find, target), after)
 
     async def create(
         self,
@@ -291,6 +311,15 @@ class Manager:
             await request.done.wait()
         for closing in [session.begin_close() for session in self._public]:
             await closing.finish()
+        await self.mailbox.finish()
+        await self._writing.stop()
+
+    async def _for_other_host(
+        self, handler: for_other_hosts.Handler, session_id: str, params: Any
+    ) -> Any:
+        if not (session := self._open.get(session_id)):
+            raise closed_error(session_id)
+        return await handler(self, session, params)
 
     def _keys(self, key: str | None) -> Sequence[str]:
         """The keys of the session that `key` means, as far as they are known yet."""
@@ -396,6 +425,8 @@ class Manager:
             self.scheduler,
             self._store,
             self._leases,
+            self._writer,
+            self.mailbox,
             self.providers,
             row,
             provider,
@@ -429,3 +460,7 @@ class Manager:
 
 async def _nothing() -> None:
     pass
+
+
+async def _itself(session: OpenSession) -> OpenSession:
+    return session

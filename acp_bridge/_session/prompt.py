@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import anyio
 
@@ -57,6 +58,16 @@ class Prompt:
         wanted = None if output is None else OutputFormat.of(output)
         return cls(to_blocks(content), commands, steps.new_id(), budget, wanted)
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Prompt":
+        budget = fields["budget"] and Budget(**fields["budget"])
+        output = None if fields["output"] is None else OutputFormat.of(fields["output"])
+        return cls(fields["blocks"], fields["commands"], fields["id"], budget, output)
+
+    def to_json(self) -> dict[str, Any]:
+        """For the host that has the session."""
+        return vars(self) | {"output": self.output and self.output.schema}
+
     def never_sent(self) -> Result:
         """The result if the turn is cancelled before this goes out."""
         return Result(stop_reason="cancelled", turn_id=self.id)
@@ -92,6 +103,7 @@ async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
         await check_budget(record.provider, record.snapshot.model, prompt.budget)
     while True:  # until no change slips in between the preparations and the prompt
         prepared = await _prepare(session, await runtime.ready_or_stop(), prompt)
+        await sink.before_send(prepared.agent.secrets)
         await scheduler.wait_for_changes()
         if runtime.is_ready(prepared.agent):
             break
@@ -291,4 +303,4 @@ async def cancel_turn(session: OpenSession, *, wait: bool) -> None:
         if wait:
             await turn.done.wait()
     else:
-        await session.record.refuse_if_live_elsewhere()
+        await session.at_holder("cancel", None, session.record.refuse_if_live_elsewhere)

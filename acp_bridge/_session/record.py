@@ -46,6 +46,7 @@ class Record:
         row: Row,
         provider: Provider,
         on_change: Callable[[], OnChange | None],
+        on_lease: Callable[[Lease | None], None] = lambda lease: None,
     ) -> None:
         self.id = row.stored.record.id
         self.provider = provider
@@ -56,6 +57,7 @@ class Record:
         self._providers = providers
         self._row = row
         self._on_change = on_change
+        self._on_lease = on_lease
         self._lock = anyio.Lock(fast_acquire=True)
         self._lease: HeldLease | None = None
         self._lease_users = 0
@@ -243,6 +245,7 @@ class Record:
         async with self._lock:
             if not self._lease:
                 self._lease, row = await self._leases.acquire(self.id, self.on_lease_change)
+                self._on_lease(self._lease.lease)
                 self._row, self.provider = row, self.owner_of(row.stored.record)
 
     async def _release(self) -> None:
@@ -250,6 +253,7 @@ class Record:
             async with self._lock:
                 if (held := self._lease) and not self._lease_users:
                     self._lease = None
+                    self._on_lease(None)
                     if held.is_lost:
                         self._unsaved_turn = None
                     await self._leases.release(held)

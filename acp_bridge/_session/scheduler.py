@@ -83,9 +83,10 @@ class Request(Job[T]):
         work: Callable[[], Awaitable[T]],
         on_end: Callable[["Request[Any]"], None],
         resets_choices: bool,
+        detached: bool,
     ) -> None:
         async def run() -> T:
-            _running.set((*_running.get(), self))
+            _running.set((self,) if detached else (*_running.get(), self))
             return await work()
 
         super().__init__(run)
@@ -103,6 +104,8 @@ class Request(Job[T]):
 
     def on_end(self, callback: Callable[["Request[Any]"], None]) -> None:
         self._on_end.append(callback)
+        if self.done.is_set():
+            callback(self)
 
     def on_cancel(self, handler: Callable[[Exception | None], None]) -> None:
         """From now on a cancel goes to `handler`, and does not interrupt the work."""
@@ -120,7 +123,7 @@ class Request(Job[T]):
 
     def _end(self) -> None:
         super()._end()
-        for callback in self._on_end:
+        for callback in reversed(self._on_end):  # the scheduler's last: it starts the next
             callback(self)
 
 
@@ -194,12 +197,16 @@ class Scheduler:
         *,
         new_keys: Collection[str] = (),
         resets_choices: bool = False,
+        detached: bool = False,
     ) -> Request[T]:
-        """Queue `work` for the session with these keys. `new_keys` are those of its fork."""
+        """Queue `work` for the session with these keys. `new_keys` are those of its fork.
+
+        The caller does not wait for a `detached` request, so rules 3 and 4 are not for it.
+        """
         if self._closed:
             raise not_open()
         urgent = False
-        if callers := self._callers():
+        if not detached and (callers := self._callers()):
             own = [caller for caller in callers if _is_for(caller, {*keys, *new_keys})]
             kind = self._kind_from_inside(kind, own) if own else kind
             others = (queue for caller in callers if caller not in own for queue in caller.queues)
@@ -207,7 +214,8 @@ class Scheduler:
         queues = [self._queue(keys)]
         if new_keys and (other := self._queue(new_keys)) is not queues[0]:
             queues.append(other)
-        request = Request(kind, next(self._numbers), queues, work, self._remove, resets_choices)
+        number = next(self._numbers)
+        request = Request(kind, number, queues, work, self._remove, resets_choices, detached)
         self._unfinished.add(request)
         for queue in queues:
             queue.add(request)

@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from acp_bridge._agent.output import Sink
+from acp_bridge._agent.requests import check_form
 from acp_bridge._budget import Budget
 from acp_bridge._choices.change import KEEP, Keep, Options, RequestedChange
 from acp_bridge._content import Content, to_blocks
@@ -15,11 +16,14 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._session import configure
 from acp_bridge._session.arguments import Callbacks, OnChange, check_name
 from acp_bridge._session.feed import TurnQueue
+from acp_bridge._session.follow import Entries
 from acp_bridge._session.prompt import Prompt, cancel_turn, run_turn
-from acp_bridge._session.scheduler import Kind
+from acp_bridge._session.questions import Answer
+from acp_bridge._session.scheduler import Kind, waits_for_itself
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.steer import steer_turn
-from acp_bridge._session.turn import Turn, read_turn
+from acp_bridge._session.submit import submit
+from acp_bridge._session.turn import Turn, TurnBlock
 from acp_bridge._session.typed_output import OutputSpec
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import (
@@ -34,6 +38,7 @@ from acp_bridge._types import (
     Result,
 )
 from acp_bridge._values import check_id
+from acp_bridge.entries import Entry
 from acp_bridge.events import Event
 
 if TYPE_CHECKING:
@@ -133,12 +138,14 @@ class Session:
 
     async def set_config_option(self, config_id: str, value: OptionValue | None) -> Change:
         """Choose an option, such as `effort` or `mode`. None stops enforcing it."""
+        self._check_open()
         return await self.configure(config_options={check_id(config_id, "An option's id"): value})
 
     async def configure(
         self, *, model: str | Keep | None = KEEP, config_options: Options | None = None
     ) -> Change:
         """Change the model and options together: all of them, or none."""
+        self._check_open()
         change = RequestedChange.checked(model, config_options)
         return await self._run(Kind.CHANGE, partial(configure.configure, change=change))
 
@@ -177,6 +184,7 @@ class Session:
         that uses up its `budget` is stopped, and raises `budget_exceeded`. With `output`, a type or
         a JSON Schema, the last message is read as such a value into `Result.output`.
         """
+        self._check_open()
         prompt = Prompt.checked(content, commands=commands, budget=budget, output=output)
         target = self._target
 
@@ -209,8 +217,54 @@ class Session:
         )
         work = partial(run_turn, prompt=prompt, sink=queue)
         request = self._manager.submit(session, Kind.TURN, work)
-        async with read_turn(prompt, request, queue, scheduler) as turn:
+        async with TurnBlock(prompt, request, queue, scheduler) as turn:
             yield turn
+
+    async def submit(
+        self,
+        content: Content,
+        *,
+        key: str | None = None,
+        commands: bool = True,
+        budget: Budget | None = None,
+        output: OutputSpec[Any] | None = None,
+    ) -> str:
+        """Save a turn and return its id at once. It runs whether or not anyone waits for it.
+
+        The same `key` gives the same turn, so a call whose reply was lost is safe to repeat.
+        """
+        prompt = Prompt.checked(content, commands=commands, budget=budget, output=output)
+        key = None if key is None else check_id(key, "key")
+        return await submit(self._manager, self._target, prompt, key)
+
+    async def result(self, turn_id: str) -> Result:
+        """Wait for a submitted turn's result, or raise its error. Giving up cancels nothing."""
+        session = await self._manager.find(self._target)
+        if check_id(turn_id, "turn_id") in session.turns and session.scheduler.is_inside(
+            session.keys
+        ):
+            raise waits_for_itself()
+        return await session.start_job(partial(session.turns.outcome, turn_id)).result()
+
+    def follow(self, after: int = 0) -> AsyncIterator[Entry]:
+        """The log's entries after number `after`, and then live ones until the session closes."""
+        return Entries(self._manager.follow(self._target, after))
+
+    async def answer(self, question_id: str, value: Answer) -> None:
+        """Answer a question in the log: as a permission callback would, or with a form's values."""
+        session = await self._manager.find(self._target)
+        check_id(question_id, "question_id")
+
+        async def here() -> None:
+            if question_id not in session.questions:
+                await session.record.refuse_if_live_elsewhere()
+            session.questions.answer(question_id, value)
+
+        sent = [question_id, value if isinstance(value, str | bool | None) else check_form(value)]
+        has_text = not isinstance(value, str | bool | None)
+        await session.start_job(
+            partial(session.at_holder, "answer", sent, here, has_text=has_text)
+        ).result()
 
     async def steer(self, content: Content) -> bool:
         """Add a message to the running turn. False if none runs: it never starts one."""
@@ -237,7 +291,11 @@ class Session:
         """End the process, after the turns already asked for. The next prompt resumes."""
 
         async def suspend(session: OpenSession) -> None:
-            await session.record.refuse_if_live_elsewhere()
+            if not session.record.held:
+                with session.scheduler.held_up():  # by the holder's turns
+                    await session.at_holder(
+                        "suspend", None, session.record.refuse_if_live_elsewhere
+                    )
             await session.runtime.stop()
 
         await self._run(Kind.BARRIER, suspend)
@@ -271,6 +329,11 @@ class Session:
 
     async def _run(self, kind: Kind, work: Callable[[OpenSession], Awaitable[T]]) -> T:
         return await self._manager.submit(self._target, kind, work).result()
+
+    def _check_open(self) -> None:
+        """Ahead of the arguments' checks."""
+        if isinstance(self._target, OpenSession):
+            self._target.check_open()
 
     def _open(self) -> OpenSession:
         assert isinstance(self._target, OpenSession), "by key, only coroutines may be called"

@@ -1,9 +1,11 @@
 """An open session: its parts, its callbacks, and closing it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 
@@ -12,20 +14,29 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
+from acp_bridge._secrets import Secrets
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.leases import Leases
+from acp_bridge._session.log import Log, Writer
+from acp_bridge._session.mailbox import Mailbox
+from acp_bridge._session.policy import capped, resolved
+from acp_bridge._session.questions import Questions
 from acp_bridge._session.record import Record
 from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
 from acp_bridge._session.scheduler import Kind, Request, Scheduler
-from acp_bridge._store.protocol import Row, Store
+from acp_bridge._session.submitted import CHECK_HOLDER_SECONDS, Turns
+from acp_bridge._store.protocol import Lease, Row, Store
 from acp_bridge._store.record import keys_of
 
 logger = logging.getLogger("acp_bridge")
 
+T = TypeVar("T")
+
 _TURN_GRACE_SECONDS = 0.5
 _LAST_SAVE_SECONDS = 1
+_IDLE_WATCH_SECONDS = 10
 
 
 class OpenSession:
@@ -37,6 +48,8 @@ class OpenSession:
         scheduler: Scheduler,
         store: Store,
         leases: Leases,
+        writer: Writer,
+        mailbox: Mailbox,
         providers: Registry,
         row: Row,
         provider: Provider,
@@ -48,12 +61,27 @@ class OpenSession:
         self.callbacks = Callbacks()
         self.feed = Feed(host.limits)
         self.record = Record(
-            store, leases, providers, row, provider, lambda: self.callbacks.on_change
+            store,
+            leases,
+            providers,
+            row,
+            provider,
+            lambda: self.callbacks.on_change,
+            self._on_lease,
         )
-        self.runtime = Runtime(host, scheduler, self.record, self.feed, lambda: self.callbacks)
+        self.runtime = Runtime(host, scheduler, self.record, self.feed, self._callbacks_now)
+        self.log = Log(store, writer, self.record, host.limits.log_bytes)
+        self.turns = Turns(host.tasks, store, self.record, self.log)
+        self.questions = Questions(self.log, self.record)
+        self.at_holder = partial(mailbox.call, self.record)
         self.running = RunningTurn()
         self.closing: Job[None] | None = None
         self.tasks = host.tasks
+        self.closed = False
+        self._mailbox = mailbox
+        self._jobs: set[Job[Any]] = set()
+        self._serving: Job[None] | None = None
+        self._watching: Job[None] | None = None
         self._on_closed = on_closed
 
     def attach(self, callbacks: Callbacks) -> None:
@@ -62,6 +90,29 @@ class OpenSession:
     def check_open(self) -> None:
         if self.closing:
             raise closed_error(self.record.id)
+
+    def start_job(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
+        """Work that has no place in the order, and that closing the session ends."""
+        if self.closed:
+            raise closed_error(self.record.id)
+
+        async def run() -> T:
+            try:
+                return await work()
+            finally:
+                self._jobs.discard(job)
+
+        self._jobs.add(job := Job(run))
+        return job.start(self.tasks)
+
+    async def wait_for_entries(self) -> None:
+        """Until the log may have grown. One job looks at the store for all who wait."""
+        if not self.log.is_ours and not self._watching:
+            self._watching = self.start_job(self._watch_log)
+        watching = self._watching
+        await self.log.changed.wait()
+        if watching and watching.error and not self.closing:
+            raise watching.error
 
     def begin_close(self, by: Request[Any] | None = None) -> Job[None]:
         """Cancel the running requests other than `by`. Waiting ones fail when they start."""
@@ -82,13 +133,69 @@ class OpenSession:
         for request in cancelled:
             await request.done.wait()
         await self.runtime.stop()
+        await self.turns.close(closed_error(self.record.id))
         try:
             with anyio.fail_after(_LAST_SAVE_SECONDS):
                 await self.record.flush()
         except (BridgeError, TimeoutError) as error:
             logger.error("The last turn of session %s was not saved: %r", self.record.id, error)
+        self.closed = True
+        for job in (jobs := list(self._jobs)):
+            job.cancel(closed_error(self.record.id))
+        for job in jobs:
+            await job.done.wait()
         self.feed.close()
+        self.log.changed.wake()
         self._on_closed(self)
+
+    def _callbacks_now(self) -> Callbacks:
+        """With "ask" and a forwarded turn's cap worked in."""
+        given, turn = self.callbacks, self.turns.running
+        if not turn and not given.asks:
+            return given
+
+        def ask(request: Any) -> Awaitable[Any]:
+            if turn:
+                return self.questions.ask(request, turn.emit)
+            agent = self.runtime.live
+            return self.questions.ask_outside_a_turn(request, agent.secrets if agent else Secrets())
+
+        policy = resolved(given.permissions or "read", ask, submitted=bool(turn))
+        return replace(
+            given,
+            permissions=capped(policy, turn.cap, ask) if turn else policy,
+            on_elicitation=resolved(given.on_elicitation, ask, submitted=bool(turn)),
+        )
+
+    def _on_lease(self, lease: Lease | None) -> None:
+        if self._serving:
+            self._serving.cancel()
+        self._serving = None
+        if lease and not self.closed:
+            # In a new context: another host's call is no callback of the one that took the lease.
+            self._serving = Context().run(self.start_job, partial(self._serve, lease))
+
+    async def _serve(self, lease: Lease) -> None:
+        """What the holder of a lease owes to other hosts."""
+        try:
+            await self.turns.end_lost()
+        except BridgeError as error:
+            logger.warning("Session %s's lost turns were not marked: %s", self.record.id, error)
+        await self._mailbox.serve(lease)
+
+    async def _watch_log(self) -> None:
+        try:
+            try:
+                running = await self.turns.end_lost()
+                await self.log.watch(CHECK_HOLDER_SECONDS if running else _IDLE_WATCH_SECONDS)
+            except BridgeError as error:
+                if error.kind != "store_failed" or not error.retryable:
+                    raise
+                logger.debug("The log of session %s was not read: %s", self.record.id, error)
+                await anyio.sleep(CHECK_HOLDER_SECONDS)
+        finally:
+            self._watching = None
+            self.log.changed.wake()
 
 
 def closed_error(key: str) -> BridgeError:

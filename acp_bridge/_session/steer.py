@@ -16,9 +16,11 @@ async def steer_turn(
     """The work of a status request. Returns the wait for the answer, which holds no call up."""
     turn = session.scheduler.earlier_turn()
     if not turn:
-        await session.record.refuse_if_live_elsewhere()
+        here = partial(_none_running, session)
+        forward = partial(session.at_holder, "steer", blocks, here, has_text=True)
+        return session.start_job(forward).result
     # Before its prompt is sent, a turn would be waiting for the callback that waits for it.
-    elif turn.started and (session.running.sent or not called_back):
+    if turn.started and (session.running.sent or not called_back):
         return Job(partial(_deliver, session, turn, blocks)).start(session.tasks).result
     return _not_delivered
 
@@ -35,4 +37,9 @@ async def _deliver(session: OpenSession, turn: Request[Result], blocks: list[Blo
 
 
 async def _not_delivered() -> bool:
+    return False
+
+
+async def _none_running(session: OpenSession) -> bool:
+    await session.record.refuse_if_live_elsewhere()
     return False

@@ -1,7 +1,6 @@
 """`Turn`: a running prompt, as its caller sees it."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 from typing import Generic, Self
 
 from acp_bridge._errors import BridgeError
@@ -51,22 +50,40 @@ def next_waiting(turn: Turn) -> Callable[[], Event]:
     return turn._events.popleft  # noqa: SLF001
 
 
-@asynccontextmanager
-async def read_turn(
-    prompt: Prompt, request: Request[Result], queue: TurnQueue, scheduler: Scheduler
-) -> AsyncIterator[Turn]:
-    """Begins once the prompt is sent. Leaving cancels the turn, and raises an unseen error."""
-    request.on_end(lambda request: queue.close())
-    try:
-        await queue.wait_until_open()
+class TurnBlock:
+    """Begins once the prompt is sent. Leaving cancels the turn, and raises an unseen error.
+
+    A class, since nested generators that are left open at exit are closed in any order.
+    """
+
+    def __init__(
+        self, prompt: Prompt, request: Request[Result], queue: TurnQueue, scheduler: Scheduler
+    ) -> None:
+        self._prompt = prompt
+        self._request = request
+        self._queue = queue
+        self._scheduler = scheduler
+        self._read_to_end = False
+
+    async def __aenter__(self) -> Turn:
+        request, queue = self._request, self._queue
+        request.on_end(lambda request: queue.close())
+        try:
+            await queue.wait_until_open()
+        except BaseException:
+            await request.stop()
+            raise
         if request.error and not queue.opened:
             raise request.error
-        stop_reading = scheduler.reading(request)
-        try:
-            yield (turn := Turn(prompt, request, queue, stop_reading))
-        finally:
-            stop_reading()
-    finally:
-        await request.stop()
-    if request.error and not turn._ended:  # noqa: SLF001
-        raise request.error
+        self._stop_reading = self._scheduler.reading(request)
+        return Turn(self._prompt, request, queue, self._on_end)
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._stop_reading()
+        await self._request.stop()
+        if self._request.error and not (error or self._read_to_end):
+            raise self._request.error
+
+    def _on_end(self) -> None:
+        self._read_to_end = True
+        self._stop_reading()

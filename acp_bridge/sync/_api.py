@@ -1,6 +1,6 @@
 """The blocking twins. Each method takes its signature and its docstring from the async one."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
@@ -13,6 +13,7 @@ from acp_bridge._session.turn import Turn as AsyncTurn
 from acp_bridge._session.turn import next_waiting
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import AgentInfo, OptionValue, OutputT, Result
+from acp_bridge.entries import Entry
 from acp_bridge.events import Event
 from acp_bridge.sync._callbacks import adapted
 from acp_bridge.sync._loop import Loop
@@ -156,6 +157,9 @@ class Session(_Twin):
     switch_provider = _blocking(AsyncSession.switch_provider)
     prompt = _blocking(AsyncSession.prompt)
     steer = _blocking(AsyncSession.steer)
+    submit = _blocking(AsyncSession.submit)
+    result = _blocking(AsyncSession.result)
+    answer = _blocking(AsyncSession.answer)
     cancel = _blocking(AsyncSession.cancel)
     start = _blocking(AsyncSession.start)
     suspend = _blocking(AsyncSession.suspend)
@@ -176,18 +180,24 @@ class Session(_Twin):
 
     def events(self) -> Iterator[Event]:
         """What happens between turns, until the session is closed. Each event is given once."""
+        return self._until_closed(self._twin.events())
 
-        def take() -> Event | None:
-            with self._unless_closed():
-                return self._loop.call(lambda: anext(self._twin.events(), None))
-            return None
-
-        return iter(take, None)
+    def follow(self, after: int = 0) -> Iterator[Entry]:
+        """The log's entries after number `after`, and then live ones until the session closes."""
+        return self._until_closed(self._twin.follow(after))
 
     def close(self) -> None:
         """End any turn, the process and this object. The record stays."""
         with self._unless_closed():
             self._loop.call(self._twin.close)
+
+    def _until_closed(self, items: AsyncIterator[T]) -> Iterator[T]:
+        def take() -> T | None:
+            with self._unless_closed():
+                return self._loop.call(lambda: anext(items, None))
+            return None
+
+        return iter(take, None)
 
     @contextmanager
     def _unless_closed(self) -> Iterator[None]:

@@ -1,0 +1,64 @@
+"""Reading a session's log from a number on, and then live."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Self
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._session.log import Lines
+from acp_bridge._session.log_format import read_entry
+from acp_bridge._session.state import OpenSession
+from acp_bridge.entries import Entry
+
+
+class Follower:
+    """Owns one reader's cursor. It gives entries in batches, and ends when the session closes."""
+
+    def __init__(self, find: Callable[[], Awaitable[OpenSession]], after: int) -> None:
+        if type(after) is not int or after < 0:
+            raise BridgeError("invalid_argument", "after must be 0, or the seq of an entry.")
+        self._find = find
+        self._after = after
+        self._session: OpenSession | None = None
+
+    async def open(self) -> OpenSession:
+        """Raises what is wrong with the session or the number. Reading does it too."""
+        if not self._session:
+            session = await self._find()
+            await session.start_job(session.log.refresh).result()
+            if self._after > (length := session.log.length):
+                message = f"after is {self._after}, and the log has {length} entries. Give less."
+                raise BridgeError("invalid_argument", message)
+            self._session = session
+        return self._session
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Lines:
+        session = self._session or await self.open()
+        log, after = session.log, self._after
+        while after >= log.length:
+            if session.closed:
+                raise StopAsyncIteration
+            await session.wait_for_entries()
+        lines = log.recent(after) or await session.start_job(partial(log.read, after)).result()
+        self._after = lines[-1][0]
+        return lines
+
+
+class Entries:
+    """The same, one at a time and as objects."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self._lines: deque[tuple[int, bytes]] = deque()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Entry:
+        if not self._lines:
+            self._lines += await anext(self._follower)
+        return read_entry(self._lines.popleft()[1])

@@ -1,0 +1,80 @@
+"""The entries of a session's log, which `Session.follow` gives, and the events that only it has."""
+
+from typing import Any, Literal, Self
+
+from pydantic import SerializeAsAny
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._types import PermissionOption, Result
+from acp_bridge._values import Value
+from acp_bridge.events import Event, ToolCall
+
+__all__ = ["Entry", "Failure", "Question", "QuestionEnded", "TurnEnded", "TurnStarted"]
+
+
+class Entry(Value):
+    seq: int
+    """Counts from 1, with no gap."""
+    turn_id: str | None
+    """The submitted turn that it belongs to."""
+    event: SerializeAsAny[Event]
+
+
+class Failure(Value):
+    """A `BridgeError`, as data."""
+
+    kind: str
+    message: str
+    retryable: bool = False
+    prompt_sent: bool = False
+    code: int | None = None
+    data: Any = None
+    partial: Result | None = None
+
+    @classmethod
+    def of(cls, error: BridgeError) -> Self:
+        return cls(**{name: getattr(error, name) for name in cls.model_fields})
+
+    def error(self) -> BridgeError:
+        kind: Any = self.kind
+        error = BridgeError(
+            kind, self.message, retryable=self.retryable, code=self.code, data=self.data
+        )
+        error.prompt_sent, error.partial = self.prompt_sent, self.partial
+        return error
+
+
+class TurnStarted(Event):
+    """A submitted prompt is going to the provider."""
+
+    kind: Literal["turn_started"] = "turn_started"
+    prompt: str
+    """Its text, with attachments named."""
+
+
+class TurnEnded(Event):
+    """A submitted turn's outcome, and its last entry. It has a result or an error."""
+
+    kind: Literal["turn_ended"] = "turn_ended"
+    result: Result | None = None
+    error: Failure | None = None
+
+
+class Question(Event):
+    """The provider waits for `Session.answer`: leave for a tool call, or a form's values."""
+
+    kind: Literal["question"] = "question"
+    question_id: str
+    tool_call: ToolCall | None = None
+    options: tuple[PermissionOption, ...] = ()
+    message: str | None = None
+    requested_schema: dict[str, Any] | None = None
+    """The form, as JSON Schema."""
+
+
+class QuestionEnded(Event):
+    """A question can no longer be answered."""
+
+    kind: Literal["question_ended"] = "question_ended"
+    question_id: str
+    reason: Literal["answered", "timeout", "withdrawn"]
