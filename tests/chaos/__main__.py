@@ -1,0 +1,192 @@
+"""Three hosts under seeded faults: python -m tests.chaos --help.
+
+The seed fixes the faults, their order and each host's calls. Timing is the machine's.
+"""
+
+import argparse
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from acp_bridge import BridgeError, sync
+from fake_providers import Fake
+from tests.chaos import witness
+from tests.chaos.host import MODELS, SESSIONS
+from tests.postgres import execute, running_pgbouncer, running_postgres
+from tests.support import ROOT, survivors
+
+FAULTS = ["kill", "freeze", "restart", "pause", "kill and restart", "freeze and restart"]
+SLACK_SECONDS = 2
+STUCK_SECONDS = 60
+
+
+def wait_for(condition, what):
+    deadline = time.monotonic() + STUCK_SECONDS
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"Waited {STUCK_SECONDS} s for {what}."
+        time.sleep(0.05)
+    return found
+
+
+class Run:
+    """`url` is the database itself. The hosts use `hosts_url`, which may be PgBouncer's."""
+
+    def __init__(self, directory, postgres, url, hosts_url, seed, lease_seconds):
+        self.directory, self.postgres, self.url, self.hosts_url = (
+            directory,
+            postgres,
+            url,
+            hosts_url,
+        )
+        self.chance, self.lease_seconds = random.Random(seed), lease_seconds
+        self.fake = Fake(directory / "fake")
+        self.fake.script({"steps": [{"delay": 0.1}]})  # so that faults land inside turns
+        self.hosts, self.takeovers = [], []
+        (directory / "journal").touch()
+
+    def play(self, count):
+        """Returns a summary, and the problems found."""
+        plan = [FAULTS[n % len(FAULTS)] for n in range(count)]
+        self.chance.shuffle(plan)
+        with sync.Bridge(store=self.hosts_url) as self.bridge:
+            self.bridge.list_sessions()
+            execute(self.url, witness.TRIGGERS)
+            for name in SESSIONS:
+                self.bridge.create_session("fake", cwd=self.directory, name=name, model=MODELS[0])
+            try:
+                for number in range(3):
+                    self.hosts.append(self.start_host(number))
+                for fault in plan:
+                    self.wait_for_turns()
+                    self.deal(fault)
+                self.wait_for_turns()
+                for host in self.hosts:
+                    host.communicate(timeout=STUCK_SECONDS)
+                    assert host.returncode == 0, (self.directory / "log").read_text()
+            finally:
+                for host in self.hosts:
+                    with host:
+                        host.kill()
+            wait_for(lambda: not survivors(self.fake), "the agents to end")
+            return self.judge(plan)
+
+    def start_host(self, number):
+        arguments = [self.hosts_url, self.lease_seconds, self.directory, self.chance.random()]
+        backend = "trio" if number == 0 else "asyncio"
+        with (self.directory / "log").open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-m", "tests.chaos.host", *map(str, arguments), backend],
+                cwd=ROOT,
+                env=os.environ | self.fake.env,
+                stdin=subprocess.PIPE,
+                stderr=log,
+            )
+
+    def wait_for_turns(self):
+        """Until every session has finished one more."""
+        began = time.time()
+
+        def have_answered():
+            assert all(h.poll() is None for h in self.hosts), (self.directory / "log").read_text()
+            calls = [call for call in witness.calls_in(self.directory) if call["time"] > began]
+            done = {c["session"] for c in calls if (c["method"], c["outcome"]) == ("prompt", "ok")}
+            return done == set(SESSIONS)
+
+        wait_for(have_answered, "a turn of each session")
+        time.sleep(self.chance.uniform(0, 0.3))
+
+    def held_by(self, host):
+        query = "SELECT name FROM acp_bridge_sessions WHERE expires > now() AND holder LIKE %s"
+        return [name.decode() for (name,) in execute(self.url, query, f"% {host.pid}")]
+
+    def deal(self, fault):
+        order, seconds = self.chance.sample(range(3), 3), self.chance.random()
+        if fault == "restart":
+            self.restart(seconds)
+            return
+        number, *_ = wait_for(lambda: [n for n in order if self.held_by(self.hosts[n])], "a lease")
+        victim, began = self.hosts[number], time.monotonic()
+        victim.send_signal(signal.SIGKILL if fault.startswith("kill") else signal.SIGSTOP)
+        if fault == "pause":  # it may wake just before its lease ends, or just after
+            time.sleep(seconds * self.lease_seconds)
+        else:
+            if restarts := fault.endswith("restart"):
+                self.restart(seconds)
+            for name in self.held_by(victim):
+                wait_for(partial(self.has_left, victim, name), f"session {name}")
+            if not restarts:
+                self.takeovers.append(time.monotonic() - began)
+        if fault.startswith("kill"):
+            victim.communicate()
+            self.hosts[number] = self.start_host(number)
+        if fault.startswith("freeze"):
+            self.wait_for_turns()  # so that it wakes to sessions that have moved on
+        victim.send_signal(signal.SIGCONT)
+
+    def restart(self, seconds):
+        self.postgres.stop()
+        time.sleep(seconds)
+        self.postgres.start()
+
+    def has_left(self, victim, name):
+        """Whether the session takes a change from elsewhere, or another host has it by now."""
+        try:
+            self.bridge.open_session(name).set_config_option("effort", "low")
+        except BridgeError as error:
+            return error.kind == "session_busy" and f"pid {victim.pid})" not in str(error)
+        return True
+
+    def judge(self, plan):
+        calls, writes = witness.calls_in(self.directory), witness.writes_in(self.url)
+        turns, slowest = witness.turns_of(self.fake), max(self.takeovers, default=0)
+        problems = []
+        for name in SESSIONS:
+            transcript = self.bridge.open_session(name).transcript()
+            problems += witness.problems(
+                [call for call in calls if call["session"] == name],
+                [write for write in writes if write.session == name],
+                [turn for turn in turns if turn["text"].startswith(f"{name}-")],
+                [message.text for message in transcript if message.role == "user"],
+            )
+        if slowest > self.lease_seconds + SLACK_SECONDS:
+            problems.append(f"a session was out of use for {slowest:.1f} s")
+        summary = {
+            "faults": dict(Counter(plan)),
+            "calls": dict(Counter(f"{call['method']} {call['outcome']}" for call in calls)),
+            "writes": dict(Counter(write.what for write in writes)),
+            "leases lost": sum("lost its lease" in call.get("message", "") for call in calls),
+            "slowest takeover": f"{slowest:.2f} s, with a lease of {self.lease_seconds:g} s",
+        }
+        return summary, problems
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--faults", type=int, default=60)
+    parser.add_argument("--lease-seconds", type=float, default=2)
+    parser.add_argument("--pgbouncer", action="store_true", help="in transaction mode")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        postgres = stack.enter_context(running_postgres())
+        front = stack.enter_context(running_pgbouncer(postgres)) if options.pgbouncer else postgres
+        run = Run(
+            directory, postgres, postgres.url(), front.url(), options.seed, options.lease_seconds
+        )
+        summary, problems = run.play(options.faults)
+    for name, value in summary.items():
+        print(f"{name:<18}{value}")
+    sys.exit("\n".join(problems) or 0)
+
+
+if __name__ == "__main__":
+    main()
