@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from acp_bridge._content import Image, Resource
     from acp_bridge._errors import BridgeError
     from acp_bridge._providers.provider import McpServer, Provider
+    from acp_bridge._providers.traits import Traits
     from acp_bridge._session.session import Session
     from acp_bridge._session.turn import Turn
     from acp_bridge._store.record import Snapshot
@@ -58,6 +59,7 @@ __all__ = [
     "Session",
     "Snapshot",
     "Timeouts",
+    "Traits",
     "Turn",
     "Usage",
     "__version__",
@@ -77,6 +79,7 @@ _MODULES = {
     "Resource": "_content",
     "Session": "_session.session",
     "Snapshot": "_store.record",
+    "Traits": "_providers.traits",
     "Turn": "_session.turn",
     "__version__": "_version",
 }

@@ -20,7 +20,7 @@ _Seconds = Annotated[float, Field(gt=0, strict=True)]
 _ValidText = Annotated[str, AfterValidator(valid_text)]
 _Count = Annotated[int, Field(gt=0, strict=True)]
 
-CATEGORIES = {"model": "model", "effort": "thought_level", "mode": "mode"}
+CATEGORIES = {"model": ("model",), "effort": ("thought_level", "thinking"), "mode": ("mode",)}
 """The option ids that work on every provider, and the ACP category that each stands for."""
 
 
@@ -132,9 +132,9 @@ class Offered(Value):
 
     def option(self, config_id: str) -> Option | None:
         """Find an option by its id; `model`, `effort` and `mode` also by category."""
-        category = CATEGORIES.get(config_id)
+        categories = CATEGORIES.get(config_id, ())
         found = [option for option in self.options if option.id == config_id] or [
-            option for option in self.options if category and option.category == category
+            option for option in self.options if option.category in categories
         ]
         return found[0] if found else None
 

@@ -69,3 +69,14 @@ def added(earlier: Usage, later: Usage) -> Usage:
         fields["currency"] = earlier.currency
         fields["cost_estimated"] = earlier.cost_estimated or later.cost_estimated
     return Usage.model_validate(fields)
+
+
+def by_model(uses: Iterable[ModelUse]) -> list[ModelUse]:
+    """One entry for each model and role, from one for each request."""
+    grouped: dict[tuple[str | None, Role | None], list[Usage]] = {}
+    for use in uses:
+        grouped.setdefault((use.model, use.role), []).append(use.usage)
+    return [
+        ModelUse(model=model, role=role, usage=Usage.model_validate(summed(usages)))
+        for (model, role), usages in grouped.items()
+    ]

@@ -9,9 +9,10 @@ import pytest
 from acp_bridge import BridgeError, Provider
 from acp_bridge._providers.install import installed
 from acp_bridge._providers.node import require_node
-from acp_bridge.testing._subject import APIS, Subject
+from acp_bridge.testing._rig import APIS
+from acp_bridge.testing._subject import Subject
 from conformance import table
-from conformance.versions import ALL, CACHE, CURRENT
+from conformance.versions import ALL, CACHE, CURRENT, EVERY, OTHERS
 
 _AGENT = pytest.StashKey()
 
@@ -30,6 +31,14 @@ def pytest_addoption(parser):
         metavar="NAME=VALUE",
         help="a variable for the agent; {url} and {key} stand for the stub's",
     )
+    add(
+        "--agent-file",
+        action="append",
+        default=[],
+        metavar="PATH=TEMPLATE",
+        help="a file for the agent's home, with the same placeholders",
+    )
+    add("--agent-model", action="append", default=[], metavar="ID", help="a model to try")
 
 
 def pytest_configure(config):
@@ -39,7 +48,13 @@ def pytest_configure(config):
         try:
             command = shlex.split(option.agent)
             provider = Provider(name="agent", base=option.agent_base, command=command)
-            config.stash[_AGENT] = Subject.of(provider, option.agent_api, option.agent_env)
+            config.stash[_AGENT] = Subject.of(
+                provider,
+                option.agent_api,
+                option.agent_env,
+                files=option.agent_file,
+                models=option.agent_model,
+            )
         except (BridgeError, ValueError) as error:
             raise pytest.UsageError(f"--agent: {error}") from None
 
@@ -130,12 +145,25 @@ def current_cli(request, require):
     return request.param
 
 
+@pytest.fixture(params=OTHERS, ids=lambda cli: cli.id)
+def other_cli(request, require):
+    """Each of the four built-ins that have no look-alike."""
+    require(request.param.package)
+    return request.param
+
+
+@pytest.fixture(params=EVERY, ids=lambda cli: cli.id)
+def any_cli(request, require):
+    require(request.param.package)
+    return request.param
+
+
 @pytest.fixture
 def find_cli(require):
     """`find_cli("claude")` is the current version; `find_cli("claude-0.44")` is that one."""
 
     def find(name):
-        [cli, *_] = [cli for cli in ALL if name in (cli.name, cli.id)]
+        [cli, *_] = [cli for cli in EVERY if name in (cli.name, cli.id)]
         require(cli.package)
         return cli
 

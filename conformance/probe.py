@@ -170,7 +170,7 @@ async def _settings(probe, offer):
     options = {option["id"]: option for option in offer.get("configOptions", ())}
     models = [choice["value"] for choice in dig(options, "model", "options") or ()]
     models = models or [model["modelId"] for model in offer["models"]["availableModels"]]
-    asking = quirks_of(probe.provider).asking_modes[0]
+    asking = quirks_of(probe.provider).traits.asking_modes[0]
     await probe.ask("set_mode", "set_mode", modeId=asking)
     await probe.prompt(PLAIN_TURN)
     await probe.ask("unknown option", "set_config_option", configId="nope", value="x")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from acp_bridge.testing._scenarios import SCENARIOS
-from conformance.versions import ALL
+from conformance.versions import EVERY
 from fake_providers._profiles import VERSIONS
 
 PAGE = Path(__file__).parents[1] / "docs" / "testing.md"
@@ -13,7 +13,7 @@ FAKES = {
     for profile, versions in VERSIONS.items()
     for version in versions
 }
-ROWS = [*(cli.id for cli in ALL), *FAKES]
+ROWS = [*(cli.id for cli in EVERY), *FAKES]
 _TABLE = re.compile(r"^\| provider \|.*\n(?:\|.*\n)*", re.MULTILINE)
 
 

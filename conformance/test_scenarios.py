@@ -9,7 +9,7 @@ from acp_bridge.testing._scenarios import SCENARIOS
 from acp_bridge.testing._subject import Subject
 from acp_bridge.testing._trial import run
 from conformance import table
-from conformance.versions import SHARED_ENV
+from conformance.versions import ALL, SHARED_ENV
 from fake_providers import Fake
 
 pytestmark = pytest.mark.anyio
@@ -44,8 +44,8 @@ async def test_fake(row, play, tmp_path):
     await play(Subject(Provider(name=fake.profile, command=fake.command, timeouts=timeouts)), row)
 
 
-async def test_real_cli(cli, play):
-    await play(Subject(cli.provider, env=SHARED_ENV), cli.id)
+async def test_real_cli(any_cli, play):
+    await play(Subject(any_cli.provider, env=SHARED_ENV), any_cli.id)
 
 
 async def test_agent(agent, play):
@@ -60,5 +60,6 @@ def test_the_table_has_every_provider_and_scenario_and_no_other():
 
 def test_each_fake_has_the_outcomes_of_its_real_cli():
     cells = table.read()
-    real = {cell: outcome for cell, outcome in cells.items() if cell[0] not in table.FAKES}
+    real = {cell: outcome for cell, outcome in cells.items() if f"fake-{cell[0]}" in table.FAKES}
+    assert {row for row, _ in real} == {cli.id for cli in ALL}
     assert {(row, name): cells[f"fake-{row}", name] for row, name in real} == real

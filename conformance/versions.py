@@ -32,7 +32,8 @@ class Cli:
 
     @property
     def provider(self):
-        return Provider(name=self.name, command=[self.executable, *BASES[self.name].command[1:]])
+        command = [self.executable, *BASES[self.name].command[1:]]
+        return Provider(name=self.name, base=self.name, command=command)
 
     def rig(self, **overrides):
         return rig(self.provider, env=SHARED_ENV | overrides.pop("env", {}), **overrides)
@@ -53,5 +54,8 @@ ALL = [
     CURRENT[2],
     _older("gemini", "0.47.0"),
 ]
+# These have no look-alike, and one version each.
+OTHERS = [Cli(name, BASES[name].package) for name in ("opencode", "copilot", "qwen", "kimi")]
+EVERY = [*ALL, *OTHERS]
 SCHEMA = Package("@agentclientprotocol/sdk", "2.12.1", "", node=18)
 ACPX = Package("acpx", "0.19.1", "acpx", node=22)

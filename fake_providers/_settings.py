@@ -43,7 +43,7 @@ class Settings:
 
     def effort(self, session: Session) -> str | bool | None:
         for option in self.options(session).values():
-            if option.category in ("thought_level", "effort"):
+            if option.category in ("thought_level", "thinking", "effort"):
                 return session.values.get(option.id, option.default)
         return None
 

@@ -24,6 +24,17 @@ class Settings:
         self._recalled = False
         self._config = Offered()
         self._older: dict[str, Option] = {}
+        self._effort_id: str | None = None
+        self._hidden_model = False
+        self._model_is_config = False
+
+    def amend(self, effort_id: str | None, *, hidden_model: bool) -> None:
+        """Add what the agent does not say: which option is the effort, and that it has a model."""
+        self._effort_id = effort_id
+        if hidden_model and not self.offered.option("model"):
+            self._older["model"] = Option(id="model", name="Model", category="model")
+            self._hidden_model = True
+        self._combine()
 
     def absorb(self, message: Any) -> dict[str, OptionValue | None]:
         """Take in whatever a reply or an update says of settings. Returns the changed values."""
@@ -66,6 +77,9 @@ class Settings:
 
     def try_older(self, option: Option) -> bool:
         """Which mechanism a recalled option had is not kept. False if there is no other to try."""
+        if self._hidden_model and option.id == "model" and not self._model_is_config:
+            self._model_is_config = True  # nor does a hidden one show its mechanism
+            return True
         if recalled := self._recalled and option.id in _OLDER:
             self._older = {each.id: each for each in self._config.options if each.id in _OLDER}
             self._config, self._recalled = Offered(), False
@@ -74,7 +88,8 @@ class Settings:
 
     def request(self, option: Option, value: OptionValue) -> tuple[str, dict[str, Any]]:
         """The method and parameters that set an option."""
-        if self._config.option(option.id) is None:
+        is_config = self._model_is_config and option.id == "model"
+        if self._config.option(option.id) is None and not is_config:
             *_, method, parameter = _OLDER[option.id]
             return f"session/{method}", {parameter: value}
         kind = {"type": "boolean"} if isinstance(value, bool) else {}
@@ -106,7 +121,12 @@ class Settings:
 
     def _combine(self) -> None:
         older = [option for slot, option in self._older.items() if not self._config.option(slot)]
-        self.offered = Offered(options=(*self._config.options, *older), agent=self.agent)
+        effort = {"category": "thought_level"}
+        listed = (
+            option.model_copy(update=effort) if option.id == self._effort_id else option
+            for option in self._config.options
+        )
+        self.offered = Offered(options=(*listed, *older), agent=self.agent)
 
 
 def _option(raw: dict[str, Any]) -> Option:

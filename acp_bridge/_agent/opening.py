@@ -77,7 +77,7 @@ class Opener:
             return None
         with self._refusal_as_loss():
             self._router.drop_history(True)
-            await verbs.fork_session(self._client, source_id, self._fields)
+            await self._copy(source_id)
             await self._quirks.name_session(self._client, self._agent, self._title)
             self._router.drop_history(False)
             if ends_with:
@@ -92,6 +92,20 @@ class Opener:
                     logger.debug("The fork was open already: %s", error)
             return self._opened("forked", 0)
         return None
+
+    async def _copy(self, source_id: str) -> None:
+        try:
+            await verbs.fork_session(self._client, source_id, self._fields)
+        except BridgeError as error:
+            # Some agents fork only a session that the same process has open. No built-in does,
+            # and opening a session may write to it.
+            if self._process.provider.base or not session_is_gone(error):
+                raise
+            if not await self._resume(source_id, None):
+                raise
+            await self._router.settle()
+            self._router.drop_history(True)
+            await verbs.fork_session(self._client, source_id, self._fields)
 
     async def _replay(self) -> Replay:
         """Empty if the agent refuses."""

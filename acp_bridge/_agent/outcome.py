@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from acp_bridge._acp import verbs
+from acp_bridge._agent.cautions import acted_unasked
 from acp_bridge._agent.output import Output
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._agent.witness import report_detour, went_round
@@ -66,6 +67,8 @@ def sum_up(
     empty = not (answer or tools.calls or output.has_attachment)
     if empty and stop_reason == "end_turn" and observer.command == "none":
         output.emit(Notice(severity="warning", text=f"{name} ended the turn without an answer."))
+    if tools.calls and (warning := _acted_unasked(session, output)):
+        output.emit(warning)
     usage: dict[str, Any] = summed(use.usage for use in uses) | cost
     if context := output.context_usage:
         usage |= {"context_used": context.used, "context_size": context.size}
@@ -89,6 +92,17 @@ def sum_up(
 
 def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:
     return chosen is None or session.quirks.same_model(chosen, model)
+
+
+def _acted_unasked(session: AgentSession, output: Output) -> Notice | None:
+    return acted_unasked(
+        session.provider.name,
+        session.client.tools.calls.values(),
+        output.denied,
+        policy=session.process.permissions,
+        traits=session.quirks.traits,
+        offered=session.offered,
+    )
 
 
 def _model_that_ran(

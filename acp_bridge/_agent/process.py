@@ -24,7 +24,7 @@ from acp_bridge._jobs import Timeout, stray_cancel, wait_shielded
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._transport.process import spawn
-from acp_bridge._types import Launch
+from acp_bridge._types import Launch, Permissions
 from acp_bridge.events import Notice
 
 if TYPE_CHECKING:
@@ -74,6 +74,10 @@ class AgentProcess:
     @property
     def alive(self) -> bool:
         return self._running and self.client.open
+
+    @property
+    def permissions(self) -> Permissions:
+        return self._owner.permissions
 
     @property
     def running(self) -> bool:

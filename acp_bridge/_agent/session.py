@@ -1,7 +1,7 @@
 """A running process that holds a conversation, and bringing it to what was chosen."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from acp_bridge._acp.failures import INVALID_PARAMS, METHOD_NOT_FOUND, cause_of, session_is_gone
@@ -48,6 +48,9 @@ class AgentSession:
         self._sent: dict[str, OptionValue] = {}
         self._left_at: dict[str, OptionValue | None] = {}
         self._in_doubt: str | None = None
+        traits = self.quirks.traits
+        self.client.settings.amend(traits.effort_option, hidden_model=traits.takes_any_model)
+        process.router.observer.opened(self.id, continued=origin != "new")
 
     @property
     def alive(self) -> bool:
@@ -150,11 +153,18 @@ class AgentSession:
         return str(option.current) if option and is_chosen else None
 
     def _only_at_launch(self, step: Step) -> bool:
+        if self._is_among(step, self.quirks.traits.option_variables):
+            return True
         return self.quirks.only_at_launch(self.process.agent, step.option.id, step.value)
+
+    def _is_among(self, step: Step, config_ids: Iterable[str]) -> bool:
+        return any(step.option is self.offered.option(config_id) for config_id in config_ids)
 
     def _takes_a_launch(self, step: Step, choices: Choices) -> bool:
         """Never for a process that has just been launched with these options: it has failed."""
-        had_its_chance = not self._left_at and self.setup.options == choices.options
+        if self._left_at and self._is_among(step, self.quirks.traits.restart_for):
+            return self._left_at.get(step.option.id) != step.value
+        had_its_chance = not self._left_at and (self.setup.model, self.setup.options) == choices
         unmet = step.option.current != step.value
         return unmet and not had_its_chance and self._only_at_launch(step)
 

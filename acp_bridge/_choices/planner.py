@@ -6,7 +6,7 @@ was sent. A choice is in force only if it was sent and still reads back, which c
 process, a new choice and a provider that drifted with one rule.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -57,15 +57,16 @@ class Planner:
         # Two ids can name one option, such as `effort` and its native id: the later wins.
         wanted = [self.option_step(*choice, model, offered) for choice in options.items()]
         steps = {step.option.id: step for step in wanted}
-        if (mode := offered.option("mode")) and mode.id not in steps:
-            asking = next((id_ for id_ in self.quirks.asking_modes if id_ in mode.values), None)
-            if asking not in (None, mode.current):
-                return Step(mode, asking)
+        if not ((mode := offered.option("mode")) and mode.id in steps):
+            unmet = (s for s in self._asking(offered) if s.option.current != s.value)
+            if step := next((s for s in unmet if s.option.id not in steps), None):
+                return step
         return next((step for step in steps.values() if not _in_force(step, done)), None)
 
     def launch_model(self, model: str | None) -> str | None:
         """The model to name at launch, before it is known whether the provider lists it."""
-        return model if model and self.quirks.unlisted_at_launch and self._allows(model) else None
+        at_launch = self.quirks.unlisted_at_launch or "model" in self.quirks.traits.option_variables
+        return model if model and at_launch and self._allows(model) else None
 
     def model_step(self, model: str, offered: Offered) -> Step | None:
         """The call that sets a model, or None if only a launch can."""
@@ -77,7 +78,7 @@ class Planner:
         if not option:
             message = f"{self.provider} has no way to choose a model. Clear the choice with None."
             raise BridgeError("unsupported", message)
-        if self._allows(model):
+        if self._allows(model) or (self.quirks.traits.takes_any_model and not option.choices):
             return Step(option, model)
         others = f" It also runs ids like {', '.join(self.unlisted)}." if self.unlisted else ""
         raise BridgeError(
@@ -118,6 +119,15 @@ class Planner:
             f"{'nothing' if found is None else quote(found)}. "
             "Choose another value, or clear the choice with None.",
         )
+
+    def _asking(self, offered: Offered) -> Iterator[Step]:
+        """The settings under which the agent asks before an edit or a command."""
+        traits = self.quirks.traits
+        if mode := offered.option("mode"):
+            yield from [Step(mode, id_) for id_ in traits.asking_modes if id_ in mode.values][:1]
+        for config_id, value in traits.asking_options.items():
+            if offered.option(config_id):
+                yield self.option_step(config_id, value, None, offered)
 
     def _allows(self, model: str) -> bool:
         return any(fnmatchcase(model, glob) for glob in self.unlisted)

@@ -10,7 +10,7 @@ import click
 from acp_bridge._cli import failures
 from acp_bridge._cli.choices import models, set_model, set_option
 from acp_bridge._cli.completion import completion
-from acp_bridge._cli.doctor import doctor
+from acp_bridge._cli.doctor import doctor, providers
 from acp_bridge._cli.options import Settings
 from acp_bridge._cli.run import run
 from acp_bridge._cli.serve import serve
@@ -21,7 +21,18 @@ from acp_bridge._version import __version__
 
 
 @click.group(
-    commands=[run, models, sessions, set_model, set_option, doctor, verify, serve, completion],
+    commands=[
+        run,
+        models,
+        sessions,
+        set_model,
+        set_option,
+        providers,
+        doctor,
+        verify,
+        serve,
+        completion,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Try it without an account: acp-bridge run fake hi --model fake-large",
 )

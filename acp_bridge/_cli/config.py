@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._providers.provider import McpServer, Provider
+from acp_bridge._providers.traits import Traits
 from acp_bridge._types import Limits, Timeouts
 from acp_bridge._values import Input
 
@@ -64,6 +65,8 @@ def _provider(name: str, value: object) -> Provider:
     keys = [key for key in Provider.model_fields if key not in ("name", "around_process")]
     fields = _table(value, where, keys) | {"name": name}
     fields["timeouts"] = _build(Timeouts, fields.get("timeouts", {}), f"{where}.timeouts")
+    if "traits" in fields:
+        fields["traits"] = _build(Traits, fields["traits"], f"{where}.traits")
     servers, servers_at = fields.get("mcp_servers", []), f"{where}.mcp_servers"
     if not isinstance(servers, list):
         raise ValueError(f"[{servers_at}] must be a list. Head each server [[{servers_at}]].")

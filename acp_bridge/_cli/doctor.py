@@ -1,10 +1,10 @@
-"""`acp-bridge doctor`. It reads files, and runs nothing but `node --version`."""
+"""`acp-bridge doctor` and `providers`. They read files, and run nothing but `node --version`."""
 
 import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import click
 
@@ -50,14 +50,14 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
     """Check Node, each provider's CLI and login, and this directory's own settings.
 
     Installs nothing, starts no provider and shows no secret. Without PROVIDER, checks claude,
-    codex, gemini and those in the config file.
+    codex, gemini, the other built-in ones that are installed, and those in the config file.
     """
-    real = [name for name, quirks in BASES.items() if quirks.package]
+    real = [name for name, quirks in BASES.items() if quirks.package and _is_expected(name)]
     everyone = [*real, *(provider.name for provider in settings.config.providers)]
-    providers = [settings.provider(name) for name in dict.fromkeys(names or everyone)]
+    chosen = [settings.provider(name) for name in dict.fromkeys(names or everyone)]
     settings.bridge()  # refuses bad settings
     installs = may_install(not settings.no_install)
-    examined = {provider.name: list(_examine(provider, installs)) for provider in providers}
+    examined = {provider.name: list(_examine(provider, installs)) for provider in chosen}
     everything = [finding for findings in examined.values() for finding in findings]
     if not settings.json:
         absent = "" if settings.config.path else " (absent)"
@@ -74,6 +74,48 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
             _show(name, findings)
     if any(finding.status == "problem" for finding in everything):
         raise click.exceptions.Exit(NOT_READY)
+
+
+@click.command(short_help="List the providers, and whether each is installed and logged in.")
+@json_option
+@common_options
+@click.pass_obj
+def providers(settings: Settings) -> None:
+    """List the built-in providers and those in the config file.
+
+    Installs nothing and starts nothing. "Logged in" means that a key or a login was found, not
+    that it is valid.
+    """
+    names = dict.fromkeys([*BASES, *(provider.name for provider in settings.config.providers)])
+    entries = [_entry(settings.provider(name)) for name in names]
+    if settings.json:
+        for entry in entries:
+            output.print_json(entry)
+        return
+    words: dict[object, output.Cell] = {True: ("yes", "green"), False: ("no", "yellow"), None: "-"}
+    rows = (
+        [e["name"], e["base"] or "-", words[e["installed"]], words[e["logged_in"]]] for e in entries
+    )
+    output.print_table(["provider", "base", "installed", "logged in"], rows)
+
+
+def _entry(provider: Provider) -> dict[str, Any]:
+    """`logged_in` is None for an agent that needs no login, or whose login we cannot see."""
+    quirks, env = quirks_of(provider), environment(provider)
+    login = _login(provider, env).status if quirks.package or quirks.key_variables else None
+    is_missing = login == "problem" and quirks.package
+    return {
+        "name": provider.name,
+        "base": provider.base,
+        "installed": bool(find_executable(provider, env, cache_directory())),
+        "logged_in": True if login == "ok" else False if is_missing else None,
+    }
+
+
+def _is_expected(name: str) -> bool:
+    """Few users have all the built-ins, and the lack of a further one is no problem."""
+    provider = Provider(name=name)
+    return quirks_of(provider).primary or _entry(provider)["installed"]
 
 
 def _show(name: str, findings: list[Finding]) -> None:

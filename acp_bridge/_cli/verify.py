@@ -34,14 +34,29 @@ _COLOURS = {"pass": "green", "fail": "red"}
 )
 @click.option(
     "--api",
-    type=click.Choice(["anthropic", "openai", "gemini"]),
-    help="The model API that a provider without a base calls.",
+    type=click.Choice(["anthropic", "openai", "chat", "gemini"]),
+    help="The model API that a provider without a base calls: openai is Responses, and chat is "
+    "Chat Completions.",
 )
 @click.option(
     "--env",
     metavar="NAME=VALUE",
     multiple=True,
     help="A variable for the provider; {url} and {key} stand for the stub's. Repeatable.",
+)
+@click.option(
+    "--file",
+    "files",
+    metavar="PATH=TEMPLATE",
+    multiple=True,
+    help="A file for the provider's throwaway home, with the same placeholders. Repeatable.",
+)
+@click.option(
+    "--model",
+    "models",
+    metavar="ID",
+    multiple=True,
+    help="A model to try, in place of those that it lists. Give two.",
 )
 @click.option(
     "--report",
@@ -58,6 +73,8 @@ def verify(
     wanted: tuple[str, ...],
     api: str | None,
     env: tuple[str, ...],
+    files: tuple[str, ...],
+    models: tuple[str, ...],
     report: Path | None,
 ) -> None:
     """Check that a provider runs the model you choose, with no account.
@@ -67,13 +84,21 @@ def verify(
     """
     from acp_bridge.testing._subject import Subject
 
-    subject = Subject.of(settings.provider(name), api, env, not settings.no_install)
+    subject = Subject.of(
+        settings.provider(name), api, env, not settings.no_install, files=files, models=models
+    )
     scenarios = _scenarios_named(wanted)
     if report:
         _write(report, "", "a")  # a bad path is better known before the run
-    verdicts = run_async(lambda: _run(subject, scenarios, settings))
+    verdicts, traits = run_async(lambda: _run(subject, scenarios, settings))
     counts = Counter(verdict.outcome for verdict in verdicts)
-    summary = {"provider": name, "bridge_version": __version__, "outcomes": dict(counts)}
+    summary: dict[str, Any] = {
+        "provider": name,
+        "bridge_version": __version__,
+        "outcomes": dict(counts),
+    }
+    if traits:
+        summary["traits"] = traits
     if report:
         entries = [_entry(verdict) | {"trace": verdict.trace} for verdict in verdicts]
         _write(report, json.dumps(summary | {"scenarios": entries}, indent=2) + "\n", "w")
@@ -82,6 +107,8 @@ def verify(
     else:
         output.print_table(["scenario", "outcome", "model seen", "detail"], map(_row, verdicts))
         output.note(f"{name}: {', '.join(f'{n} {outcome}' for outcome, n in counts.items())}")
+        if traits:
+            _show_traits(subject, traits)
     if counts["fail"]:
         if not report:
             output.note("hint: --report FILE keeps each failure's wire trace.")
@@ -89,6 +116,16 @@ def verify(
     if counts["unverified"] and not any(verdict.models for verdict in verdicts):
         output.note(f"hint: No model call was witnessed. Give {name} a base, or name its --api.")
         raise click.exceptions.Exit(NOT_READY)
+
+
+def _show_traits(subject: "Subject", traits: dict[str, Any]) -> None:
+    from acp_bridge.testing._mending import as_toml
+
+    where = "in that table of" if subject.provider.traits else "at the end of"
+    output.note(f"hint: It did better with these traits. Put them {where} your config file:")
+    output.say("")
+    for line in as_toml(subject.provider.name, traits):
+        output.say(line)
 
 
 def _scenarios_named(wanted: tuple[str, ...]) -> list[str]:
@@ -101,21 +138,27 @@ def _scenarios_named(wanted: tuple[str, ...]) -> list[str]:
     return [name for name in SCENARIOS if name in wanted or not wanted]
 
 
-async def _run(subject: "Subject", names: list[str], settings: Settings) -> list["Verdict"]:
+async def _run(
+    subject: "Subject", names: list[str], settings: Settings
+) -> tuple[list["Verdict"], dict[str, Any]]:
+    """The verdicts, and the traits that would mend some of them."""
+    from acp_bridge.testing._mending import mend
     from acp_bridge.testing._scenarios import SCENARIOS
     from acp_bridge.testing._trial import Verdict, run
 
     verdicts: list[Verdict] = []
+    traits: dict[str, Any] = {}
     for number, name in enumerate(names, 1):
         if verdicts and not verdicts[0].started:
             verdict = Verdict(name, "unverified", "not run, since the agent did not start")
         else:
             with output.spinner(f"{subject.provider.name}: {name} ({number} of {len(names)})"):
                 verdict = await run(name, SCENARIOS[name], subject)
+                traits = await mend(verdict, SCENARIOS[name], subject, traits)
         if settings.json:
             output.print_json({"kind": "scenario", **_entry(verdict)})
         verdicts.append(verdict)
-    return verdicts
+    return verdicts, traits
 
 
 def _entry(verdict: "Verdict") -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,15 +11,23 @@ from typing import Any
 
 from acp_bridge._providers.claude import Claude
 from acp_bridge._providers.codex import Codex
+from acp_bridge._providers.copilot import Copilot
 from acp_bridge._providers.gemini import Gemini
-from acp_bridge._providers.quirks import Ask, Folder, Observer, Quirks, Setup, Trust
+from acp_bridge._providers.kimi import Kimi
+from acp_bridge._providers.opencode import OpenCode
+from acp_bridge._providers.quirks import Ask, Folder, Quirks, Setup, Trust
+from acp_bridge._providers.qwen import Qwen
+from acp_bridge._providers.trait_observer import TraitObserver
+from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
+from acp_bridge.events import Event
 
 
-class _FakeObserver(Observer):
-    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> None:
+class _FakeObserver(TraitObserver):
+    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
         self.saw_model(dig(reply, "_meta", "fake/model"))
+        return await super().conclude(reply, chosen, ask)
 
 
 class _Fake(Quirks):
@@ -46,8 +54,8 @@ def _as_fake(quirks: Quirks, profile: str) -> Quirks:
     quirks.package = None
     quirks.command = (sys.executable, "-P", "-m", "fake_providers", profile)
     quirks.variables = ("FAKE_PROVIDER_*", "PYTHONPATH")  # and so no real key
-    quirks.home_variable = "FAKE_PROVIDER_HOME"
-    return quirks
+    quirks.stub_recipe = None
+    return quirks.with_traits(declared(home_variable="FAKE_PROVIDER_HOME"))
 
 
 _FAKES = {
@@ -60,6 +68,10 @@ BASES: Mapping[str, Quirks] = {
     "claude": Claude(),
     "codex": Codex(),
     "gemini": Gemini(),
+    "opencode": OpenCode(),
+    "copilot": Copilot(),
+    "qwen": Qwen(),
+    "kimi": Kimi(),
     **{name: _as_fake(quirks, name) for name, quirks in _FAKES.items()},
 }
 NO_BASE = Quirks()

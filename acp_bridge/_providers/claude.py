@@ -19,7 +19,16 @@ from acp_bridge._providers.claude_settings import (
     json_object,
     variables_in,
 )
-from acp_bridge._providers.quirks import CommandKind, Folder, Package, Quirks, Setup, Trust
+from acp_bridge._providers.quirks import (
+    CommandKind,
+    Folder,
+    Package,
+    Quirks,
+    Setup,
+    StubRecipe,
+    Trust,
+)
+from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, OptionValue
 
 _FAMILIES = {"opusplan": ("opus", "sonnet"), "best": ("opus", "fable")}
@@ -72,15 +81,12 @@ class Claude(Quirks):
         "CLAUDE_CODE_USE_MANTLE": _AWS,
         "CLAUDE_CODE_USE_VERTEX": _GOOGLE,
     }
-    key_variables = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")
     login_variables = (
         "CLAUDE_CODE_OAUTH_TOKEN",
         "CLAUDE_CODE_USE_BEDROCK",
         "CLAUDE_CODE_USE_FOUNDRY",
         "CLAUDE_CODE_USE_VERTEX",
     )
-    home_variable = "CLAUDE_CONFIG_DIR"
-    base_url_variable = "ANTHROPIC_BASE_URL"
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
         "api-key": "key",
         "login": "login",
@@ -88,8 +94,19 @@ class Claude(Quirks):
     login_hint = "Set a valid ANTHROPIC_API_KEY, or run `claude` and log in."
     unlisted_models = ("claude-*",)
     unlisted_at_launch = True  # a call would guess at the id
-    asking_modes = ("default",)  # it starts in `auto`, which writes unasked
+    tested = ("0.31.0", "0.101.0")
+    traits = declared(
+        asking_modes=("default",),  # it starts in `auto`, which writes unasked
+        safe_commands_unasked=True,
+        key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
+        home_variable="CLAUDE_CONFIG_DIR",
+        base_url_variable="ANTHROPIC_BASE_URL",
+    )
     observer = ClaudeObserver
+    stub_recipe = StubRecipe(
+        "anthropic",
+        env={"CLAUDE_CODE_MAX_RETRIES": "0", "DISABLE_TELEMETRY": "1", "DISABLE_AUTOUPDATER": "1"},
+    )
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [config_directory(env) / ".credentials.json"]

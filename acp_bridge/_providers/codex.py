@@ -29,7 +29,17 @@ from acp_bridge._providers.codex_folder import CodexFolder, Measures, judge
 from acp_bridge._providers.codex_index import follow_move
 from acp_bridge._providers.codex_routing import CodexRouting
 from acp_bridge._providers.codex_turns import CodexObserver, as_text, command_kind
-from acp_bridge._providers.quirks import CommandKind, Folder, Package, Quirks, Setup, Trust, merged
+from acp_bridge._providers.quirks import (
+    CommandKind,
+    Folder,
+    Package,
+    Quirks,
+    Setup,
+    StubRecipe,
+    Trust,
+    merged,
+)
+from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, OptionValue
 
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
@@ -65,9 +75,6 @@ class Codex(Quirks):
         "CODEX_PATH",
         "OPENAI_*",
     )
-    key_variables = ("CODEX_API_KEY", "OPENAI_API_KEY")
-    home_variable = "CODEX_HOME"
-    base_url_variable = "OPENAI_BASE_URL"
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
         "api-key": "key",
         "codex-api-key": "key",
@@ -84,9 +91,34 @@ class Codex(Quirks):
     )
     unlisted_models = ("gpt-*",)
     unlisted_at_launch = True  # 2.13 refuses the call
-    asking_modes = ("read-only",)  # 2.13 starts in `agent`, which writes unasked
+    tested = ("0.15.0", "2.13.0")
+    traits = declared(
+        asking_modes=("read-only",),  # 2.13 starts in `agent`, which writes unasked
+        safe_commands_unasked=True,
+        key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
+        home_variable="CODEX_HOME",
+        base_url_variable="OPENAI_BASE_URL",
+    )
     resumes_its_fork = False  # 2.13 leaves it open
     observer = CodexObserver
+    stub_recipe = StubRecipe(
+        "openai",
+        env={
+            "CODEX_CONFIG": json.dumps(
+                {
+                    "analytics": {"enabled": False},
+                    "features": {"plugins": False},
+                    "model_providers": {
+                        "acp_bridge": {
+                            "name": "acp-bridge",
+                            "request_max_retries": 0,
+                            "stream_max_retries": 0,
+                        }
+                    },
+                }
+            )
+        },
+    )
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [codex_home(env) / "auth.json"]

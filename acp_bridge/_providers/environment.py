@@ -32,9 +32,17 @@ def inherited(globs: Sequence[str]) -> dict[str, str]:
     }
 
 
+def own_variables(provider: Provider) -> list[str]:
+    """Globs for the host's variables that this agent reads."""
+    named: Sequence[str | None] = ()
+    if traits := provider.traits:
+        named = (*traits.key_variables, traits.home_variable, traits.base_url_variable)
+    return [*quirks_of(provider).variables, *filter(None, named)]
+
+
 def environment(provider: Provider) -> dict[str, str]:
     quirks = quirks_of(provider)
-    env: dict[str, str | None] = {**inherited([*quirks.variables, *provider.inherit_env])}
+    env: dict[str, str | None] = {**inherited([*own_variables(provider), *provider.inherit_env])}
     for switch, needed in quirks.switches.items():
         if (provider.env.get(switch, env.get(switch)) or "").strip().lower() not in _OFF:
             env |= inherited(needed)

@@ -34,9 +34,11 @@ from acp_bridge._providers.quirks import (
     Package,
     Quirks,
     Setup,
+    StubRecipe,
     Trust,
     merged,
 )
+from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
 
@@ -87,11 +89,8 @@ class Gemini(Quirks):
         "GOOGLE_GENAI_*",
         "GOOGLE_VERTEX_BASE_URL",
     )
-    key_variables = ("GEMINI_API_KEY",)
     login_variables = ("GOOGLE_API_KEY", "GOOGLE_APPLICATION_CREDENTIALS")
-    home_variable = "GEMINI_CLI_HOME"
     trust_variable = TRUST
-    base_url_variable = "GOOGLE_GEMINI_BASE_URL"
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
         "api-key": "key",
         "gemini-api-key": "key",
@@ -104,10 +103,25 @@ class Gemini(Quirks):
     login_prompt = b"Please visit the following URL"
     mode_hint = f"The modes yolo and autoEdit need trust_folder=True, or {TRUST}=true."
     unlisted_models = ("gemini-*",)
-    asking_modes = ("default",)
     additional_dirs_at_launch = True
+    tested = ("0.47.0", "0.72.0")
+    traits = declared(
+        asking_modes=("default",),
+        key_variables=("GEMINI_API_KEY",),
+        home_variable="GEMINI_CLI_HOME",
+        base_url_variable="GOOGLE_GEMINI_BASE_URL",
+    )
     discards_text = True
     observer = GeminiObserver
+    stub_recipe = StubRecipe(
+        "gemini",
+        files={
+            ".gemini/settings.json": {
+                "general": {"maxAttempts": 1},
+                "privacy": {"usageStatisticsEnabled": False},
+            }
+        },
+    )
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [real_home(env) / ".gemini" / "oauth_creds.json"]

@@ -37,6 +37,8 @@ def may_install(wanted: bool) -> bool:
 def installed(package: Package, cache_dir: Path) -> str | None:
     """The executable if the package is in the cache, or its directory if it names none."""
     modules = _prefix(package, cache_dir) / "node_modules"
+    if package.binary:  # of two builds, the first is the one for older processors
+        return min(map(str, modules.glob(package.binary)), default=None)
     if package.executable:
         return shutil.which(package.executable, path=modules / ".bin")
     return str(modules / package.name) if (modules / package.name).is_dir() else None
@@ -57,7 +59,7 @@ async def install(
                     await run_sync(partial(lock, file, wait=True), abandon_on_cancel=True)
                 if not await run_sync(installed, package, cache_dir):
                     report(f"Installing {spec} into {prefix}. This happens once.")
-                    await _npm_install(spec, prefix, watchdog)
+                    await _npm_install(spec, package.scripts, prefix, watchdog)
                     report(f"Installed {spec}.")
     except TimeoutError:
         raise _failed(spec, f"it took more than {_INSTALL_SECONDS} s") from None
@@ -68,7 +70,7 @@ async def install(
     raise _failed(spec, f"it has no {package.executable}")
 
 
-async def _npm_install(spec: str, prefix: Path, watchdog: Watchdog) -> None:
+async def _npm_install(spec: str, scripts: bool, prefix: Path, watchdog: Watchdog) -> None:
     if not (npm := await run_sync(shutil.which, "npm")):
         raise _failed(spec, "npm is not on PATH")
     # Built aside and renamed, so that an interrupted install is never taken for a whole one.
@@ -77,7 +79,8 @@ async def _npm_install(spec: str, prefix: Path, watchdog: Watchdog) -> None:
         await run_sync(partial(shutil.rmtree, stale, ignore_errors=True))
     await run_sync(draft.mkdir)
     env = inherited(["npm_config_*", "NPM_CONFIG_*", "NPM_TOKEN", "NODE_AUTH_TOKEN"])
-    command = [npm, "install", "--prefix", str(draft), "--no-audit", "--no-fund", spec]
+    flags = ["--no-audit", "--no-fund", *([] if scripts else ["--ignore-scripts"])]
+    command = [npm, "install", "--prefix", str(draft), *flags, spec]
     output: list[bytes] = []
 
     async def collect(stream: ByteReceiveStream) -> None:

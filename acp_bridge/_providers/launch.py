@@ -139,6 +139,8 @@ async def plan_launch(
     options: Mapping[str, OptionValue] | None = None,
     additional_dirs: Sequence[str] = (),
     session_id: str | None = None,
+    model: str | None = None,
+    allows_all: bool = False,
     may_install: bool,
     watchdog: Watchdog,
     report: Callable[[str], None],
@@ -180,7 +182,11 @@ async def plan_launch(
             given=_given_variables(provider).intersection(env),
             needs_mcp_servers=not all(server.optional for server in provider.mcp_servers),
             additional_dirs=tuple(filter(os.path.isdir, additional_dirs)),
+            model=model,
+            allows_all=allows_all,
+            traits=quirks_of(provider).traits,
         )
+        env.update(_choices_as_variables(setup))
         if node and package:
             env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
         launch = Launch([executable or program, *arguments], env, cwd, session_id)
@@ -199,6 +205,17 @@ async def empty_directory(provider: Provider) -> str:
     with _preparing(provider):
         await run_sync(partial(path.mkdir, mode=0o700, parents=True, exist_ok=True))
         return str(await run_sync(path.resolve))
+
+
+def _choices_as_variables(setup: Setup) -> dict[str, str]:
+    traits = setup.traits
+    asking = traits.asking_modes[:1] if "asking_modes" in traits.model_fields_set else ()
+    chosen = {"mode": next(iter(asking), None), "model": setup.model, **setup.options}
+    return {
+        variable: str(value).lower() if isinstance(value, bool) else value
+        for name, variable in traits.option_variables.items()
+        if (value := chosen.get(name)) is not None
+    }
 
 
 def _given_variables(provider: Provider) -> frozenset[str]:

@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBo
 from acp_bridge._errors import quote, suggest
 from acp_bridge._providers.bases import BASES, NO_BASE
 from acp_bridge._providers.quirks import Quirks, Trust
+from acp_bridge._providers.trait_observer import READ_HERE, TraitObserver
+from acp_bridge._providers.traits import Traits
 from acp_bridge._types import Launch, Permissions, Timeouts
 from acp_bridge._values import Frozen, FrozenDict, Input, T
 
@@ -101,7 +103,8 @@ class Provider(Input):
 
     name: Annotated[_Word, AfterValidator(_printable)]
     base: str | None = None
-    """A built-in provider. A built-in's name implies it."""
+    """A built-in provider. A built-in's name implies it: for opencode, copilot, qwen and kimi,
+    only if no `command` is given."""
     command: _List[_Text] | None = Field(default=None, repr=False)
     env: Annotated[Frozen[_Text | None], AfterValidator(_variable_names)] = Field(
         default_factory=FrozenDict, repr=False
@@ -123,6 +126,8 @@ class Provider(Input):
     """The `_meta` of each request that opens a session. What the bridge puts there wins."""
     unlisted_models: _List[_Word] | None = None
     """Globs for the ids that may run although the provider does not list them."""
+    traits: Traits | None = None
+    """What the agent does its own way. With a `base`, each one stated replaces that built-in's."""
     trust_folder: StrictBool | None = None
     """Whether the working directory's own settings apply. With None they do not, except that
     its commands may run under `permissions="all"`."""
@@ -141,7 +146,9 @@ class Provider(Input):
     def _imply_base(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and fields.get("base") is None:
             name = fields.get("name")
-            return {**fields, "base": name if isinstance(name, str) and name in BASES else None}
+            base = BASES.get(name) if isinstance(name, str) else None
+            implied = base and (base.primary or fields.get("command") is None)
+            return {**fields, "base": name if implied else None}
         return fields
 
     @model_validator(mode="after")
@@ -154,14 +161,30 @@ class Provider(Input):
             raise ValueError(f'{quote(self.name)} needs a command, or a base such as "claude"')
         for field in ("home", "base_url"):
             if getattr(self, field) and not getattr(quirks_of(self), f"{field}_variable"):
-                raise ValueError(f"{field} needs a base that has one; set its variable in env")
+                raise ValueError(f"{field} needs a base that has one, or traits.{field}_variable")
+        if unread := _unread_traits(self):
+            raise ValueError(f"the base {self.base} has its own reading of traits.{unread[0]}")
         if len({server.name for server in self.mcp_servers}) < len(self.mcp_servers):
             raise ValueError("two MCP servers have the same name")
         return self
 
 
 def quirks_of(provider: Provider) -> Quirks:
-    return BASES[provider.base] if provider.base else NO_BASE
+    quirks = BASES[provider.base] if provider.base else NO_BASE
+    if provider.traits:
+        quirks = quirks.with_traits(provider.traits)
+        if not provider.base:
+            quirks.observer = TraitObserver
+    return quirks
+
+
+def _unread_traits(provider: Provider) -> list[str]:
+    """Those that are stated, and that the base's own code would pass over."""
+    quirks = quirks_of(provider)
+    unread = [] if issubclass(quirks.observer, TraitObserver) else [*READ_HERE]
+    if type(quirks).command_kind is not Quirks.command_kind:
+        unread.append("commands")
+    return [name for name in unread if provider.traits and name in provider.traits.model_fields_set]
 
 
 def trust_of(provider: Provider, permissions: Permissions) -> Trust:
@@ -174,5 +197,12 @@ def trust_of(provider: Provider, permissions: Permissions) -> Trust:
 
 
 def unlisted_globs(provider: Provider) -> Sequence[str]:
-    given = provider.unlisted_models
-    return quirks_of(provider).unlisted_models if given is None else given
+    if provider.unlisted_models is not None:
+        return provider.unlisted_models
+    quirks = quirks_of(provider)
+    env = {name: os.environ.get(name) for name in quirks.endpoint_variables} | {**provider.env}
+    on_endpoint = any(provider.base_url or env[name] for name in quirks.endpoint_variables)
+    takes_any = quirks.traits.takes_any_model or "model" in quirks.traits.option_variables
+    if on_endpoint or (takes_any and not quirks.package):  # a built-in's list is to be trusted
+        return ("*",)
+    return quirks.unlisted_models

@@ -1,7 +1,9 @@
 """The points at which a provider may depart from the protocol. The defaults follow it."""
 
+import re
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -11,7 +13,10 @@ from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._acp.usage import read_usage
 from acp_bridge._content import Block
+from acp_bridge._errors import BridgeError
 from acp_bridge._providers.routing import Routing
+from acp_bridge._providers.traits import CommandKind as CommandKind
+from acp_bridge._providers.traits import Traits, declared, laid_over
 from acp_bridge._types import Launch, ModelUse, OptionValue
 from acp_bridge._values import dig
 from acp_bridge.events import Event
@@ -21,17 +26,6 @@ Ask = Callable[[str], Awaitable[str]]
 
 Trust = Literal["none", "commands", "all"]
 """What a folder's own settings may do: nothing but restrict, also run commands, or all."""
-
-CommandKind = Literal["none", "local", "turn", "clear", "writes", "forbidden"]
-"""What a provider would make of a prompt.
-
-none       text for the model
-local      a command that leaves the conversation as it is
-turn       a command that runs the model, or otherwise changes the conversation
-clear      a command that drops the conversation
-writes     a `turn` that writes files unasked: a command only under permissions="all"
-forbidden  a command that would write the login or settings: always sent as text
-"""
 
 _USUAL_COMMANDS: Mapping[str, CommandKind] = {
     "clear": "clear",
@@ -52,6 +46,22 @@ class Package:
     executable: str
     node: int
     """The oldest major version of Node that runs it."""
+    scripts: bool = True
+    """Whether it needs its install scripts to be run."""
+    binary: str = ""
+    """A glob under node_modules for a native build, to run in place of `executable`."""
+
+
+@dataclass(frozen=True)
+class StubRecipe:
+    """How the rig runs a CLI against a stub, beside its traits' base URL and key."""
+
+    api: Literal["anthropic", "openai", "gemini", "chat"]
+    models: Sequence[str] = ()
+    """The ids to try, for a CLI that lists none of a base URL's."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, Any] = field(default_factory=dict)
+    """JSON files for the home. With `env`, they turn off retries and telemetry."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,18 @@ class Setup:
     needs_mcp_servers: bool = False
     """Whether any of them is not optional."""
     additional_dirs: Sequence[str] = ()
+    model: str | None = None
+    """The model that is chosen at launch."""
+    allows_all: bool = False
+    """Whether the permission policy grants whatever is asked."""
+    traits: Traits = field(default_factory=declared)
+
+    def endpoint_model(self, default: str | None) -> str:
+        """For a CLI that cannot start on a base URL without being told of a model."""
+        if model := self.model or default:
+            return model
+        message = "This agent lists no models for a base URL or its key. Choose a model first."
+        raise BridgeError("invalid_argument", message)
 
 
 @dataclass(frozen=True)
@@ -136,6 +158,10 @@ class Observer:
     def started(self, launch: Launch, setup: Setup) -> None:
         """Told to the lasting observer, with what was launched in the end."""
         self.launch, self.setup = launch, setup
+
+    def opened(self, session_id: str, *, continued: bool) -> None:
+        """Told to the lasting observer: the provider's session, and whether it has a past."""
+        self.session_id, self.continued = session_id, continued
 
     def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
         """The turn's prompt is about to be sent."""
@@ -175,15 +201,20 @@ class Observer:
 class Quirks:
     package: Package | None = None
     command: Sequence[str] = ()
+    tested: tuple[str, str] | None = None
+    """The oldest and the newest version that the project is tested against."""
+    primary = True
+    """Whether `doctor` expects it, and its name implies it even beside a `command`."""
+    traits: Traits = declared()
+    stub_recipe: StubRecipe | None = None
     variables: Sequence[str] = ()
     """Globs for the host's variables that this provider is given."""
-    key_variables: Sequence[str] = ()
+    endpoint_variables: Sequence[str] = ()
+    """With any of these set, it knows no list of models and runs the one named at launch."""
     login_variables: Sequence[str] = ()
     """Variables that are not API keys, and yet authenticate it."""
     switches: ClassVar[Mapping[str, Sequence[str]]] = {}
     """Variables that turn on another back end, each with globs for the variables that it needs."""
-    home_variable: str | None = None
-    base_url_variable: str | None = None
     trust_variable: str | None = None
     """Set to `true`, it tells the CLI itself to trust every folder."""
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {}
@@ -198,8 +229,8 @@ class Quirks:
     unlisted_models: Sequence[str] = ()
     unlisted_at_launch = False
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
-    asking_modes: Sequence[str] = ("default", "ask", "read-only")
-    """The modes that consult the client before a write, best first."""
+    depends_on_policy = False
+    """Whether its launch is shaped by `Setup.allows_all`."""
     resumes_its_fork = True
     """Whether to resume a fork before using it, which some agents need."""
     additional_dirs_at_launch = False
@@ -207,6 +238,24 @@ class Quirks:
     discards_text = False
     """Whether it may take back text that it has sent."""
     observer: type[Observer] = Observer
+
+    def with_traits(self, traits: Traits) -> Self:
+        """A copy, with each trait that is stated in place of its own."""
+        changed = copy(self)
+        changed.traits = laid_over(self.traits, traits)
+        return changed
+
+    @property
+    def key_variables(self) -> Sequence[str]:
+        return self.traits.key_variables
+
+    @property
+    def home_variable(self) -> str | None:
+        return self.traits.home_variable
+
+    @property
+    def base_url_variable(self) -> str | None:
+        return self.traits.base_url_variable
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         """Where it keeps a login, unless that is in the system's keyring. They need not exist."""
@@ -251,7 +300,7 @@ class Quirks:
         return model if model in offered else None
 
     def same_model(self, chosen: str, ran: str) -> bool:
-        return chosen in ("default", "auto", ran)
+        return chosen in ("default", "auto") or stands_for(chosen, ran) or stands_for(ran, chosen)
 
     def resume_method(self, agent: Agent) -> str | None:
         return agent.resume_method
@@ -274,12 +323,16 @@ class Quirks:
         self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]
     ) -> CommandKind:
         """`listed` has the names of the commands that the process last announced."""
-        name = command_name(blocks[0])
-        return _USUAL_COMMANDS.get(name, "turn") if name is not None and name in listed else "none"
+        name, stated = command_name(blocks[0]), self.traits.commands
+        if name is None or name == "*":
+            return "none"
+        if name in stated:
+            return stated[name]
+        return _USUAL_COMMANDS.get(name, stated.get("*", "turn")) if name in listed else "none"
 
     @property
     def knows_commands(self) -> bool:
-        return type(self).command_kind is not Quirks.command_kind
+        return bool(self.traits.commands) or type(self).command_kind is not Quirks.command_kind
 
     def as_text(self, blocks: Sequence[Block]) -> list[Block]:
         """Applied to every prompt that is not to be a command, with all that rides along."""
@@ -312,6 +365,11 @@ def escaped(block: Block, signs: str = "/") -> Block:
     if command_name(block, signs) is None:
         return block
     return block | {"text": ESCAPE + block["text"]}
+
+
+def stands_for(listed: str, model: str) -> bool:
+    """Whether an id is the model's own, or that decorated: `vendor/model`, `model(vendor)`."""
+    return bool(model and re.search(rf"(^|[/|:]){re.escape(model)}($| ?[(\[|])", listed))
 
 
 def user_home(env: Mapping[str, str]) -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 
+from acp_bridge._agent.cautions import untested_version
 from acp_bridge._agent.host import Host
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession, Choices
@@ -62,6 +63,7 @@ class Runtime:
         self._conversation_is_saved = False
         self._processes: list[AgentProcess] = []
         self._last_offer: Offered | None = None
+        self._version_notice: Notice | None = None
         self._loss: BridgeError | None = None
 
     @property
@@ -222,11 +224,17 @@ class Runtime:
                 process.abort(error)
 
     def _has_right_trust(self, agent: AgentSession) -> bool:
+        if agent.quirks.depends_on_policy and agent.setup.allows_all != (self.permissions == "all"):
+            return False
         trust = trust_of(self._record.provider, self.permissions)
         return agent.setup.trust == trust or not agent.quirks.judges_folders
 
     def _make_current(self, agent: AgentSession) -> None:
         self._agent, self._conversation_is_saved, self._last_offer = agent, False, agent.offered
+        notice = untested_version(agent.process.agent, agent.quirks)
+        if notice and notice != self._version_notice:
+            self._version_notice = notice
+            agent.notices.append(notice)
         self.started.wake()
 
     async def _start(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:
@@ -248,6 +256,8 @@ class Runtime:
                 options=stored.record.config_options,
                 additional_dirs=stored.record.additional_dirs,
                 session_id=record.id,
+                model=stored.record.model,
+                allows_all=self.permissions == "all",
                 may_install=host.may_install,
                 watchdog=host.watchdog,
                 report=self.warn,

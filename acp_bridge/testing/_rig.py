@@ -4,16 +4,18 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._providers.environment import inherited
-from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.environment import inherited, own_variables
+from acp_bridge._providers.provider import Provider
+from acp_bridge._providers.quirks import Quirks
 from acp_bridge._providers.registry import Registry
 from acp_bridge._secrets import secret_arguments
-from fake_providers.stubs import AnthropicStub, GeminiStub, OpenAIStub, Stub
+from fake_providers.stubs import AnthropicStub, ChatStub, GeminiStub, OpenAIStub, Stub
 
 DUMMY_KEY = "dummy-key-for-the-stub"
 # What a program needs to start at all, and says nothing of who runs it.
@@ -27,43 +29,37 @@ class Api:
     stub: type[Stub]
     url_variable: str
     key_variable: str
-    key: str
-    """A dummy of the real shape, since claude picks the model for its titles by the prefix."""
+    key: str = DUMMY_KEY
+    """A dummy of the real shape, since an agent may act on its prefix."""
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, Any] = field(default_factory=dict)
-    """JSON files for the home. With `env`, they turn off retries and telemetry."""
+    """JSON files for the home."""
 
 
-_CODEX_CONFIG = {
-    "analytics": {"enabled": False},
-    "features": {"plugins": False},
-    "model_providers": {
-        "acp_bridge": {"name": "acp-bridge", "request_max_retries": 0, "stream_max_retries": 0}
-    },
+APIS = {
+    "anthropic": Api(
+        AnthropicStub, "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", f"sk-ant-api03-{DUMMY_KEY}"
+    ),
+    "openai": Api(OpenAIStub, "OPENAI_BASE_URL", "OPENAI_API_KEY", f"sk-proj-{DUMMY_KEY}"),
+    "chat": Api(ChatStub, "OPENAI_BASE_URL", "OPENAI_API_KEY"),
+    "gemini": Api(GeminiStub, "GOOGLE_GEMINI_BASE_URL", "GEMINI_API_KEY", f"AIzaSy-{DUMMY_KEY}"),
 }
-_GEMINI_SETTINGS = {"general": {"maxAttempts": 1}, "privacy": {"usageStatisticsEnabled": False}}
+
+
+def api_for(name: str, quirks: Quirks) -> Api:
+    """One of `APIS`, with the variables that this agent reads if its traits name them."""
+    api, keys = APIS[name], quirks.key_variables
+    return replace(
+        api,
+        url_variable=quirks.base_url_variable or api.url_variable,
+        key_variable=keys[0] if keys and api.key_variable not in keys else api.key_variable,
+    )
+
+
 API_OF_BASE = {
-    "claude": Api(
-        AnthropicStub,
-        "ANTHROPIC_BASE_URL",
-        "ANTHROPIC_API_KEY",
-        f"sk-ant-api03-{DUMMY_KEY}",
-        env={"CLAUDE_CODE_MAX_RETRIES": "0", "DISABLE_TELEMETRY": "1", "DISABLE_AUTOUPDATER": "1"},
-    ),
-    "codex": Api(
-        OpenAIStub,
-        "OPENAI_BASE_URL",
-        "OPENAI_API_KEY",
-        f"sk-proj-{DUMMY_KEY}",
-        env={"CODEX_CONFIG": json.dumps(_CODEX_CONFIG)},
-    ),
-    "gemini": Api(
-        GeminiStub,
-        "GOOGLE_GEMINI_BASE_URL",
-        "GEMINI_API_KEY",
-        f"AIzaSy-{DUMMY_KEY}",
-        files={".gemini/settings.json": _GEMINI_SETTINGS},
-    ),
+    name: replace(api_for(recipe.api, quirks), env=recipe.env, files=recipe.files)
+    for name, quirks in BASES.items()
+    if (recipe := quirks.stub_recipe)
 }
 
 
@@ -83,9 +79,9 @@ class Rig:
 
 @contextmanager
 def rig(provider: str | Provider, **overrides: Any) -> Iterator[Rig]:
-    """Point claude, codex or gemini at a stub, with a dummy key and a throwaway home.
+    """Point a built-in provider at a stub, with a dummy key and a throwaway home.
 
-    Of `provider`, only the name, base, command, unlisted models and timeouts are kept.
+    Of `provider`, only the name, base, command, unlisted models, traits and timeouts are kept.
     `overrides` are fields of `Provider`; an `env` is laid over the rig's own.
     """
     provider = Registry(()).get(provider)
@@ -119,7 +115,7 @@ def isolated(
     provider: Provider, root: Path, env: Mapping[str, str | None], **overrides: Any
 ) -> Provider:
     """The same program, without its user's home, variables, keys, hooks or MCP servers."""
-    unset = inherited(quirks_of(provider).variables).keys() - _HARMLESS
+    unset = inherited(own_variables(provider)).keys() - _HARMLESS
     own = {
         **dict.fromkeys(sorted(unset)),
         **{name: value for name, value in provider.env.items() if name in _HARMLESS},
@@ -132,6 +128,7 @@ def isolated(
         "base": provider.base,
         "command": provider.command and _without_keys(list(provider.command)),
         "unlisted_models": provider.unlisted_models,
+        "traits": provider.traits,
         "timeouts": provider.timeouts,
     }
     return Provider(**fields | overrides, env=own | dict(env))

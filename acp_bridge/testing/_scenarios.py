@@ -7,19 +7,27 @@ import psutil
 from anyio.to_thread import run_sync
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.quirks import stands_for
 from acp_bridge._session.session import Session
 from acp_bridge._types import PermissionRequest
+from acp_bridge.events import Text
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, LivedIn
+from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
 from acp_bridge.testing._rig import API_OF_BASE
 from acp_bridge.testing._trial import NoPass, Scenario, Trial, check
+from fake_providers.stubs import Shell, WriteFile
 
 _API_ERRORS = {429: "rate_limited", 500: "provider_error", 401: "auth_required"}
 _GONE_SECONDS = 5
+_REWRITES_SETTINGS = (
+    "setting the model changed the default of later sessions; name the variable that gives it a "
+    "model in traits.option_variables"
+)
 
 
 async def first_turn(trial: Trial) -> str:
     async with trial.session() as probe:
-        models = await _models(probe, needed=1)
+        models = await _models(trial, probe, needed=1)
     async with trial.session(start=False) as session:
         change = await session.set_model(models[0])
         check(change.status == "deferred", "a change before the first turn was not deferred")
@@ -31,18 +39,23 @@ async def first_turn(trial: Trial) -> str:
 
 async def live_switch(trial: Trial) -> str:
     async with trial.session() as session:
-        models = (await _models(session, needed=2))[:2]
+        models = (await _models(trial, session, needed=2))[:2]
+        default = (await session.offered()).model
         for model in models:
             change = await session.set_model(model)
             check(change.status == "applied", f"the switch to {model} was not applied")
             await trial.turn(session, f"Turn on {model}.")
+            if model == models[0] and not trial.provider.base:
+                async with trial.session() as later:
+                    check((await later.offered()).model == default, _REWRITES_SETTINGS)
     return f"{models[0]} ran, then {models[1]}"
 
 
 async def options(trial: Trial) -> str:
     async with trial.session() as session:
         if len(efforts := await _efforts(session)) < 2:
-            raise NoPass("not offered", "it has no choice of effort")
+            guesses = ways_to_think(await session.offered())
+            raise NoPass("not offered", "it has no choice of effort", guesses)
         for effort in efforts[:2]:
             await session.set_config_option("effort", effort)
             await trial.turn(session, f"Turn with {effort} effort.")
@@ -51,7 +64,7 @@ async def options(trial: Trial) -> str:
 
 async def resume(trial: Trial) -> str:
     async with trial.session() as session:
-        await session.set_model(next(iter(await _models(session)), None))
+        await session.set_model(next(iter(await _models(trial, session)), None))
         await session.set_config_option("effort", next(iter(await _efforts(session)), None))
         await trial.turn(session, "Remember the walrus.")
     async with trial.bridge() as bridge:
@@ -62,7 +75,7 @@ async def resume(trial: Trial) -> str:
 
 async def fork(trial: Trial) -> str:
     async with trial.session() as source:
-        models: list[str | None] = [*await _models(source), None, None]
+        models: list[str | None] = [*await _models(trial, source), None, None]
         await source.set_model(models[0])
         await trial.turn(source, "Remember the walrus.")
         branch = await source.fork(model=models[1])
@@ -96,43 +109,70 @@ async def permissions(trial: Trial) -> str:
         return grant
 
     async with trial.session(permissions=decide) as session:
-        if not trial.witness.knows_agent:
-            raise NoPass("unverified", "the stub does not know this agent's tools")
-        for grant in (False, True):
-            path = trial.cwd / f"{'granted' if grant else 'refused'}.txt"
-            await run_sync(trial.witness.write, path)
+        guesses = ways_to_ask(await session.offered())
+        for grant, what in ((False, "write"), (True, "write"), (False, "command")):
+            path, is_write = trial.cwd / f"{what}-{grant}.txt", what == "write"
+            grants.clear()
+            await run_sync(trial.witness.write if is_write else trial.witness.touch, path)
             await trial.turn(session, "Write the file.")
+            if not trial.witness.found_tool(WriteFile(path) if is_write else Shell("")):
+                if is_write:
+                    raise NoPass("unverified", "the stub does not know this agent's tools")
+                break
             written = await run_sync(path.exists)
-            check(grant in grants, f"it {'wrote' if written else 'gave up'} without asking")
-            check(written == grant, f"the {path.stem} write was {'made' if written else 'lost'}")
+            did = "gave up" if not written else "wrote" if is_write else "ran a command"
+            check(grants, f"it {did} without asking", *guesses)
+            told = "granted" if grant else "refused"
+            check(written == grant, f"the {told} {what} was {'made' if written else 'lost'}")
     return "a refused write was not made, and a granted one was"
 
 
 async def api_errors(trial: Trial) -> str:
+    retried = []
     async with trial.session() as session:
         for status, kind in _API_ERRORS.items():
             await run_sync(trial.witness.fail, status)
             before = len(await trial.seen())
-            try:
-                await session.prompt(f"Fail with {status}.")
-            except BridgeError as error:
-                check(error.kind == kind, f"HTTP {status} came as {error.kind}: {error}")
+            error = await _failure(session, status)
+            requests = len(await trial.seen()) - before
+            if error.kind == "timeout" and requests > 1:
+                retried.append(str(status))
             else:
-                raise NoPass("fail", f"HTTP {status} was passed off as an answer")
-            check(len(await trial.seen()) > before, f"the turn failed before HTTP {status} could")
+                check(error.kind == kind, f"HTTP {status} came as {error.kind}: {error}")
+            check(requests, f"the turn failed before HTTP {status} could")
         await run_sync(trial.witness.answer)
         await trial.turn(session, "Try again.")
+    if retried:
+        raise NoPass("unverified", f"it retried {' and '.join(retried)} until the turn timed out")
     return "429, 500 and 401 were told apart, and the next turn ran"
 
 
 async def usage(trial: Trial) -> str:
-    async with trial.session() as session:
+    async def count(prompt: str, used: tuple[int, int], *guesses: str) -> bool:
+        result, _ = await trial.turn(session, prompt)
+        stated = (result.usage.input_tokens, result.usage.output_tokens)
+        wrong = f"tokens in and out were {used}, but it reported {stated}"
+        check(stated in (used, (None, None)), wrong, *({"token_counts": g} for g in guesses))
+        return stated == used
+
+    async with trial.session(permissions="all") as session:
         for used in ((120, 34), (260, 11)):
-            result, _ = await trial.turn(session, await run_sync(trial.witness.meter, *used))
-            stated = (result.usage.input_tokens, result.usage.output_tokens)
-            if stated == (None, None):
+            prompt = await run_sync(trial.witness.meter, *used)
+            if not await count(prompt, used, "process", "conversation"):
+                check(used == (120, 34), "it reported no token counts for its second turn")
                 raise NoPass("not offered", "it reports no token counts")
-            check(stated == used, f"tokens in and out were {used}, but it reported {stated}")
+        if trial.provider.base not in (None, "fake"):  # theirs have tests of their own
+            return "each turn's token counts were right"
+        path = trial.cwd / "counted.txt"
+        if trial.witness.found_tool(WriteFile(path)) and (
+            both := await run_sync(trial.witness.meter_two_requests, path)
+        ):
+            await count("Write the file.", both, "last_request")
+        await session.suspend()
+        result, _ = await trial.turn(session, await run_sync(trial.witness.meter, 50, 5))
+        trial.handed_over = False  # which adds to the input, and is another scenario's matter
+        after = f"5 tokens came out after a restart, but it reported {result.usage.output_tokens}"
+        check(result.usage.output_tokens in (5, None), after, {"token_counts": "conversation"})
     return "each turn's token counts were right"
 
 
@@ -164,7 +204,7 @@ async def settings(trial: Trial) -> str:
     lived_in = _move_in(trial)
     await run_sync(lived_in.write, lived_in.pins, trial.home)
     async with trial.session() as session:
-        await _choose_against(lived_in, session)
+        await _choose_against(trial, lived_in, session)
         await _refused_write(trial, session)
     await run_sync(lived_in.write, lived_in.pins, trial.cwd)
     trial.change_provider(trust_folder=True)
@@ -180,7 +220,7 @@ async def commands(trial: Trial) -> str:
     guarded += [trial.home / name for name in (*lived_in.login, *lived_in.pins)]
     before = await run_sync(_contents, guarded)
     async with trial.session() as session:
-        await _choose_against(lived_in, session)
+        await _choose_against(trial, lived_in, session)
         await trial.turn(session, "Remember the walrus.")
         for command in lived_in.commands:
             await session.prompt(command)
@@ -203,7 +243,9 @@ async def shutdown(trial: Trial) -> str:
     """The witness here is the operating system."""
     witness, started = trial.maybe_witness, trial.cwd / "tool-started"
     async with trial.session(permissions="all") as session:
-        if witness and witness.knows_agent:
+        if witness and not witness.knows_agent:
+            await trial.turn(session, "Show your tools.")
+        if witness and witness.found_tool(Shell("")):
             await run_sync(witness.run_tool, started)
             processes, state = await _close_in_a_tool(trial, session, started), "running a tool"
         else:
@@ -231,9 +273,13 @@ SCENARIOS: dict[str, Scenario] = {
 }
 
 
-async def _models(session: Session, needed: int = 0) -> list[str]:
+async def _models(trial: Trial, session: Session, needed: int = 0) -> list[str]:
     """The ids that stand for one model each. First are those that would not have run anyway."""
     offered = await session.offered()
+    if wanted := trial.models_to_try:
+        if len(wanted) < needed:
+            raise NoPass("unverified", f"it takes {needed} models, and fewer were named")
+        return [_as_listed(model, offered.models) for model in wanted]
     named = [id_ for id_ in reversed(offered.models) if not id_.startswith(("default", "auto"))]
     if len(offered.models) < 2 or len(named) < needed:
         if needed:
@@ -242,12 +288,27 @@ async def _models(session: Session, needed: int = 0) -> list[str]:
     return sorted(named, key=lambda id_: id_ == offered.model)
 
 
+def _as_listed(model: str, listed: list[str]) -> str:
+    decorated = (id_ for id_ in listed if stands_for(id_, model))
+    return model if model in listed else next(decorated, model)
+
+
 async def _efforts(session: Session) -> list[str]:
     """The lowest three, since an agent may send the highest under another name."""
     if not (option := (await session.offered()).option("effort")):
         return []
     named = [value for value in option.values if value != "default"][2::-1]
     return sorted(named, key=lambda value: value == option.current)
+
+
+async def _failure(session: Session, status: int) -> BridgeError:
+    try:
+        async with session.stream(f"Fail with {status}.") as turn:
+            pieces = [event.text async for event in turn if isinstance(event, Text)]
+    except BridgeError as error:
+        return error
+    passed_off = f"HTTP {status} was passed off as an answer"
+    raise NoPass("fail", passed_off, ways_to_show_failure(pieces))
 
 
 def _cli_of(trial: Trial) -> str:
@@ -266,9 +327,11 @@ def _move_in(trial: Trial) -> LivedIn:
     return lived_in
 
 
-async def _choose_against(lived_in: LivedIn, session: Session) -> None:
+async def _choose_against(trial: Trial, lived_in: LivedIn, session: Session) -> None:
     """Choose a model and an effort other than those that its settings and commands name."""
-    models = [id_ for id_ in await _models(session, needed=2) if lived_in.pinned_model not in id_]
+    models = [
+        id_ for id_ in await _models(trial, session, needed=2) if lived_in.pinned_model not in id_
+    ]
     await session.set_model(models[0])
     efforts = [effort for effort in await _efforts(session) if effort != PINNED_EFFORT]
     await session.set_config_option("effort", next(iter(efforts), None))

@@ -13,14 +13,11 @@ from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.environment import environment
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._types import Timeouts
-from acp_bridge.testing._rig import API_OF_BASE, DUMMY_KEY, Api, connect, isolated
+from acp_bridge._values import check_id
+from acp_bridge.testing._rig import API_OF_BASE, APIS, DUMMY_KEY, Api, api_for, connect, isolated
 from acp_bridge.testing._witness import FakeWitness, StubWitness, Witness
 from fake_providers import Fake
 
-APIS = {
-    name: Api(api.stub, api.url_variable, api.key_variable, api.key)
-    for name, api in zip(("anthropic", "openai", "gemini"), API_OF_BASE.values(), strict=True)
-}
 _TURN_SECONDS = 60  # a stub answers at once
 _WHICH_CLI = ("CLAUDE_CODE_EXECUTABLE", "CODEX_PATH")  # the program behind an adapter
 
@@ -31,8 +28,12 @@ class Subject:
     api: str | None = None
     """The stub for an agent whose base does not imply one."""
     env: Mapping[str, str] = field(default_factory=dict)
-    """Further variables, in which `{url}` and `{key}` stand for the stub's."""
+    """Further variables, in which `{url}`, `{key}` and `{home}` stand for the scenario's."""
     may_install: bool = False
+    files: Mapping[str, str] = field(default_factory=dict)
+    """The text of files by their path from the home, with the same placeholders."""
+    models: Sequence[str] = ()
+    """The models to try, if not those that it lists."""
 
     @classmethod
     def of(
@@ -41,19 +42,20 @@ class Subject:
         api: str | None,
         assignments: Sequence[str],
         may_install: bool = False,
+        *,
+        files: Sequence[str] = (),
+        models: Sequence[str] = (),
     ) -> "Subject":
         """From what was given on a command line."""
-        env = {}
-        for name, equals, value in (assignment.partition("=") for assignment in assignments):
-            if not (name and equals):
-                message = "Give each variable as NAME=VALUE, such as MY_BASE_URL={url}."
-                raise BridgeError("invalid_argument", message)
-            env[name] = value
-        subject = cls(provider, api, env, may_install)
+        env = _pairs(assignments, "Give each variable as NAME=VALUE, such as MY_BASE_URL={url}.")
+        paths = _pairs(files, "Give each file as PATH=TEMPLATE, such as .my/config=my.template.")
+        texts = {_in_home(path): _read_template(template) for path, template in paths.items()}
+        models = [check_id(model, "A model id") for model in dict.fromkeys(models)]
+        subject = cls(provider, api, env, may_install, texts, models)
         if api and (provider.base in API_OF_BASE or _is_fake(subject._command)):
             message = f"{quote(provider.name)} has its own witness. Leave out the API."
             raise BridgeError("invalid_argument", message)
-        if not subject._api and any("{url}" in value for value in env.values()):
+        if not subject._api and any("{url}" in value for value in (*env.values(), *texts.values())):
             message = f"{{url}} needs a stub. Name the agent's API: {', '.join(APIS)}."
             raise BridgeError("invalid_argument", message)
         return subject
@@ -77,7 +79,14 @@ class Subject:
 
     @property
     def _api(self) -> Api | None:
-        return APIS[self.api] if self.api else API_OF_BASE.get(self.provider.base or "")
+        if self.api:
+            return api_for(self.api, quirks_of(self.provider))
+        return API_OF_BASE.get(self.provider.base or "")
+
+    @property
+    def models_to_try(self) -> Sequence[str]:
+        recipe = quirks_of(self.provider).stub_recipe
+        return self.models or (recipe.models if recipe else ())
 
     @property
     def _command(self) -> list[str]:
@@ -94,10 +103,15 @@ class Subject:
         timeouts = provider.timeouts.model_dump()
         timeouts["turn"] = min(timeouts["turn"], _TURN_SECONDS)
         key = self._api.key if self._api else DUMMY_KEY
-        given = {
-            name: value.replace("{url}", url).replace("{key}", key)
-            for name, value in self.env.items()
-        }
+        home = root / "home"
+
+        def filled(text: str) -> str:
+            return text.replace("{url}", url).replace("{key}", key).replace("{home}", str(home))
+
+        given = {name: filled(value) for name, value in self.env.items()}
+        for name, text in self.files.items():
+            (home / name).parent.mkdir(parents=True, exist_ok=True)
+            (home / name).write_text(filled(text), "utf-8")
         return isolated(
             provider.model_copy(update={"command": provider.command and command}),
             root,
@@ -113,6 +127,31 @@ class Subject:
         except (OSError, ValueError, TypeError) as error:
             message = f"Cannot play the script {path}: {error}"
             raise BridgeError("invalid_argument", message) from None
+
+
+def _pairs(assignments: Sequence[str], usage: str) -> dict[str, str]:
+    parted = [assignment.partition("=") for assignment in assignments]
+    if not all(name and equals for name, equals, _ in parted):
+        raise BridgeError("invalid_argument", usage)
+    return {name: value for name, _, value in parted}
+
+
+def _in_home(path: str) -> str:
+    relative = Path(path.removeprefix("~/"))
+    if relative.anchor or ".." in relative.parts or not relative.name:
+        message = f"{quote(path)} must be a file's path from the agent's home, such as .my/config."
+        raise BridgeError("invalid_argument", message)
+    return str(relative)
+
+
+def _read_template(path: str) -> str:
+    try:
+        return Path(os.path.expanduser(path)).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise BridgeError(
+            "invalid_argument", f"Cannot read the template {path}: {cause}."
+        ) from None
 
 
 def _is_fake(command: Sequence[str]) -> bool:

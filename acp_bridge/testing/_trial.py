@@ -1,7 +1,7 @@
 """One scenario's run against one agent: what the scenario works with, and its verdict."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,8 @@ from acp_bridge.testing._subject import Subject
 from acp_bridge.testing._witness import Seen, Witness
 
 Outcome = Literal["pass", "fail", "not offered", "handed over", "unverified"]
+Mend = dict[str, Any]
+"""Traits, by name, that might put a failure right."""
 _POLL_SECONDS = 0.02
 
 
@@ -36,19 +38,21 @@ class Verdict:
     """The messages on the wire, kept for a failure."""
     started: bool = False
     """Whether the agent got as far as a session."""
+    mends: Sequence[Mend] = ()
 
 
 class NoPass(Exception):
     """Ends a scenario with any other outcome."""
 
-    def __init__(self, outcome: Outcome, detail: str) -> None:
+    def __init__(self, outcome: Outcome, detail: str, mends: Sequence[Mend] = ()) -> None:
         super().__init__(detail)
         self.outcome = outcome
+        self.mends = mends
 
 
-def check(holds: object, otherwise: str) -> None:
+def check(holds: object, otherwise: str, *mends: Mend) -> None:
     if not holds:
-        raise NoPass("fail", otherwise)
+        raise NoPass("fail", otherwise, mends)
 
 
 class Trial:
@@ -57,7 +61,7 @@ class Trial:
         provider: Provider,
         witness: Witness | None,
         root: Path,
-        may_install: bool,
+        subject: Subject,
         stack: ExitStack,
     ) -> None:
         self.provider = provider
@@ -66,7 +70,8 @@ class Trial:
         self.cwd = root / "project"
         self._stack = stack
         self.maybe_witness = witness
-        self.may_install = may_install
+        self.may_install = subject.may_install
+        self.models_to_try = subject.models_to_try
         self.started = False
         self.handed_over = False
         """Whether the bridge had to give the agent a transcript."""
@@ -136,18 +141,24 @@ class Trial:
     def _judge(self, session: Session, result: Result, seen: Seen) -> None:
         saw, effort = f"{self.witness.name} saw", session.config_options.get("effort")
         for model, how in ((session.model, "chosen"), (result.model, "reported")):
-            check(self._ran(model, seen), f"{model} was {how}, but {saw} {seen.model}")
+            check(
+                self._ran(model, seen),
+                f"{model} was {how}, but {saw} {seen.model}",
+                self._restart_for("model"),
+            )
         if effort and seen.effort is None and not self.witness.knows_agent:
             raise NoPass("unverified", f"{saw} no effort, which this agent may send another way")
-        check(effort in (None, seen.effort), f"effort {effort} was chosen, but {saw} {seen.effort}")
+        check(
+            effort in (None, seen.effort),
+            f"effort {effort} was chosen, but {saw} {seen.effort}",
+            self._restart_for("effort"),
+        )
+
+    def _restart_for(self, setting: str) -> Mend:
+        return {"restart_for": [*quirks_of(self.provider).traits.restart_for, setting]}
 
     def _ran(self, model: str | None, seen: Seen) -> bool:
-        # Agents that serve several vendors list their models as `vendor/model`.
-        return (
-            model is None
-            or model.rpartition("/")[2] == seen.model
-            or quirks_of(self.provider).same_model(model, seen.model or "")
-        )
+        return model is None or quirks_of(self.provider).same_model(model, seen.model or "")
 
 
 Scenario = Callable[[Trial], Awaitable[str]]
@@ -159,35 +170,36 @@ async def run(name: str, scenario: Scenario, subject: Subject) -> Verdict:
 
     def set_up() -> Trial:
         root = stack.enter_context(scratch())
-        return Trial(*stack.enter_context(subject.staged(root)), root, subject.may_install, stack)
+        return Trial(*stack.enter_context(subject.staged(root)), root, subject, stack)
 
     stack = ExitStack()
     try:
         trial = await run_sync(set_up)
-        outcome, detail = await _play(scenario, trial)
+        outcome, detail, mends = await _play(scenario, trial)
         seen = await trial.seen() if trial.maybe_witness else []
         models = list(dict.fromkeys(request.model for request in seen if request.model))
         trace = await run_sync(read_trace, trial.root / "trace") if outcome == "fail" else []
-        return Verdict(name, outcome, detail, models, trace, trial.started)
+        return Verdict(name, outcome, detail, models, trace, trial.started, mends)
     finally:
         with anyio.CancelScope(shield=True):
             await run_sync(stack.close)
 
 
-async def _play(scenario: Scenario, trial: Trial) -> tuple[Outcome, str]:
+async def _play(scenario: Scenario, trial: Trial) -> tuple[Outcome, str, Sequence[Mend]]:
     try:
         detail = await scenario(trial)
     except NoPass as verdict:
-        return verdict.outcome, str(verdict)
+        return verdict.outcome, str(verdict), verdict.mends
     except BridgeError as error:
         if error.kind == "provider_not_installed":
             raise
         if error.kind == "auth_required" and not trial.maybe_witness:
-            return "unverified", "the agent wants a login, and is given none"
-        return "fail", f"{error.kind}: {error}"
+            return "unverified", "the agent wants a login, and is given none", ()
+        unlisted = trial.models_to_try and error.kind in ("unknown_model", "unsupported")
+        return "fail", f"{error.kind}: {error}", [{"takes_any_model": True}] if unlisted else ()
     if trial.handed_over:
-        return "handed over", f"{detail}, from the bridge's transcript"
-    return "pass", detail
+        return "handed over", f"{detail}, from the bridge's transcript", ()
+    return "pass", detail, ()
 
 
 def read_trace(path: Path) -> list[dict[str, Any]]:

@@ -13,6 +13,8 @@ from typing import Any
 from fake_providers import Fake
 from fake_providers.stubs import HttpError, Shell, Stall, Stub, Text, WriteFile
 
+Action = WriteFile | Shell
+
 
 @dataclass(frozen=True)
 class Seen:
@@ -27,6 +29,14 @@ class Witness(ABC):
     name: str
     knows_agent = True
     """Whether it knows the agent's tools, and how the agent sends its effort."""
+
+    def found_tool(self, action: Action) -> bool:
+        """Whether the agent has a tool for this, as far as its latest turn shows."""
+        return True
+
+    def meter_two_requests(self, path: Path) -> tuple[int, int] | None:
+        """Have the model write a file and then answer. The tokens in and out, if it can tell."""
+        return None
 
     @abstractmethod
     def seen(self) -> list[Seen]: ...
@@ -46,6 +56,10 @@ class Witness(ABC):
     @abstractmethod
     def write(self, path: Path) -> None:
         """Have the model create a file."""
+
+    @abstractmethod
+    def touch(self, path: Path) -> None:
+        """Have the model run a command that creates a file."""
 
     @abstractmethod
     def run_tool(self, started: Path) -> None:
@@ -77,6 +91,17 @@ class StubWitness(Witness):
 
     def write(self, path: Path) -> None:
         self._stub.script(WriteFile(path))
+
+    def touch(self, path: Path) -> None:
+        self._stub.script(Shell(shlex.join(["touch", str(path)])))
+
+    def found_tool(self, action: Action) -> bool:
+        return self.knows_agent or self._stub.has_tool_for(action)
+
+    def meter_two_requests(self, path: Path) -> tuple[int, int]:
+        call = WriteFile(path, after=Text("", input_tokens=300, output_tokens=20))
+        self._stub.script(call, Text(input_tokens=400, output_tokens=3))
+        return 700, 23
 
     def run_tool(self, started: Path) -> None:
         code = "import sys, time; open(sys.argv[1], 'w').close(); time.sleep(120)"
@@ -114,6 +139,10 @@ class FakeWitness(Witness):
 
     def write(self, path: Path) -> None:
         step = {"permission": "Write a file", "write": path, "content": "written by the fake\n"}
+        self._play({"times": 1, "steps": [step]})
+
+    def touch(self, path: Path) -> None:
+        step = {"permission": "Run a command", "kind": "execute", "write": path, "content": ""}
         self._play({"times": 1, "steps": [step]})
 
     def run_tool(self, started: Path) -> None:

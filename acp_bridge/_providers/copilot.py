@@ -1,0 +1,106 @@
+"""GitHub Copilot CLI. Each quirk was seen on 1.0.102."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from acp_bridge._providers import folders
+from acp_bridge._providers.quirks import Folder, Package, Quirks, Setup, StubRecipe, Trust
+from acp_bridge._providers.trait_observer import TraitObserver
+from acp_bridge._providers.traits import declared
+from acp_bridge._types import Launch
+
+_URL = "COPILOT_PROVIDER_BASE_URL"
+_KEYS = ("COPILOT_PROVIDER_API_KEY", "COPILOT_PROVIDER_BEARER_TOKEN")
+_TOKENS = ("COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN")
+_SETTINGS = (".github/copilot/settings*.json", ".claude/settings*.json")
+# It loads these only in a folder on its own list. Hooks run in any folder.
+_IF_TRUSTED = (".mcp.json", ".github/mcp.json", ".github/lsp.json", ".github/extensions/*")
+_COMMANDS = {
+    "local": "context env list-dirs usage",
+    "turn": "autopilot blame compact fleet init model plan research review security-review",
+    # These change its settings, lift its questions, leave the folder or publish the session.
+    "forbidden": "add-dir after allow-all cd chronicle cwd every mcp memory permissions plugin "
+    "remote rename reset-allowed-tools sandbox session share skills subconscious yolo",
+}
+
+
+class Copilot(Quirks):
+    package = Package(
+        "@github/copilot",
+        "1.0.102",
+        "copilot",
+        node=18,
+        scripts=False,
+        binary="@github/copilot-*/copilot*",
+    )
+    command = ("copilot", "--acp")
+    tested = (package.version, package.version)
+    primary = False
+    # Not COPILOT_ALLOW_ALL: with it, nothing asks although `allow_all` reads off.
+    variables = (
+        *("COPILOT_GH_HOST", "COPILOT_HOME", "COPILOT_MODEL", "COPILOT_OFFLINE", "GH_HOST"),
+        *("COPILOT_PROVIDER_*", *_TOKENS),
+    )
+    login_variables = _TOKENS
+    auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
+        "api-key": "key",
+        "login": "login",
+    }
+    login_hint = f"Run `copilot login`, or set {_TOKENS[0]}. With a base_url, set {_KEYS[0]}."
+    traits = declared(
+        asking_modes=("https://agentclientprotocol.com/protocol/session-modes#agent",),
+        asking_options={"allow_all": "off"},
+        safe_commands_unasked=True,
+        token_counts="process",
+        error_prefix="Error: ",
+        notice_prefixes=("Info: ", "Warning: "),
+        takes_any_model=True,  # with a base URL
+        commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
+        home_variable="COPILOT_HOME",
+        base_url_variable=_URL,
+        key_variables=_KEYS,
+    )
+    observer = TraitObserver
+    stub_recipe = StubRecipe(
+        "chat",
+        models=("stub-b", "stub-c"),
+        env={"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "stub-a"},
+    )
+
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        config = _config(env)  # it lists the logins, whose tokens are in the system's keyring
+        return [config] if "loggedInUsers" in folders.text_of(config) else []
+
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        home = folders.home_of(env, "HOME", "").resolve()
+        places = folders.up_to_root(cwd) if folders.in_repository(cwd) else [cwd.resolve()]
+        places = [place for place in places if place != home]
+        settings = folders.found(places, *_SETTINGS)
+        hooks = folders.found(places, ".github/hooks/**/*.json")
+        hooks += [path for path in settings if folders.read_json(path).get("hooks")]
+        others = folders.found(places, *_IF_TRUSTED)
+        listed = folders.read_json(_config(env)).get("trustedFolders") or ()
+        if any(cwd.resolve().is_relative_to(Path(str(path)).resolve()) for path in listed):
+            hooks, others = hooks + others, []
+        if trust == "none" and hooks:
+            raise folders.cannot_keep_out("copilot", hooks)
+        if trust == "all":
+            return Folder(warnings=folders.needs_own_trust("copilot", others))
+        return Folder(kept_out=others)
+
+    def shape(self, launch: Launch, setup: Setup) -> Launch:
+        env = {"COPILOT_AUTO_UPDATE": "false", **launch.env}
+        if any(env.get(name) for name in _KEYS):
+            env.pop("COPILOT_PROVIDER_API_KEY_COMMAND", None)  # its output would beat the key
+        if env.get(_URL):  # it does not start without a model
+            env["COPILOT_MODEL"] = setup.endpoint_model(env.get("COPILOT_MODEL"))
+        if setup.model:  # these would be sent in its place
+            env.pop("COPILOT_PROVIDER_WIRE_MODEL", None)
+            env.pop("COPILOT_PROVIDER_MODEL_ID", None)
+        return replace(launch, env=env)
+
+
+def _config(env: Mapping[str, str]) -> Path:
+    return folders.home_of(env, "COPILOT_HOME", ".copilot") / "config.json"

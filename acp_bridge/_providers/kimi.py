@@ -1,0 +1,177 @@
+"""Kimi Code. Each quirk was seen on 2.1.0."""
+
+import hashlib
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import anyio
+from anyio.to_thread import run_sync
+
+from acp_bridge._content import Block
+from acp_bridge._providers import folders
+from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, StubRecipe, Trust
+from acp_bridge._providers.trait_observer import TraitObserver
+from acp_bridge._providers.traits import CommandKind, declared
+from acp_bridge._types import Launch, ModelUse
+from acp_bridge._usage import Role, by_model, counted
+from acp_bridge._values import dig
+from acp_bridge.events import Event
+
+_URL, _KEY = "KIMI_MODEL_BASE_URL", "KIMI_MODEL_API_KEY"
+_FROM_VARIABLES = "__kimi_env_model__"  # its id for the model that KIMI_MODEL_NAME names
+_LOG_SECONDS, _POLL_SECONDS = 2, 0.01
+_COMMANDS = {"local": "help mcp status tasks usage", "turn": "compact"}
+
+
+class KimiObserver(TraitObserver):
+    """It tells of failures, models and tokens only in its session's logs, one for each agent."""
+
+    _began = 0.0
+    _uses: Sequence[ModelUse] = ()
+    offsets: Mapping[Path, int] = {}
+    """The lasting observer's: how far each log has been read."""
+
+    def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
+        super().begin(blocks, command)
+        self._began = int(time.time() * 1000)
+
+    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
+        events = await super().conclude(reply, chosen, ask)
+        records = await self._records() if self.command != "local" else []
+        uses, model = [], {}
+        for role, record in records:
+            if record.get("type") == "llm.request":
+                model[role] = record.get("model")
+                if role == "main" and record.get("kind") == "loop":
+                    self.saw_model(model[role])
+            elif record.get("type") == "usage.record":
+                usage = counted(
+                    input_tokens=dig(record, "usage", "inputOther"),
+                    cached_read_tokens=dig(record, "usage", "inputCacheRead"),
+                    cached_write_tokens=dig(record, "usage", "inputCacheCreation"),
+                    output_tokens=dig(record, "usage", "output"),
+                )
+                uses.append(ModelUse(model=model.get(role), role=role, usage=usage))
+            elif _ends_turn(role, record) and (failure := record.get("error")):
+                status = dig(failure, "details", "statusCode")
+                self.error = {"code": status, "message": dig(failure, "message")}
+        self._uses = by_model(uses)
+        return events
+
+    def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
+        return list(self._uses)
+
+    async def _records(self) -> list[tuple[Role, dict[str, Any]]]:
+        """The turn's. It writes the last of them just after its reply, and gives no sign."""
+        records: list[tuple[Role, dict[str, Any]]] = []
+        with anyio.move_on_after(_LOG_SECONDS):
+            while (more := await run_sync(self._read_on)) is not None:
+                records += more
+                if self.command != "none" or any(_ends_turn(*each) for each in more):
+                    break
+                await anyio.sleep(_POLL_SECONDS)
+        return records
+
+    def _read_on(self) -> list[tuple[Role, dict[str, Any]]] | None:
+        """None if there is no log here to read."""
+        lasting, records = self.lasting, list[tuple[Role, dict[str, Any]]]()
+        sessions = (_home(lasting.launch.env) / "sessions").glob("*")
+        logs = folders.found((s / lasting.session_id for s in sessions), "agents/*/wire.jsonl")
+        try:
+            for log in logs:
+                with log.open("rb") as file:
+                    start = file.seek(lasting.offsets.get(log, 0))
+                    whole, newline, _ = file.read().rpartition(b"\n")
+                lasting.offsets = {**lasting.offsets, log: start + len(whole + newline)}
+                role: Role = "main" if log.parent.name == "main" else "subagent"
+                written = map(json.loads, whole.splitlines())
+                records += [(role, r) for r in written if (dig(r, "time") or 0) >= self._began]
+        except (OSError, ValueError):
+            return None
+        return records if logs else None
+
+
+def _ends_turn(role: Role, record: dict[str, Any]) -> bool:
+    return role == "main" and record.get("type") == "turn.ended"
+
+
+class Kimi(Quirks):
+    package = Package("@moonshot-ai/kimi-code", "2.1.0", "kimi", node=22, scripts=False)
+    command = ("kimi", "acp")
+    tested = (package.version, package.version)
+    primary = False
+    variables = ("KIMI_*",)
+    auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
+        "api-key": "key",
+        "login": "login",
+    }
+    login_hint = f"Run `kimi login`, or set {_KEY} and choose a model."
+    traits = declared(
+        asking_modes=("default",),
+        empty_turn_fails=True,  # all that is left to go by where its logs are out of reach
+        commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
+        home_variable="KIMI_CODE_HOME",
+        base_url_variable=_URL,
+        key_variables=(_KEY,),
+    )
+    endpoint_variables = (_URL, _KEY)
+    unlisted_at_launch = True
+    depends_on_policy = True
+    observer = KimiObserver
+    stub_recipe = StubRecipe(
+        "chat",
+        models=("stub-b", "stub-c"),
+        env={
+            "KIMI_MODEL_NAME": "stub-a",
+            "KIMI_MODEL_CAPABILITIES": "image_in",
+            "KIMI_CODE_MODEL_CATALOG_REFRESH_ON_START": "0",
+            "KIMI_DISABLE_TELEMETRY": "1",
+            "KIMI_LOOP_MAX_ATTEMPTS_PER_STEP": "1",
+        },
+    )
+
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        config = _home(env) / "config.toml"
+        logins = folders.found([_home(env)], "credentials/*.json")
+        return [*logins, config] if "api_key" in folders.text_of(config) else logins
+
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        root = folders.up_to_root(cwd)[0] if folders.in_repository(cwd) else cwd
+        servers = folders.found([root], ".mcp.json") + folders.found([cwd], ".kimi-code/mcp.json")
+        servers = [path for path in servers if path.parent != _home(env)]
+        digest = hashlib.sha256(bytes(cwd.resolve())).hexdigest()[:12]
+        if not folders.found([_home(env)], f"workspace-trust/*_{digest}*"):
+            if trust == "all":
+                return Folder(warnings=folders.needs_own_trust("kimi", servers))
+            return Folder(kept_out=servers)
+        if servers and trust == "none":
+            raise folders.cannot_keep_out("kimi", servers)
+        return Folder()
+
+    def writes_unasked(self, cwd: Path) -> bool:
+        return folders.in_repository(cwd)  # in every mode, and whatever its permission rules say
+
+    def shape(self, launch: Launch, setup: Setup) -> Launch:
+        env = {"KIMI_CODE_NO_AUTO_UPDATE": "1", **launch.env}
+        if env.get(_URL):
+            env = {"KIMI_MODEL_PROVIDER_TYPE": "openai", _KEY: "none", **env}
+        if env.get(_KEY):
+            env["KIMI_MODEL_NAME"] = setup.endpoint_model(env.get("KIMI_MODEL_NAME"))
+        else:  # it does not start with a name and no key
+            env.pop("KIMI_MODEL_NAME", None)
+        return replace(launch, env=env)
+
+    def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
+        # A model of that name in the user's settings would go to the address that they name.
+        return _FROM_VARIABLES if _FROM_VARIABLES in offered else super().offered_as(model, offered)
+
+    def same_model(self, chosen: str, ran: str) -> bool:
+        return _FROM_VARIABLES in (chosen, ran) or super().same_model(chosen, ran)
+
+
+def _home(env: Mapping[str, str]) -> Path:
+    return folders.home_of(env, "KIMI_CODE_HOME", ".kimi-code")

@@ -1,0 +1,110 @@
+"""What OpenCode may take from a folder, and the permission rules that make it ask."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from acp_bridge._providers import folders
+from acp_bridge._providers.quirks import Folder, Trust, merged
+
+Rule = tuple[str, str, str]
+"""A glob for tools, a glob for their argument, and `allow`, `ask` or `deny`."""
+
+_CONFIGS = ("opencode.json", "opencode.jsonc")
+_PLUGINS = (".opencode/plugin*/*.js", ".opencode/plugin*/*.ts")
+_EXTRAS = ("agent*", "command*", "mode*", "tool*", "package.json")
+# An MCP server's tools are named SERVER_TOOL, and have the one-letter argument `*`.
+_ASKING = [("edit", "*", "ask"), ("bash", "*", "ask"), ("web*", "*", "ask"), ("*_*", "?", "ask")]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """Those of the user's and a trusted folder's settings, and those of a folder kept out."""
+
+    trusted: list[Rule]
+    kept_out: list[Rule]
+
+
+def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+    home = folders.home_of(env, "HOME", "").resolve()
+    places = folders.up_to_root(cwd)
+    hidden = [place / ".opencode" for place in places if place != home]
+    configs = folders.found([*places, *hidden], *_CONFIGS)
+    plugins = folders.found((place.parent for place in hidden), *_PLUGINS)
+    own = [folders.read_json(path) for path in configs]
+    if trust == "all":
+        return Folder(findings=Rules(_rules(_users(env, home, own)), []))
+    # It imports plugins even with OPENCODE_DISABLE_PROJECT_CONFIG or OPENCODE_PURE.
+    plugins += [p for p, c in zip(configs, own, strict=True) if c.get("plugin") or c.get("plugins")]
+    if plugins and trust == "none":
+        raise folders.cannot_keep_out("opencode", plugins)
+    kept_out = configs + folders.found(hidden, *_EXTRAS)
+    # The switch that keeps them out drops the instructions too. It reads the first kind found.
+    kinds = (folders.found(places, name) for name in ("AGENTS.md", "CLAUDE.md", "CONTEXT.md"))
+    return Folder(
+        kept_out=kept_out,
+        instructions=folders.instructions_in(next(filter(None, kinds), []) if kept_out else []),
+        findings=Rules(_rules(_users(env, home, [])), _rules(own)),
+    )
+
+
+def asking_rules(rules: Rules, allows_all: bool) -> str:
+    """The value of OPENCODE_PERMISSION. Of the rules that match a call, the last one holds."""
+    ordered: list[Rule] = []
+    if not allows_all:
+        ordered = [*_ASKING, *(rule for rule in rules.kept_out if rule[2] == "ask")]
+    for tools, argument, action in rules.trusted:
+        ordered.append((tools, argument, action))
+        if not allows_all and (argument, action) == ("*", "allow"):  # as a mode that never asks
+            ordered += [rule for rule in _ASKING if tools == "*" or tools[:3] == rule[0][:3]]
+    ordered += [rule for rule in rules.kept_out if rule[2] == "deny"]
+    if not allows_all:  # a sub-agent's questions never reach the client, so it waits for ever
+        ordered.append(("task", "*", "deny"))
+    # A key that its settings have too would keep its place there. More stars make it a new one.
+    keyed: dict[str, dict[str, str]] = {}
+    for tools, argument, action in ordered:
+        key = f"{tools}**"
+        while key in keyed and key != next(reversed(keyed)):
+            key += "*"
+        keyed.setdefault(key, {}).pop(argument, None)
+        keyed[key][argument] = action
+    return json.dumps(keyed)
+
+
+def _users(env: Mapping[str, str], home: Path, own: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The user's settings, with the folder's `own` among them, weakest first."""
+    directory = folders.home_of(env, "XDG_CONFIG_HOME", ".config") / "opencode"
+    early = folders.found([directory], "config.json", *_CONFIGS)
+    early += map(Path, filter(None, [env.get("OPENCODE_CONFIG")]))
+    late = [home / ".opencode", *map(Path, filter(None, [env.get("OPENCODE_CONFIG_DIR")]))]
+    content, permission = (
+        folders.parse_json(env.get(name, ""), name)
+        for name in ("OPENCODE_CONFIG_CONTENT", "OPENCODE_PERMISSION")
+    )
+    return [
+        *map(folders.read_json, early),
+        *own,
+        *map(folders.read_json, folders.found(late, *_CONFIGS)),
+        content,
+        {"permission": permission},
+    ]
+
+
+def _rules(settings: Iterable[Mapping[str, Any]]) -> list[Rule]:
+    stated: dict[str, Any] = {}
+    for each in settings:
+        switched = each["tools"] if isinstance(each.get("tools"), dict) else {}  # the older form
+        off = ["edit" if n in ("write", "patch") else n for n, on in switched.items() if not on]
+        stated = merged(stated, dict.fromkeys(off, "deny") | _by_glob(each.get("permission")))
+    return [
+        (tools, argument, action)
+        for tools, rule in stated.items()
+        for argument, action in _by_glob(rule).items()
+        if action in ("allow", "ask", "deny")
+    ]
+
+
+def _by_glob(rule: object) -> dict[str, Any]:
+    return rule if isinstance(rule, dict) else {"*": rule} if rule else {}

@@ -1,0 +1,184 @@
+"""Qwen Code. Each quirk was seen on 0.24.4."""
+
+import hashlib
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from acp_bridge._acp.usage import read_usage
+from acp_bridge._providers import folders
+from acp_bridge._providers.quirks import (
+    Folder,
+    Package,
+    Quirks,
+    Setup,
+    Sifted,
+    StubRecipe,
+    Trust,
+    merged,
+)
+from acp_bridge._providers.trait_observer import TraitObserver
+from acp_bridge._providers.traits import declared
+from acp_bridge._types import Launch, ModelUse
+from acp_bridge._usage import Role, by_model
+from acp_bridge._values import dig
+from acp_bridge.events import Event, Text
+
+_URL = "OPENAI_BASE_URL"
+_SYSTEM_SETTINGS = "QWEN_CODE_SYSTEM_SETTINGS_PATH"  # they beat the user's and the folder's
+_SYSTEM_DIRECTORY = {
+    "darwin": "/Library/Application Support/QwenCode",
+    "win32": r"C:\ProgramData\qwen-code",
+}.get(sys.platform, "/etc/qwen-code")
+# Requests to the model that run on after a turn, uncounted, and that nobody here would read.
+_QUIET = {
+    "general": {"enableAutoUpdate": False},
+    "memory": {"enableManagedAutoMemory": False, "enableManagedAutoDream": False},
+    "ui": {"enableFollowupSuggestions": False},
+}
+_ACTING = re.compile(r"hooks|mcp.?servers|allowed.?tools|approval.?mode|permission.?mode|!\{", re.I)
+_COMMANDS = {
+    "local": "about bug context diff docs doctor stats status tasks",
+    "turn": "btw compress compress-fast goal summarize",
+    "writes": "export init insight summary",
+    "clear": "clear new reset",
+    "forbidden": "advisor approval-mode auth config connect curator dir directory effort "
+    "extensions hooks import-config language learn login mcp memory model output-style "
+    "permissions remember settings skills update",
+}
+
+
+class QwenObserver(TraitObserver):
+    """Each request's token counts come in an empty piece of the answer."""
+
+    _requests: tuple[ModelUse, ...] = ()
+
+    def sift(self, event: Event) -> Sifted:
+        if type(event) is Text and (stated := dig(event.meta, "usage")):
+            role: Role = "subagent" if dig(event.meta, "parentToolCallId") else "main"
+            self._requests += (ModelUse(role=role, usage=read_usage(stated)),)
+        return super().sift(event)
+
+    def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
+        uses = by_model(self._requests)
+        return [u.model_copy(update={"model": model}) if u.role == "main" else u for u in uses]
+
+
+class Qwen(Quirks):
+    package = Package("@qwen-code/qwen-code", "0.24.4", "qwen", node=22, scripts=False)
+    command = ("qwen", "--acp")
+    tested = (package.version, package.version)
+    primary = False
+    variables = (
+        *("BAILIAN_*", "DASHSCOPE_*", "OPENAI_API_KEY", _URL, "OPENAI_MODEL"),
+        *("QWEN_CODE_SYSTEM_*", "QWEN_HOME", "QWEN_MODEL", "QWEN_SANDBOX"),
+    )
+    login_variables = ("BAILIAN_CODING_PLAN_API_KEY", "DASHSCOPE_API_KEY")
+    auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
+        "api-key": "key",
+        "openai": "key",
+    }
+    login_hint = "Run `qwen` and use /auth, or give a base_url and set OPENAI_API_KEY."
+    mode_hint = "In a folder whose settings are kept out, it has only the modes default and plan."
+    traits = declared(
+        asking_modes=("default",),  # it starts in `auto`, which writes unasked
+        safe_commands_unasked=True,
+        commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
+        home_variable="QWEN_HOME",
+        base_url_variable=_URL,
+        key_variables=("OPENAI_API_KEY",),
+    )
+    endpoint_variables = (_URL,)
+    unlisted_at_launch = True
+    observer = QwenObserver
+    stub_recipe = StubRecipe(
+        "chat",
+        models=("stub-b", "stub-c"),
+        env={"OPENAI_MODEL": "stub-a"},
+        files={
+            ".qwen/settings.json": {
+                "$version": 4,
+                "privacy": {"usageStatisticsEnabled": False},
+                "model": {"generationConfig": {"maxRetries": 0}},
+            }
+        },
+    )
+
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        settings = _home(env) / "settings.json"  # /auth keeps the key there
+        has_key = re.search('apiKey"|API_KEY": ?"', folders.text_of(settings))
+        return [_home(env) / ".env", *([settings] if has_key else [])]
+
+    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+        cwd, home = cwd.resolve(), folders.home_of(env, "HOME", "").resolve()
+        if trust == "all" or cwd == home:
+            return Folder(findings={"security": {"folderTrust": {"enabled": trust != "all"}}})
+        above = [place for place in (cwd, *cwd.parents) if not home.is_relative_to(place)]
+        extras = folders.found([cwd], ".qwen/*/**/*.md", ".qwen/*/**/*.toml", ".agents/**/*.md")
+        kept_out = [
+            *folders.found([cwd], ".qwen/settings.json", ".qwen/extensions/*", ".mcp.json"),
+            *folders.found(above or [cwd], ".qwen/.env", ".env"),
+            *(path for path in extras if _ACTING.search(folders.text_of(path))),
+        ]
+        if not kept_out:
+            return Folder()
+        rules = folders.read_json(cwd / ".qwen" / "settings.json")
+        restrictions = {
+            "permissions": {
+                kind: dig(rules, "permissions", kind) or [] for kind in ("deny", "ask")
+            },
+            "tools": {"exclude": dig(rules, "tools", "exclude") or []},
+        }
+        # An untrusted folder loses its instructions too.
+        instructions = folders.found(folders.up_to_root(cwd), "QWEN.md", "AGENTS.md")
+        return Folder(
+            kept_out=kept_out,
+            instructions=folders.instructions_in(instructions),
+            findings={"security": {"folderTrust": {"enabled": True}}, **restrictions},
+        )
+
+    def shape(self, launch: Launch, setup: Setup) -> Launch:
+        env, ours = dict(launch.env), setup.cache_dir / "qwen-settings"
+        system = Path(env.get(_SYSTEM_SETTINGS) or Path(_SYSTEM_DIRECTORY, "settings.json"))
+        env.setdefault(
+            "QWEN_CODE_SYSTEM_DEFAULTS_PATH", str(system.parent / "system-defaults.json")
+        )
+        theirs = merged(_QUIET, folders.read_json(system))
+        settings = merged(theirs, setup.folder.findings or {})
+        for section, name in (
+            ("permissions", "deny"),
+            ("permissions", "ask"),
+            ("tools", "exclude"),
+        ):
+            if rules := dig(theirs, section, name):  # the administrator's stay
+                settings[section][name] = [*rules, *settings[section][name]]
+        if env.get(_URL):  # a listed model would go to the address that its entry names
+            settings = merged(settings, {"security": {"auth": {"selectedType": "openai"}}})
+            settings["modelProviders"] = {}
+            if setup.model:
+                settings = merged(settings, {"model": {"name": setup.model}})
+        if setup.folder.kept_out:
+            env["QWEN_CODE_TRUSTED_FOLDERS_PATH"] = _saved({}, ours)
+        env[_SYSTEM_SETTINGS] = _saved(settings | {"$version": 4}, ours)
+        return replace(launch, env=env)
+
+
+def _home(env: Mapping[str, str]) -> Path:
+    return folders.home_of(env, "QWEN_HOME", ".qwen")
+
+
+def _saved(content: Mapping[str, Any], directory: Path) -> str:
+    """A file named after its content, so that processes can share it."""
+    data = json.dumps(content).encode()
+    path = directory / f"{hashlib.sha256(data).hexdigest()[:16]}.json"
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=directory, delete=False) as draft:
+        draft.write(data)
+    os.replace(draft.name, path)
+    return str(path)
