@@ -33,6 +33,7 @@ from acp_bridge._session.session import Session
 from acp_bridge._store import open_store
 from acp_bridge._store import record as steps
 from acp_bridge._store.record import OnLost, Rebind, Snapshot, read_record
+from acp_bridge._tools.function import Tools, check_tools
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import ElicitationCallback, Limits, Message, Permissions, ProviderSession
@@ -172,6 +173,7 @@ class Bridge:
         permissions: Permissions | None = None,
         on_change: OnChange | None = None,
         on_elicitation: ElicitationCallback | None = None,
+        tools: Tools | None = None,
     ) -> Session:
         """Save a new session. Starts nothing. `adopt` is the id of one that the provider has.
 
@@ -179,7 +181,7 @@ class Bridge:
         """
         owner = self._providers.get(provider)
         change = RequestedChange.initial(model, config_options)
-        callbacks = Callbacks(permissions, on_change, on_elicitation)
+        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
         adopt = None if adopt is None else check_id(adopt, "adopt")
         draft = steps.created(owner, check_name(name), adopt, bool(keep_transcript))
         draft = steps.changed(draft, on_lost=check_on_lost(on_lost, keep_transcript))
@@ -196,10 +198,11 @@ class Bridge:
         permissions: Permissions | None = None,
         on_change: OnChange | None = None,
         on_elicitation: ElicitationCallback | None = None,
+        tools: Tools | None = None,
     ) -> Session:
         """The stored session; the same object if it is open already. Starts nothing."""
         given = None if provider is None else self._providers.get(provider)
-        callbacks = Callbacks(permissions, on_change, on_elicitation)
+        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
         key, rebind = check_key(id_or_name), check_rebind(rebind)
         return await manager_of(self).open(key, given, cwd, rebind, callbacks)
 
@@ -217,6 +220,7 @@ class Bridge:
         permissions: Permissions | None = None,
         on_change: OnChange | None = None,
         on_elicitation: ElicitationCallback | None = None,
+        tools: Tools | None = None,
     ) -> Session:
         """Bring back a snapshot, or its JSON. Starts nothing.
 
@@ -224,7 +228,7 @@ class Bridge:
         """
         saved = read_record(snapshot, "The snapshot")
         given = None if provider is None else self._providers.get(provider)
-        callbacks = Callbacks(permissions, on_change, on_elicitation)
+        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
         messages = _Messages(transcript=transcript).transcript
         if replace and fork:
             raise BridgeError("invalid_argument", "Give replace=True or fork=True, not both.")

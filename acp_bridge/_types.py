@@ -210,6 +210,8 @@ class PermissionRequest(Value):
     session_id: str
     tool_call: ToolCall
     options: tuple[PermissionOption, ...]
+    is_host_tool: bool = False
+    """Whether the call is known to be to one of the session's own `tools`."""
 
 
 class Elicitation(Value):

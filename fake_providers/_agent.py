@@ -135,6 +135,7 @@ class Agent:
 
     def attach(self, call: Call, session: Session) -> Json:
         session.save(cwd=call.param("cwd"))
+        session.servers = call.params.get("mcpServers") or []
         self.sessions[session.id] = session
         call.session_id = session.id
         return self.settings.offer(session)
@@ -275,6 +276,10 @@ class Agent:
         self.home.record("steer", session_id=session.id, text=text)
         turn.steers.append(text)
         return {"outcome": "injected"}
+
+    def mcp_fields(self, server: str, tool: str, arguments: Json) -> Json:
+        """What marks a tool call as one to an MCP server."""
+        return {"_meta": {"fake/mcp_server": server}}
 
     def permission_ids(self) -> dict[str, str]:
         """The id of each kind of answer to a permission request, in the order offered."""

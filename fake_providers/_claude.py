@@ -39,6 +39,9 @@ class Claude(Lookalike):
     def require_login(self) -> None:
         """A missing key shows only at the prompt."""
 
+    def mcp_fields(self, server: str, tool: str, arguments: Json) -> Json:
+        return {"_meta": {"claudeCode": {"toolName": f"mcp__{server}__{tool}"}}}
+
     def permission_ids(self) -> dict[str, str]:
         if self.current:
             allows = {"allow_once": "allow-once", "allow_always": "allow-with-updates"}

@@ -46,6 +46,12 @@ class Codex(Lookalike):
     def ignores(self) -> list[str]:
         return [] if self.current else ["eof"]
 
+    def mcp_fields(self, server: str, tool: str, arguments: Json) -> Json:
+        if self.version.startswith("0."):
+            return {"rawInput": {"server_name": server}}
+        called = {"server": server, "tool": tool, "arguments": arguments}
+        return {"kind": "execute", "rawInput": called, "_meta": {"is_mcp_tool_call": True}}
+
     def permission_ids(self) -> dict[str, str]:
         if not self.current:
             return {"allow_once": "approved", "reject_once": "abort"}

@@ -81,6 +81,9 @@ class Gemini(Lookalike):
     def ignores(self) -> list[str]:
         return ["eof"] if any(session.turn for session in self.sessions.values()) else []
 
+    def mcp_fields(self, server: str, tool: str, arguments: Json) -> Json:
+        return {"_meta": {"gemini-cli": {"mcp": {"server_name": server}}}}
+
     def permission_ids(self) -> dict[str, str]:
         allows = {"allow_always": "proceed_always", "allow_once": "proceed_once"}
         return {**allows, "reject_once": "cancel"}

@@ -25,6 +25,7 @@ class Session:
         # so the record can name a turn's history by a file and a length.
         self.saved: Json = {"cwd": cwd, "conversation": new_id(), "created": time.time()}
         self.values: dict[str, str | bool] = {}
+        self.servers: list[Json] = []
         self.turn: Call | None = None
         self._cost = 0.0
         self.notes: Json = {}  # What a look-alike's quirks keep while the process lives.

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from ._agent import Agent
 from ._call import Call
 from ._home import append, new_id
+from ._mcp import call_tool
 from ._script import STEPS
 from ._wire import Json, RpcError, encode, text_chunk, update_line, write_all
 
@@ -150,6 +151,36 @@ class Player:
         tool = _tool_call(step["permission"], step, "edit" if "write" in step else "execute")
         if "write" in step:
             tool["locations"] = [{"path": path}]
+        granted = self._is_granted(tool, step)
+        if granted and "write" in step:
+            with open(path, "w", encoding="utf-8") as file:
+                file.write(step.get("content", ""))
+        ending = {"toolCallId": tool["toolCallId"], "status": "completed" if granted else "failed"}
+        self._send({"sessionUpdate": "tool_call_update", **ending})
+        if not granted:
+            agent.refused(self._call)
+
+    def _mcp(self, step: Json) -> None:
+        agent, name, arguments = self._agent, step["mcp"], step.get("input", {})
+        servers = [server for server in agent.session(self._call).servers if "url" in server]
+        named = (s for s in reversed(servers) if step.get("server") in (None, s["name"]))
+        if not (server := next(named, None)):
+            raise RpcError(-32603, f"No MCP server over HTTP was given for the tool {name}")
+        tool = _tool_call(name, step, "other") | agent.mcp_fields(server["name"], name, arguments)
+        text, failed = "", True
+        if granted := self._is_granted(tool, step):
+            text, failed = call_tool(server, name, arguments)
+            agent.home.record("mcp", tool=name, text=text, failed=failed)
+        ending = {"status": "failed" if failed else "completed", "content": _content(text)}
+        self._send(
+            {"sessionUpdate": "tool_call_update", "toolCallId": tool["toolCallId"], **ending}
+        )
+        if not granted:
+            agent.refused(self._call)
+
+    def _is_granted(self, tool: Json, step: Json) -> bool:
+        """Announce a call, and ask about it if the mode asks."""
+        agent, session = self._agent, self._agent.session(self._call)
         self._send({"sessionUpdate": "tool_call", **tool})
         granted = agent.settings.verdict(session, tool["kind"])
         if asked := granted is None:
@@ -158,14 +189,8 @@ class Player:
             options = [{"name": option["optionId"], **option} for option in listed]
             answer = self._ask("session/request_permission", {"toolCall": tool, "options": options})
             granted = _grants(answer.get(), options)
-        if granted and "write" in step:
-            with open(path, "w", encoding="utf-8") as file:
-                file.write(step.get("content", ""))
         agent.home.record("permission", title=tool["title"], asked=asked, granted=granted)
-        ending = {"toolCallId": tool["toolCallId"], "status": "completed" if granted else "failed"}
-        self._send({"sessionUpdate": "tool_call_update", **ending})
-        if not granted:
-            agent.refused(self._call)
+        return bool(granted)
 
     def _elicit(self, step: Json) -> None:
         default = {"type": "object", "properties": {"answer": {"type": "string"}}}

@@ -86,6 +86,10 @@ async def replay_session(client: Client, fields: Fields) -> None:
     await client.call("session/load", {"sessionId": client.session_id, **fields})
 
 
+async def delete_session(client: Client, session_id: str) -> None:
+    await client.call("session/delete", {"sessionId": session_id})
+
+
 def replays_history(resume_method: str) -> bool:
     return resume_method == "session/load"
 

@@ -1,7 +1,8 @@
 """Asking a provider for the conversations that it has, in a process that serves only that."""
 
 import logging
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from acp_bridge._acp import verbs
 from acp_bridge._agent.host import Host, Nobody
@@ -17,10 +18,24 @@ logger = logging.getLogger("acp_bridge")
 async def list_conversations(
     host: Host, provider: Provider, cwd: str | None
 ) -> list[ProviderSession]:
+    async with unowned_process(host, provider) as process:
+        if not process.agent.can("list"):
+            message = f"{provider.name} cannot list its conversations. Ask its own command."
+            raise BridgeError("unsupported", message)
+        with process.starting():
+            return await verbs.list_sessions(process.client, cwd)
+
+
+@asynccontextmanager
+async def unowned_process(
+    host: Host, provider: Provider, session_id: str | None = None
+) -> AsyncIterator[AgentProcess]:
+    """One that opens no conversation. `session_id` is for `around_process` to see."""
     plan = await plan_launch(
         provider,
         await empty_directory(provider),
         None,
+        session_id=session_id,
         may_install=host.may_install,
         watchdog=host.watchdog,
         report=logger.warning,
@@ -30,10 +45,6 @@ async def list_conversations(
         process = AgentProcess(host, plan, Nobody(), slot, held.pop_all())
         try:
             await process.initialize()
-            if not process.agent.can("list"):
-                message = f"{provider.name} cannot list its conversations. Ask its own command."
-                raise BridgeError("unsupported", message)
-            with process.starting():
-                return await verbs.list_sessions(process.client, cwd)
+            yield process
         finally:
             await process.stop()

@@ -10,22 +10,23 @@ from acp_bridge._agent.host import Owner
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._jobs import maybe_await
 from acp_bridge._types import Elicitation, PermissionOption, PermissionRequest
-from acp_bridge.events import ToolCall
 
 _READING = ("read", "search", "think")
 
 
-async def answer_permission(question: PermissionQuestion, owner: Owner) -> bool:
+async def answer_permission(
+    question: PermissionQuestion, owner: Owner, *, is_host_tool: bool
+) -> bool:
     """Whether the call was granted."""
     policy, tool_call, options = owner.permissions, question.tool_call, question.options
+    request = PermissionRequest(
+        session_id=owner.session_id, tool_call=tool_call, options=options, is_host_tool=is_host_tool
+    )
     verdict: object
     if callable(policy):
-        request = PermissionRequest(
-            session_id=owner.session_id, tool_call=tool_call, options=options
-        )
         verdict = await maybe_await(policy(request))
     else:
-        verdict = policy == "all" or (policy == "read" and is_reading(tool_call))
+        verdict = policy == "all" or (policy == "read" and passes_read(request))
     option = pick_option(options, verdict, may_allow_always=policy == "all")
     if option and option.kind.startswith("allow"):
         await owner.confirm_lease()
@@ -37,8 +38,9 @@ async def answer_permission(question: PermissionQuestion, owner: Owner) -> bool:
     return option.kind.startswith("allow")
 
 
-def is_reading(tool_call: ToolCall) -> bool:
-    return tool_call.tool_kind in _READING
+def passes_read(request: PermissionRequest) -> bool:
+    """Whether the policy `read` grants it."""
+    return request.is_host_tool or request.tool_call.tool_kind in _READING
 
 
 def pick_option(

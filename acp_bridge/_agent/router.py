@@ -2,9 +2,10 @@
 
 import contextvars
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -29,6 +30,8 @@ from acp_bridge.events import (
 
 logger = logging.getLogger("acp_bridge")
 
+T = TypeVar("T")
+
 _LONGEST_SETTLING_SECONDS = 10
 _REPLAY_BEGUN_SECONDS = 0.05
 _REPLAY_OVERDUE_SECONDS = 0.5
@@ -50,12 +53,13 @@ class Router:
         """Reads what comes between turns, and lasts as long as the process."""
         self.commands: frozenset[str] | None = None
         """The names of the commands that the provider last announced."""
+        self.is_host_tool: Callable[[ToolCall], bool] = lambda call: False
         self._client = client
         self._owner = owner
         self._tasks = tasks
         self._on_blocked = on_blocked
         self._output: Output | None = None
-        self._questions: dict[Job[None], object] = {}
+        self._questions: dict[Job[Any], object] = {}
         self._waits_for_caller = 0
         self._replaying = False
         self._replay: Replay | None = None
@@ -151,21 +155,18 @@ class Router:
 
     def on_question(self, request_id: str | int, question: Question) -> None:
         output = self._output
-
-        async def answer() -> None:
-            try:
-                await self._answer(question, output)
-            finally:
-                del self._questions[job]
-                self._count_wait(-1)
-
-        job = (output.context if output else contextvars.Context()).run(Job, answer)
-        self._questions[job.start(self._tasks)] = request_id
-        self._count_wait(+1)
         if output and isinstance(question, PermissionQuestion):
             output.count_call(question.tool_call)  # some providers announce a call only by asking
-        if output and output.cancelling:
-            job.cancel()
+        self._wait_for_caller(partial(self._answer, question, output), request_id)
+
+    def call_back(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
+        """Run the caller's code for the agent, which has asked for it outside the protocol."""
+
+        async def unless_withdrawn() -> T:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            return await work()
+
+        return self._wait_for_caller(unless_withdrawn, object())
 
     def on_withdrawn(self, request_id: Any) -> None:
         for job, its_id in self._questions.items():
@@ -175,6 +176,24 @@ class Router:
     def withdraw_questions(self) -> None:
         for job in self._questions:
             job.cancel()
+
+    def _wait_for_caller(self, work: Callable[[], Awaitable[T]], request_id: object) -> Job[T]:
+        """It runs in the context of the prompt, and is cancelled when that ends."""
+        output = self._output
+
+        async def run() -> T:
+            try:
+                return await work()
+            finally:
+                del self._questions[job]
+                self._count_wait(-1)
+
+        job: Job[T] = (output.context if output else contextvars.Context()).run(Job, run)
+        self._questions[job.start(self._tasks)] = request_id
+        self._count_wait(+1)
+        if output and output.cancelling:
+            job.cancel()
+        return job
 
     def _between_turns(self, event: Event) -> None:
         if self._replaying and is_history(event):
@@ -200,7 +219,8 @@ class Router:
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if isinstance(question, PermissionQuestion):
-                granted = await answer_permission(question, self._owner)
+                ours = self.is_host_tool(question.tool_call)
+                granted = await answer_permission(question, self._owner, is_host_tool=ours)
                 decided = PermissionDecided(tool_call=question.tool_call, granted=granted)
                 self._publish(decided, output)
             else:

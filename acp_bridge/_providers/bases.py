@@ -21,7 +21,7 @@ from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
-from acp_bridge.events import Event
+from acp_bridge.events import Event, ToolCall
 
 
 class _FakeObserver(TraitObserver):
@@ -32,6 +32,9 @@ class _FakeObserver(TraitObserver):
 
 class _Fake(Quirks):
     observer = _FakeObserver
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        return bool(dig(call.meta, "fake/mcp_server") == server)
 
 
 class _FakeGemini(Gemini):

@@ -30,6 +30,8 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, OptionValue
+from acp_bridge._values import dig
+from acp_bridge.events import ToolCall
 
 _FAMILIES = {"opusplan": ("opus", "sonnet"), "best": ("opus", "fable")}
 _FULL_ID = re.compile(r"(claude-[a-z0-9-]+?)(?:[-@](\d{8})|-latest|-0)?(?:-v\d+(?::\d+)?)?$")
@@ -102,6 +104,8 @@ class Claude(Quirks):
         home_variable="CLAUDE_CONFIG_DIR",
         base_url_variable="ANTHROPIC_BASE_URL",
     )
+    # Or it shows the model only a name, behind its own search tool.
+    host_tool_meta: ClassVar[Mapping[str, Any]] = {"anthropic/alwaysLoad": True}
     observer = ClaudeObserver
     stub_recipe = StubRecipe(
         "anthropic",
@@ -159,6 +163,9 @@ class Claude(Quirks):
         self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]
     ) -> CommandKind:
         return command_kind(blocks, listed)
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        return str(dig(call.meta, "claudeCode", "toolName")).startswith(f"mcp__{server}__")
 
     def session_meta(self) -> dict[str, Any]:
         return {"claudeCode": {"emitRawSDKMessages": RAW_MESSAGES}}

@@ -41,6 +41,8 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, OptionValue
+from acp_bridge._values import dig
+from acp_bridge.events import ToolCall
 
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
 _WITH_EFFORT = re.compile(rf"(.+?)(?:/({_EFFORT})|\[({_EFFORT})\])")
@@ -230,6 +232,11 @@ class Codex(Quirks):
 
     def survives_api_errors(self, agent: Agent) -> bool:
         return agent.version >= (2,)  # 0.15 and 0.16 may never answer the next prompt
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        if dig(call.meta, "is_mcp_tool_call"):
+            return bool(dig(call.raw_input, "server") == server)
+        return call.tool_kind == "other" and dig(call.raw_input, "server_name") == server  # 0.16
 
     def session_meta(self) -> dict[str, Any]:
         return {"mcpStartupAwaitTimeoutMs": 20_000}  # 2.13 would prompt without a slow server

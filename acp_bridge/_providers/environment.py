@@ -58,6 +58,13 @@ def environment(provider: Provider) -> dict[str, str]:
     return {name: value for name, value in env.items() if value is not None}
 
 
+def loopback_exemption(env: Mapping[str, str]) -> dict[str, str]:
+    """The variables without which a CLI would send even loopback traffic to a proxy."""
+    exempt = env.get("no_proxy") or env.get("NO_PROXY")
+    exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, "127.0.0.1")))
+    return {"no_proxy": exempt, "NO_PROXY": exempt}
+
+
 def only_given_keys(
     quirks: Quirks, before: Mapping[str, str], after: Mapping[str, str]
 ) -> dict[str, str]:

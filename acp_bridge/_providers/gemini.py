@@ -41,6 +41,7 @@ from acp_bridge._providers.quirks import (
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
+from acp_bridge.events import ToolCall
 
 _ALIASES = {"pro": r"-pro\b", "flash": r"-flash\b(?!-lite)", "flash-lite": r"-flash-lite\b"}
 _AUTH_TYPES = {"api-key": "gemini-api-key", "login": "oauth-personal"}
@@ -209,6 +210,9 @@ class Gemini(Quirks):
             _as_resource(block, f"image:{place}") if block["type"] == "image" else block
             for place, block in enumerate(blocks, 1)
         ]
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        return bool(dig(call.meta, "gemini-cli", "mcp", "server_name") == server)
 
     def resume_method(self, agent: Agent) -> str | None:
         return agent.resume_method if agent.version >= (0, 72) else None  # 0.47 destroys history

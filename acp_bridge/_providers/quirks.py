@@ -19,7 +19,7 @@ from acp_bridge._providers.traits import CommandKind as CommandKind
 from acp_bridge._providers.traits import Traits, declared, laid_over
 from acp_bridge._types import Launch, ModelUse, OptionValue
 from acp_bridge._values import dig
-from acp_bridge.events import Event
+from acp_bridge.events import Event, ToolCall
 
 Ask = Callable[[str], Awaitable[str]]
 """Sends the provider a command of its own, and returns the answer, which nobody else sees."""
@@ -237,6 +237,8 @@ class Quirks:
     """Whether `shape` gives it the additional directories, which it takes in no request."""
     discards_text = False
     """Whether it may take back text that it has sent."""
+    host_tool_meta: ClassVar[Mapping[str, Any]] = {}
+    """The `_meta` with which each of a session's own tools is listed."""
     observer: type[Observer] = Observer
 
     def with_traits(self, traits: Traits) -> Self:
@@ -341,6 +343,10 @@ class Quirks:
     def reword(self, blocks: list[Block]) -> list[Block]:
         """A prompt in the form in which all of it reaches the model."""
         return blocks
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        """Whether it is known to be a call to this MCP server. The model can forge a title."""
+        return False
 
     def session_meta(self) -> dict[str, Any]:
         """The `_meta` of every request that opens a session."""

@@ -14,7 +14,7 @@ from acp_bridge._content import Image, Resource
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._session.session import Session
 from acp_bridge._store.record import Snapshot
-from acp_bridge._types import AgentInfo, Message, Offered, Option, OptionValue
+from acp_bridge._types import AgentInfo, Message, Offered, Option, OptionValue, Usage
 from acp_bridge._values import Input, Value
 
 _Key = Annotated[str, Field(description="A session's id or name.")]
@@ -75,6 +75,8 @@ def params_of(function: Callable[..., Any], base: type[Params]) -> type[Params]:
     """The model that checks a request's `params` for this Python method."""
     hints, fields = get_type_hints(function), dict[str, Any]()
     for name, parameter in list(inspect.signature(function).parameters.items())[1:]:
+        if name == "tools":  # JSON cannot carry a function
+            continue
         default = ... if parameter.default is parameter.empty else parameter.default
         if default is KEEP:
             kept = "Left out, the choice is kept. Null clears it."
@@ -96,6 +98,7 @@ class SessionState(Value):
     model: str | None
     config_options: dict[str, OptionValue]
     has_live_session: bool
+    usage: Usage
     agent: AgentInfo | None
 
     @classmethod
@@ -108,6 +111,7 @@ class SessionState(Value):
             model=session.model,
             config_options=session.config_options,
             has_live_session=session.has_live_session,
+            usage=session.usage,
             agent=session.agent,
         )
 

@@ -9,6 +9,7 @@ from anyio.to_thread import run_sync
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._session.policy import Ask
 from acp_bridge._store.record import OnLost, Rebind, Snapshot
+from acp_bridge._tools.function import Tool
 from acp_bridge._types import ElicitationCallback, Permissions
 from acp_bridge._values import check_id
 
@@ -25,6 +26,7 @@ class Callbacks:
     permissions: Permissions | None = None
     on_change: OnChange | None = None
     on_elicitation: ElicitationCallback | None = None
+    tools: tuple[Tool, ...] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.permissions) and self.permissions not in _POLICIES:

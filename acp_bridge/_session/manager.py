@@ -1,7 +1,8 @@
 """Which sessions are open, and creating, opening, restoring, closing and deleting them."""
 
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
 from acp_bridge._session.session import ByKey, Session, Target
 from acp_bridge._session.state import OpenSession, closed_error
+from acp_bridge._store import open_store
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Row, Store, Stored, Transcript
 from acp_bridge._store.record import Rebind, Snapshot
@@ -48,7 +50,7 @@ class Manager:
         self.mailbox = Mailbox(host.tasks, store)
         for method, handler in for_other_hosts.HANDLERS.items():
             self.mailbox.handle(method, partial(self._for_other_host, handler))
-        self._host = host
+        self.host = self._host = host
         self._store = store
         self._leases = leases
         self._writer = Writer(store)
@@ -304,6 +306,20 @@ class Manager:
             if waits and session and session.closing:
                 await session.closing.finish()
 
+    @asynccontextmanager
+    async def throwaway(
+        self, stored: Stored, transcript: Transcript, provider: Provider
+    ) -> AsyncIterator[OpenSession]:
+        """A session with a queue and a store of its own, which are gone after the block."""
+        store = open_store(None, persist=False)
+        manager = Manager(self._host, store, Leases(store), self.providers)
+        try:
+            yield manager._register(await store.create(stored, transcript), provider)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await manager.shut_down()
+                await store.close()
+
     async def shut_down(self) -> None:
         for session in list(self._public):
             session.begin_close()
@@ -381,6 +397,7 @@ class Manager:
                 runtime.forget_offer()
             elif held:
                 await record.refresh(owner_of)
+            await session.totals.load()
         except BaseException:
             if not held:
                 self._discard(session)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from acp_bridge._agent.requests import is_reading, pick_option
+from acp_bridge._agent.requests import passes_read, pick_option
 from acp_bridge._jobs import maybe_await
 from acp_bridge._types import PermissionRequest, Permissions
 
@@ -44,7 +44,7 @@ def capped(policy: Permissions, cap: Cap, ask: Asker) -> Permissions:
         return ask if cap == "ask" else cap
 
     async def both(request: PermissionRequest) -> Any:
-        if "read" in (policy, cap) and not is_reading(request.tool_call):
+        if "read" in (policy, cap) and not passes_read(request):
             return False
         verdict: Any = await maybe_await(policy(request)) if callable(policy) else True
         option = pick_option(request.options, verdict, may_allow_always=False)

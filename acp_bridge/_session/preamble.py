@@ -2,14 +2,16 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._content import Block
 from acp_bridge._store.protocol import Transcript
 from acp_bridge._store.record import Snapshot
+from acp_bridge._types import Message
 from acp_bridge.events import HistoryHandedOver
 
-_OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation)>)")
+_OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation|running_turn)>)")
 
 
 def instructions(agent: AgentSession, snapshot: Snapshot) -> list[Block]:
@@ -48,18 +50,33 @@ def _digest(instructions: str) -> str:
 
 def handover(transcript: Transcript, chars: int) -> tuple[Block, HistoryHandedOver]:
     """The end of a transcript as a prompt block, with at most `chars` of its text."""
+    lead = (
+        "This conversation began earlier. Here is its transcript, as context: do not answer it. "
+        "The new message comes after it."
+    )
     messages = transcript.messages
     excess = sum(len(message.text) for message in messages) - chars
     truncated = excess > 0 or not transcript.whole
-    lines = [
-        "This conversation began earlier. Here is its transcript, as context: do not answer it. "
-        "The new message comes after it.",
-        "<earlier_conversation>",
-        *["[The beginning is left out.]"] * truncated,
-    ]
+    lines = [lead, "<earlier_conversation>", *["[The beginning is left out.]"] * truncated]
     for position, message in enumerate(messages):
-        text = message.text[max(excess, 0) :] if position == 0 else message.text
-        # An answer must not be able to pass itself off as something that the user said.
-        lines.append(f"<{message.role}>{_OUR_TAGS.sub('&lt;', text)}</{message.role}>")
+        lines.append(_quoted(message, max(excess, 0) if position == 0 else 0))
     block = {"type": "text", "text": "\n".join([*lines, "</earlier_conversation>\n"])}
     return block, HistoryHandedOver(messages=len(messages), truncated=truncated)
+
+
+def under_way(messages: Sequence[Message], chars: int) -> Block:
+    """A running turn, for a side question, with the last `chars` of each message."""
+    lead = (
+        "This turn of the conversation is still running elsewhere. Here it is so far, as context: "
+        "do not carry on with it. Answer only the question that comes after it."
+    )
+    lines = [_quoted(message, -chars) for message in messages]
+    return {
+        "type": "text",
+        "text": "\n".join([lead, "<running_turn>", *lines, "</running_turn>\n"]),
+    }
+
+
+def _quoted(message: Message, start: int) -> str:
+    # An answer must not be able to pass itself off as something that the user said.
+    return f"<{message.role}>{_OUR_TAGS.sub('&lt;', message.text[start:])}</{message.role}>"

@@ -222,6 +222,7 @@ async def _send(
             output.emit(event)
     outcome = await sent.outcome(chosen, prompt.id)
     result, error = outcome.result, outcome.error
+    session.totals.add(result.usage)
     if output.cancelling:
         cancel()
     try:
@@ -231,6 +232,7 @@ async def _send(
             ):
                 output.emit(notice)
                 result = result.model_copy(update={"notices": (*result.notices, notice)})
+            await session.totals.save()
     except Exception as failure:
         error = error or failure
     agent.after_command(reading.command)

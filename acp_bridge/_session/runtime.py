@@ -1,9 +1,10 @@
 """The one routine that starts a process if need be, and brings it to the record."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from acp_bridge._agent.cautions import untested_version
 from acp_bridge._agent.host import Host
@@ -23,6 +24,8 @@ from acp_bridge._session.scheduler import Scheduler
 from acp_bridge._store import record as steps
 from acp_bridge._store.errors import lease_lost
 from acp_bridge._store.protocol import Stored
+from acp_bridge._tools.function import Tool
+from acp_bridge._tools.server import ToolServer
 from acp_bridge._types import ElicitationCallback, Offered, Permissions
 from acp_bridge.events import Event, Notice
 
@@ -62,6 +65,7 @@ class Runtime:
         self._agent: AgentSession | None = None
         self._conversation_is_saved = False
         self._processes: list[AgentProcess] = []
+        self._listed_tools: WeakKeyDictionary[AgentProcess, Sequence[Tool]] = WeakKeyDictionary()
         self._last_offer: Offered | None = None
         self._version_notice: Notice | None = None
         self._loss: BridgeError | None = None
@@ -97,7 +101,7 @@ class Runtime:
         """A process on the record, or on what `edit` makes of it, read back."""
         check_policy(self.permissions)
         while True:
-            if not (agent := self.live) or not self._has_right_trust(agent):
+            if not (agent := self.live) or not self._is_up_to_date(agent):
                 await self.stop()
                 self._make_current(agent := await self._start(None, edit, borrow))
             try:
@@ -127,7 +131,7 @@ class Runtime:
 
     def is_ready(self, agent: AgentSession) -> bool:
         """Whether no choice or policy has changed since `ready` returned it."""
-        return agent.choices == _choices(self._record.stored) and self._has_right_trust(agent)
+        return agent.choices == _choices(self._record.stored) and self._is_up_to_date(agent)
 
     async def warm_up(self, *, borrow: bool = False) -> None:
         """Get ready with no prompt to send."""
@@ -223,11 +227,17 @@ class Runtime:
             for process in self._processes:
                 process.abort(error)
 
-    def _has_right_trust(self, agent: AgentSession) -> bool:
+    def _is_up_to_date(self, agent: AgentSession) -> bool:
+        """Whether it was launched with the tools and the policy that the session now has."""
+        if self._listed_tools.get(agent.process, ()) != self._tools()[0]:
+            return False
         if agent.quirks.depends_on_policy and agent.setup.allows_all != (self.permissions == "all"):
             return False
         trust = trust_of(self._record.provider, self.permissions)
         return agent.setup.trust == trust or not agent.quirks.judges_folders
+
+    def _tools(self) -> tuple[tuple[Tool, ...], Permissions]:
+        return self._callbacks().tools or (), self.permissions
 
     def _make_current(self, agent: AgentSession) -> None:
         self._agent, self._conversation_is_saved, self._last_offer = agent, False, agent.offered
@@ -248,6 +258,8 @@ class Runtime:
                     await slot.wait()
             await held.enter_async_context(record.lease())
             provider, stored = provider or record.provider, edit(record.stored)
+            if tools := ToolServer(self._tools) if self._callbacks().tools else None:
+                provider = await tools.start(provider, host.tasks, held)
             plan = await plan_launch(
                 provider,
                 stored.record.cwd,
@@ -268,6 +280,9 @@ class Runtime:
                 self._follow_lease()
                 try:
                     await process.initialize()
+                    if tools:
+                        tools.serve_for(process)
+                        self._listed_tools[process] = tools.tools
                     with process.starting():
                         return await open_conversation(process, record, stored, loss)
                 except BaseException:

@@ -15,6 +15,7 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session import configure
 from acp_bridge._session.arguments import Callbacks, OnChange, check_name
+from acp_bridge._session.ask import Aside
 from acp_bridge._session.feed import TurnQueue
 from acp_bridge._session.follow import Entries
 from acp_bridge._session.prompt import Prompt, cancel_turn, run_turn
@@ -26,6 +27,7 @@ from acp_bridge._session.submit import submit
 from acp_bridge._session.turn import Turn, TurnBlock
 from acp_bridge._session.typed_output import OutputSpec
 from acp_bridge._store.record import Snapshot
+from acp_bridge._tools.function import Tools, check_tools
 from acp_bridge._types import (
     AgentInfo,
     Change,
@@ -36,6 +38,7 @@ from acp_bridge._types import (
     OutputT,
     Permissions,
     Result,
+    Usage,
 )
 from acp_bridge._values import check_id
 from acp_bridge.entries import Entry
@@ -101,6 +104,11 @@ class Session:
     def agent(self) -> AgentInfo | None:
         """The agent's name, version and capabilities as last seen. Starts nothing."""
         return offer.agent if (offer := self._open().runtime.offer) else None
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens and cost of all its turns and side questions, and the latest context."""
+        return self._open().totals.usage
 
     @property
     def has_live_session(self) -> bool:
@@ -273,6 +281,20 @@ class Session:
         steer = partial(steer_turn, blocks=blocks, called_back=called_back)
         return await (await self._run(Kind.STATUS, steer))()
 
+    async def ask(
+        self,
+        content: Content,
+        *,
+        budget: Budget | None = None,
+        output: OutputSpec[OutputT] | None = None,
+    ) -> Result[OutputT]:
+        """A question about the conversation, which does not join it or wait for a running turn.
+
+        It runs on the session's model, in a process of its own, with nothing granted.
+        """
+        prompt = Prompt.checked(content, commands=False, budget=budget, output=output)
+        return await (await self._run(Kind.STATUS, Aside.of)).ask(self._manager, prompt)
+
     async def cancel(self) -> None:
         """End the running turn, if there is one, and wait for that. Queued turns still run."""
         manager = self._manager
@@ -314,6 +336,7 @@ class Session:
         permissions: Permissions | None = None,
         on_change: OnChange | None = None,
         on_elicitation: ElicitationCallback | None = None,
+        tools: Tools | None = None,
     ) -> "Session":
         """A new session with this one's conversation and choices, and nothing else of it.
 
@@ -324,7 +347,7 @@ class Session:
             check_name(name),
             RequestedChange.checked(model, config_options),
             None if provider is None else self._manager.providers.get(provider),
-            Callbacks(permissions, on_change, on_elicitation),
+            Callbacks(permissions, on_change, on_elicitation, check_tools(tools)),
         )
 
     async def _run(self, kind: Kind, work: Callable[[OpenSession], Awaitable[T]]) -> T:

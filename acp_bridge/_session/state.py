@@ -27,6 +27,7 @@ from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
 from acp_bridge._session.scheduler import Kind, Request, Scheduler
 from acp_bridge._session.submitted import CHECK_HOLDER_SECONDS, Turns
+from acp_bridge._session.totals import Totals
 from acp_bridge._store.protocol import Lease, Row, Store
 from acp_bridge._store.record import keys_of
 
@@ -75,6 +76,9 @@ class OpenSession:
         self.questions = Questions(self.log, self.record)
         self.at_holder = partial(mailbox.call, self.record)
         self.running = RunningTurn()
+        self.totals = Totals(store, self.record.id)
+        self.asking = anyio.Lock()
+        """Lets one side question at a time have a process."""
         self.closing: Job[None] | None = None
         self.tasks = host.tasks
         self.closed = False
@@ -137,6 +141,7 @@ class OpenSession:
         try:
             with anyio.fail_after(_LAST_SAVE_SECONDS):
                 await self.record.flush()
+                await self.totals.save()
         except (BridgeError, TimeoutError) as error:
             logger.error("The last turn of session %s was not saved: %r", self.record.id, error)
         self.closed = True

@@ -232,3 +232,10 @@ def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None)
         created_at=datetime.now(UTC),
         forked_from=record.id,
     )
+
+
+def aside(record: Snapshot, provider: Provider, mode_id: str) -> Snapshot:
+    """For a side question: a fork under the same id, without a mode that might not ask."""
+    options = {k: v for k, v in record.config_options.items() if k not in ("mode", mode_id)}
+    copy = forked(changed(record, owner=digest_of(provider)), provider, record.id, None)
+    return changed(copy, config_options=FrozenDict(options), forked_from=None, history_start=0)

@@ -12,7 +12,7 @@ from acp_bridge._session.session import Session as AsyncSession
 from acp_bridge._session.turn import Turn as AsyncTurn
 from acp_bridge._session.turn import next_waiting
 from acp_bridge._store.record import Snapshot
-from acp_bridge._types import AgentInfo, OptionValue, OutputT, Result
+from acp_bridge._types import AgentInfo, OptionValue, OutputT, Result, Usage
 from acp_bridge.entries import Entry
 from acp_bridge.events import Event
 from acp_bridge.sync._callbacks import adapted
@@ -140,6 +140,11 @@ class Session(_Twin):
         return self._twin.agent
 
     @property
+    def usage(self) -> Usage:
+        """The tokens and cost of all its turns and side questions, and the latest context."""
+        return self._twin.usage
+
+    @property
     def has_live_session(self) -> bool:
         """Whether a process is running and holds this session. Starts nothing, never blocks."""
         return self._twin.has_live_session
@@ -156,6 +161,7 @@ class Session(_Twin):
     configure = _blocking(AsyncSession.configure)
     switch_provider = _blocking(AsyncSession.switch_provider)
     prompt = _blocking(AsyncSession.prompt)
+    ask = _blocking(AsyncSession.ask)
     steer = _blocking(AsyncSession.steer)
     submit = _blocking(AsyncSession.submit)
     result = _blocking(AsyncSession.result)

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import anyio
@@ -20,12 +20,22 @@ def adapted(loop: Loop, value: Any, name: str = "") -> Any:
     """One argument, for the async API. What is not valid is left for that to refuse."""
     if name in _CALLBACKS and callable(value):
         return partial(_call_back, loop, value)
+    if name == "tools" and isinstance(value, Sequence) and all(map(callable, value)):
+        return [_tool(loop, function) for function in value]
     if name == "providers" and isinstance(value, Sequence) and not isinstance(value, str):
         return [adapted(loop, provider) for provider in value]
     if isinstance(value, Provider) and value.around_process:
         around = partial(_around_process, loop, value.around_process)
         return value.model_copy(update={"around_process": around})
     return value
+
+
+def _tool(loop: Loop, function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function, updated=())
+    async def call(**arguments: Any) -> object:
+        return await maybe_await(await loop.in_thread(partial(function, **arguments)))
+
+    return call
 
 
 async def _call_back(loop: Loop, callback: Callable[[Any], object], argument: object) -> object:

@@ -1,0 +1,75 @@
+"""What a session has used in all."""
+
+import logging
+from functools import reduce
+
+import anyio
+from pydantic import ValidationError
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._store.protocol import Append, Batch, Store
+from acp_bridge._usage import Usage, added
+
+logger = logging.getLogger("acp_bridge")
+
+_STREAM = "usage"
+
+
+class Totals:
+    """Owns the sum. It lies beside the record, so that a turn does not change the snapshot."""
+
+    def __init__(self, store: Store, session_id: str) -> None:
+        self._store = store
+        self._session_id = session_id
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._length = 0
+        self._unsaved: list[Usage] = []
+        self._sum: Usage | None = None
+
+    @property
+    def usage(self) -> Usage:
+        return self._sum or Usage()
+
+    def add(self, usage: Usage) -> None:
+        if usage.input_tokens or usage.output_tokens or usage.total_tokens or usage.cost:
+            self._unsaved.append(usage)
+            self._sum = added(self.usage, usage)
+
+    async def load(self) -> None:
+        """Take in what other hosts have added."""
+        async with self._lock:
+            await self._read()
+
+    async def save(self) -> None:
+        """A failure must not cost a turn its result, so what is unsaved waits for the next call."""
+        if not self._unsaved:
+            return
+        async with self._lock:
+            try:
+                while count := len(self._unsaved):
+                    total = self.usage
+                    write = Append(
+                        _STREAM, total.model_dump_json().encode(), at=self._length, keep=0
+                    )
+                    [written] = await self._store.write([Batch(self._session_id, [write], None)])
+                    if isinstance(written, BridgeError):
+                        raise written
+                    if written is None:
+                        await self._read()
+                    else:
+                        self._length = written[_STREAM]
+                        del self._unsaved[:count]
+            except BridgeError as error:
+                logger.warning(
+                    "The usage of session %s is not saved yet: %s", self._session_id, error
+                )
+
+    async def _read(self) -> None:
+        chunks = await self._store.read(self._session_id, _STREAM)
+        self._length = chunks[-1].end if chunks else 0
+        try:
+            total = Usage.model_validate_json(chunks[-1].data) if chunks else Usage()
+        except ValidationError:
+            logger.warning("The usage of session %s is damaged, and starts anew.", self._session_id)
+            total = Usage()
+        self._sum = reduce(added, self._unsaved, total)

@@ -1,0 +1,133 @@
+"""The private MCP server through which one agent process reaches a session's tools."""
+
+import logging
+import os
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+from anyio.to_thread import run_sync
+from pydantic_core import to_json
+
+from acp_bridge._agent.process import AgentProcess
+from acp_bridge._content import Block, Image, to_blocks
+from acp_bridge._descriptors import limit_reached
+from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._http import serving
+from acp_bridge._jobs import Job
+from acp_bridge._providers.environment import environment, loopback_exemption
+from acp_bridge._providers.provider import McpServer, Provider, quirks_of
+from acp_bridge._secrets import Secrets, secrets_in
+from acp_bridge._tools.function import BadArguments, Tool
+from acp_bridge._types import Permissions
+from acp_bridge._values import valid_text
+from acp_bridge.events import ToolCall
+
+logger = logging.getLogger("acp_bridge")
+
+NAME = "acp-bridge"
+"""Some agents split a tool's full name at underscores, so this has none."""
+
+
+class ToolServer:
+    """Owns the port and the token. It serves from before its process starts until that has gone.
+
+    Args:
+        current: The session's tools and policy as they now are.
+    """
+
+    def __init__(self, current: Callable[[], tuple[Sequence[Tool], Permissions]]) -> None:
+        self.tools = current()[0]
+        """As they were listed to the agent."""
+        self._current = current
+        self._authorization = f"Bearer {secrets.token_urlsafe(32)}"
+        self._port = 0
+        self._process: AgentProcess | None = None
+
+    async def start(self, provider: Provider, tasks: TaskGroup, held: AsyncExitStack) -> Provider:
+        """Serve until `held` is closed. Returns the provider with this as one more MCP server."""
+        if any(server.name == NAME for server in provider.mcp_servers):
+            message = f"tools= needs the MCP server name {quote(NAME)}. Rename the provider's."
+            raise BridgeError("invalid_argument", message)
+        await run_sync(_import_server)
+        started = anyio.Event()
+        job = Job(partial(self._serve, quirks_of(provider).host_tool_meta, started)).start(tasks)
+        held.push_async_callback(job.stop)
+        await started.wait()
+        if not self._port:
+            await job.finish()
+        url, headers = f"http://127.0.0.1:{self._port}/mcp", {"Authorization": self._authorization}
+        servers = (*provider.mcp_servers, McpServer(name=NAME, url=url, headers=headers))
+        env = {**provider.env, **loopback_exemption(environment(provider))}
+        return provider.model_copy(update={"mcp_servers": servers, "env": env})
+
+    def serve_for(self, process: AgentProcess) -> None:
+        def is_ours(call: ToolCall) -> bool:
+            return process.quirks.calls_server(call, NAME)
+
+        self._process, process.router.is_host_tool = process, is_ours
+
+    async def _serve(self, meta: Mapping[str, Any], started: anyio.Event) -> None:
+        from acp_bridge._tools.mcp_app import mcp_app
+
+        try:
+            async with (
+                mcp_app(NAME, self.tools, dict(meta), self._authorization, self._answer) as app,
+                serving(app) as self._port,
+            ):
+                started.set()
+                await anyio.sleep_forever()
+        except ExceptionGroup as group:
+            if not isinstance(error := group.exceptions[0], OSError):
+                raise
+            message = f"Cannot serve the session's tools on loopback: {error}."
+            raise limit_reached(error) or BridgeError("provider_error", message) from None
+        finally:
+            started.set()
+
+    async def _answer(self, name: str, arguments: Mapping[str, Any]) -> tuple[list[Block], bool]:
+        (tools, policy), process = self._current(), self._process
+        if not (tool := next((tool for tool in tools if tool.name == name), None)):
+            return _error(
+                f"There is no tool {quote(name)}. {suggest(name, (t.name for t in tools))}"
+            )
+        if policy == "deny" or not (process and process.alive):  # an agent may call without asking
+            return _error("Permission to use this tool is refused.")
+        job = process.router.call_back(partial(_output, tool, arguments))
+        await job.wait()
+        try:
+            return job.outcome(lambda: _error("The call was cancelled."))
+        except BadArguments as error:
+            return _error(f"The arguments are wrong. {error}")
+        except Exception as error:
+            said = f"{type(error).__name__}: {error}"
+            hosts = Secrets([*secrets_in(os.environ), *secrets_in({"message": said})])
+            said = hosts.mask(process.client.secrets.mask(said))
+            logger.warning("The tool %s raised %s", name, said)
+            return _error(said)
+
+
+async def _output(tool: Tool, arguments: Mapping[str, Any]) -> tuple[list[Block], bool]:
+    value = await tool.call(arguments)
+    if isinstance(value, Image):
+        return to_blocks(value), False
+    return _text(value if isinstance(value, str) else to_json(value).decode()), False
+
+
+def _error(text: str) -> tuple[list[Block], bool]:
+    return _text(text), True
+
+
+def _text(text: str) -> list[Block]:
+    return [{"type": "text", "text": valid_text(text)}]
+
+
+def _import_server() -> None:
+    """It takes most of a second, for which the loop must not stop."""
+    import_module("acp_bridge._tools.mcp_app")
+    import_module("anycorn.tcp_server")

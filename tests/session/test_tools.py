@@ -1,0 +1,216 @@
+"""`tools=`: the caller's functions, which the agent reaches through a private MCP server."""
+
+import sys
+import threading
+from datetime import date
+from functools import partial
+from typing import Annotated
+
+import anyio
+import httpx2
+import pytest
+from pydantic import BaseModel, Field
+
+from acp_bridge import Bridge, Image, McpServer, sync
+from fake_providers import Fake
+from tests.support import both_backends, provider_for, raises, until
+
+pytestmark = pytest.mark.anyio
+on_both = both_backends[1]
+
+
+class Ticket(BaseModel):
+    number: int
+    due: date
+
+
+def add(a: int, b: Annotated[int, Field(description="The second.")] = 1) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+async def postpone(ticket: Ticket, schema: str, model_config: bool = False) -> Ticket:
+    return ticket.model_copy(update={"due": ticket.due.replace(year=2031)})
+
+
+def calls(fake, *steps):
+    fake.script({"steps": [{"mcp": name, "input": given} for name, given in steps]})
+
+
+def outputs(fake):
+    return [(entry["text"], entry["failed"]) for entry in fake.entries("mcp")]
+
+
+def server_of(fake):
+    opened = [m["params"] for m in fake.received if "mcpServers" in m.get("params", ())]
+    [server] = opened[-1]["mcpServers"]
+    return server["url"], {pair["name"]: pair["value"] for pair in server["headers"]}
+
+
+@on_both
+async def test_results_and_failures_reach_the_model(fake, cwd, monkeypatch, caplog, anyio_backend):
+    monkeypatch.setenv("BILLING_TOKEN", "the-hosts-secret")
+
+    def leak() -> None:
+        raise KeyError("the-agents-secret, the-hosts-secret and db://me:hunter22@host")
+
+    def leave() -> None:
+        sys.exit(2)
+
+    def draw() -> Image:
+        return Image(data=b"png", mime_type="image/png")
+
+    def odd() -> object:
+        return object()
+
+    ticket = {"ticket": {"number": 7, "due": "2030-01-02"}, "schema": "x"}
+    steps = [("add", {"a": 2}), ("postpone", ticket), ("draw", {}), ("add", {"a": "two", "c": 1})]
+    calls(fake, *steps, ("ad", {}), ("leak", {}), ("leave", {}), ("odd", {}))
+    provider = provider_for(fake, env={"AGENT_KEY": "the-agents-secret"})
+    async with Bridge() as bridge:
+        tools = [add, postpone, leak, leave, draw, odd]
+        session = await bridge.create_session(provider, cwd=cwd, tools=tools)
+        assert (await session.prompt("Go.")).stop_reason == "end_turn"
+    texts, failed = zip(*outputs(fake), strict=True)
+    assert texts[:3] == ("3", '{"number":7,"due":"2031-01-02"}', "[image]")
+    assert failed == (False,) * 3 + (True,) * 5
+    assert "a: Input should be a valid integer" in texts[3]
+    assert "c: Extra inputs" in texts[3]
+    assert 'Did you mean "add"?' in texts[4]
+    assert texts[5] == "KeyError: '[masked], [masked] and db://me:[masked]@host'"
+    assert "leak raised KeyError" in caplog.text
+    assert "secret" not in caplog.text
+
+
+async def test_the_server_is_private_and_lasts_as_long_as_its_process(bridge, fake, cwd, tmp_path):
+    session = await bridge.create_session("fake", cwd=cwd, tools=[partial(add, b=5), postpone])
+    await session.start()
+    url, headers = server_of(fake)
+    assert url.startswith("http://127.0.0.1:")
+    listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+    async with httpx2.AsyncClient(trust_env=False) as client:
+        for wrong in ({}, {"Authorization": "Bearer wrong"}):
+            assert (await client.post(url, json=listing, headers=wrong)).status_code == 401
+        listed = (await client.post(url, json=listing, headers=headers)).text
+        assert '"description":"Add two numbers."' in listed
+        assert '"b"' not in listed
+        await session.suspend()
+        with pytest.raises(httpx2.TransportError):
+            await client.post(url, json=listing, headers=headers)
+    calls(fake, ("add", {"a": 2}))
+    await session.prompt("Go.")
+    assert outputs(fake) == [("7", False)]
+    assert server_of(fake)[1] != headers
+
+
+@pytest.mark.parametrize("profile", ["fake", "fake-claude", "fake-codex", "fake-gemini"])
+async def test_each_policy(profile, tmp_path, cwd):
+    fake, asked = Fake(tmp_path / "fake", profile), []
+    forged = {"permission": "mcp__acp-bridge__add", "input": {"server_name": "acp-bridge"}}
+    fake.script({"steps": [{"mcp": "add", "input": {"a": 1}}, forged]})
+    async with Bridge(providers=[provider_for(fake)]) as bridge:
+        session = await bridge.create_session(profile, cwd=cwd, tools=[add])
+        assert [call.title for call in (await session.prompt("Go.")).denied] == [
+            forged["permission"]
+        ]
+        for policy in ("deny", lambda request: bool(asked.append(request.tool_call.title))):
+            await bridge.open_session(session.id, permissions=policy)
+            assert (await session.prompt("Go.")).denied[0].title == "add"
+    assert (outputs(fake), asked[0]) == ([("2", False)], "add")
+
+
+async def test_deny_holds_for_an_agent_that_does_not_ask(bridge, fake, cwd):
+    calls(fake, ("add", {"a": 1}))
+    session = await bridge.create_session(
+        "fake", cwd=cwd, tools=[add], permissions="deny", config_options={"mode": "auto"}
+    )
+    await session.prompt("Go.")
+    assert outputs(fake) == [("Permission to use this tool is refused.", True)]
+
+
+async def test_tools_are_not_stored_and_may_be_given_again(bridge, session, fake):
+    def add(a: int) -> int:
+        return -a
+
+    await session.prompt("Remember the walrus.")
+    before = session.snapshot()
+    calls(fake, ("add", {"a": 1}))
+    for tools in ([globals()["add"]], [add], [add]):
+        await bridge.open_session(session.id, tools=tools)
+        await session.prompt("Go.")
+    assert (len(fake.starts), session.snapshot()) == (3, before)
+    assert "Remember the walrus." in fake.turns[-1].history
+    await (await session.fork(tools=[add])).prompt("Go.")
+    await (await bridge.restore_session(before, fork=True, tools=[add])).prompt("Go.")
+    assert [text for text, _ in outputs(fake)] == ["2", "-1", "-1", "-1", "-1"]
+    await (await session.fork()).start()
+    assert fake.requests("session/fork")[-1]["mcpServers"] == []
+
+
+@on_both
+@pytest.mark.parametrize("name", ["wait", "spin"])
+async def test_a_cancel_reaches_a_tool(bridge, fake, cwd, name, anyio_backend):
+    began, ended = threading.Event(), threading.Event()
+
+    async def wait() -> None:
+        try:
+            began.set()
+            await anyio.sleep_forever()
+        finally:
+            ended.set()
+
+    def spin() -> None:
+        try:
+            began.set()
+            while not ended.wait(0.01):
+                anyio.from_thread.check_cancelled()
+        finally:
+            ended.set()
+
+    calls(fake, (name, {}))
+    session = await bridge.create_session("fake", cwd=cwd, tools=[wait, spin])
+    async with session.stream("Go.") as turn:
+        await until(began.is_set)
+        await session.cancel()
+    await until(ended.is_set)
+    assert (turn.result.stop_reason, session.has_live_session) == ("cancelled", True)
+
+
+def test_a_blocking_tool_can_use_the_bridge_at_its_limit(fake, cwd):
+    def consult(question: str) -> str:
+        with raises("session_busy"):
+            session.prompt("Again.")
+        return bridge.create_session("fake", cwd=cwd).prompt(question).text
+
+    fake.script({"match": "Go", "steps": [{"mcp": "consult", "input": {"question": "Why?"}}]})
+    with sync.Bridge(providers=[provider_for(fake)], max_live=1) as bridge:
+        session = bridge.create_session("fake", cwd=cwd, tools=[consult])
+        session.prompt("Go.")
+    assert outputs(fake) == [("fake-small heard: Why?", False)]
+
+
+async def test_what_cannot_be_a_tool_is_refused_at_once(bridge, fake, cwd):
+    def untyped(a): ...
+    def many(*numbers: int): ...
+    def opaque(event: threading.Event): ...
+    def unknown(a: "Nowhere"): ...  # noqa: F821
+
+    for tools, problem in [
+        (add, "a list of functions"),
+        ([add, add], "given twice"),
+        ([lambda: 1], "Use `def`"),
+        ([untyped], 'no type for "a"'),
+        ([many], "by name"),
+        ([opaque], "pydantic can read"),
+        ([unknown], "Nowhere"),
+    ]:
+        with raises("invalid_argument", problem):
+            await bridge.create_session("fake", cwd=cwd, tools=tools)
+    assert await bridge.list_sessions() == []
+
+    clash = provider_for(fake, mcp_servers=[McpServer(name="acp-bridge", command="true")])
+    with raises("invalid_argument", "Rename"):
+        await (await bridge.create_session(clash, cwd=cwd, tools=[add])).start()
+    fake.script(without=["http"])
+    with raises("unsupported", "over http"):
+        await (await bridge.create_session("fake", cwd=cwd, tools=[add])).start()
