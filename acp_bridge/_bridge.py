@@ -227,20 +227,40 @@ class Bridge:
         An id that exists is refused, unless `replace` overwrites it or `fork` makes a new one.
         """
         saved = read_record(snapshot, "The snapshot")
-        given = None if provider is None else self._providers.get(provider)
         callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
         messages = _Messages(transcript=transcript).transcript
         if replace and fork:
             raise BridgeError("invalid_argument", "Give replace=True or fork=True, not both.")
-        rebind = check_rebind(rebind)
-        owner = self._providers.to_open(saved.provider, saved.owner, given, None, bool(rebind))
-        if rebind == "same_identity":
-            steps.check_identity(saved, owner)
-        draft = steps.moved(saved, owner if rebind else None, None)
-        draft = steps.forked(draft, owner, steps.new_id(), None) if fork else draft
-        draft = steps.changed(draft, name=check_name(name) or draft.name)
+        draft, owner = self._draft(saved, provider, name, rebind, fork)
         return await manager_of(self).restore(
             saved, draft, cwd, messages, owner, callbacks, overwrite=replace
+        )
+
+    async def import_session(
+        self,
+        data: bytes,
+        *,
+        provider: str | Provider | None = None,
+        cwd: PathLike | None = None,
+        name: str | None = None,
+        rebind: Rebind = False,
+        replace: bool = False,
+        permissions: Permissions | None = None,
+        on_change: OnChange | None = None,
+        on_elicitation: ElicitationCallback | None = None,
+        tools: Tools | None = None,
+    ) -> Session:
+        """Bring back what `Session.export` gave, with its conversation. Starts nothing.
+
+        An id that exists is refused, unless `replace` overwrites it.
+        """
+        from acp_bridge._session.archive import snapshot_in  # zipfile is slow to import
+
+        saved = snapshot_in(data)
+        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
+        draft, owner = self._draft(saved, provider, name, rebind, fork=False)
+        return await manager_of(self).restore(
+            saved, draft, cwd, None, owner, callbacks, overwrite=replace, archive=data
         )
 
     async def list_sessions(
@@ -265,6 +285,24 @@ class Bridge:
         The provider's own files stay.
         """
         await manager_of(self).delete(check_key(id_or_name))
+
+    def _draft(
+        self,
+        saved: Snapshot,
+        provider: str | Provider | None,
+        name: str | None,
+        rebind: Rebind,
+        fork: bool,
+    ) -> tuple[Snapshot, Provider]:
+        """What the caller's arguments make of a record that comes back, and its provider."""
+        given = None if provider is None else self._providers.get(provider)
+        rebind = check_rebind(rebind)
+        owner = self._providers.to_open(saved.provider, saved.owner, given, None, bool(rebind))
+        if rebind == "same_identity":
+            steps.check_identity(saved, owner)
+        draft = steps.moved(saved, owner if rebind else None, None)
+        draft = steps.forked(draft, owner, steps.new_id(), None) if fork else draft
+        return steps.changed(draft, name=check_name(name) or draft.name), owner
 
     async def _shut_down(self, manager: Manager) -> None:
         try:

@@ -22,6 +22,7 @@ _NAMED_INSIDE = re.compile(
     re.IGNORECASE,
 )
 _KEY_SHAPE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\w[\w+=.:/-]{19,}")
+_STARS = re.compile(rb"\*" * _SHORTEST + b"+")
 _URL_PASSWORD = re.compile(r"://(?:[^/@:\s]*:)?([^/@\s]+)@")
 
 
@@ -66,6 +67,14 @@ def _spellings(value: str) -> set[str]:
     return {value, *in_json, quote(value, safe="", errors="replace")}
 
 
+def masked_like(data: bytes, masked: bytes) -> bytes:
+    """`data` with stars wherever `masked` has a mask, whose secret may since have been replaced."""
+    result = bytearray(data)
+    for stars in _STARS.finditer(masked, 0, len(data) + _SHORTEST):
+        result[stars.start() : stars.end()] = stars[0]
+    return bytes(result[: len(data)])
+
+
 class Secrets:
     def __init__(self, values: Iterable[str] = ()) -> None:
         spelled = {form for v in values if len(v) >= _SHORTEST for form in _spellings(v)}
@@ -89,6 +98,13 @@ class Secrets:
                     return True
                 at += 1
         return False
+
+    def mask_bytes(self, data: bytes) -> bytes:
+        """Keeps the length, for files that refer to each other by offset."""
+        for value in self._values:
+            encoded = value.encode(errors="replace")
+            data = data.replace(encoded, b"*" * len(encoded))
+        return data
 
     def mask_json(self, value: Any) -> Any:
         if isinstance(value, str):

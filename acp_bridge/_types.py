@@ -64,6 +64,8 @@ class Limits(Input):
     """The text and tool calls of one turn, which are kept for its result."""
     log_bytes: _Count = 16 * 1024 * 1024
     """The latest entries of a session's log, which `follow` can replay."""
+    conversation_bytes: _Count = 256 * 1024 * 1024
+    """The provider's files for one conversation that go to the store, and an archive unpacked."""
 
 
 @dataclass(frozen=True)

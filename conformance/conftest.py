@@ -13,6 +13,7 @@ from acp_bridge.testing._rig import APIS
 from acp_bridge.testing._subject import Subject
 from conformance import table
 from conformance.versions import ALL, CACHE, CURRENT, EVERY, OTHERS
+from tests.postgres import postgres, postgres_url  # noqa: F401
 
 _AGENT = pytest.StashKey()
 

@@ -35,5 +35,4 @@ async def test_claudes_cost_survives_a_restore(find_cli):
         async with Bridge(persist=False, providers=[rig.provider]) as elsewhere:
             restored = await elsewhere.restore_session(session.snapshot().model_dump_json())
             third = await restored.prompt("Three.")
-    # A new process may pay for a side request, which is far less than a turn.
-    assert third.usage.cost == pytest.approx(second.usage.cost, rel=0.2) and third.usage.cost > 0
+    assert third.usage.cost == pytest.approx(second.usage.cost) and third.usage.cost > 0

@@ -42,6 +42,8 @@ class AgentSession:
         """What `apply` last completed."""
         self.notices = [Notice(severity="warning", text=t) for t in self.setup.folder.notices]
         """What the next turn must tell."""
+        self.strayed_before: str | None = None
+        """The `strayed_mode` of the process before this one."""
         self._cost = cost
         self._unproven = origin != "new"
         self._launched_on = self.setup.unlisted_model
@@ -64,6 +66,14 @@ class AgentSession:
     def lasting_cost(self) -> float | None:
         """The running total, if a later process would go on from it."""
         return self._cost if self.quirks.cost_survives_resume(self.process.agent) else None
+
+    @property
+    def strayed_mode(self) -> str | None:
+        """The mode that the agent has gone into by itself since `apply`."""
+        mode = self.offered.option("mode")
+        if not mode or self._left_at.get(mode.id, mode.current) == mode.current:
+            return None
+        return str(mode.current)
 
     def take_cost(self) -> dict[str, Any]:
         """The `Usage` fields for what the running total has gained since the last call."""
@@ -96,6 +106,9 @@ class AgentSession:
             await self._set(step)
             if tried.count(step.option.id) == 1:
                 self._tell_if_set_again(step, before)
+        strayed, self.strayed_before = self.strayed_before, None
+        if strayed and (mode := self.offered.option("mode")) and mode.current != strayed:
+            self._tell_set_again(mode.id, strayed, mode.current)
         self.choices = choices
         if monitor := self.process.monitor:
             monitor.hold_to(choices.model, self._chosen_effort(choices))
@@ -175,11 +188,14 @@ class AgentSession:
             and was.current not in (None, step.value)
             and self._left_at.get(was.id) == step.value
         ):
-            text = (
-                f"{self.provider.name} had changed {quote(was.id)} to {quote(was.current)}. "
-                f"It was set to {quote(step.value)} again."
-            )
-            self.notices.append(Notice(text=text))
+            self._tell_set_again(was.id, was.current, step.value)
+
+    def _tell_set_again(self, option_id: str, strayed: object, value: object) -> None:
+        text = (
+            f"{self.provider.name} had changed {quote(option_id)} to {quote(strayed)}. "
+            f"It was set to {quote(value)} again."
+        )
+        self.notices.append(Notice(text=text))
 
     async def _set_again(self, step: Step) -> None:
         try:

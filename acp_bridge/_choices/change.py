@@ -75,4 +75,6 @@ class RequestedChange:
         kept = {key: v for key, v in record.config_options.items() if slot(key) not in replaced}
         given = {key: value for key, value in change.options.items() if value is not None}
         model = record.model if change.model is KEEP else change.model
+        if slot("mode") in replaced:
+            record = changed(record, strayed_mode=None)
         return changed(record, model=model, config_options=FrozenDict(kept | given))

@@ -27,8 +27,8 @@ def gather(prompt: str | None, attachments: Sequence[str], limit: int) -> list[P
     from_stdin = prompt in (None, "-")
     if attachments.count("-") + from_stdin > 1:
         raise click.UsageError("stdin can be read once: as the prompt, or as one attachment.")
-    parts = [_attachment(name, _read(name, limit)) for name in attachments]
-    if from_stdin and (prompt := _text(_read("-", limit))) is None:
+    parts = [_attachment(name, read_source(name, limit)) for name in attachments]
+    if from_stdin and (prompt := _text(read_source("-", limit))) is None:
         message = "stdin is not UTF-8 text. To attach it, give a PROMPT and --attach -."
         raise BridgeError("invalid_argument", message)
     parts += [prompt] if prompt and prompt.strip() else []
@@ -47,7 +47,8 @@ def stdin_has_unread_data() -> bool:
     return False
 
 
-def _read(name: str, limit: int) -> bytes:
+def read_source(name: str, limit: int, setting: str = "message_bytes") -> bytes:
+    """A file, or stdin for `-`. `setting` is the field of `Limits` that `limit` comes from."""
     if name == "-" and output.is_terminal(sys.stdin):
         output.note("Reading from the terminal. End with Ctrl-D.", "dim")
     if name == "-" and sys.stdin is None:
@@ -59,7 +60,7 @@ def _read(name: str, limit: int) -> bytes:
         raise BridgeError("invalid_argument", f"Cannot read {name}: {error.strerror}.") from None
     if len(data) > limit:
         what = "stdin" if name == "-" else name
-        message = f"{what} is larger than {limit:,} bytes. Raise Limits.message_bytes to allow it."
+        message = f"{what} is larger than {limit:,} bytes. Raise Limits.{setting} to allow it."
         raise BridgeError("limit_exceeded", message)
     return data
 

@@ -36,6 +36,7 @@ _EQUIVALENTS = {
     "--switch to start a new one from the transcript.",
     "switch_provider()": "Add --switch to `acp-bridge run`, with --model and --option again. "
     "--no-history leaves the transcript behind.",
+    "replace=True": "Add --replace to `acp-bridge sessions import` to overwrite it.",
     "cwd=": "Add --cwd DIR to `acp-bridge run`.",
     "Resource(uri=": "Leave out --attach, and name the file in the prompt.",
     "Timeouts.": "Timeouts go under [providers.NAME.timeouts] in {config}.",

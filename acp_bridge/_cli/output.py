@@ -70,7 +70,7 @@ def write(text: str) -> None:
     """To stdout, as it is. Unbuffered, so that nothing is left to get stuck at the exit."""
     global _mid_line
     on_terminal = is_terminal(sys.stdout)
-    _send(text.encode(sys.stdout.encoding if on_terminal else "utf-8", "replace"))
+    write_bytes(text.encode(sys.stdout.encoding if on_terminal else "utf-8", "replace"))
     if text and on_terminal:
         _mid_line = not text.endswith("\n")
 
@@ -84,10 +84,10 @@ async def stream(text: str) -> None:
     for start in range(0, len(data), select.PIPE_BUF):  # as much as a ready pipe is sure to take
         if not select.select([], [sys.stdout], [], 0)[1]:
             await anyio.wait_writable(sys.stdout.fileno())
-        _send(data[start : start + select.PIPE_BUF])
+        write_bytes(data[start : start + select.PIPE_BUF])
 
 
-def _send(data: bytes) -> None:
+def write_bytes(data: bytes) -> None:
     if sys.stdout is None:
         raise click.exceptions.Exit(CLOSED)
     rest = memoryview(data)

@@ -5,7 +5,7 @@ from datetime import datetime
 import click
 
 from acp_bridge._choices.change import KEEP
-from acp_bridge._cli import output, stored
+from acp_bridge._cli import archives, output, stored
 from acp_bridge._cli.options import (
     Settings,
     choice_options,
@@ -26,12 +26,16 @@ from acp_bridge._types import ProviderSession
 @common_options
 @click.pass_context
 def sessions(context: click.Context) -> None:
-    """List, show, fork and delete saved sessions.
+    """List, show, fork, export, import and delete saved sessions.
 
     SESSION is a name or an id. Without a command, list them.
     """
     if context.invoked_subcommand is None:
         context.invoke(list_)
+
+
+sessions.add_command(archives.export)
+sessions.add_command(archives.import_)
 
 
 @sessions.command("list")

@@ -12,6 +12,7 @@ from typing import Any
 from acp_bridge._providers.claude import Claude
 from acp_bridge._providers.codex import Codex
 from acp_bridge._providers.copilot import Copilot
+from acp_bridge._providers.fake_files import FakeFiles
 from acp_bridge._providers.gemini import Gemini
 from acp_bridge._providers.kimi import Kimi
 from acp_bridge._providers.opencode import OpenCode
@@ -58,6 +59,7 @@ def _as_fake(quirks: Quirks, profile: str) -> Quirks:
     quirks.command = (sys.executable, "-P", "-m", "fake_providers", profile)
     quirks.variables = ("FAKE_PROVIDER_*", "PYTHONPATH")  # and so no real key
     quirks.stub_recipe = None
+    quirks.conversation_files = quirks.conversation_files and FakeFiles
     return quirks.with_traits(declared(home_variable="FAKE_PROVIDER_HOME"))
 
 

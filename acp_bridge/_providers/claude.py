@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from acp_bridge._acp.agent import Agent
 from acp_bridge._content import Block
 from acp_bridge._providers.claude_commands import command_kind
+from acp_bridge._providers.claude_files import ClaudeFiles
 from acp_bridge._providers.claude_folder import Findings, judge
 from acp_bridge._providers.claude_output import RAW_MESSAGES, ClaudeObserver
 from acp_bridge._providers.claude_pins import needs_host_control, pins, wants_max
@@ -107,6 +108,7 @@ class Claude(Quirks):
     # Or it shows the model only a name, behind its own search tool.
     host_tool_meta: ClassVar[Mapping[str, Any]] = {"anthropic/alwaysLoad": True}
     observer = ClaudeObserver
+    conversation_files = ClaudeFiles
     stub_recipe = StubRecipe(
         "anthropic",
         env={"CLAUDE_CODE_MAX_RETRIES": "0", "DISABLE_TELEMETRY": "1", "DISABLE_AUTOUPDATER": "1"},

@@ -25,6 +25,7 @@ from acp_bridge._providers.codex_config import (
     user_config,
     without_secrets,
 )
+from acp_bridge._providers.codex_files import CodexFiles
 from acp_bridge._providers.codex_folder import CodexFolder, Measures, judge
 from acp_bridge._providers.codex_index import follow_move
 from acp_bridge._providers.codex_routing import CodexRouting
@@ -103,6 +104,7 @@ class Codex(Quirks):
     )
     resumes_its_fork = False  # 2.13 leaves it open
     observer = CodexObserver
+    conversation_files = CodexFiles
     stub_recipe = StubRecipe(
         "openai",
         env={

@@ -15,6 +15,7 @@ from urllib.parse import unquote
 from acp_bridge._acp.agent import Agent
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.gemini_files import GeminiFiles
 from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, judge
 from acp_bridge._providers.gemini_history import rescue_first_prompt
 from acp_bridge._providers.gemini_home import build_overlay, overlay_path, real_home, return_logins
@@ -114,6 +115,7 @@ class Gemini(Quirks):
     )
     discards_text = True
     observer = GeminiObserver
+    conversation_files = GeminiFiles
     stub_recipe = StubRecipe(
         "gemini",
         files={

@@ -7,7 +7,7 @@ The log is only ever appended to, so the repair is two more lines: they part the
 
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,15 @@ from acp_bridge._values import dig, objects
 
 
 def rescue_first_prompt(home: Path, session_id: str) -> None:
-    for log in (home / ".gemini" / "tmp").glob("*/chats/session-*.jsonl"):
-        if log.stem.endswith(f"-{session_id[:8]}") and _session_of(log) == session_id:
-            _mend(log)
+    for log in logs_of(session_id, (home / ".gemini" / "tmp").glob("*")):
+        _mend(log)
+
+
+def logs_of(session_id: str, folders: Iterable[Path]) -> list[Path]:
+    """A log's name has only the start of its id."""
+    logs = (log for folder in folders for log in folder.glob("chats/session-*.jsonl"))
+    named = (log for log in logs if log.stem.endswith(f"-{session_id[:8]}"))
+    return [log for log in named if _session_of(log) == session_id]
 
 
 def _mend(log: Path) -> None:

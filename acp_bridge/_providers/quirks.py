@@ -14,6 +14,7 @@ from acp_bridge._acp.client import Client
 from acp_bridge._acp.usage import read_usage
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.files import ConversationFiles
 from acp_bridge._providers.routing import Routing
 from acp_bridge._providers.traits import CommandKind as CommandKind
 from acp_bridge._providers.traits import Traits, declared, laid_over
@@ -240,6 +241,8 @@ class Quirks:
     host_tool_meta: ClassVar[Mapping[str, Any]] = {}
     """The `_meta` with which each of a session's own tools is listed."""
     observer: type[Observer] = Observer
+    conversation_files: type[ConversationFiles] | None = None
+    """Set if its conversations can be taken to another home."""
 
     def with_traits(self, traits: Traits) -> Self:
         """A copy, with each trait that is stated in place of its own."""

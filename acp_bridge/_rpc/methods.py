@@ -4,8 +4,11 @@ Its parameters, result and description come from the Python signature and docstr
 needs nothing here. Only what Python does without `await` is written out.
 """
 
+import base64
 import inspect
 from typing import Any, NamedTuple, get_type_hints
+
+from pydantic import Base64Bytes
 
 from acp_bridge._bridge import Bridge
 from acp_bridge._errors import BridgeError
@@ -24,7 +27,7 @@ class Method(NamedTuple):
     summary: str
 
 
-_RESULTS: dict[Any, Any] = {Session: SessionState, Offered: Offer}
+_RESULTS: dict[Any, Any] = {Session: SessionState, Offered: Offer, bytes: Base64Bytes}
 
 
 def _derived(owner: type, name: str) -> Method:
@@ -40,6 +43,8 @@ def _derived(owner: type, name: str) -> Method:
         if isinstance(result, Session):
             connection.add(result)
             return SessionState.of(result)
+        if isinstance(result, bytes):
+            return base64.b64encode(result).decode()
         return Offer.of(result) if isinstance(result, Offered) else result
 
     function = getattr(owner, name)

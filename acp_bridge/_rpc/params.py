@@ -7,7 +7,15 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
-from pydantic import AliasChoices, ConfigDict, Field, SkipValidation, StrictBool, create_model
+from pydantic import (
+    AliasChoices,
+    Base64Bytes,
+    ConfigDict,
+    Field,
+    SkipValidation,
+    StrictBool,
+    create_model,
+)
 
 from acp_bridge._choices.change import KEEP
 from acp_bridge._content import Image, Resource
@@ -32,6 +40,7 @@ _BY_NAME: dict[str, Any] = {
     "additional_dirs": list[str],
     "config_options": Annotated[dict[str, OptionValue | None] | None, SkipValidation],
     "content": Annotated[_Part | list[_Part], SkipValidation],
+    "data": Annotated[Base64Bytes, Field(description="What `export` gave.")],
     "model": str | None,
     "output": Annotated[dict[str, Any] | None, Field(description="A JSON Schema.")],
     "rebind": StrictBool | Literal["same_identity"],

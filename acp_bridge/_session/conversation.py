@@ -4,6 +4,7 @@ from acp_bridge._agent.opening import Opener
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession, conversation_lost
 from acp_bridge._errors import BridgeError
+from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.record import Record
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored
@@ -11,14 +12,19 @@ from acp_bridge._types import Message
 from acp_bridge.events import Notice
 
 
-def survives_loss(record: Record) -> bool:
+def survives_loss(record: Record, carrier: Carrier) -> bool:
     """Whether to go on from the transcript if the provider has lost the conversation."""
     snapshot = record.snapshot
-    return snapshot.on_lost == "transcript" and record.messages > snapshot.history_start
+    may_go_on = snapshot.on_lost == "transcript" or carrier.was_left_behind
+    return may_go_on and record.messages > snapshot.history_start
 
 
 async def open_conversation(
-    process: AgentProcess, record: Record, stored: Stored, loss: BridgeError | None
+    process: AgentProcess,
+    record: Record,
+    carrier: Carrier,
+    stored: Stored,
+    loss: BridgeError | None,
 ) -> AgentSession:
     """A new conversation takes the place of the old only where the transcript makes up for it.
 
@@ -27,16 +33,18 @@ async def open_conversation(
     snapshot, name = stored.record, process.provider.name
     opener = Opener(process, snapshot.cwd, snapshot.name or "acp-bridge")
     has_transcript = record.messages > snapshot.history_start
-    if (earlier := snapshot.provider_session_id) is None:
+    arrival = await carrier.arrive(process.plan, earlier := snapshot.provider_session_id)
+    if earlier is None:
         return await opener.new()
-    agent, refusal, whole = None, None, True
+    agent, refusal, whole = None, None, arrival.is_whole
     try:
         if loss:
             raise loss
         if steps.is_borrowed(snapshot):
-            agent = await _fork(opener, record, stored, earlier)
-        elif (whole := await opener.resumes_whole(earlier)) or not has_transcript:
-            agent = await opener.resume(earlier, stored.offered, snapshot.cost_total, whole=whole)
+            agent = await _fork(opener, record, stored, earlier) if whole else None
+        elif (whole := whole and await opener.resumes_whole(earlier)) or not has_transcript:
+            cost = snapshot.cost_total if arrival.knows_cost else None
+            agent = await opener.resume(earlier, stored.offered, cost, whole=whole)
     except BridgeError as error:
         if error.kind != "conversation_lost":
             raise
@@ -46,13 +54,14 @@ async def open_conversation(
         if steps.is_unanswered(snapshot):
             text = f"{name} kept nothing of the unanswered prompt, and starts anew."
             process.router.publish(Notice(text=text))
-        elif not has_transcript or (is_lost and not survives_loss(record)):
+        elif not has_transcript or (is_lost and not survives_loss(record, carrier)):
             raise refusal or conversation_lost(process.provider, None)
         agent = await opener.new()
         if is_lost:
+            where = " after the move" * carrier.was_left_behind
             agent.warn(
-                f"{name} no longer has this session's conversation, so it starts anew and is "
-                "given the transcript."
+                f"{name} no longer has this session's conversation{where}, so it starts anew and "
+                "is given the transcript."
             )
     if not whole:
         agent.warn(
@@ -63,6 +72,7 @@ async def open_conversation(
                 else "and there is no transcript. It goes on with the part that it has."
             )
         )
+    agent.strayed_before = snapshot.strayed_mode
     return agent
 
 

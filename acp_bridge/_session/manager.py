@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import anyio
+from anyio.to_thread import run_sync
 
 from acp_bridge._agent.host import Host
 from acp_bridge._agent.listing import list_conversations
@@ -26,7 +27,7 @@ from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
 from acp_bridge._session.session import ByKey, Session, Target
 from acp_bridge._session.state import OpenSession, closed_error
-from acp_bridge._store import open_store
+from acp_bridge._store import files, open_store
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Row, Store, Stored, Transcript
 from acp_bridge._store.record import Rebind, Snapshot
@@ -168,12 +169,18 @@ class Manager:
         callbacks: Callbacks,
         *,
         overwrite: bool,
+        archive: bytes | None = None,
     ) -> Session:
         """`draft` is what the caller's arguments make of the snapshot `saved`."""
 
         async def restore() -> Session:
-            transcript = await self._store.transcript(saved.id)
-            if messages is not None:
+            transcript, copy = await self._store.transcript(saved.id), None
+            if archive is not None:
+                from acp_bridge._session.archive import unpack  # zipfile is slow to import
+
+                unpacked = await run_sync(unpack, archive, self._host.limits.conversation_bytes)
+                transcript, copy = unpacked.transcript, unpacked.copy_for(provider)
+            elif messages is not None:
                 transcript = Transcript(list(messages), whole=True)
             elif steps.is_unanswered(saved) and not transcript.messages:
                 transcript = Transcript([], whole=True)
@@ -190,7 +197,11 @@ class Manager:
                 await record.announce(snapshot)
             if overwrite:
                 await self._close_before_write(snapshot.id)
+                if archive is None and (index := await files.read_index(self._store, saved.id)):
+                    copy = await files.read_copy(self._store, saved.id, index)
             row = await self._store.create(Stored(snapshot), transcript, replace=overwrite)
+            if copy:
+                await files.add_copy(self._store, snapshot.id, copy)
             (session := self._register(row, provider)).attach(callbacks)
             return self._public[session]
 

@@ -227,7 +227,7 @@ async def _send(
         cancel()
     try:
         with saving:
-            if notice := await _save(
+            for notice in await _save(
                 session, [prompt.blocks, *sent.steering.taken], prepared, outcome
             ):
                 output.emit(notice)
@@ -252,11 +252,11 @@ def _with_partial(error: Exception, agent: AgentSession, result: Result) -> Exce
 
 async def _save(
     session: OpenSession, said: list[list[Block]], prepared: _Prepared, outcome: Outcome
-) -> Notice | None:
-    """Returns a notice if `on_change` failed: that cannot undo a turn, so it does not fail it."""
+) -> list[Notice]:
+    """What fails here and cannot undo a turn, such as `on_change`, is a notice and no error."""
     record, agent, result = session.record, prepared.agent, outcome.result
     if not (outcome.completed or result.text or result.tool_calls or len(said) > 1):
-        return None  # there is no sign that the prompt reached a model
+        return []  # there is no sign that the prompt reached a model
     messages = []
     if record.snapshot.keep_transcript:
         mask = agent.secrets.mask
@@ -265,12 +265,19 @@ async def _save(
             Message(role="assistant", text=mask(result.text), model=result.model),
         ]
     session.running.set([], session.running.sent)
-    edit = _after_turn(session, prepared, outcome, record.messages + len(messages))
-    if not (error := await record.save_turn(edit, messages)):
-        return None
-    logger.error("on_change failed after a turn.", exc_info=error)
-    text = f"on_change raised {type(error).__name__}. It is called again before the next prompt."
-    return Notice(severity="error", text=text)
+    length = record.messages + len(messages)
+    edit = _after_turn(session, prepared, outcome, length)
+    try:  # the files go first, so that a host that dies in between leaves them whole
+        notices = await session.carrier.after_turn(agent, length)
+    finally:
+        error = await record.save_turn(edit, messages)
+    if error:
+        logger.error("on_change failed after a turn.", exc_info=error)
+        text = (
+            f"on_change raised {type(error).__name__}. It is called again before the next prompt."
+        )
+        notices.append(Notice(severity="error", text=text))
+    return notices
 
 
 def _after_turn(

@@ -16,6 +16,7 @@ from acp_bridge._jobs import Signal, wait_shielded
 from acp_bridge._providers.launch import plan_launch
 from acp_bridge._providers.provider import Provider, trust_of
 from acp_bridge._session.arguments import Callbacks
+from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.read_only import check_options, check_policy
@@ -51,6 +52,7 @@ class Runtime:
         host: Host,
         scheduler: Scheduler,
         record: Record,
+        carrier: Carrier,
         feed: Feed,
         callbacks: Callable[[], Callbacks],
     ) -> None:
@@ -61,6 +63,7 @@ class Runtime:
         self._host = host
         self._scheduler = scheduler
         self._record = record
+        self._carrier = carrier
         self._callbacks = callbacks
         self._agent: AgentSession | None = None
         self._conversation_is_saved = False
@@ -115,7 +118,8 @@ class Runtime:
 
     def recover_from(self, error: BridgeError) -> bool:
         """True if the open conversation has proved lost, and the next start will replace it."""
-        if recovers := error.kind == "conversation_lost" and survives_loss(self._record):
+        is_lost = error.kind == "conversation_lost"
+        if recovers := is_lost and survives_loss(self._record, self._carrier):
             self._loss = error
         return recovers
 
@@ -157,17 +161,20 @@ class Runtime:
     def with_conversation(self, agent: AgentSession) -> Edit:
         """Brings a record up to date with the process's conversation, offer and cost."""
         is_saved, offered, cost = self._conversation_is_saved, agent.offered, agent.lasting_cost
+        mode = agent.strayed_mode
 
         def edit(stored: Stored) -> Stored:
             snapshot = stored.record
             if not is_saved:
                 snapshot = steps.opened(snapshot, agent.id, agent.origin)
-            return Stored(steps.changed(snapshot, cost_total=cost), offered)
+            return Stored(steps.changed(snapshot, cost_total=cost, strayed_mode=mode), offered)
 
         return edit
 
     async def save_conversation(self, agent: AgentSession) -> None:
         await self._record.ensure(self.with_conversation(agent))
+        if not self._conversation_is_saved:
+            await self._carrier.claim(agent)
         self._conversation_is_saved = True
 
     async def replace(self, provider: Provider, edit: Edit) -> None:
@@ -257,6 +264,7 @@ class Runtime:
                 with self._scheduler.held_up(partial(host.pool.borrow, slot)):
                     await slot.wait()
             await held.enter_async_context(record.lease())
+            at_exit = await held.enter_async_context(AsyncExitStack())
             provider, stored = provider or record.provider, edit(record.stored)
             if tools := ToolServer(self._tools) if self._callbacks().tools else None:
                 provider = await tools.start(provider, host.tasks, held)
@@ -284,7 +292,11 @@ class Runtime:
                         tools.serve_for(process)
                         self._listed_tools[process] = tools.tools
                     with process.starting():
-                        return await open_conversation(process, record, stored, loss)
+                        agent = await open_conversation(
+                            process, record, self._carrier, stored, loss
+                        )
+                    at_exit.push_async_callback(self._carrier.after_exit, agent)
+                    return agent
                 except BaseException:
                     await process.stop()
                     raise

@@ -123,6 +123,15 @@ class Session:
         """The text of the conversation, across providers, with the keys that we passed masked."""
         return (await self._run(Kind.READ, lambda session: session.record.transcript())).messages
 
+    async def export(self) -> bytes:
+        """The record, the transcript and the provider's files, for `Bridge.import_session`.
+
+        It waits for the turns already asked for. The keys that we passed are masked.
+        """
+        from acp_bridge._session.export import export  # zipfile is slow to import
+
+        return await self._run(Kind.BARRIER, export)
+
     async def offered(self) -> Offered:
         """The provider's models and options. Starts it only if none were ever seen."""
         return await self._run(Kind.READ, configure.offered)

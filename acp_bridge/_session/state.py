@@ -16,6 +16,7 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._secrets import Secrets
 from acp_bridge._session.arguments import Callbacks
+from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.leases import Leases
 from acp_bridge._session.log import Log, Writer
@@ -70,7 +71,10 @@ class OpenSession:
             lambda: self.callbacks.on_change,
             self._on_lease,
         )
-        self.runtime = Runtime(host, scheduler, self.record, self.feed, self._callbacks_now)
+        self.carrier = Carrier(store, self.record, host.limits.conversation_bytes)
+        self.runtime = Runtime(
+            host, scheduler, self.record, self.carrier, self.feed, self._callbacks_now
+        )
         self.log = Log(store, writer, self.record, host.limits.log_bytes)
         self.turns = Turns(host.tasks, store, self.record, self.log)
         self.questions = Questions(self.log, self.record)

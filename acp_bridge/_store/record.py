@@ -61,6 +61,8 @@ class Snapshot(Value):
     """Of the folder's instructions that the conversation was last given on a prompt."""
     cost_total: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """The provider's running total for the conversation, where that outlives its process."""
+    strayed_mode: StrictStr | None = None
+    """A mode that the agent went into by itself, until the next turn has told of undoing that."""
     keep_transcript: bool = True
     on_lost: OnLost = "raise"
     has_history: bool = False
@@ -177,7 +179,7 @@ def without_conversation(record: Snapshot) -> Snapshot:
 
 
 def without_choices(record: Snapshot) -> Snapshot:
-    return changed(record, model=None, config_options=FrozenDict())
+    return changed(record, model=None, config_options=FrozenDict(), strayed_mode=None)
 
 
 def cleared(record: Snapshot, messages: int) -> Snapshot:
@@ -222,7 +224,7 @@ def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snap
 
 def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None) -> Snapshot:
     if digest_of(provider) == record.owner and not is_unanswered(record):
-        record = changed(record, conversation="borrowed", cost_total=None)
+        record = changed(record, conversation="borrowed", cost_total=None, strayed_mode=None)
     else:
         record = without_conversation(record)
     return changed(

@@ -154,6 +154,7 @@ class Session(_Twin):
         return self._twin.snapshot()
 
     transcript = _blocking(AsyncSession.transcript)
+    export = _blocking(AsyncSession.export)
     offered = _blocking(AsyncSession.offered)
     memory_usage = _blocking(AsyncSession.memory_usage)
     set_model = _blocking(AsyncSession.set_model)
@@ -240,6 +241,7 @@ class Bridge(_Twin):
     create_session = _giving_session(AsyncBridge.create_session)
     open_session = _giving_session(AsyncBridge.open_session)
     restore_session = _giving_session(AsyncBridge.restore_session)
+    import_session = _giving_session(AsyncBridge.import_session)
     list_sessions = _blocking(AsyncBridge.list_sessions)
     provider_sessions = _blocking(AsyncBridge.provider_sessions)
     delete_session = _blocking(AsyncBridge.delete_session)

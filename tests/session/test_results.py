@@ -127,6 +127,20 @@ async def test_a_mode_that_the_agent_left_is_set_again_and_told(
     assert not (await session.prompt("the caller's own change")).notices
 
 
+async def test_a_mode_that_a_new_process_sets_again_is_told_once(session, fake):
+    script(fake, {"set": {"mode": "auto"}}, say("done"))
+    await streamed(session)
+    async with Bridge(persist=False) as elsewhere:
+        restored = await elsewhere.restore_session(session.snapshot())
+        (notice,) = told(await restored.prompt("again"))
+        assert 'to "auto". It was set to "default" again' in notice
+        await restored.suspend()
+        assert not (await restored.prompt("and again")).notices
+    await session.suspend()
+    await session.set_config_option("mode", "default")
+    assert not (await session.prompt("the caller's own change")).notices
+
+
 async def test_a_background_job_does_not_die_in_silence(marked, fake, cwd):
     async with Bridge(providers=[provider_for(fake)], suspend_after=0.01) as bridge:
         session = await bridge.create_session("fake", cwd=cwd)

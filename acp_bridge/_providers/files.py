@@ -1,0 +1,125 @@
+"""The files in which a provider keeps a conversation, and laying a copy of them into a home."""
+
+import logging
+import os
+import re
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from acp_bridge._secrets import masked_like
+from acp_bridge._types import Launch
+
+logger = logging.getLogger("acp_bridge")
+
+_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+# One name, on Windows too. It cannot be `..`, since it does not end in a dot.
+_PART = re.compile(r"[^/\\:\x00-\x1f]{0,199}[^/\\:\x00-\x20.]")
+_SET_ASIDE = ".set-aside"
+
+
+class Found(NamedTuple):
+    path: Path
+    end: int | None = None
+    """Where the conversation's part of the file ends, if the rest is another's."""
+
+
+class ConversationFiles(ABC):
+    """One conversation in one home. Its methods do I/O, so they run in a thread.
+
+    A file's name is its path from `directory`, and so is the same on every machine.
+    """
+
+    def __init__(self, launch: Launch, conversation_id: str) -> None:
+        self.launch, self.id = launch, conversation_id
+
+    @property
+    @abstractmethod
+    def root(self) -> Path:
+        """Where this home keeps all its conversations."""
+
+    @abstractmethod
+    def pattern(self) -> str:
+        """Matches the names that may belong to the conversation: no settings, and no login."""
+
+    @abstractmethod
+    def search(self, since: float) -> Mapping[str, Found]:
+        """Its files, wherever in the home. Side files last written before `since` may be missed."""
+
+    def directory(self) -> Path:
+        """Where the provider looks for the conversation, from the launch's working directory."""
+        return self.root
+
+    def allows(self, name: str) -> bool:
+        is_plain = all(map(_PART.fullmatch, name.split("/"))) and not name.endswith(_SET_ASIDE)
+        return bool(is_plain and _ID.fullmatch(self.id) and re.fullmatch(self.pattern(), name))
+
+    def find(self, since: float = 0) -> dict[str, Found]:
+        found = self.search(since) if _ID.fullmatch(self.id) else {}
+        return {name: file for name, file in found.items() if self.allows(name)}
+
+    def lay(self, copy: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:
+        """Make each file here begin with its copy, and lose no line of a log that is here.
+
+        Returns the copy as it reads here, where its keys may be in clear, and whether some file
+        here goes on beyond it.
+        """
+        found, directory, laid, is_ahead = self.find(), self.directory(), {}, False
+        for name, theirs in copy.items():
+            path = directory / name
+            if not self.allows(name) or _has_link(directory, name):
+                raise PermissionError(f"{path} is a link, or no place for a conversation's file")
+            source = path if path.exists() or name not in found else found[name].path
+            ours = source.read_bytes() if source.exists() else b""
+            if masked_like(ours, theirs)[: len(theirs)] != theirs[: len(ours)]:
+                if source == path and is_log(name):
+                    _set_aside(path)
+                ours = b""
+            if len(ours) < len(theirs) or not path.exists():
+                _write(path, ours := ours + theirs[len(ours) :])
+            laid[name] = ours[: len(theirs)]
+            is_ahead |= len(ours) > len(theirs)
+        return laid, is_ahead
+
+
+def files_in(directory: Path, paths: Iterable[Path]) -> dict[str, Found]:
+    """Those of the paths that are plain files. A link could lead to any of the user's."""
+    named = {path.relative_to(directory).as_posix(): path for path in paths if path.is_file()}
+    return {name: Found(path) for name, path in named.items() if not _has_link(directory, name)}
+
+
+def is_log(name: str) -> bool:
+    return name.endswith(".jsonl")
+
+
+def read_file(name: str, file: Found) -> bytes:
+    """Without the half line that a log may end in, which could hold half a key."""
+    with file.path.open("rb") as opened:
+        data = opened.read(file.end)
+    return data[: data.rfind(b"\n") + 1] if is_log(name) else data
+
+
+def newest(paths: Iterable[Path]) -> Path | None:
+    return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def _has_link(directory: Path, name: str) -> bool:
+    return (directory / name).resolve() != directory.resolve() / name
+
+
+def _set_aside(path: Path) -> None:
+    aside = path.rename(path.with_name(f"{path.name}.{os.urandom(4).hex()}{_SET_ASIDE}"))
+    logger.warning("This copy of a conversation had gone its own way, and is kept as %s.", aside)
+
+
+def _write(path: Path, data: bytes) -> None:
+    for parent in reversed(path.parents):
+        if not parent.exists():
+            parent.mkdir(mode=0o700, exist_ok=True)
+    # Renamed into place, so that a full disk or a kill leaves no part of a file.
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
+        (new := Path(scratch, "new")).touch(mode=0o600)
+        new.write_bytes(data)
+        new.replace(path)
