@@ -43,6 +43,7 @@ _EQUIVALENTS = {
     "Limits.": "Limits go under [limits] in {config}.",
     "Provider.env": "env and inherit_env go under [providers.NAME] in {config}.",
     "allowed_models": "--allow-model GLOB lets a further model through.",
+    'gateway="observe"': "Add --gateway observe.",
     'gateway="off"': "--gateway off runs without it.",
     "Define it": "Define it under [providers.NAME] in {config}.",
     "wire trace": "--trace FILE records one.",

@@ -29,6 +29,8 @@ class Settings:
     trace: Path | None = None
     no_install: bool = False
     trust_folder: bool | None = None
+    gateway: str | None = None
+    allowed_models: tuple[str, ...] = ()
     verbose: int = 0
     session: str | None = None
     """The session that the command is about, for the advice that follows an error."""
@@ -39,12 +41,14 @@ class Settings:
 
     @cached_property
     def providers(self) -> Sequence[Provider]:
-        """Those of the config file. `--trust-folder` overrides them, and the built-in ones too."""
-        if self.trust_folder is None:
+        """Those of the config file. Flags override their fields, and the built-in ones' too."""
+        names = ("trust_folder", "gateway", "allowed_models")
+        flags = {name: value for name in names if (value := getattr(self, name)) not in (None, ())}
+        if not flags:
             return self.config.providers
         known = {name: Provider(name=name) for name in BASES}
         known |= {provider.name: provider for provider in self.config.providers}
-        return [p.model_copy(update={"trust_folder": self.trust_folder}) for p in known.values()]
+        return [Provider(**dict(provider) | flags) for provider in known.values()]
 
     @property
     def store_url(self) -> str | None:
@@ -122,18 +126,38 @@ trace_option = _shared(
 )
 
 
-def _remember_trust(context: click.Context, parameter: click.Parameter, value: bool | None) -> None:
-    context.ensure_object(Settings).trust_folder = value
+def _remember_field(context: click.Context, parameter: click.Parameter, value: object) -> None:
+    setattr(context.ensure_object(Settings), str(parameter.name), value)
 
 
 trust_option = click.option(
     "--trust-folder/--no-trust-folder",
     default=None,
     expose_value=False,
-    callback=_remember_trust,
+    callback=_remember_field,
     help="Whether the working directory's own settings, hooks and MCP servers apply. "
     "Default: no, though they may run commands under --permissions all.",
 )
+
+
+def gateway_options(command: F) -> F:
+    """`--gateway` and `--allow-model`."""
+    command = click.option(
+        "--allow-model",
+        "allowed_models",
+        metavar="GLOB",
+        multiple=True,
+        expose_value=False,
+        callback=_remember_field,
+        help="A further model that --gateway enforce lets through. Repeatable.",
+    )(command)
+    return click.option(
+        "--gateway",
+        type=click.Choice(["off", "observe", "enforce"]),
+        expose_value=False,
+        callback=_remember_field,
+        help="See every request to the model, or also refuse those for another. Default: off.",
+    )(command)
 
 
 def _pairs(

@@ -59,6 +59,9 @@ class Renderer:
             output.note(output.one_line(f"model: {ran}, substituted for {session.model}"), "yellow")
         elif result.model or result.stop_reason != "cancelled":
             output.note(output.one_line(f"model: {ran}"), "dim")
+        others = [f"{u.model} ({u.role})" for u in result.models if u.model != result.model]
+        if others and result.model_evidence == "witnessed":
+            output.note(output.one_line(f"also: {', '.join(others)}"), "dim")
 
     async def _end_line(self) -> None:
         if not self._piped:
@@ -101,6 +104,11 @@ class Renderer:
             case events.Attachment():
                 kind = output.one_line(str(event.content.get("type")))
                 output.note(f"The answer has a part of type {kind}; --json prints it.", "yellow")
+            case events.ModelRequest() if self._settings.verbose:
+                outcome = "refused" if event.refused else event.status or "cut off"
+                tokens = f", {event.usage.total_tokens} tokens" * bool(event.usage.total_tokens)
+                line = f"request: {event.model} ({event.role}), {outcome}{tokens}"
+                output.note(output.one_line(line), "dim")
             case events.Thought() if self._settings.verbose and event.text.strip():
                 output.note(output.one_line(f"thought: {event.text}"), "dim")
 

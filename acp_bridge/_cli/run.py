@@ -14,6 +14,7 @@ from acp_bridge._cli.options import (
     choice_options,
     common_options,
     complete_provider,
+    gateway_options,
     install_option,
     json_option,
     trace_option,
@@ -106,6 +107,7 @@ from acp_bridge._types import Limits, Permissions, Result
     help="Stop the turn at the first tool call beyond this many.",
 )
 @trust_option
+@gateway_options
 @json_option
 @trace_option
 @install_option

@@ -13,6 +13,7 @@ from acp_bridge._cli.options import (
     F,
     Settings,
     common_options,
+    gateway_options,
     install_option,
     trace_option,
     trust_option,
@@ -87,6 +88,7 @@ def _limit(name: str, metavar: str, text: str) -> Callable[[F], F]:
     help="End a provider's process once it has been idle this long.",
 )
 @trust_option
+@gateway_options
 @trace_option
 @install_option
 @common_options
