@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field
 
 from acp_bridge._agent.host import Host
 from acp_bridge._agent.pool import Pool
+from acp_bridge._agent.spares import Spares
 from acp_bridge._choices.change import Options, RequestedChange
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
@@ -56,6 +57,7 @@ class _Settings(Input, title="Bridge"):
     persist: bool
     max_live: Annotated[int, Field(gt=0, strict=True)] | None
     suspend_after: Annotated[float, Field(gt=0, strict=True)] | None
+    spares: Mapping[str, Annotated[int, Field(ge=0, le=100, strict=True)]]
     limits: Limits
     install: bool
     trace: _Path | None
@@ -80,6 +82,7 @@ class Bridge:
         providers: Added to the built-in ones, or in their place if the names match.
         max_live: The most processes at once. The least recently used idle one makes room.
         suspend_after: Seconds of idleness after which a session's process is ended.
+        spares: How many processes to keep started for later sessions, by provider name.
         limits: How much is taken from a provider.
         install: False, like $ACP_BRIDGE_NO_INSTALL, forbids installing a missing provider.
         trace: A file to which every message is added as JSON Lines, with secrets masked.
@@ -95,6 +98,7 @@ class Bridge:
         providers: Sequence[Provider] = (),
         max_live: int | None = None,
         suspend_after: float | None = None,
+        spares: Mapping[str, int] | None = None,
         limits: Limits | None = None,
         install: bool = True,
         trace: PathLike | None = None,
@@ -106,11 +110,13 @@ class Bridge:
             persist=persist,
             max_live=max_live,
             suspend_after=suspend_after,
+            spares={} if spares is None else spares,
             limits=limits or Limits(),
             install=may_install(install),
             **given,
         )
         self._providers = Registry(providers)
+        self._spares = [(self._providers.get(name), n) for name, n in self._settings.spares.items()]
         self._manager: Manager | None = None
 
     async def __aenter__(self) -> Self:
@@ -122,7 +128,7 @@ class Bridge:
         )
         self._trace = trace = await Trace.open(settings.trace) if settings.trace else None
         self._tasks = tasks = await anyio.create_task_group().__aenter__()
-        host = Host(
+        self._host = host = Host(
             tasks=tasks,
             limits=settings.limits,
             pool=Pool(settings.max_live),
@@ -134,6 +140,7 @@ class Bridge:
         )
         if trace:
             Job(trace.run).start(tasks)
+        host.spares.update({p.name: Spares(host, p, count) for p, count in self._spares if count})
         self._watching = Job(self._store.run).start(tasks)
         leases = Leases(self._store)
         self._renewing = Job(leases.run).start(tasks)
@@ -305,9 +312,13 @@ class Bridge:
         return steps.changed(draft, name=check_name(name) or draft.name), owner
 
     async def _shut_down(self, manager: Manager) -> None:
+        for spares in self._host.spares.values():
+            spares.dismiss()
         try:
             await manager.shut_down()
         finally:
+            for spares in self._host.spares.values():
+                await spares.wait_for_ending()
             if self._trace:
                 self._trace.close()
             await self._watching.stop()

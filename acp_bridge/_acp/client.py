@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from acp_bridge._acp.failures import AUTH_REQUIRED, METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.questions import Question, read_question
 from acp_bridge._acp.settings import Settings
+from acp_bridge._acp.stderr import StderrLog
 from acp_bridge._acp.updates import Tools, translate
 from acp_bridge._acp.wire import Decoder, update_parser
 from acp_bridge._errors import BridgeError
@@ -238,8 +239,13 @@ class Client:
         self.end()
 
     async def _drain_stderr(self, done: anyio.Event) -> None:
-        async for data in self.child.stderr:
-            self._keep(data)
+        log = StderrLog(f"{self.name} (pid {self.child.pid})")
+        try:
+            async for data in self.child.stderr:
+                self._keep(data)
+                log.write(data, self.secrets)
+        finally:
+            log.write(b"\n", self.secrets)
         done.set()
 
     def on_noise(self, line: bytes) -> None:

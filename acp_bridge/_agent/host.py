@@ -1,7 +1,7 @@
 """What a process is given: the bridge's shared resources, and the session that it works for."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
@@ -11,6 +11,9 @@ from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import ElicitationCallback, Limits, Permissions
 from acp_bridge.events import Event
+
+if TYPE_CHECKING:
+    from acp_bridge._agent.spares import Spares
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Host:
     may_install: bool
     watchdog: Watchdog
     trace: Trace | None
+    spares: dict[str, "Spares"] = field(default_factory=dict)
+    """By the name of their provider."""
 
 
 class Owner(Protocol):
@@ -50,4 +55,7 @@ class Nobody:
     on_elicitation: ElicitationCallback | None = None
 
     def publish(self, event: Event) -> None:
+        pass
+
+    async def confirm_lease(self) -> None:
         pass

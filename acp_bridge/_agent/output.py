@@ -89,6 +89,16 @@ class Output:
         self._most_calls = budget.tool_calls if budget else None
         self._call_ids: set[str] = set()
 
+    def copy_to(self, watcher: Callable[[Event], None]) -> None:
+        """Show it each event, too."""
+        put = self._put
+
+        def put_both(event: Event) -> None:
+            watcher(event)
+            put(event)
+
+        self._put = put_both
+
     def on_event(self, raw: Event) -> None:
         event = self.observer.sift(raw)
         if type(event) is Text and event.message_id == self.messages.open_id:  # nearly always

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import anyio
 
+from acp_bridge._jobs import Signal
+
 Slot = anyio.Event
 """One process's place in the pool. It is set once granted."""
 
@@ -25,6 +27,13 @@ class Pool:
         self._idle: OrderedDict[Slot, Callable[[], None]] = OrderedDict()  # least recent first
         self._leaving: set[Slot] = set()
         self._lent: set[Slot] = set()
+        self.changed = Signal()
+        """Wakes when a slot is given up, or its process becomes idle."""
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a slot can be had without a wait or an eviction."""
+        return self._used + len(self._waiting) < self._limit
 
     @contextmanager
     def reserve(self, *, borrow: bool = False) -> Iterator[Slot]:
@@ -44,6 +53,7 @@ class Pool:
             self._leaving.discard(slot)
             self._lent.discard(slot)
             self._grant()
+            self.changed.wake()
 
     def borrow(self, slot: Slot) -> None:
         """Grant it now, even over the limit."""
@@ -59,9 +69,12 @@ class Pool:
     def reclaim(self, slot: Slot) -> None:
         self._lent.discard(slot)
 
-    def idle(self, slot: Slot, end_process: Callable[[], None]) -> None:
+    def idle(self, slot: Slot, end_process: Callable[[], None], *, first: bool = False) -> None:
+        """With `first`, it makes room before any other does."""
         self._idle[slot] = end_process
+        self._idle.move_to_end(slot, last=not first)
         self._evict()
+        self.changed.wake()
 
     def busy(self, slot: Slot) -> None:
         self._idle.pop(slot, None)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,8 @@ from acp_bridge._http import require_http
 from acp_bridge._jobs import Timeout, stray_cancel, wait_shielded
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
+from acp_bridge._secrets import Secrets
+from acp_bridge._transport.peer import Tap
 from acp_bridge._transport.process import spawn
 from acp_bridge._types import Launch, Permissions
 from acp_bridge.events import Notice
@@ -57,19 +60,23 @@ class AgentProcess:
         self.monitor: Monitor | None = None
         """Its gateway's, if it has one."""
         self.ended = anyio.Event()
+        self.dismissed = False
+        """Whether it was told to end."""
+        self.idle = False
+        self.was_spare = False
         self.alarm = Alarm()
         self._host = host
         self._pool = host.pool
         self._owner = owner
         self._slot = slot
+        self._held = held
         self._scope = anyio.CancelScope(shield=True)
         self._launched = anyio.Event()
         self._start_timeout = Timeout(plan.provider.timeouts.start)
         self._running = False
-        self._idle = False
         self._error: Exception | None = None
         self._suspend_at = self._lend_at = self._deadline = math.inf
-        host.tasks.start_soon(self._live, held)
+        host.tasks.start_soon(self._live)
 
     @property
     def alive(self) -> bool:
@@ -84,15 +91,34 @@ class AgentProcess:
         """As `alive`, but asks the system, which hears of an exit before the event loop does."""
         return self.alive and self.client.child.running and time.monotonic() < self._deadline
 
-    async def initialize(self) -> None:
+    async def initialize(self, *, takes_forms: bool = False) -> None:
         with self._explaining_timeout():
             await self._start_timeout.wait(self._launched)
         if not self._running:
             raise self._error or RuntimeError("around_process hid the failure of a launch.")
         with self.starting():
-            elicitation = bool(self._owner.on_elicitation)
-            self.agent = await verbs.initialize(self.client, elicitation=elicitation)
+            self.agent = await verbs.initialize(self.client, elicitation=takes_forms)
             await self._authenticate()
+
+    def hand_over(self, plan: Plan, owner: Owner, held: AsyncExitStack) -> None:
+        """Give a running spare to a session, which has planned the same launch for its folder."""
+        was, provider = self.plan, plan.provider
+        launch = replace(was.launch, cwd=plan.launch.cwd, session_id=plan.launch.session_id)
+        setup = plan.setup
+        if was.direct:  # the gateway's address stays
+            setup = replace(setup, base_url=was.setup.base_url, given=was.setup.given)
+        self.provider, self.plan = provider, Plan(provider, launch, setup, was.direct)
+        self.was_spare = True
+        self._owner = self.router.owner = owner
+        self._held.push_async_exit(held)
+        self._start_timeout = Timeout(provider.timeouts.start)
+        self.client.secrets = secrets = secrets_of(
+            provider, plan.launch, was.direct or launch, launch
+        )
+        self.client.peer.tap = self._tap(secrets)
+        self.router.observer.started(launch, setup)
+        pid = self.client.child.pid
+        logger.info("Session %s took the spare %s (pid %d).", owner.session_id, provider.name, pid)
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -103,6 +129,7 @@ class AgentProcess:
     def end(self) -> None:
         """Begin to end the process. It is no longer alive from this moment."""
         if not self.ended.is_set():
+            self.dismissed = True
             self._pool.leaving(self._slot)
             if self._running:
                 self.client.end()
@@ -130,13 +157,13 @@ class AgentProcess:
         return await self.client.child.memory()
 
     def set_busy(self) -> None:
-        self._idle, self._suspend_at = False, math.inf
+        self.idle, self._suspend_at = False, math.inf
         self._pool.busy(self._slot)
 
     def set_idle(self) -> None:
         """From now on it may be evicted, and `suspend_after` runs."""
-        if self.alive and not self._idle:
-            self._idle = True
+        if self.alive and not self.idle:
+            self.idle = True
             self._pool.idle(self._slot, self.end)
             if seconds := self._host.suspend_after:
                 self._suspend_at = anyio.current_time() + seconds
@@ -168,7 +195,7 @@ class AgentProcess:
                 retryable=True,
             ) from None
 
-    async def _live(self, held: AsyncExitStack) -> None:
+    async def _live(self) -> None:
         first, seconds = self.plan, self.provider.timeouts.call
         try:
             with self._scope:
@@ -186,7 +213,7 @@ class AgentProcess:
             self._error = stray_cancel()
         finally:
             with anyio.CancelScope(shield=True):
-                await held.aclose()
+                await self._held.aclose()
             self._launched.set()
             self.ended.set()
 
@@ -217,7 +244,7 @@ class AgentProcess:
                 secrets=secrets,
                 login_hint=self.quirks.login_hint,
                 login_prompt=self.quirks.login_prompt,
-                tap=host.trace.tap(session_id, secrets) if host.trace else None,
+                tap=self._tap(secrets),
             )
             observer = self.quirks.observer()
             observer.started(launch, self.plan.setup)
@@ -225,12 +252,17 @@ class AgentProcess:
             self._running = True
             self.end_at(self._deadline)
             self._launched.set()
-            logger.info("Started %s (pid %d) for session %s.", provider.name, child.pid, session_id)
+            purpose = f"session {session_id}" if session_id else "no session"
+            logger.info("Started %s (pid %d) for %s.", provider.name, child.pid, purpose)
             async with anyio.create_task_group() as timer:
                 timer.start_soon(self.alarm.run, self._on_alarm)
                 await self.client.run(self.router, provider.timeouts.stop)
                 timer.cancel_scope.cancel()
             logger.info("%s (pid %d) ended with %s.", provider.name, child.pid, child.exit_status)
+
+    def _tap(self, secrets: Secrets) -> Tap | None:
+        trace = self._host.trace
+        return trace.tap(self._owner.session_id, secrets) if trace else None
 
     def _on_blocked(self, blocked: bool) -> None:
         """The process has begun, or ceased, to wait for its caller to answer or to read."""

@@ -55,7 +55,7 @@ class Router:
         """The names of the commands that the provider last announced."""
         self.is_host_tool: Callable[[ToolCall], bool] = lambda call: False
         self._client = client
-        self._owner = owner
+        self.owner = owner
         self._tasks = tasks
         self._on_blocked = on_blocked
         self._output: Output | None = None
@@ -115,7 +115,7 @@ class Router:
             if isinstance(event, Stray):
                 if isinstance(event.event, ToolCall):
                     tools.leave_out(event.event.id)
-                self._owner.publish(event.event)
+                self.owner.publish(event.event)
             elif isinstance(event, OptionsChanged) and event is not raw:
                 if (changed := settings.take_in(event.values)) and not settings.changing:
                     yield OptionsChanged(values=changed)
@@ -148,7 +148,7 @@ class Router:
     def on_ending(self) -> None:
         if jobs := self.observer.background_jobs():
             text = f"{self._client.name}'s process ends, and with it these background jobs: "
-            self._owner.publish(Notice(severity="warning", text=f"{text}{'; '.join(jobs)}"))
+            self.owner.publish(Notice(severity="warning", text=f"{text}{'; '.join(jobs)}"))
         if output := self._output:
             output.sink.stop_holding_back()
         self.withdraw_questions()
@@ -201,11 +201,11 @@ class Router:
             if self._replay:
                 self._replay.add(event)
         elif (sifted := self.observer.sift(event)) is event and type(event) is not Commands:
-            self._owner.publish(event)
+            self.owner.publish(event)
         else:
             for each in self.unpack(sifted, event):
                 if type(each) is not TextDiscarded:
-                    self._owner.publish(each)
+                    self.owner.publish(each)
 
     def _count_wait(self, change: int) -> None:
         was_blocked = self.blocked
@@ -220,11 +220,11 @@ class Router:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if isinstance(question, PermissionQuestion):
                 ours = self.is_host_tool(question.tool_call)
-                granted = await answer_permission(question, self._owner, is_host_tool=ours)
+                granted = await answer_permission(question, self.owner, is_host_tool=ours)
                 decided = PermissionDecided(tool_call=question.tool_call, granted=granted)
                 self._publish(decided, output)
             else:
-                await answer_form(question, self._owner)
+                await answer_form(question, self.owner)
         except BaseException as error:
             question.cancel()
             if not isinstance(error, Exception):
@@ -234,10 +234,10 @@ class Router:
             else:
                 logger.error("A callback failed between turns.", exc_info=error)
                 text = f"A callback raised {type(error).__name__}; the request was refused."
-                self._owner.publish(Notice(severity="error", text=text))
+                self.owner.publish(Notice(severity="error", text=text))
 
     def _publish(self, event: Event, output: Output | None) -> None:
         if output and not output.finished:
             output.emit(event)
         else:
-            self._owner.publish(event)
+            self.owner.publish(event)

@@ -20,6 +20,7 @@ from acp_bridge._cli.options import (
     trace_option,
     trust_option,
 )
+from acp_bridge._cli.otel import otel_option
 from acp_bridge._cli.render import Renderer
 from acp_bridge._cli.signals import Interrupts, run_async
 from acp_bridge._cli.stored import complete_session
@@ -109,6 +110,7 @@ from acp_bridge._types import Limits, Permissions, Result
 @trust_option
 @gateway_options
 @json_option
+@otel_option
 @trace_option
 @install_option
 @common_options

@@ -18,6 +18,7 @@ from acp_bridge._cli.options import (
     trace_option,
     trust_option,
 )
+from acp_bridge._cli.otel import otel_option
 
 
 def _address(
@@ -29,6 +30,15 @@ def _address(
     if not found or int(found[3]) > 65535:
         raise click.BadParameter("Write it as HOST:PORT, such as 127.0.0.1:8000 or [::1]:8000.")
     return found[1] or found[2] or "127.0.0.1", int(found[3])
+
+
+def _spares(
+    context: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> dict[str, int]:
+    found = [re.fullmatch(r"([^=]+)(?:=([0-9]{1,9}))?", each) for each in given]
+    if not all(found):
+        raise click.BadParameter("Write it as PROVIDER or PROVIDER=N, such as codex=2.")
+    return {each[1]: int(each[2] or 1) for each in found if each}
 
 
 def _limit(name: str, metavar: str, text: str) -> Callable[[F], F]:
@@ -87,8 +97,17 @@ def _limit(name: str, metavar: str, text: str) -> Callable[[F], F]:
     metavar="SECONDS",
     help="End a provider's process once it has been idle this long.",
 )
+@click.option(
+    "--spare",
+    "spares",
+    multiple=True,
+    metavar="PROVIDER[=N]",
+    callback=_spares,
+    help="Keep N processes of it started for later sessions. Default: 1. Repeatable.",
+)
 @trust_option
 @gateway_options
+@otel_option
 @trace_option
 @install_option
 @common_options
@@ -99,13 +118,16 @@ def serve(
     no_persist: bool,
     max_live: int | None,
     suspend_after: float | None,
+    spares: dict[str, int],
     http: tuple[str, int] | None,
     **http_options: Any,
 ) -> None:
     """Serve JSON-RPC 2.0 on stdin and stdout, one message a line, or over HTTP."""
     from acp_bridge._rpc import serve as serve_bridge
 
-    bridge = settings.bridge(persist=not no_persist, max_live=max_live, suspend_after=suspend_after)
+    bridge = settings.bridge(
+        persist=not no_persist, max_live=max_live, suspend_after=suspend_after, spares=spares
+    )
     if http:
         if not http_options["roots"]:
             raise click.UsageError("--http needs --root DIR, under which sessions may work.")

@@ -47,6 +47,12 @@ class _FakeGemini(Gemini):
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         return launch
 
+    def spare_terms(self, setup: Setup) -> object:
+        if super().spare_terms(setup) is None:
+            return None
+        # What `shape` would have put into the launch.
+        return setup.has_mcp_servers, setup.needs_mcp_servers, setup.additional_dirs, setup.folder
+
     @contextmanager
     def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
         with tempfile.TemporaryDirectory(prefix="fake-gemini-") as scratch:

@@ -50,6 +50,7 @@ class Claude(Quirks):
         "@agentclientprotocol/claude-agent-acp", "0.101.0", "claude-agent-acp", node=22
     )
     command: Sequence[str] = ("claude-agent-acp",)
+    vendor = "anthropic"
     # Not all of CLAUDE_*: a host that runs inside Claude Code has some that change the child.
     variables: Sequence[str] = (
         "ANTHROPIC_*",
@@ -138,6 +139,9 @@ class Claude(Quirks):
         if model := setup.unlisted_model:
             env |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
         return replace(launch, env=env)
+
+    def spare_terms(self, setup: Setup) -> object:
+        return ()  # the adapter starts the CLI for each session, in its directory
 
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
         # 0.31 lists `sonnet[1m]` and no `sonnet`.

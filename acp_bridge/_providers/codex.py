@@ -68,6 +68,7 @@ class Codex(Quirks):
         "@agentclientprotocol/codex-acp", "2.13.0", "codex-acp", node=16
     )
     command: Sequence[str] = ("codex-acp",)
+    vendor = "openai"
     variables: Sequence[str] = (
         "CODEX_API_KEY",
         "CODEX_CA_CERTIFICATE",
@@ -194,6 +195,10 @@ class Codex(Quirks):
     def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
         follow_move(codex_home(launch.env))
         yield launch
+
+    def spare_terms(self, setup: Setup) -> object:
+        # 0.15 and 0.16 read a project's settings only as they start.
+        return () if _folder(setup) == CodexFolder() else None
 
     def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
         fields = super().session_fields(agent, launch, setup)

@@ -70,6 +70,7 @@ _RULES = "folder-rules.toml"
 class Gemini(Quirks):
     package: Package | None = Package("@google/gemini-cli", "0.72.0", "gemini", node=20)
     command: Sequence[str] = ("gemini", "--acp")
+    vendor = "gcp.gemini"
     variables: Sequence[str] = (
         "GEMINI_API_HEADERS_TIMEOUT_MS",
         "GEMINI_API_KEY*",
@@ -174,6 +175,10 @@ class Gemini(Quirks):
             if setup.has_mcp_servers:  # it tells of one that fails nowhere else
                 env.setdefault(DEBUG_LOG, str(own / "debug.log"))
             yield replace(launch, env=env)
+
+    def spare_terms(self, setup: Setup) -> object:
+        findings: Findings = setup.folder.findings or Findings()
+        return None if findings.acts_at_launch else setup.has_mcp_servers
 
     def starts_mcp_servers(self, launch: Launch) -> bool:
         return launch.env.get(TRUST) != "false"

@@ -63,6 +63,8 @@ class Findings:
     """Whether the folder's model applies when the caller has chosen none."""
     routing: frozenset[str] = frozenset()
     """The variables of that kind in a `.env` that will be loaded."""
+    acts_at_launch: bool = False
+    """Whether the folder has settings or variables that the process takes in as it starts."""
 
 
 def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
@@ -102,6 +104,7 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         additions=additions,
         rules=restricting_rules(own, cwd) if obstacle else "",
         instructions=tuple(path for path in instructions if path not in kept_out),
+        acts_at_launch=bool(loaded or (own and not at_home and not obstacle)),
         picks_model=trust == "all",
         routing=frozenset(name for path in loaded for name in _ROUTING.findall(_text_of(path))),
     )

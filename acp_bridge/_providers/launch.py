@@ -192,11 +192,7 @@ async def plan_launch(
         launch = Launch([executable or program, *arguments], env, cwd, session_id)
         return _shaped(provider, launch, setup, judge=True)
 
-    planned = await run_sync(plan)
-    for path in additional_dirs:
-        if path not in planned.setup.additional_dirs:
-            report(f"The additional directory {path} is gone, and is left out.")
-    return planned
+    return await run_sync(plan)
 
 
 async def empty_directory(provider: Provider) -> str:

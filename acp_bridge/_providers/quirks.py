@@ -202,6 +202,8 @@ class Observer:
 class Quirks:
     package: Package | None = None
     command: Sequence[str] = ()
+    vendor: str | None = None
+    """Whose models it runs, as OpenTelemetry's `gen_ai.provider.name` spells it."""
     tested: tuple[str, str] | None = None
     """The oldest and the newest version that the project is tested against."""
     primary = True
@@ -293,6 +295,13 @@ class Quirks:
     def lifetime(self, launch: Launch, setup: Setup) -> AbstractContextManager[Launch]:
         """Entered just before the process starts, and left once it has gone, each in a thread."""
         return nullcontext(launch)
+
+    def spare_terms(self, setup: Setup) -> object:
+        """What a spare must share with this setup, besides the command and the variables.
+
+        None if no spare will do, since the process itself must start in the session's directory.
+        """
+        return None if self.judges_folders else ()
 
     def starts_mcp_servers(self, launch: Launch) -> bool:
         return True

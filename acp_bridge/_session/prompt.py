@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from acp_bridge import _spans as spans
 from acp_bridge._agent.budget import check_budget
 from acp_bridge._agent.commands import Reading, read_prompt
 from acp_bridge._agent.outcome import Outcome
@@ -83,6 +84,14 @@ class _Prepared:
 
 
 async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
+    if not (tracer := spans.tracer()):
+        return await _run_turn(session, prompt, sink)
+    with spans.turn_span(tracer, session.runtime.describe(), prompt.id, prompt.blocks) as span:
+        span.note_result(result := await _run_turn(session, prompt, sink))
+        return result
+
+
+async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
     with session.running.of(prompt.blocks):
         try:
             return await _attempt(session, prompt, sink)
@@ -209,6 +218,9 @@ async def _send(
     sent = AgentPrompt.send(agent, blocks, reading.command, sink, prompt.budget)
     session.running.set(prompt.blocks, sent)
     output, saving = sent.output, anyio.CancelScope()
+    if span := spans.current_turn.get():
+        span.note_sent(chosen, agent.secrets)
+        output.copy_to(span.on_event)
 
     def cancel(reason: Exception | None = None) -> None:
         output.cancel(reason)

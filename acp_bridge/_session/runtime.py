@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
+from acp_bridge import _spans as spans
 from acp_bridge._agent.cautions import untested_version
 from acp_bridge._agent.host import Host
 from acp_bridge._agent.process import AgentProcess
@@ -13,8 +15,8 @@ from acp_bridge._agent.session import AgentSession, Choices
 from acp_bridge._choices.planner import Planner
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Signal, wait_shielded
-from acp_bridge._providers.launch import plan_launch
-from acp_bridge._providers.provider import Provider, trust_of
+from acp_bridge._providers.launch import Plan, plan_launch
+from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.conversation import open_conversation, survives_loss
@@ -39,6 +41,17 @@ def _as_it_is(stored: Stored) -> Stored:
 
 def _choices(stored: Stored) -> Choices:
     return Choices(stored.record.model, stored.record.config_options)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """All that is settled before a process is started, or a spare is taken."""
+
+    stored: Stored
+    plan: Plan
+    tools: ToolServer | None
+    at_exit: AsyncExitStack
+    """Closed once the process has gone, while the lease is still held."""
 
 
 class Runtime:
@@ -200,6 +213,13 @@ class Runtime:
         if self._agent:
             self._agent.process.set_idle()
 
+    def describe(
+        self, provider: Provider | None = None, edit: Edit = _as_it_is
+    ) -> spans.Attributes:
+        """The session, as its spans name it."""
+        provider, model = provider or self._record.provider, edit(self._record.stored).record.model
+        return spans.about(provider.name, quirks_of(provider).vendor, self.session_id, model)
+
     def forget_offer(self) -> None:
         self._last_offer = None
 
@@ -256,47 +276,78 @@ class Runtime:
 
     async def _start(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:
         """Start a process and open the conversation. Leaves nothing behind if it fails."""
-        host, record = self._host, self._record
+        if not (tracer := spans.tracer()):
+            return await self._open(provider, edit, borrow)
+        with spans.start_span(tracer, self.describe(provider, edit)) as span:
+            agent = await self._open(provider, edit, borrow)
+            spans.note_start(span, agent.offered.agent, agent.origin, agent.process.was_spare)
+            return agent
+
+    async def _open(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:
+        host = self._host
         loss, self._loss = self._loss, None
         async with AsyncExitStack() as held:
+            # A spare first, since asking for a slot may evict it.
+            if spares := host.spares.get((provider or self._record.provider).name):
+                start = await self._prepare(provider, edit, held)
+                if process := await spares.take(start.plan, bool(self.on_elicitation)):
+                    process.hand_over(start.plan, self, held.pop_all())
+                    return await self._converse(process, start, loss)
+                await held.aclose()  # other hosts are not shut out during a wait for a slot
             slot = held.enter_context(host.pool.reserve(borrow=borrow))
             if not slot.is_set():
                 with self._scheduler.held_up(partial(host.pool.borrow, slot)):
                     await slot.wait()
-            await held.enter_async_context(record.lease())
-            at_exit = await held.enter_async_context(AsyncExitStack())
-            provider, stored = provider or record.provider, edit(record.stored)
-            if tools := ToolServer(self._tools) if self._callbacks().tools else None:
-                provider = await tools.start(provider, host.tasks, held)
-            plan = await plan_launch(
-                provider,
-                stored.record.cwd,
-                Planner.of(provider).launch_model(stored.record.model),
-                trust=trust_of(provider, self.permissions),
-                options=stored.record.config_options,
-                additional_dirs=stored.record.additional_dirs,
-                session_id=record.id,
-                model=stored.record.model,
-                allows_all=self.permissions == "all",
-                may_install=host.may_install,
-                watchdog=host.watchdog,
-                report=self.warn,
-            )
+            start = await self._prepare(provider, edit, held)
             async with host.starting:
-                process = AgentProcess(host, plan, self, slot, held.pop_all())
-                self._processes = [*self._processes, process]
-                self._follow_lease()
-                try:
-                    await process.initialize()
-                    if tools:
-                        tools.serve_for(process)
-                        self._listed_tools[process] = tools.tools
-                    with process.starting():
-                        agent = await open_conversation(
-                            process, record, self._carrier, stored, loss
-                        )
-                    at_exit.push_async_callback(self._carrier.after_exit, agent)
-                    return agent
-                except BaseException:
-                    await process.stop()
-                    raise
+                process = AgentProcess(host, start.plan, self, slot, held.pop_all())
+                return await self._converse(process, start, loss)
+
+    async def _prepare(self, provider: Provider | None, edit: Edit, held: AsyncExitStack) -> _Start:
+        """Take the lease and plan the launch. What must last as long as it goes on `held`."""
+        host, record = self._host, self._record
+        await held.enter_async_context(record.lease())
+        at_exit = await held.enter_async_context(AsyncExitStack())
+        provider, stored = provider or record.provider, edit(record.stored)
+        if tools := ToolServer(self._tools) if self._callbacks().tools else None:
+            provider = await tools.start(provider, host.tasks, held)
+        plan = await plan_launch(
+            provider,
+            stored.record.cwd,
+            Planner.of(provider).launch_model(stored.record.model),
+            trust=trust_of(provider, self.permissions),
+            options=stored.record.config_options,
+            additional_dirs=stored.record.additional_dirs,
+            session_id=record.id,
+            model=stored.record.model,
+            allows_all=self.permissions == "all",
+            may_install=host.may_install,
+            watchdog=host.watchdog,
+            report=self.warn,
+        )
+        return _Start(stored, plan, tools, at_exit)
+
+    async def _converse(
+        self, process: AgentProcess, start: _Start, loss: BridgeError | None
+    ) -> AgentSession:
+        """Take charge of the process, and give it the session's conversation."""
+        self._processes = [*self._processes, process]
+        self._follow_lease()
+        try:
+            if not process.was_spare:
+                await process.initialize(takes_forms=bool(self.on_elicitation))
+            if start.tools:
+                start.tools.serve_for(process)
+                self._listed_tools[process] = start.tools.tools
+            with process.starting():
+                agent = await open_conversation(
+                    process, self._record, self._carrier, start.stored, loss
+                )
+        except BaseException:
+            await process.stop()
+            raise
+        start.at_exit.push_async_callback(self._carrier.after_exit, agent)
+        for path in start.stored.record.additional_dirs:
+            if path not in start.plan.setup.additional_dirs:
+                agent.warn(f"The additional directory {path} is gone, and is left out.")
+        return agent

@@ -60,7 +60,7 @@ class Peer:
     def __init__(self, handler: Handler, message_bytes: int, tap: Tap | None) -> None:
         self._handler = handler
         self._limit = message_bytes
-        self._tap = tap
+        self.tap = tap
         self._ids = itertools.count(1)
         self._calls: dict[int, Call] = {}
         self._outbox = bytearray()
@@ -134,8 +134,8 @@ class Peer:
         for line in lines:
             if line is None:
                 raise too_large(self._limit)
-            if self._tap:
-                self._tap("received", line)
+            if self.tap:
+                self.tap("received", line)
             if take(line):
                 continue
             for message in self._handler.decode(line):
@@ -163,8 +163,8 @@ class Peer:
         if len(line) > self._limit:
             raise too_large(self._limit)
         if not self._closing:
-            if self._tap:
-                self._tap("sent", line)
+            if self.tap:
+                self.tap("sent", line)
             rest = memoryview(line + b"\n")
             if self._idle_pipe and not self._outbox:  # waking the writer costs a fifth of a turn
                 with suppress(OSError):  # which the writer then meets, and deals with

@@ -76,11 +76,11 @@ async def test_additional_dirs_go_with_every_opening(bridge, fake, cwd, tmp_path
     await session.fork()
     await session.suspend()
     gone.rmdir()
-    await session.prompt("two")
+    [notice] = (await session.prompt("two")).notices
     sent = [fake.requests(f"session/{verb}")[-1] for verb in ("new", "fork", "resume")]
     both = [str(kept), str(gone)]
     assert [each["additionalDirectories"] for each in sent] == [both, both, [str(kept)]]
-    assert f"{gone} is gone" in (await anext(session.events())).text
+    assert f"{gone} is gone" in notice.text
 
 
 async def test_additional_dirs_are_refused_where_they_cannot_work(bridge, fake, cwd):

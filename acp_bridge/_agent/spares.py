@@ -1,0 +1,181 @@
+"""Processes that are started before a session needs them.
+
+A spare has been launched in an empty directory and initialized, and has no conversation. A session
+plans its launch as always, for its own folder, and takes a spare only if that comes out the same.
+"""
+
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+
+import anyio
+
+from acp_bridge._agent.host import Host, Nobody
+from acp_bridge._agent.process import AgentProcess
+from acp_bridge._errors import BridgeError
+from acp_bridge._jobs import Job
+from acp_bridge._providers.launch import Plan, empty_directory, plan_launch
+from acp_bridge._providers.provider import Provider, quirks_of, trust_of
+
+logger = logging.getLogger("acp_bridge")
+
+_HEAD_START_SECONDS = 3
+# A provider's fields that act only through the launch, or in the request that opens a session.
+_NOT_IN_A_PROCESS = {"mcp_servers", "session_meta", "system_prompt", "trust_folder"}
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    """How to start a spare. Equal recipes give processes that can stand in for each other."""
+
+    plan: Plan = field(compare=False)
+    takes_forms: bool
+    terms: object = field(repr=False)
+
+    @classmethod
+    def of(cls, plan: Plan, takes_forms: bool) -> "_Recipe | None":
+        provider, launch = plan.provider, plan.launch
+        if (terms := quirks_of(provider).spare_terms(plan.setup)) is None:
+            return None
+        # A gateway takes its address from the folder's settings too, once.
+        folder = plan.setup.folder.findings if provider.gateway != "off" else None
+        return cls(plan, takes_forms, (list(launch.command), dict(launch.env), terms, folder))
+
+
+@dataclass(eq=False)
+class _Spare:
+    recipe: _Recipe
+    process: AgentProcess
+    settled: anyio.Event = field(default_factory=anyio.Event)
+    """Set once it is initialized, or has failed to be."""
+
+
+class Spares:
+    """Owns one provider's spares, from their start until each is taken or ends."""
+
+    def __init__(self, host: Host, provider: Provider, count: int) -> None:
+        self._host = host
+        self._provider = provider
+        self._count = count
+        self._spares: list[_Spare] = []
+        self._taken: list[AgentProcess] = []
+        self._usual: Plan | None = None
+        self._recipe: _Recipe | None = None
+        self._last_missed: _Recipe | None = None
+        self._paused = False
+        """After a failure, until a session next starts: a broken provider must not spin."""
+        self._changed = host.pool.changed
+        self._job = Job(self._run).start(host.tasks)
+
+    async def take(self, plan: Plan, takes_forms: bool) -> AgentProcess | None:
+        """A running process for this plan, if there is one. Give it an owner before any wait."""
+        self._paused = False
+        self._changed.wake()
+        if not self._serves(plan.provider) or not (wanted := _Recipe.of(plan, takes_forms)):
+            return None
+        if not (spare := next((s for s in self._spares if s.recipe == wanted), None)):
+            self._note_miss(wanted)
+            return None
+        self._last_missed = None
+        self._spares.remove(spare)
+        self._taken.append(process := spare.process)
+        process.set_busy()
+        try:
+            await spare.settled.wait()  # one that is still starting has a lead all the same
+        except BaseException:
+            process.end()
+            raise
+        if process.running:
+            return process
+        await process.stop()
+        return None
+
+    def dismiss(self) -> None:
+        self._job.cancel()
+        for spare in self._spares:
+            spare.process.end()
+
+    async def wait_for_ending(self) -> None:
+        await self._job.stop()
+        for spare in self._spares:
+            await spare.process.stop()
+
+    def _serves(self, provider: Provider) -> bool:
+        ours = self._provider
+        return all(v == getattr(ours, k) for k, v in provider if k not in _NOT_IN_A_PROCESS)
+
+    def _note_miss(self, wanted: _Recipe) -> None:
+        """Spares follow what sessions want, once two in a row have wanted the same."""
+        repeated, self._last_missed = wanted == self._last_missed, wanted
+        # Another launch may trust the empty directory, and so any settings above it.
+        if repeated and self._usual and not self._usual.setup.folder.kept_out:
+            launch = replace(wanted.plan.launch, cwd=self._usual.launch.cwd, session_id=None)
+            self._recipe = replace(wanted, plan=replace(wanted.plan, launch=launch))
+            if self._spares:
+                self._spares.pop(0).process.end()
+
+    async def _run(self) -> None:
+        while True:
+            await self._wait_for_need()
+            try:
+                if not (recipe := self._recipe or await self._usual_recipe()):
+                    logger.warning("%s cannot use spares, and gets none.", self._provider.name)
+                    return
+                await self._start(recipe)
+            except BridgeError as error:
+                self._pause(f"could not be started: {error}")
+
+    async def _wait_for_need(self) -> None:
+        while True:
+            # A start would take the processor from the session that has just taken a spare.
+            with anyio.move_on_after(_HEAD_START_SECONDS):
+                while any(p.alive and not p.idle for p in self._taken):
+                    await self._changed.wait()
+            self._taken.clear()
+            for spare in [s for s in self._spares if s.process.ended.is_set()]:
+                self._spares.remove(spare)
+                if not spare.process.dismissed:
+                    self._pause("ended by itself.")
+            if len(self._spares) < self._count and self._host.pool.has_room and not self._paused:
+                return
+            await self._changed.wait()
+
+    async def _usual_recipe(self) -> _Recipe | None:
+        """For a session in a plain folder, with nothing chosen."""
+        host, provider = self._host, self._provider
+        if provider.around_process:  # it may give each process its own key, or its own place
+            return None
+        self._usual = await plan_launch(
+            provider,
+            await empty_directory(provider),
+            None,
+            trust=trust_of(provider, "read"),
+            may_install=host.may_install,
+            watchdog=host.watchdog,
+            report=logger.warning,
+        )
+        self._recipe = _Recipe.of(self._usual, takes_forms=False)
+        return self._recipe
+
+    async def _start(self, recipe: _Recipe) -> None:
+        host = self._host
+        async with host.starting, AsyncExitStack() as held:
+            if not host.pool.has_room:
+                return
+            slot = held.enter_context(host.pool.reserve())
+            process = AgentProcess(host, recipe.plan, Nobody(), slot, held.pop_all())
+            self._spares.append(spare := _Spare(recipe, process))
+            host.pool.idle(slot, process.end, first=True)
+            try:
+                await process.initialize(takes_forms=recipe.takes_forms)
+            except BaseException as error:
+                gave_way = process.dismissed and isinstance(error, Exception)
+                await process.stop()
+                if not gave_way:
+                    raise
+            finally:
+                spare.settled.set()
+
+    def _pause(self, why: str) -> None:
+        self._paused = True
+        logger.warning("A spare %s %s", self._provider.name, why)
