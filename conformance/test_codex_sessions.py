@@ -56,17 +56,17 @@ async def test_no_command_changes_the_login_the_settings_or_the_choices(find_cli
     with cli.rig(system_prompt="Speak like a pirate.") as rig:
         write(rig.home, own)
         async with session_on(rig, **CHOICES) as session:
+            await session.start()
+            async for announced in session.events():
+                if announced.kind == "commands":
+                    break
             for text in ("/logout is broken, please fix the route", " \n/ LogOut now", "/srv/app"):
                 assert (await session.prompt(text)).text == ANSWER
                 assert text in rig.stub.turns[-1].text
             await session.prompt("/compact it by hand", commands=False)
             assert "/compact it by hand" in rig.stub.turns[-1].text
 
-            listed = {
-                command.name
-                for command in (await session.offered()).commands
-                if command.name[0] != "$"
-            }
+            listed = {command.name for command in announced.commands if command.name[0] != "$"}
             assert listed == {"logout", *(command.split()[0][1:] for command in commands)}
             for command, requests in commands.items():
                 before = len(rig.stub.requests)

@@ -188,6 +188,8 @@ class Claude(Quirks):
             "title": "acp-bridge",  # or else the first prompt goes to another model for one
             "env": variables_in(findings.handed_over),
         }
+        if launch.env.get("ANTHROPIC_MODEL") == "default":  # the CLI would send that very word
+            options["env"]["ANTHROPIC_MODEL"] = ""
         if needs_host_control(launch.env, setup, findings):
             options["env"]["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] = "1"
         if setup.folder.kept_out:

@@ -76,6 +76,7 @@ def _command(block: Block, pattern: re.Pattern[str] = _COMMAND) -> tuple[str, st
 
 class CodexObserver(Observer):
     _command_name = ""
+    _review = ""
     review_model: object = None
     """A review runs on this, if it is set, and nothing on the wire says so."""
 
@@ -102,6 +103,10 @@ class CodexObserver(Observer):
                 return None
             if event.text.startswith(_WARNINGS):
                 event = Notice(severity="warning", text=event.text.strip())
+            elif self._command_name.startswith("review"):  # 0.15 and 0.16 send it twice
+                if event.text.strip() == self._review:
+                    return None
+                self._review = event.text.strip()
         if type(event) is Thought and event.text.startswith(_WARNINGS):
             event = Notice(severity="warning", text=event.text.strip())
         if type(event) is Notice:
