@@ -78,6 +78,15 @@ class Server:
             self._process.send_signal(signal.SIGQUIT if is_postgres else signal.SIGKILL)
             self._process.wait()
 
+    def cpu_seconds(self):
+        """Of all its processes, living and ended."""
+        root = psutil.Process(self._process.pid)
+        total = sum(root.cpu_times()[:4])
+        for process in root.children():
+            with suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:2])
+        return total
+
     @contextmanager
     def frozen(self):
         """Connections stay open and nothing answers, as when the network is cut."""
@@ -128,7 +137,7 @@ def _running(server):
 
 
 @contextmanager
-def running_postgres(*, fsync=False):
+def running_postgres(*settings, fsync=False):
     """Without `fsync` it still loses nothing when stopped, since the machine stays up."""
     program, port = Path(_program("postgres")), _free_port()
     with _directory() as directory:
@@ -136,8 +145,8 @@ def running_postgres(*, fsync=False):
         options = ["--auth=scram-sha-256", "--encoding=UTF8", "--no-locale", "--no-sync"]
         initdb = [program.with_name("initdb"), data, "-U", USER, "--pwfile", password, *options]
         subprocess.run(initdb, cwd="/", check=True, stdout=subprocess.DEVNULL, **_AS_USER)
-        settings = [f"--fsync={fsync}", "--unix_socket_directories=", "--shared_buffers=32MB"]
-        command = [program, "-D", data, "-h", "127.0.0.1", "-p", str(port), *settings]
+        usual = [f"--fsync={fsync}", "--unix_socket_directories=", "--shared_buffers=32MB"]
+        command = [program, "-D", data, "-h", "127.0.0.1", "-p", str(port), *usual, *settings]
         with _running(Server(command, directory, port)) as server:
             yield server
 

@@ -5,11 +5,12 @@ import sys
 
 import anyio
 
-from tests.benchmarks import real, scale, speed
+from tests.benchmarks import hosts, real, scale, speed
 from tests.benchmarks.measure import Report
 
 LOCAL = [speed.speed, speed.imports, scale.memory, scale.store, scale.slots]
 GROUPS = {each.__name__: [each] for each in LOCAL} | {"real": [real.first_token, real.burst]}
+GROUPS["hosts"] = [hosts.turn, hosts.idle, hosts.three_hosts, hosts.large]
 
 if importlib.util.find_spec("opentelemetry"):
     sys.exit("opentelemetry slows the SDK, which would flatter us. Use .ci/bench.")

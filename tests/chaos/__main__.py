@@ -12,14 +12,15 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from acp_bridge import BridgeError, sync
+from acp_bridge import BridgeError, Provider, sync
 from fake_providers import Fake
 from tests.chaos import witness
-from tests.chaos.host import MODELS, SESSIONS
+from tests.chaos.host import MODELS, SESSIONS, as_this_host
 from tests.postgres import execute, running_pgbouncer, running_postgres
 from tests.support import ROOT, survivors
 
@@ -47,8 +48,11 @@ class Run:
             hosts_url,
         )
         self.chance, self.lease_seconds = random.Random(seed), lease_seconds
-        self.fake = Fake(directory / "fake")
-        self.fake.script({"steps": [{"delay": 0.1}]})  # so that faults land inside turns
+        # One for each of the three, and one for this process, which takes over when they do not.
+        self.fakes = [Fake(directory / f"home-{number}") for number in range(4)]
+        self.pids = {fake: [] for fake in self.fakes[:3]} | {self.fakes[3]: [str(os.getpid())]}
+        for fake in self.fakes:
+            fake.script({"steps": [{"delay": 0.1}]})  # so that faults land inside turns
         self.hosts, self.takeovers = [], []
         (directory / "journal").touch()
 
@@ -56,11 +60,14 @@ class Run:
         """Returns a summary, and the problems found."""
         plan = [FAULTS[n % len(FAULTS)] for n in range(count)]
         self.chance.shuffle(plan)
-        with sync.Bridge(store=self.hosts_url) as self.bridge:
+        providers = [Provider(name=name, env=self.fakes[3].env) for name in MODELS]
+        store = as_this_host(self.hosts_url)
+        with sync.Bridge(store=store, providers=providers, suspend_after=0.1) as self.bridge:
             self.bridge.list_sessions()
             execute(self.url, witness.TRIGGERS)
-            for name in SESSIONS:
-                self.bridge.create_session("fake", cwd=self.directory, name=name, model=MODELS[0])
+            for name, provider in SESSIONS.items():
+                model = MODELS[provider][0]
+                self.bridge.create_session(provider, cwd=self.directory, name=name, model=model)
             try:
                 for number in range(3):
                     self.hosts.append(self.start_host(number))
@@ -68,6 +75,7 @@ class Run:
                     self.wait_for_turns()
                     self.deal(fault)
                 self.wait_for_turns()
+                closing_at = time.time()
                 for host in self.hosts:
                     host.communicate(timeout=STUCK_SECONDS)
                     assert host.returncode == 0, (self.directory / "log").read_text()
@@ -75,20 +83,22 @@ class Run:
                 for host in self.hosts:
                     with host:
                         host.kill()
-            wait_for(lambda: not survivors(self.fake), "the agents to end")
-            return self.judge(plan)
+            wait_for(lambda: not any(map(survivors, self.fakes)), "the agents to end")
+            return self.judge(plan, closing_at)
 
     def start_host(self, number):
         arguments = [self.hosts_url, self.lease_seconds, self.directory, self.chance.random()]
         backend = "trio" if number == 0 else "asyncio"
         with (self.directory / "log").open("ab") as log:
-            return subprocess.Popen(
+            host = subprocess.Popen(
                 [sys.executable, "-m", "tests.chaos.host", *map(str, arguments), backend],
                 cwd=ROOT,
-                env=os.environ | self.fake.env,
+                env=os.environ | self.fakes[number].env,
                 stdin=subprocess.PIPE,
                 stderr=log,
             )
+        self.pids[self.fakes[number]].append(str(host.pid))
+        return host
 
     def wait_for_turns(self):
         """Until every session has finished one more."""
@@ -113,17 +123,17 @@ class Run:
             self.restart(seconds)
             return
         number, *_ = wait_for(lambda: [n for n in order if self.held_by(self.hosts[n])], "a lease")
-        victim, began = self.hosts[number], time.monotonic()
+        victim, began = self.hosts[number], time.time()
         victim.send_signal(signal.SIGKILL if fault.startswith("kill") else signal.SIGSTOP)
         if fault == "pause":  # it may wake just before its lease ends, or just after
             time.sleep(seconds * self.lease_seconds)
         else:
             if restarts := fault.endswith("restart"):
                 self.restart(seconds)
-            for name in self.held_by(victim):
-                wait_for(partial(self.has_left, victim, name), f"session {name}")
-            if not restarts:
-                self.takeovers.append(time.monotonic() - began)
+            with ThreadPoolExecutor() as pool:
+                held = self.held_by(victim)
+                taken_at = list(pool.map(partial(self.take_over, victim, began), held))
+            self.takeovers += [] if restarts else [each - began for each in taken_at]
         if fault.startswith("kill"):
             victim.communicate()
             self.hosts[number] = self.start_host(number)
@@ -136,24 +146,36 @@ class Run:
         time.sleep(seconds)
         self.postgres.start()
 
-    def has_left(self, victim, name):
-        """Whether the session takes a change from elsewhere, or another host has it by now."""
-        try:
-            self.bridge.open_session(name).set_config_option("effort", "low")
-        except BridgeError as error:
-            return error.kind == "session_busy" and f"pid {victim.pid})" not in str(error)
-        return True
+    def take_over(self, victim, began, name):
+        """When another host got the session's lease. This one keeps asking for it too."""
+        query = (
+            "SELECT min(time) FROM witness"
+            " WHERE what = 'lease' AND session = %s AND time > %s AND holder != %s"
+        )
 
-    def judge(self, plan):
+        def taken_at():
+            with suppress(BridgeError):
+                self.bridge.open_session(name).start()
+            return execute(self.url, query, name, began, str(victim.pid))[0][0]
+
+        return wait_for(taken_at, f"session {name} to be taken over")
+
+    def judge(self, plan, closing_at):
         calls, writes = witness.calls_in(self.directory), witness.writes_in(self.url)
-        turns, slowest = witness.turns_of(self.fake), max(self.takeovers, default=0)
-        problems = []
+        turns, slowest = witness.turns_in(self.pids), max(self.takeovers, default=0)
+        # None: its host ended during the call.
+        expected = {"ok", "session_busy", "store_failed", "turn_lost", None}
+        problems = [
+            f"an unexpected error: {call}"
+            for call in calls
+            if call["outcome"] not in expected and call["ended"] < closing_at
+        ]
         for name in SESSIONS:
             transcript = self.bridge.open_session(name).transcript()
             problems += witness.problems(
                 [call for call in calls if call["session"] == name],
                 [write for write in writes if write.session == name],
-                [turn for turn in turns if turn["text"].startswith(f"{name}-")],
+                [turn for turn in turns if turn.text.startswith(f"{name}-")],
                 [message.text for message in transcript if message.role == "user"],
             )
         if slowest > self.lease_seconds + SLACK_SECONDS:

@@ -16,8 +16,14 @@ import anyio
 
 from acp_bridge import Bridge, BridgeError
 
-SESSIONS = ["a", "b", "c"]
-MODELS = ["fake-small", "fake-large"]
+# The conversation of `fake` stays behind when it moves, and that of `fake-codex` travels.
+SESSIONS = {"a": "fake", "b": "fake-codex", "c": "fake-codex"}
+MODELS = {"fake": ["fake-small", "fake-large"], "fake-codex": ["gpt-6.1-sol", "gpt-6.1-terra"]}
+
+
+def as_this_host(url):
+    """The witness in the database knows a writer by this name."""
+    return f"{url}?application_name={os.getpid()}"
 
 
 def note(directory, **entry):
@@ -25,15 +31,27 @@ def note(directory, **entry):
         journal.write(json.dumps({"time": time.time(), **entry}).encode() + b"\n")
 
 
+async def carry_out(session, method, arguments):
+    if method == "submit":
+        await session.result(await session.submit(*arguments, key=arguments[0]))
+    else:
+        await getattr(session, method)(*arguments)
+
+
 async def use(bridge, name, directory, chance):
     for number in itertools.count():
-        call_id = f"{name}-{os.getpid()}-{number}"
-        method = chance.choices(["prompt", "set_model", "suspend"], [6, 3, 1])[0]
-        arguments = {"prompt": [call_id], "set_model": [chance.choice(MODELS)]}.get(method, [])
+        call_id = f"{name}-{os.getpid()}-{number}."
+        calls = {
+            "prompt": [call_id],
+            "submit": [f"{name}-{int(time.time())}."],  # other hosts submit the same one
+            "set_model": [chance.choice(MODELS[SESSIONS[name]])],
+            "suspend": [],
+        }
+        [(method, arguments)] = chance.choices(list(calls.items()), [10, 4, 6, 1])
         call = {"session": name, "method": method, "arguments": arguments, "pid": os.getpid()}
         note(directory, id=call_id, **call)
         try:
-            await getattr(await bridge.open_session(name), method)(*arguments)
+            await carry_out(await bridge.open_session(name), method, arguments)
         except BridgeError as error:
             note(directory, id=call_id, outcome=error.kind, message=str(error))
         else:
@@ -42,9 +60,7 @@ async def use(bridge, name, directory, chance):
 
 
 async def main(url, lease_seconds, directory, seed):
-    # The witness in the database knows a writer by this name.
-    store = f"{url}?application_name={os.getpid()}"
-    bridge = Bridge(store=store, lease_seconds=float(lease_seconds))
+    bridge = Bridge(store=as_this_host(url), lease_seconds=float(lease_seconds))
     async with bridge, anyio.create_task_group() as group:
         for name in SESSIONS:
             group.start_soon(use, bridge, name, Path(directory), random.Random(seed + name))

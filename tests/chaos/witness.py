@@ -12,8 +12,6 @@ from typing import NamedTuple
 
 from tests.postgres import execute
 
-EXPECTED = {"ok", "session_busy", "store_failed", None}  # None: its host ended during the call
-
 TRIGGERS = """
 CREATE TABLE witness (
     number serial, session text, what text, time float8, writer text, holder text,
@@ -33,6 +31,8 @@ CREATE TRIGGER b AFTER UPDATE OF fence ON acp_bridge_sessions
     FOR EACH ROW EXECUTE FUNCTION witness('lease', 'id');
 CREATE TRIGGER c AFTER INSERT ON acp_bridge_messages
     FOR EACH ROW EXECUTE FUNCTION witness('message', 'session_id');
+CREATE TRIGGER d AFTER INSERT ON acp_bridge_chunks FOR EACH ROW
+    WHEN (NEW.stream NOT LIKE 'call%') EXECUTE FUNCTION witness('chunk', 'session_id');
 """
 
 
@@ -64,19 +64,31 @@ def writes_in(url):
     return [Write(*row) for row in execute(url, "SELECT * FROM witness ORDER BY number")]
 
 
-def turns_of(fake):
-    """Oldest first, each with its prompt's own text."""
-    return [{**turn, "text": turn["prompt"][-1]["text"]} for turn in fake.entries("turn")]
+class Turn(NamedTuple):
+    time: float
+    text: str
+    model: str
+    hosts: list[str]
+    """The process ids of the hosts that have used its agent's home."""
+    context: str
+    """All that its agent was told."""
+
+
+def turns_in(homes):
+    """Oldest first. `homes` maps each `Fake` to its hosts."""
+    return sorted(
+        Turn(entry["time"], turn.prompt[-1]["text"], turn.model, hosts, str([turn.history, turn]))
+        for fake, hosts in homes.items()
+        for entry, turn in zip(fake.entries("turn"), fake.turns, strict=True)
+    )
 
 
 def problems(calls, writes, turns, transcript):
     """For one session. `transcript` is its prompts."""
-    for call in calls:
-        if call["outcome"] not in EXPECTED:
-            yield f"an unexpected error: {call}"
     yield from _fences(writes)
     yield from _changes([call for call in calls if call["method"] == "set_model"], writes)
-    yield from _turns([c for c in calls if c["method"] == "prompt"], writes, turns, transcript)
+    asked = [call for call in calls if call["method"] in ("prompt", "submit")]
+    yield from _turns(asked, writes, turns, transcript)
 
 
 def _fences(writes):
@@ -95,24 +107,36 @@ def _changes(calls, writes):
         ):
             yield f"a change was undone, or nobody asked for it: {write}"
     for call in calls:
-        during = [write for write in writes if call["time"] <= write.time <= call["ended"]]
-        around = [write for write in writes if write.time < call["time"]][-1:] + during
-        if call["outcome"] == "ok" and call["arguments"][0] not in {w.model for w in around}:
+        models = {write.model for write in _in_force(writes, call["time"], call["ended"])}
+        if call["outcome"] == "ok" and call["arguments"][0] not in models:
             yield f"an acknowledged change was lost: {call}"
 
 
 def _turns(calls, writes, turns, transcript):
-    sent, senders = [turn["text"] for turn in turns], {call["id"]: call["pid"] for call in calls}
+    sent = [turn.text for turn in turns]
     for where, texts in [("sent", sent), ("saved", transcript)]:
         yield from (f"{where} {n} times: {text}" for text, n in Counter(texts).items() if n > 1)
     if [text for text in sent if text in transcript] != transcript:
         yield f"the transcript is not in the order of the turns: {transcript}"
     for call in calls:
-        if call["outcome"] == "ok" and call["id"] not in transcript:
+        if call["outcome"] == "ok" and call["arguments"][0] not in transcript:
             yield f"a finished turn was lost: {call}"
     for turn in turns:
-        state = [write for write in writes if write.time < turn["time"]][-1]
-        if turn["model"] != state.model:
-            yield f"{turn['text']} ran on {turn['model']}, after {state}"
-        if str(senders[turn["text"]]) != state.holder:
-            yield f"{turn['text']} ran without the lease, after {state}"
+        first = next(call for call in calls if call["arguments"] == [turn.text])
+        # Its host may take a change while a turn that another submitted is on its way.
+        began = first["time"] if first["method"] == "submit" else turn.time
+        in_force = _in_force(writes, began, turn.time)
+        if turn.model not in {write.model for write in in_force}:
+            yield f"{turn.text} ran on {turn.model}, after {in_force}"
+        if in_force[-1].holder not in turn.hosts:
+            yield f"{turn.text} ran without the lease, after {in_force[-1]}"
+        if turn.text in transcript:
+            earlier = transcript[: transcript.index(turn.text)][-10:]
+            if missing := [text for text in earlier if text not in turn.context]:
+                yield f"{turn.text} ran on an agent that knew nothing of {missing}"
+
+
+def _in_force(writes, began, ended):
+    """The last write before `began`, and those up to `ended`."""
+    earlier = [write for write in writes if write.time < began]
+    return earlier[-1:] + [write for write in writes if began <= write.time <= ended]

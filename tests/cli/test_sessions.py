@@ -1,9 +1,10 @@
+import json
 import shutil
 
 import pytest
 
 from fake_providers import Fake
-from tests.cli_support import cli, config_file, json_lines, running
+from tests.cli_support import cli, config_file, environment, json_lines, running
 
 RUN = ("run", "fake", "again", "--session", "s")
 
@@ -130,3 +131,16 @@ def test_a_providers_own_conversation_is_listed_and_adopted(saved, fake, cwd, tm
     assert fake.turns[-1].history[0] == "first"
     assert fake.requests("session/resume")[-1]["additionalDirectories"] == [str(tmp_path)]
     assert "--add-dir cannot change" in cli(*RUN, "--add-dir", str(tmp_path), status=2).stderr
+
+
+@pytest.mark.postgres
+def test_the_store_is_chosen_by_its_flag_or_else_by_the_variable(postgres_url, tmp_path):
+    def names(*flags, **variables):
+        listed = cli("sessions", "list", "--json", *flags, env=environment(**variables))
+        return [json.loads(line)["name"] for line in listed.stdout.splitlines()]
+
+    store, state_dir = ("--store", postgres_url), ("--state-dir", str(tmp_path / "other"))
+    cli("run", "fake", "hi", "--session", "shared", *store, *state_dir, "--lease-seconds", "20")
+    assert names(ACP_BRIDGE_STORE=postgres_url) == ["shared"]
+    assert names(*state_dir, ACP_BRIDGE_STORE=postgres_url) == []
+    assert "postgresql://" in cli("sessions", "list", "--store", "sessions.db", status=2).stderr
