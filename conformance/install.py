@@ -7,12 +7,12 @@ import anyio
 from acp_bridge import BridgeError
 from acp_bridge._providers.install import install
 from acp_bridge._transport.watchdog import Watchdog
-from conformance.versions import ACPX, CACHE, EVERY, SCHEMA
+from conformance.versions import ACPX, CACHE, EVENTSOURCE, EVERY, SCHEMA
 
 
 async def install_all():
     watchdog = Watchdog()
-    for package in [*(cli.package for cli in EVERY), SCHEMA, ACPX]:
+    for package in [*(cli.package for cli in EVERY), SCHEMA, ACPX, EVENTSOURCE]:
         print(await install(package, CACHE, watchdog, print))
 
 

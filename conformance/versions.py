@@ -59,3 +59,4 @@ OTHERS = [Cli(name, BASES[name].package) for name in ("opencode", "copilot", "qw
 EVERY = [*ALL, *OTHERS]
 SCHEMA = Package("@agentclientprotocol/sdk", "2.12.1", "", node=18)
 ACPX = Package("acpx", "0.19.1", "acpx", node=22)
+EVENTSOURCE = Package("eventsource", "5.1.7", "", node=22)

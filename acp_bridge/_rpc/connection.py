@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._rpc.outbox import EventSink, Outbox
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.questions import Questions
-from acp_bridge._session.session import ByKey, Session
+from acp_bridge._session.session import ByKey, Session, state_of
 from acp_bridge.events import Notice
 
 _WAITING_BYTES = 256 * 1024 * 1024
@@ -115,10 +115,28 @@ class SoleConnection(Connection):
         self._tasks = tasks
         self._sessions: WeakSet[Session] = WeakSet()
         self._stopping = False
+        self._answering = anyio.Lock(fast_acquire=True)
+        self._input_ended = False
 
     async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
         sink = partial(EventSink, self.outbox, request_id=request_id)
-        return await run(Call(self, self._use, sink), given)
+        async with self._answering if method == "answer" else nullcontext():
+            return await run(Call(self, self._use, sink), given)
+
+    async def on_end_of_input(self) -> None:
+        """Refuse the questions, once the answers that were already written are in."""
+        self.questions.on_end_of_input()
+        await anyio.lowlevel.checkpoint()  # the last requests begin
+        async with self._answering:
+            self._input_ended = True
+        self.end_waits()
+        for session in self._sessions:
+            state_of(session).questions.refuse_all()
+
+    async def wait_for_submitted_turns(self) -> None:
+        for session in list(self._sessions):
+            while turn := state_of(session).turns.running:
+                await turn.request.done.wait()
 
     def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return self.questions.with_callbacks(arguments)
@@ -127,6 +145,8 @@ class SoleConnection(Connection):
         if session not in self._sessions:
             self._sessions.add(session)
             self._tasks.start_soon(self._forward_between_turns, session)
+            if self._input_ended:
+                state_of(session).questions.refuse_all()
             if self._stopping:
                 self._tasks.start_soon(session.close)
 

@@ -15,11 +15,7 @@ from acp_bridge._types import Elicitation, PermissionRequest
 from acp_bridge._values import Value
 from acp_bridge._version import __version__
 
-_KINDS = tuple(
-    kind
-    for kind in map(vars(events).__getitem__, events.__all__)
-    if issubclass(kind, events.Event) and kind is not events.Event
-)
+_KINDS = params.kinds_in(events)
 
 
 class EventParams(Value):

@@ -25,11 +25,9 @@ Placed = TypeVar("Placed", bound=Snapshot | ProviderSession)
 
 class Effect(enum.Enum):
     PLAIN = enum.auto()
-    """Gives the agent nothing to do."""
+    """Starts no turn. `answer` and `steer` are checked where their turn runs."""
     STARTS = enum.auto()
     """Sets the agent to work under the session's policy and mode. Refused during a drain."""
-    JOINS = enum.auto()
-    """The same, in a turn that is running already, so a drain lets it through."""
     WAITS = enum.auto()
     """Only waits, so it is dropped when its client hangs up."""
 
@@ -56,17 +54,19 @@ def _table(rows: Mapping[Any, str]) -> dict[str, Any]:
 
 EFFECTS: dict[str, Effect] = _table(
     {
-        Effect.PLAIN: "cancel close configure create_session delete_session fork get_session "
-        "has_live_session list_sessions memory_usage offered open_session restore_session "
-        "rpc.discover set_config_option set_model snapshot suspend switch_provider transcript",
-        Effect.STARTS: "prompt provider_sessions start",
-        Effect.JOINS: "steer",
+        Effect.PLAIN: "answer cancel close configure create_session delete_session fork "
+        "get_session has_live_session list_sessions memory_usage offered open_session "
+        "restore_session rpc.discover set_config_option set_model snapshot steer suspend "
+        "switch_provider transcript",
+        Effect.STARTS: "prompt provider_sessions start submit",
+        Effect.WAITS: "follow result",
     }
 )
 MEANINGS: dict[str, Meaning] = _table(
     {
         Meaning.PLAIN: "adopt after budget commands content fork history interrupt keep_transcript "
-        "limit model name on_lost output rebind replace transcript",
+        "key limit model name on_elicitation on_lost output question_id rebind replace transcript "
+        "turn_id wait",
         Meaning.SESSION: "id_or_name session_id",
         Meaning.DIRECTORY: "cwd",
         Meaning.DIRECTORIES: "additional_dirs",
@@ -74,7 +74,7 @@ MEANINGS: dict[str, Meaning] = _table(
         Meaning.PROVIDER: "provider",
         Meaning.POLICY: "permissions",
         Meaning.OPTIONS: "config_id config_options value",
-        Meaning.HOOK: "on_change on_elicitation",
+        Meaning.HOOK: "on_change",
     }
 )
 
@@ -164,7 +164,7 @@ class Guard:
                 case Meaning.HOOK:
                     raise BridgeError(
                         "unsupported",
-                        f"{name} would tie the session to one client. Over HTTP, follow its log.",
+                        f"{name} would tie the session to one client. Over HTTP, call snapshot.",
                     )
         if "snapshot" in named:
             await self._check_record(read_record(named["snapshot"], "The snapshot"), "the snapshot")
@@ -177,11 +177,9 @@ class Guard:
         record, runtime = session.record, session.runtime
         if not self._named.get("provider"):
             check_options(self._options(), record.provider, runtime.offer)
-        if self.effect in (Effect.STARTS, Effect.JOINS):
-            check_policy(runtime.permissions)
+        if self.effect is Effect.STARTS:
+            check_policy(session.callbacks.permissions)
             check_options(record.snapshot.config_options, record.provider, runtime.offer)
-        if self.effect is Effect.JOINS and (agent := runtime.live) and agent.choices:
-            check_options(agent.choices.options, agent.provider, agent.offered)
 
     async def _check_stored(self, key: str) -> None:
         if record := await self._manager.peek(key):

@@ -6,14 +6,26 @@ needs nothing here. Only what Python does without `await` is written out.
 
 import base64
 import inspect
+import json
 from typing import Any, NamedTuple, get_type_hints
 
+import anyio
 from pydantic import Base64Bytes
 
 from acp_bridge._bridge import Bridge
 from acp_bridge._errors import BridgeError
 from acp_bridge._rpc.connection import Call, Run
-from acp_bridge._rpc.params import Close, Offer, OfSession, Params, SessionState, params_of
+from acp_bridge._rpc.params import (
+    Close,
+    Follow,
+    LogEntry,
+    Offer,
+    OfSession,
+    Params,
+    SessionState,
+    Submitted,
+    params_of,
+)
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.session import Session
 from acp_bridge._store.record import Snapshot
@@ -45,10 +57,12 @@ def _derived(owner: type, name: str) -> Method:
             return SessionState.of(result)
         if isinstance(result, bytes):
             return base64.b64encode(result).decode()
+        if name == "submit":
+            return Submitted(turn_id=result)
         return Offer.of(result) if isinstance(result, Offered) else result
 
     function = getattr(owner, name)
-    result = get_type_hints(function)["return"]
+    result = Submitted if name == "submit" else get_type_hints(function)["return"]
     params = params_of(function, OfSession if owner is Session else Params)
     return Method(run, params, _RESULTS.get(result, result), inspect.getdoc(function) or "")
 
@@ -85,9 +99,19 @@ async def close(call: Call, given: Close) -> None:
     await call.connection.manager.close(target, interrupt=given.interrupt)
 
 
+async def follow(call: Call, given: Follow) -> list[LogEntry]:
+    """The log's next entries, or none after `wait` seconds. Ask again with the last `seq`."""
+    follower = call.connection.manager.follow(call.target(given.session_id), given.after)
+    if not (lines := await follower.saved()):
+        with call.connection.until_leaving(), anyio.move_on_after(given.wait):
+            lines = await anext(follower, [])
+    return [json.loads(line) for _, line in lines]
+
+
+_WRITTEN: tuple[Run, ...] = (get_session, has_live_session, snapshot, close, follow)
 METHODS: dict[str, Method] = {
     name: _derived(owner, name)
     for owner in (Bridge, Session)
     for name, member in vars(owner).items()
     if inspect.iscoroutinefunction(member) and not name.startswith("_")
-} | {run.__name__: _written(run) for run in (get_session, has_live_session, snapshot, close)}
+} | {run.__name__: _written(run) for run in _WRITTEN}

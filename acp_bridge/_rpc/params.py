@@ -5,7 +5,8 @@ A type under `SkipValidation` is there for the OpenRPC document. `Session` check
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self, get_type_hints
+from types import ModuleType
+from typing import Annotated, Any, Literal, Self, Union, get_type_hints
 
 from pydantic import (
     AliasChoices,
@@ -17,6 +18,7 @@ from pydantic import (
     create_model,
 )
 
+from acp_bridge import entries, events
 from acp_bridge._choices.change import KEEP
 from acp_bridge._content import Image, Resource
 from acp_bridge._session.arguments import PathLike
@@ -24,6 +26,7 @@ from acp_bridge._session.session import Session
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import AgentInfo, Message, Offered, Option, OptionValue, Usage
 from acp_bridge._values import Input, Value
+from acp_bridge.events import Event
 
 _Key = Annotated[str, Field(description="A session's id or name.")]
 
@@ -38,6 +41,7 @@ _Part = str | TextPart | Image | Resource
 _BY_TYPE: dict[Any, Any] = {bool: StrictBool, PathLike: str, PathLike | None: str | None}
 _BY_NAME: dict[str, Any] = {
     "additional_dirs": list[str],
+    "answer.value": Annotated[bool | str | dict[str, Any] | None, SkipValidation],
     "config_options": Annotated[dict[str, OptionValue | None] | None, SkipValidation],
     "content": Annotated[_Part | list[_Part], SkipValidation],
     "data": Annotated[Base64Bytes, Field(description="What `export` gave.")],
@@ -52,7 +56,7 @@ _WHOLE_FIELDS: dict[str, tuple[Any, Any]] = {
     "id_or_name": (_Key, Field(validation_alias=AliasChoices("session_id", "id_or_name"))),
     "permissions": (
         Literal["deny", "read", "all", "ask"] | None,
-        Field(None, description='With "ask", each question is sent as a `request_permission`.'),
+        Field(None, description='With "ask", a question is a `request_permission` or in the log.'),
     ),
     "on_elicitation": (
         StrictBool,
@@ -80,6 +84,13 @@ class Close(OfSession):
     """Fail the prompts that are running or queued, instead of waiting for them."""
 
 
+class Follow(OfSession):
+    after: Annotated[int, Field(ge=0, strict=True)] = 0
+    """The `seq` of the last entry that you have."""
+    wait: Annotated[float, Field(ge=0, le=3600, strict=True)] = 25
+    """The seconds to wait for an entry, if there is none yet."""
+
+
 def params_of(function: Callable[..., Any], base: type[Params]) -> type[Params]:
     """The model that checks a request's `params` for this Python method."""
     hints, fields = get_type_hints(function), dict[str, Any]()
@@ -90,7 +101,8 @@ def params_of(function: Callable[..., Any], base: type[Params]) -> type[Params]:
         if default is KEEP:
             kept = "Left out, the choice is kept. Null clears it."
             default = Field(None, description=kept, json_schema_extra=_without_default)
-        wire_type = _BY_NAME.get(name) or _BY_TYPE.get(hints[name], hints[name])
+        by_name = _BY_NAME.get(f"{function.__name__}.{name}") or _BY_NAME.get(name)
+        wire_type = by_name or _BY_TYPE.get(hints[name], hints[name])
         fields[name] = _WHOLE_FIELDS.get(name, (wire_type, default))
     return create_model(f"{function.__name__}_params", __base__=base, **fields)
 
@@ -123,6 +135,24 @@ class SessionState(Value):
             usage=session.usage,
             agent=session.agent,
         )
+
+
+class Submitted(Value):
+    turn_id: str
+
+
+def kinds_in(module: ModuleType) -> tuple[type[Event], ...]:
+    named = (vars(module)[name] for name in module.__all__)
+    return tuple(kind for kind in named if issubclass(kind, Event) and kind is not Event)
+
+
+_LOGGED = kinds_in(events) + kinds_in(entries)
+
+
+class LogEntry(Value):
+    seq: int
+    turn_id: str | None
+    event: Union[_LOGGED]  # type: ignore[valid-type]  # noqa: UP007
 
 
 class Offer(Value):

@@ -1,4 +1,7 @@
-"""A session's callbacks, carried out as messages to the client."""
+"""A session's callbacks, carried out as messages to the client.
+
+A submitted turn's questions go to the log instead.
+"""
 
 import itertools
 import logging
@@ -6,6 +9,7 @@ from typing import Any
 
 from acp_bridge._jobs import Signal
 from acp_bridge._rpc.outbox import Outbox
+from acp_bridge._session.policy import Ask
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import Elicitation, PermissionRequest
 
@@ -22,10 +26,10 @@ class Questions:
 
     def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """A request's arguments, with a callback in the place of each hook that it asked for."""
-        hooks = {"on_elicitation": self._elicitation, "on_change": self._on_change}
+        hooks = {"on_elicitation": Ask(self._elicitation), "on_change": self._on_change}
         made = {name: hooks[name] if arguments[name] else None for name in hooks.keys() & arguments}
         if arguments.get("permissions") == "ask":
-            return arguments | made | {"permissions": self._permission}
+            return arguments | made | {"permissions": Ask(self._permission)}
         return arguments | made
 
     def on_reply(self, reply: dict[str, Any]) -> None:

@@ -42,8 +42,8 @@ async def open_server(bridge: Bridge, write: Write) -> AsyncIterator["Server"]:
             connection = SoleConnection(bridge, outbox, listeners)
             async with anyio.create_task_group() as requests:
                 yield Server(connection, requests)
-                connection.questions.on_end_of_input()
-                connection.end_waits()
+                await connection.on_end_of_input()
+            await connection.wait_for_submitted_turns()
             connection.stop()
         outbox.close()
 

@@ -15,8 +15,11 @@ from acp_bridge._rpc.guard import Effect, Guard, Roots
 from acp_bridge._rpc.outbox import EventSink, Outbox, Write
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.server import Server
+from acp_bridge._session.arguments import check_key
+from acp_bridge._session.follow import Follower
+from acp_bridge._session.policy import Ask
 from acp_bridge._session.read_only import read_only
-from acp_bridge._session.session import Session, state_of
+from acp_bridge._session.session import ByKey, Session, state_of
 from acp_bridge._store.record import Snapshot
 
 
@@ -43,6 +46,11 @@ class Service:
             async with anyio.create_task_group() as requests:
                 yield Server(connection, requests)
             outbox.close()
+
+    async def follow(self, key: str, after: int) -> Follower:
+        manager = manager_of(self.bridge)
+        await Guard(manager, self.roots, "follow", {"session_id": check_key(key)}).admit()
+        return manager.follow(ByKey(key, lambda session: None, lambda session_id: Sink()), after)
 
     async def drain(self, seconds: float) -> bool:
         """Refuse new turns and wait for the rest. Returns whether they ended in time."""
@@ -86,7 +94,9 @@ class _SharedConnection(Connection):
         raise stopping()
 
     def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in arguments.items() if k not in ("on_change", "on_elicitation")}
+        hooks = {"on_elicitation": Ask() if arguments.get("on_elicitation") else None}
+        hooks["on_change"] = None  # the guard lets it be nothing else
+        return arguments | {name: hooks[name] for name in hooks.keys() & arguments}
 
     def add(self, session: Session) -> None:
         pass

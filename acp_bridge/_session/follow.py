@@ -33,6 +33,11 @@ class Follower:
             self._session = session
         return self._session
 
+    async def saved(self) -> Lines:
+        """The next batch, or nothing if that would mean waiting for it."""
+        session = await self.open()
+        return await anext(self) if self._after < session.log.length else []
+
     def __aiter__(self) -> Self:
         return self
 

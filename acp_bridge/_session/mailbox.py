@@ -17,6 +17,7 @@ from anyio.abc import TaskGroup
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._json import encode
+from acp_bridge._session.read_only import read_only
 from acp_bridge._session.record import Record
 from acp_bridge._store.protocol import Append, Batch, Drop, Lease, Store
 from acp_bridge._store.record import new_id
@@ -69,7 +70,7 @@ class Mailbox:
                 if error.kind != "session_busy" or error.prompt_sent or record.held or is_private:
                     raise
                 busy = error
-            if reply := await self._send(record, encode([method, params]), busy):
+            if reply := await self._send(record, encode([method, params, read_only.get()]), busy):
                 if "error" in reply:
                     raise Failure.model_validate(reply["error"]).error()
                 return reply["result"]  # type: ignore[no-any-return]
@@ -143,7 +144,8 @@ class Mailbox:
             self._running[name] = Job(work).start(self._tasks)
 
     async def _carry_out(self, session_id: str, name: str, request: bytes) -> None:
-        method, params = json.loads(request)
+        method, params, is_read_only = json.loads(request)
+        read_only.set(is_read_only)
         try:
             if method not in self._handlers:
                 message = f"Session {session_id} is live in a host that does not serve this call."

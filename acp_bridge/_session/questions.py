@@ -11,6 +11,7 @@ from acp_bridge._errors import BridgeError, quote
 from acp_bridge._secrets import Secrets
 from acp_bridge._session.log import Log
 from acp_bridge._session.log_format import to_json, to_line
+from acp_bridge._session.read_only import check_answer
 from acp_bridge._session.record import Record
 from acp_bridge._store.record import new_id
 from acp_bridge._types import Elicitation, PermissionRequest
@@ -34,6 +35,7 @@ class Questions:
         self._record = record
         self._log = log
         self._open: dict[str, _Open] = {}
+        self._unattended = False
 
     def __contains__(self, question_id: str) -> bool:
         return question_id in self._open
@@ -48,6 +50,8 @@ class Questions:
         is_permission = isinstance(request, PermissionRequest)
         fields = {name: value for name, value in request if name != "session_id"}
         self._open[question_id] = question = _Open(request)
+        if self._unattended:
+            question.answered.set()
         try:
             put(Question(question_id=question_id, **fields))
             await self._log.save().wait()
@@ -74,6 +78,12 @@ class Questions:
                 with anyio.CancelScope(shield=True):
                     await self._log.save().wait()
 
+    def refuse_all(self) -> None:
+        """The open questions and all later ones, since whoever would have answered has gone."""
+        self._unattended = True
+        for question in self._open.values():
+            question.answered.set()
+
     def answer(self, question_id: str, value: Answer) -> None:
         """A wrong answer leaves the question open."""
         question = self._open.get(question_id)
@@ -84,7 +94,8 @@ class Questions:
                 "or withdrawn: follow the log for the open ones.",
             )
         if isinstance(question.request, PermissionRequest):
-            pick_option(question.request.options, value, may_allow_always=False)
+            option = pick_option(question.request.options, value, may_allow_always=False)
+            check_answer(question.request.tool_call, option)
         elif value is not None:
             check_form(value)
         question.value = value

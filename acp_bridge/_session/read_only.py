@@ -1,15 +1,18 @@
 """Callers that may give an agent no more than the `read` policy does.
 
 A face sets `read_only` round such a caller's request. Work runs in the context that asked for it,
-so the flag follows a turn through the queue, and is checked again when the provider is known.
+so the flag follows a turn through the queue, and is checked again when the provider is known. A
+call that goes to another host takes the flag along.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
+from acp_bridge._agent.requests import is_reading
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._types import Offered, OptionValue
+from acp_bridge._types import Offered, OptionValue, PermissionOption
+from acp_bridge.events import ToolCall
 
 read_only: ContextVar[bool] = ContextVar("acp_bridge_read_only", default=False)
 
@@ -27,13 +30,27 @@ def check_options(
     """Until there is an offer, only `mode` is known to be a mode."""
     if not read_only.get():
         return
-    modes = quirks_of(provider).asking_modes
+    traits = quirks_of(provider).traits
     for config_id, value in options.items():
         option = offered.option(config_id) if offered else None
-        is_mode = config_id == "mode" or (option and option.category == "mode")
-        if is_mode and value not in (None, *modes):
-            advice = f"Choose {' or '.join(map(quote, modes))}, or clear it with null"
-            raise needs_writes(f"The mode {quote(value)}", advice)
+        allowed: Sequence[OptionValue]
+        if config_id == "mode" or (option and option.category == "mode"):
+            allowed = traits.asking_modes
+        elif config_id in traits.asking_options:
+            allowed = [traits.asking_options[config_id]]
+        else:
+            continue
+        if value not in (None, *allowed):
+            advice = f"Choose {' or '.join(map(quote, allowed)) or 'nothing'}; null clears it"
+            raise needs_writes(f"{quote(value)} for {quote(config_id)}", advice)
+
+
+def check_answer(tool_call: ToolCall, option: PermissionOption | None) -> None:
+    """A standing grant is more than `read` gives, whatever the call."""
+    if not read_only.get() or not option or option.kind.startswith("reject"):
+        return
+    if option.kind != "allow_once" or not is_reading(tool_call):
+        raise needs_writes(f"{quote(option.name)} for {quote(tool_call.title)}", "Answer false")
 
 
 def needs_writes(what: str, advice: str) -> BridgeError:

@@ -21,7 +21,7 @@ from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
-from acp_bridge._session.read_only import check_options, check_policy
+from acp_bridge._session.read_only import check_options
 from acp_bridge._session.record import Edit, Record
 from acp_bridge._session.scheduler import Scheduler
 from acp_bridge._store import record as steps
@@ -115,7 +115,6 @@ class Runtime:
 
     async def ready(self, edit: Edit = _as_it_is, *, borrow: bool = False) -> AgentSession:
         """A process on the record, or on what `edit` makes of it, read back."""
-        check_policy(self.permissions)
         while True:
             if not (agent := self.live) or not self._is_up_to_date(agent):
                 await self.stop()

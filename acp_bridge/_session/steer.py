@@ -5,6 +5,7 @@ from functools import partial
 
 from acp_bridge._content import Block
 from acp_bridge._jobs import Job
+from acp_bridge._session.read_only import check_options, check_policy
 from acp_bridge._session.scheduler import Request
 from acp_bridge._session.state import OpenSession
 from acp_bridge._types import Result
@@ -31,9 +32,17 @@ async def _deliver(session: OpenSession, turn: Request[Result], blocks: list[Blo
     async with running.steering:
         while not turn.done.is_set():
             if running.sent:
+                _check_rights(session)
                 return await running.sent.steering.send(blocks)
             await running.changed.wait()
     return False
+
+
+def _check_rights(session: OpenSession) -> None:
+    """The message is acted on with the turn's rights, which may be more than its sender's."""
+    check_policy(session.callbacks.permissions)
+    if (agent := session.runtime.live) and agent.choices:
+        check_options(agent.choices.options, agent.provider, agent.offered)
 
 
 async def _not_delivered() -> bool:

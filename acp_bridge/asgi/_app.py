@@ -24,7 +24,7 @@ from acp_bridge._rpc.guard import Roots
 from acp_bridge._rpc.shared import Service, stopping
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._values import Input
-from acp_bridge.asgi import _calls
+from acp_bridge.asgi import _calls, _events
 from acp_bridge.asgi._access import TICKET_SECONDS, Access, Authenticate
 from acp_bridge.asgi._refusal import Refusal
 
@@ -111,6 +111,7 @@ class App:
                 Route("/rpc", self._post, methods=["POST"]),
                 WebSocketRoute("/rpc", self._websocket),
                 Route("/tickets", self._ticket, methods=["POST"]),
+                Route("/sessions/{session:path}/events", self._events),
             ],
             redirect_slashes=False,
         )
@@ -173,21 +174,32 @@ class App:
             self._connections -= 1
             self._idle.wake()
 
+    def _check_open(self) -> None:
+        try:
+            manager_of(self._service.bridge)
+        except BridgeError as error:
+            raise Refusal(503, error.kind, error.message) from None
+
     async def _health(self, request: Request) -> Response:
-        manager_of(self._service.bridge)  # raises unless it is open
+        self._check_open()
         if self._service.draining:
             raise stopping()
         return JSONResponse({"status": "ok"})
 
     async def _post(self, request: Request) -> Response:
         await self._access.check_credentials(request)
-        manager_of(self._service.bridge)
+        self._check_open()
         return await _calls.over_post(self._service, request, self.max_body, self._drained)
 
     async def _websocket(self, socket: WebSocket) -> None:
         await self._access.check_ticket(socket, None)
-        manager_of(self._service.bridge)
+        self._check_open()
         await _calls.over_websocket(self._service, socket, self.max_body, self._drained)
+
+    async def _events(self, request: Request) -> Response:
+        await self._access.check_ticket(request, request.path_params["session"])
+        self._check_open()
+        return await _events.follow(self._service, request, self._drained)
 
     async def _ticket(self, request: Request) -> Response:
         await self._access.check_credentials(request)

@@ -9,7 +9,6 @@ _STATUS_OF_KIND = {
     "forbidden": 403,
     "session_not_found": 404,
     "limit_exceeded": 410,  # a reader that is behind the log
-    "session_closed": 503,
     "store_failed": 503,
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}

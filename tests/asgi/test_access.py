@@ -40,6 +40,7 @@ async def statuses(client, **options):
         (await client.post("/rpc", json=LIST, **options)).status_code,
         (await client.post("/tickets", **options)).status_code,
         await socket_status(client, **options),
+        await stream_status(client, **options),
     ]
 
 
@@ -147,7 +148,7 @@ async def test_a_ticket_works_on_any_replica_with_the_token_for_a_minute(bridge,
         await issuer.create()
         ticket = (await issuer.post("/tickets")).json()["ticket"]
         expiry, signature = ticket.split(".")
-        assert await statuses(browser, params={"ticket": ticket}) == [401, 401, 101]
+        assert await statuses(browser, params={"ticket": ticket}) == [401, 401, 101, 200]
         assert await socket_status(stranger, params={"ticket": ticket}) == 401
         for changed in (f"{int(expiry) + 1}.{signature}", ticket[:-1], "é", ""):
             assert await socket_status(browser, params={"ticket": changed}) == 401

@@ -2,11 +2,12 @@
 
 import pytest
 
-from acp_bridge import Snapshot
+from acp_bridge import Bridge, Snapshot, Traits
 from acp_bridge._rpc import guard
 from acp_bridge._rpc.discover import ALL_METHODS
-from tests.asgi.support import WRITE, kind_of, served
+from tests.asgi.support import GATED, WRITE, kind_of, served
 from tests.rpc.test_serve import request
+from tests.support import provider_for, until
 
 pytestmark = pytest.mark.anyio
 
@@ -171,6 +172,16 @@ async def test_a_mode_is_refused_right_behind_the_session_that_it_is_for(bridge,
     assert [kind_of(reply) for reply in replies] == [None, "forbidden"]
 
 
+async def test_an_option_that_stops_an_agent_asking_is_refused_like_a_mode(fake, cwd):
+    traits = Traits(asking_options={"effort": "low"})
+    async with (
+        Bridge(providers=[provider_for(fake, traits=traits)]) as bridge,
+        served(bridge, cwd) as client,
+    ):
+        await client.create(config_options={"effort": "low"})
+        assert await client.kind("configure", "s", config_options={"effort": "high"}) == "forbidden"
+
+
 async def test_a_mode_under_another_name_never_reaches_a_turn(bridge, fake, cwd):
     approval = {"choices": ["default", "auto"], "category": "mode"}
     fake.script(options={"mode": None, "approval": approval})
@@ -202,6 +213,26 @@ async def test_rights_that_the_host_gave_are_not_lent_to_a_client(bridge, fake, 
         await client.call("set_config_option", "s", config_id="mode", value=None)
         assert len((await client.call("prompt", "s", content="write"))["denied"]) == 1
     assert not (cwd / "out.txt").exists()
+
+
+@pytest.mark.parametrize("place", ["here", "on another host"])
+async def test_a_turn_with_more_rights_is_neither_steered_nor_followed_by_one(
+    bridge, fake, cwd, place
+):
+    fake.script(GATED)
+    auto = {"mode": "auto"}
+    session = await bridge.create_session("fake", cwd=cwd, name="s", config_options=auto)
+    turn = await session.submit("gated")
+    await until(lambda: fake.turns)
+    async with (
+        Bridge(providers=[provider_for(fake)]) as other,
+        served(bridge if place == "here" else other, cwd) as client,
+    ):
+        assert await client.kind("submit", "s", content="hi") == "forbidden"
+        await session.set_config_option("mode", None)  # the running turn keeps its mode
+        assert await client.kind("steer", "s", content="hi") == "forbidden"
+    fake.release("go")
+    assert (await session.result(turn)).text == "before after"
 
 
 async def test_a_process_that_a_client_started_does_not_restrict_the_host(bridge, fake, cwd):

@@ -1,12 +1,9 @@
 """The Python programs in docs/examples, run as their users run them."""
 
 import hashlib
-import json
 import re
 import subprocess
 import sys
-from contextlib import closing
-from http.client import HTTPConnection
 
 import anyio
 import pytest
@@ -41,41 +38,6 @@ def output(child):
 def profiles_of_turns(fake):
     profiles = {entry["pid"]: entry["profile"] for entry in fake.entries("start")}
     return [profiles[turn.pid] for turn in fake.turns]
-
-
-def test_the_web_service_switches_models_before_the_first_turn_and_after(start, fake):
-    server = start("web_service.py", "--port", "0")
-    port = next(found[1] for line in server.stderr if (found := re.search(r"\.1:(\d+)", line)))
-
-    def post(path, **body):
-        with closing(HTTPConnection("127.0.0.1", int(port), timeout=60)) as connection:
-            connection.request("POST", path, json.dumps(body))
-            reply = connection.getresponse()
-            is_json = reply.getheader("content-type") == "application/json"
-            return reply.status, json.load(reply) if is_json else None
-
-    def refusal(model):
-        status, body = post(f"{session}/model", model=model)
-        return status, body["kind"]
-
-    session = f"/sessions/{post('/sessions')[1]['id']}"
-    change = post(f"{session}/model", model="fake-large")
-    assert change == (200, {"status": "deferred", "model": "fake-large"})
-    assert refusal("") == refusal("  ") == refusal(7) == (400, "invalid_argument")
-    assert post(f"{session}/model")[0] == 400
-    assert post("/sessions/nobody/model", model="fake-large")[0] == 404
-    assert not fake.starts
-
-    assert post(f"{session}/prompt", text="one")[1]["text"] == "fake-large heard: one"
-    assert refusal(" ") == (400, "invalid_argument")
-    assert refusal("fake-huge") == (400, "unknown_model")
-    assert post(f"{session}/model", model="fake-small")[1]["status"] == "applied"
-    post(f"{session}/prompt", text="two")
-    assert [turn.model for turn in fake.turns] == ["fake-large", "fake-small"]
-
-    assert post(f"{session}/close")[0] == 204
-    assert refusal("fake-large") == (400, "session_closed")
-    assert not survivors(fake)
 
 
 def test_three_providers_are_in_their_turns_at_the_same_time(start, fake):

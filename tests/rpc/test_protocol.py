@@ -149,6 +149,17 @@ async def test_real_traffic_of_every_method_fits_the_document(bridge, fake, cwd)
         await client.question("request_elicitation")
         for method in ("has_live_session", "get_session", "memory_usage", "offered", "cancel"):
             client.send(method, "s")
+        client.send("steer", "s", content="Also")
+        client.send("provider_sessions", provider="fake")
+        turn, log = await client.call("submit", "s", content="Again", key="k"), []
+        for value in (False, None):
+            while not log or log[-1]["event"]["kind"] != "question":
+                log += await client.call("follow", "s", after=len(log))
+            asked = log[-1]["event"]["question_id"]
+            await client.call("answer", "s", question_id=asked, value=value)
+            log += await client.call("follow", "s", after=len(log))
+        await client.call("result", "s", **turn)
+        await client.call("follow", "s", after=len(log), wait=0)
         client.send("suspend", "s")
         client.send("switch_provider", "s", provider=provider, history=False)
         client.send("fork", "s", name="copy")

@@ -286,3 +286,20 @@ async def test_the_client_fills_in_a_form(bridge, fake, cwd):
         client.write({"jsonrpc": "2.0", "id": question["id"], "result": {"colour": "red"}})
     assert question["params"]["message"] == "Which colour?"
     assert fake.answers[0]["result"] == {"action": "accept", "content": {"colour": "red"}}
+
+
+async def test_the_end_of_input_waits_for_submitted_turns_and_refuses_their_questions(
+    bridge, fake, cwd
+):
+    fake.script({"steps": [{"permission": "Write", "write": name} for name in ("one", "two")]})
+    async with connected(bridge, cwd, permissions="ask") as client:
+        turn, log = await client.call("submit", "s", content="hi"), []
+        while not log or log[-1]["event"]["kind"] != "question":
+            log += await client.call("follow", "s", after=len(log))
+        client.send("answer", "s", question_id=log[-1]["event"]["question_id"], value=True)
+        client.send("submit", "s", content="again")
+        client.send("follow", "s", after=len(log), wait=3600)
+    assert not client.calls("request_permission") and len(fake.turns) == 2
+    assert [path.name for path in cwd.iterdir()] == ["one"]
+    result = await (await bridge.open_session("s")).result(turn["turn_id"])
+    assert (result.stop_reason, len(result.denied)) == ("end_turn", 1)
