@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from anyio.to_thread import run_sync
 
 from acp_bridge._errors import BridgeError, quote
+from acp_bridge._session.archive import snapshot_in
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.read_only import check_options, check_policy
@@ -40,6 +41,7 @@ class Meaning(enum.Enum):
     DIRECTORY = enum.auto()
     DIRECTORIES = enum.auto()
     SNAPSHOT = enum.auto()
+    ARCHIVE = enum.auto()
     PROVIDER = enum.auto()
     POLICY = enum.auto()
     OPTIONS = enum.auto()
@@ -54,11 +56,11 @@ def _table(rows: Mapping[Any, str]) -> dict[str, Any]:
 
 EFFECTS: dict[str, Effect] = _table(
     {
-        Effect.PLAIN: "answer cancel close configure create_session delete_session fork "
-        "get_session has_live_session list_sessions memory_usage offered open_session "
-        "restore_session rpc.discover set_config_option set_model snapshot steer suspend "
-        "switch_provider transcript",
-        Effect.STARTS: "prompt provider_sessions start submit",
+        Effect.PLAIN: "answer cancel close configure create_session delete_session export fork "
+        "get_session has_live_session import_session list_sessions memory_usage offered "
+        "open_session restore_session rpc.discover set_config_option set_model snapshot steer "
+        "suspend switch_provider transcript",
+        Effect.STARTS: "ask prompt provider_sessions start submit",
         Effect.WAITS: "follow result",
     }
 )
@@ -71,6 +73,7 @@ MEANINGS: dict[str, Meaning] = _table(
         Meaning.DIRECTORY: "cwd",
         Meaning.DIRECTORIES: "additional_dirs",
         Meaning.SNAPSHOT: "snapshot",
+        Meaning.ARCHIVE: "data",
         Meaning.PROVIDER: "provider",
         Meaning.POLICY: "permissions",
         Meaning.OPTIONS: "config_id config_options value",
@@ -168,6 +171,8 @@ class Guard:
                     )
         if "snapshot" in named:
             await self._check_record(read_record(named["snapshot"], "The snapshot"), "the snapshot")
+        elif "data" in named:
+            await self._check_record(await run_sync(snapshot_in, named["data"]), "the archive")
         elif provider := named.get("provider"):
             check_options(self._options(), self._manager.providers.get(provider), None)
         return named

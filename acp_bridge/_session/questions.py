@@ -95,7 +95,7 @@ class Questions:
             )
         if isinstance(question.request, PermissionRequest):
             option = pick_option(question.request.options, value, may_allow_always=False)
-            check_answer(question.request.tool_call, option)
+            check_answer(question.request, option)
         elif value is not None:
             check_form(value)
         question.value = value

@@ -8,11 +8,10 @@ call that goes to another host takes the flag along.
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
-from acp_bridge._agent.requests import is_reading
+from acp_bridge._agent.requests import passes_read
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._types import Offered, OptionValue, PermissionOption
-from acp_bridge.events import ToolCall
+from acp_bridge._types import Offered, OptionValue, PermissionOption, PermissionRequest
 
 read_only: ContextVar[bool] = ContextVar("acp_bridge_read_only", default=False)
 
@@ -45,12 +44,13 @@ def check_options(
             raise needs_writes(f"{quote(value)} for {quote(config_id)}", advice)
 
 
-def check_answer(tool_call: ToolCall, option: PermissionOption | None) -> None:
+def check_answer(request: PermissionRequest, option: PermissionOption | None) -> None:
     """A standing grant is more than `read` gives, whatever the call."""
     if not read_only.get() or not option or option.kind.startswith("reject"):
         return
-    if option.kind != "allow_once" or not is_reading(tool_call):
-        raise needs_writes(f"{quote(option.name)} for {quote(tool_call.title)}", "Answer false")
+    if option.kind != "allow_once" or not passes_read(request):
+        what = f"{quote(option.name)} for {quote(request.tool_call.title)}"
+        raise needs_writes(what, "Answer false")
 
 
 def needs_writes(what: str, advice: str) -> BridgeError:

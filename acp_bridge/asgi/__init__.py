@@ -7,7 +7,7 @@ client may ask for is decided in `_rpc/guard.py`.
 
 from acp_bridge._http import require_http
 
-require_http("Serving over HTTP")
+require_http("Serving over HTTP", ["anycorn", "starlette"])
 
 from acp_bridge.asgi._app import App, create_app  # noqa: E402
 

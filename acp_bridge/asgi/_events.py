@@ -73,7 +73,7 @@ class _EventStream(Response):
             async for lines in self._follower:
                 await write(_as_events(lines))
         except BridgeError as error:
-            await write(b"event: failed\ndata: %b\n\n" % Refusal.of(error).response.body)
+            await write(b"event: failed\ndata: %b\n\n" % bytes(Refusal.of(error).response.body))
 
 
 def _as_events(lines: Lines) -> bytes:

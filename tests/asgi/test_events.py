@@ -27,7 +27,7 @@ from tests.support import provider_for, survivors, until
 
 pytestmark = pytest.mark.anyio
 
-COUNTING = {"steps": [{"say": "${n} é\n", "count": 20}, {"delay": 0.03}] * 10}
+COUNTING = {"steps": [{"say": "é\n${n}", "count": 20}, {"delay": 0.03}] * 10}
 
 
 def text_of(entries):
@@ -63,7 +63,9 @@ async def test_a_reader_that_is_cut_off_and_one_that_joins_late_get_the_same(bri
         await client.create()
         turn = await client.submit("count")
         while not cut_off or cut_off[-1]["event"]["kind"] != "turn_ended":
-            data, budget, connections = b"", chance.randrange(3000), connections + 1
+            # The last entry has the whole text, so the cuts come later and later.
+            data, connections = b"", connections + 1
+            budget = chance.randrange(400 * connections)
             headers = {"last-event-id": str(cut_off[-1]["seq"])} if cut_off else {}
             async with client.stream("GET", "/sessions/s/events?after=0", headers=headers) as reply:
                 async for piece in reply.aiter_bytes():
@@ -75,9 +77,9 @@ async def test_a_reader_that_is_cut_off_and_one_that_joins_late_get_the_same(bri
         late, result = await client.entries(), await client.call("result", "s", turn_id=turn)
         assert await client.entries(params={"after": 150}) == late[150:]
         assert await client.call("follow", "s", after=150) == late[150:]
-    assert cut_off == late and connections > 10
+    assert cut_off == late and connections > 5
     assert [entry["seq"] for entry in late] == list(range(1, len(late) + 1))
-    assert text_of(late) == "".join(f"{n} é\n" for n in range(20)) * 10
+    assert text_of(late) == "".join(f"é\n{n}" for n in range(20)) * 10
     assert late[-1]["event"]["result"] == result and late[-1]["turn_id"] == turn
 
 

@@ -1,5 +1,7 @@
 """What a client that is let in may still not ask for."""
 
+import base64
+
 import pytest
 
 from acp_bridge import Bridge, Snapshot, Traits
@@ -30,7 +32,7 @@ def test_every_field_of_a_snapshot_is_classed():
     checked = "id cwd additional_dirs provider config_options"
     plain = """format_version name owner model created_at forked_from provider_session_id
         conversation system_prompt_sent instructions_digest cost_total keep_transcript has_history
-        history_start on_lost identity_digest"""
+        history_start on_lost identity_digest strayed_mode"""
     assert Snapshot.model_fields.keys() == {*checked.split(), *plain.split()}
 
 
@@ -55,6 +57,7 @@ async def test_a_provider_goes_by_name_in_every_method(bridge, fake, cwd):
             "switch_provider": {"session_id": "s"},
             "fork": {"session_id": "s"},
             "provider_sessions": {},
+            "import_session": {"data": await client.call("export", "s"), "replace": True},
         }
         assert others.keys() == {
             name for name, method in ALL_METHODS.items() if "provider" in method.params.model_fields
@@ -117,6 +120,28 @@ async def test_a_stored_session_outside_the_roots_is_out_of_reach(bridge, fake, 
         rest = await client.call("list_sessions", limit=2, after=first[-1]["id"])
         assert [[each["name"] for each in page] for page in (first, rest)] == [["a", "b"], ["c"]]
     assert hidden in await bridge.list_sessions() and not fake.starts
+
+
+async def test_an_archive_is_checked_like_a_snapshot(bridge, cwd, outside):
+    async def archive(*, keep=False, **arguments):
+        session = await bridge.create_session("fake", **arguments)
+        data = base64.b64encode(await session.export()).decode()
+        if not keep:
+            await bridge.delete_session(session.id)
+        return data
+
+    async with served(bridge, cwd) as client:
+        for data, params in [
+            (moved := await archive(cwd=outside), {}),
+            (await archive(cwd=cwd), {"cwd": str(outside)}),
+            (await archive(cwd=cwd), {"permissions": "all"}),
+            (await archive(cwd=cwd, additional_dirs=[outside]), {"cwd": "."}),
+            (await archive(cwd=cwd, config_options={"mode": "auto"}), {}),
+            (await archive(cwd=outside, keep=True), {"cwd": ".", "replace": True}),
+        ]:
+            assert await client.kind("import_session", data=data, **params) == "forbidden"
+        assert await client.kind("import_session", data="") == "record_damaged"
+        assert (await client.call("import_session", data=moved, cwd="."))["cwd"] == str(cwd)
 
 
 async def test_a_providers_conversations_outside_the_roots_are_not_listed(bridge, cwd, outside):

@@ -1,6 +1,6 @@
 """An ACP agent that is never the bottleneck: its output is encoded once and written in blocks.
 
-The prompt is "STREAM COUNT", where STREAM is small, mixed, large or paced.
+The prompt is "STREAM COUNT", where STREAM is small, mixed, large, paced or stamped.
 """
 
 import json
@@ -49,6 +49,15 @@ def output(stream, count):
     return b"".join(MIXED) * (count // len(MIXED)) if stream == "mixed" else CHUNK * count
 
 
+def write_stamped(out, count):
+    """Paced by the clock, so that the rate holds under load. Each has its number and its time."""
+    began, chunk = time.monotonic(), update("agent_message_chunk", content=text("%d %.6f;"))
+    for number in range(count):
+        time.sleep(max(0, began + number * SECONDS_BETWEEN_PACED_CHUNKS - time.monotonic()))
+        out.write(chunk % (number, time.monotonic()))
+        out.flush()
+
+
 def main():
     results = {"initialize": {"protocolVersion": 1}, "session/new": {"sessionId": "bench"}}
     with open(sys.stdout.fileno(), "wb") as out:
@@ -60,6 +69,8 @@ def main():
                         out.write(CHUNK)
                         out.flush()
                         time.sleep(SECONDS_BETWEEN_PACED_CHUNKS)
+                elif stream == "stamped":
+                    write_stamped(out, int(count))
                 else:
                     out.write(output(stream, int(count)))
             if "id" in request:
