@@ -1,5 +1,8 @@
 """`acp-bridge serve --http`, in a process of its own."""
 
+import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -7,8 +10,9 @@ import sys
 import anyio
 import pytest
 
+from tests.asgi.browser import missing
 from tests.asgi.support import GATED, TOKEN, Client, command
-from tests.support import survivors, until
+from tests.support import ROOT, survivors, until
 
 pytestmark = pytest.mark.anyio
 
@@ -61,3 +65,19 @@ def test_a_mistake_in_the_arguments_is_named(cwd, arguments, words):
         line = [sys.executable, "-m", "acp_bridge", "serve", *given]
         done = subprocess.run(line, cwd=cwd, input="", capture_output=True, text=True, timeout=60)
     assert done.returncode == 2 and words in done.stderr
+
+
+async def test_the_manuals_shell_example_runs_a_turn(cwd):
+    if not shutil.which("curl"):
+        missing("curl is not installed.")
+    example = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/http.md").read_text(), re.M | re.S)[1]
+    env = {"PATH": os.environ["PATH"], "ACP_BRIDGE_TOKEN": TOKEN}
+    async with command(cwd, "--page", ROOT / "docs/examples/chat.html") as client:
+        assert (await client.get("/")).text.startswith("<!doctype html>")
+        script = example.replace("http://127.0.0.1:8000", client.url)
+        async with await anyio.open_process(["sh", "-c", script], env=env) as shell:
+            said = b""
+            while b"turn_ended" not in said:
+                said += await shell.stdout.receive()
+            await client.call("close", "demo")
+    assert b'"deferred"' in said and b"fake-large heard: hi" in said and shell.returncode == 0
