@@ -57,6 +57,8 @@ async def test_the_hosts_vertex_switch_brings_its_region(cli, monkeypatch):
         # An address that the caller gives would turn the host's switch off.
         monkeypatch.setenv("ANTHROPIC_BASE_URL", rig.stub.url)
         env = {name: v for name, v in rig.provider.env.items() if name != "ANTHROPIC_BASE_URL"}
-        async with session_on(rig, rig.provider.model_copy(update={"env": env})) as session:
+        provider = rig.provider.model_copy(update={"env": env})
+        async with session_on(rig, provider, model="sonnet") as session:
             await session.prompt("Hello.")
         assert "/projects/a-project/locations/europe-west1/" in rig.stub.turns[-1].path
+        assert "claude-sonnet" in rig.stub.turns[-1].path

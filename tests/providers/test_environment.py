@@ -76,3 +76,12 @@ async def test_a_switch_brings_its_variables_only_while_it_is_on(started, hosts,
     host = {"CLAUDE_CODE_USE_VERTEX": hosts, "CLOUD_ML_REGION": "europe-west1", "AWS_REGION": "x"}
     passed = await started("claude", host, env=env)
     assert ("CLOUD_ML_REGION" in passed, "AWS_REGION" in passed) == (is_on, False)
+
+
+@pytest.mark.parametrize(
+    ("cloud", "own"), [("BEDROCK", "AWS_REGION"), ("FOUNDRY", "AZURE_CLIENT_ID")]
+)
+async def test_each_cloud_gets_its_own_variables(started, cloud, own):
+    names = {"AWS_REGION", "AZURE_CLIENT_ID", "CLOUD_ML_REGION"}
+    passed = await started("claude", dict.fromkeys([f"CLAUDE_CODE_USE_{cloud}", *names], "1"))
+    assert names.intersection(passed) == {own}

@@ -94,6 +94,13 @@ async def test_codex_is_told_the_name_of_its_key_and_never_the_key(launch_of):
     assert KEY not in str([launch.command, launch.env["CODEX_CONFIG"]])
 
 
+async def test_codex_sends_a_key_to_the_api_and_not_to_the_host_of_a_login(launch_of, home):
+    write(home / ".codex/auth.json", json.dumps({"auth_mode": "chatgpt", "tokens": {}}))
+    provider = codex_provider(await launch_of("codex", env={"OPENAI_API_KEY": KEY}))
+    assert provider["base_url"] == "https://api.openai.com/v1"
+    assert provider["requires_openai_auth"] is False
+
+
 async def test_codex_keeps_its_login_and_the_users_own_model_provider(launch_of, home):
     assert codex_provider(await launch_of("codex")) is None
     write(home / ".codex/config.toml", 'model_provider = "mine"')
