@@ -17,13 +17,14 @@ class Pool:
     """Owns the count of slots. One is held from before a process starts until its tree has gone.
 
     A process that is blocked on its caller lends its slot, because the caller may be waiting for
-    another session. Such loans at most double the limit.
+    another session. The loan goes to the session with the latest call, which is the likeliest to be
+    that one. Such loans at most double the limit.
     """
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit or math.inf
         self._used = 0
-        self._waiting: OrderedDict[Slot, None] = OrderedDict()
+        self._waiting: OrderedDict[Slot, Callable[[], int]] = OrderedDict()
         self._idle: OrderedDict[Slot, Callable[[], None]] = OrderedDict()  # least recent first
         self._leaving: set[Slot] = set()
         self._lent: set[Slot] = set()
@@ -36,9 +37,11 @@ class Pool:
         return self._used + len(self._waiting) < self._limit
 
     @contextmanager
-    def reserve(self, *, borrow: bool = False) -> Iterator[Slot]:
+    def reserve(
+        self, *, borrow: bool = False, latest_call: Callable[[], int] = int
+    ) -> Iterator[Slot]:
         """A place in line, to wait on. The slot is given up when the block ends."""
-        self._waiting[slot := Slot()] = None
+        self._waiting[slot := Slot()] = latest_call
         try:
             if borrow:
                 self.borrow(slot)
@@ -63,8 +66,10 @@ class Pool:
             slot.set()
 
     def lend(self, slot: Slot) -> None:
+        """Called again for as long as its process is blocked."""
         self._lent.add(slot)
-        self._grant()
+        if self._waiting and self._used < self._limit + min(len(self._lent), self._limit):
+            self.borrow(max(self._waiting, key=lambda waiter: self._waiting[waiter]()))
 
     def reclaim(self, slot: Slot) -> None:
         self._lent.discard(slot)
@@ -85,7 +90,7 @@ class Pool:
         self._leaving.add(slot)
 
     def _grant(self) -> None:
-        while self._waiting and self._used < self._limit + min(len(self._lent), self._limit):
+        while self._waiting and self._used < self._limit:
             self.borrow(next(iter(self._waiting)))
 
     def _evict(self) -> None:

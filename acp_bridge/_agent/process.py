@@ -274,7 +274,7 @@ class AgentProcess:
         now = anyio.current_time()
         self.router.wake_prompt()
         if self._lend_at <= now:
-            self._lend_at = math.inf
+            self._lend_at = now + _LEND_AFTER_SECONDS
             self._pool.lend(self._slot)
         if self._suspend_at <= now:
             self._suspend_at = math.inf

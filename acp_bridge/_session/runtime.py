@@ -23,7 +23,7 @@ from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.read_only import check_options
 from acp_bridge._session.record import Edit, Record
-from acp_bridge._session.scheduler import Scheduler
+from acp_bridge._session.scheduler import Scheduler, current_request
 from acp_bridge._store import record as steps
 from acp_bridge._store.errors import lease_lost
 from acp_bridge._store.protocol import Stored
@@ -293,7 +293,8 @@ class Runtime:
                     process.hand_over(start.plan, self, held.pop_all())
                     return await self._converse(process, start, loss)
                 await held.aclose()  # other hosts are not shut out during a wait for a slot
-            slot = held.enter_context(host.pool.reserve(borrow=borrow))
+            latest_call = current_request().latest_in_queue
+            slot = held.enter_context(host.pool.reserve(borrow=borrow, latest_call=latest_call))
             if not slot.is_set():
                 with self._scheduler.held_up(partial(host.pool.borrow, slot)):
                     await slot.wait()

@@ -102,6 +102,10 @@ class Request(Job[T]):
         self.started = True
         self.start(tasks)
 
+    def latest_in_queue(self) -> int:
+        """The number of the last request that was made of its session."""
+        return self.queues[0].latest
+
     def on_end(self, callback: Callable[["Request[Any]"], None]) -> None:
         self._on_end.append(callback)
         if self.done.is_set():
@@ -132,12 +136,14 @@ class Queue:
 
     def __init__(self) -> None:
         self.keys: set[str] = set()
+        self.latest = 0
         self._lanes: dict[Kind, OrderedDict[Request[Any], None]] = {}
 
     def __iter__(self) -> Iterator[Request[Any]]:
         return itertools.chain(*self._lanes.values())
 
     def add(self, request: Request[Any]) -> None:
+        self.latest = request.number
         self._lanes.setdefault(request.kind, OrderedDict())[request] = None
 
     def remove(self, request: Request[Any]) -> None:

@@ -124,6 +124,32 @@ async def test_events_dropped_between_turns_are_an_error_once(limited, fake):
         await assert_recovers(session, fake)
 
 
+async def test_events_between_turns_are_limited_in_bytes_too(limited, fake):
+    large = {"update": {"sessionUpdate": "news", "text": "${n}" + "x" * 100_000}, "count": 50}
+    fake.script({"on": "session/set_config_option", "times": 1, "steps": [large]})
+    async with limited(queued_bytes=1_000_000) as session:
+        await session.prompt("hi")
+        await session.set_model("fake-large")  # its reply comes after them all
+        with raises("limit_exceeded", "queued_bytes"):
+            await anext(session.events())
+        assert (await anext(session.events())).data["text"].startswith("41")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"say": "x" * 1000},
+        {"update": {"sessionUpdate": "tool_call", "toolCallId": "${n}", "title": "x" * 1000}},
+    ],
+)
+async def test_a_turn_that_never_ends_is_stopped_at_its_size(limited, fake, step):
+    fake.script({"times": 1, "steps": [step | {"count": 10**7}]})
+    async with limited(turn_bytes=1_000_000) as session:
+        with raises("limit_exceeded", "turn_bytes"):
+            await session.prompt("hi")
+        await assert_recovers(session, fake)
+
+
 async def test_only_the_end_of_stderr_is_kept(limited, fake):
     fake.script({"steps": [{"stderr": "a", "repeat": 500_000}, {"crash": 1, "stderr": "the end"}]})
     async with limited(stderr_bytes=20) as session:
@@ -135,7 +161,9 @@ async def test_only_the_end_of_stderr_is_kept(limited, fake):
 def test_the_manual_states_every_default():
     page = (ROOT / "docs/limits-and-security.md").read_text()
     for name, value in [*Limits(), *Timeouts()]:
-        stated = f"{value // 2**20} MiB" if name == "message_bytes" else f"{value:,g}"
+        stated = (
+            f"{value // 2**20} MiB" if name.endswith("_bytes") and value >= 2**20 else f"{value:,g}"
+        )
         assert f"| `{name}` | {stated} " in page
 
 

@@ -216,3 +216,32 @@ async def test_a_client_that_does_not_read_holds_the_provider_back_and_can_cance
             await until(lambda: fake.requests("session/cancel"))
             assert (await bridge.list_sessions())[0].model == "fake-large"
         assert (await client.result(turn))["stop_reason"] == "cancelled"
+
+
+async def test_requests_past_the_limit_are_refused_and_cancel_is_not(
+    bridge, fake, cwd, monkeypatch
+):
+    monkeypatch.setattr("acp_bridge._rpc.connection._WAITING_BYTES", 100_000)
+    fake.script(STALL)
+    async with connected(bridge, cwd) as client:
+        turn = await client.stalled_turn("s")
+        queued = [client.send("prompt", "s", content="x" * 40_000) for _ in range(4)]
+        assert await client.kind(queued[-1]) == "limit_exceeded"
+        await client.call("cancel", "s")
+        assert (await client.result(turn))["stop_reason"] == "cancelled"
+        await client.result(queued[-2])
+
+
+async def test_large_replies_do_not_pile_up_for_a_client_that_does_not_read(
+    bridge, cwd, monkeypatch
+):
+    monkeypatch.setattr("acp_bridge._rpc.server._UNREAD_BYTES", 500_000)
+    async with connected(bridge, cwd) as client:
+        await client.call("prompt", "s", content="x" * 100_000)
+        async with client.reading:
+            reads = [client.send("transcript", "s") for _ in range(30)]
+            client.send("set_model", "s", model="fake-large")
+            session = await bridge.open_session("s")
+            await until(lambda: session.model == "fake-large")
+        assert len(await client.result(reads[0])) == 2
+        assert await client.kind(reads[-1]) == "limit_exceeded"

@@ -1,0 +1,98 @@
+"""Lists the public names, parameters, flags and JSON-RPC methods, one a line.
+
+At a release: python -m tests.surface > tests/released.txt
+"""
+
+import dataclasses
+import inspect
+import json
+import subprocess
+import sys
+from importlib import import_module
+from typing import get_args
+
+import click
+from pydantic import BaseModel
+
+PACKAGES = ("acp_bridge", "fake_providers")
+MODULES = [
+    "acp_bridge",
+    "acp_bridge.events",
+    "acp_bridge.sync",
+    "acp_bridge.testing",
+    "fake_providers",
+    "fake_providers.stubs",
+]
+
+
+def parameters(name, function):
+    """A `requires` line must not be added; any other must not go."""
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            continue
+        yield f"{name} takes {parameter.name}"
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            yield f"{name} takes {parameter.name} at {position}"
+        if parameter.default is parameter.empty:
+            yield f"{name} requires {parameter.name}"
+
+
+def members(name, cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith(PACKAGES)]
+    for member in {member for base in ours for member in vars(base)}:
+        if not member.startswith(("_", "model_")):
+            yield f"{name}.{member}"
+            if inspect.isfunction(value := getattr(cls, member)):
+                yield from parameters(f"{name}.{member}", value)
+    if issubclass(cls, BaseModel):
+        yield from (f"{name}.{field}" for field in cls.model_fields)
+        yield from (f"{name} requires {n}" for n, f in cls.model_fields.items() if f.is_required())
+    elif dataclasses.is_dataclass(cls):
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls))
+        yield from parameters(name, cls)
+    elif cls.__name__ not in ("Session", "Turn") and "__init__" in vars(cls):  # those are given
+        yield from parameters(name, cls.__init__)
+
+
+def python():
+    for module in map(import_module, MODULES):
+        for member in module.__all__:
+            yield (name := f"{module.__name__}.{member}")
+            if inspect.isclass(value := getattr(module, member)):
+                yield from members(name, value)
+            elif inspect.isfunction(value):
+                yield from parameters(name, value)
+    yield from (f"error {kind}" for kind in get_args(import_module("acp_bridge._errors").ErrorKind))
+
+
+def flags(name, command):
+    yield name
+    for parameter in command.params:
+        if isinstance(parameter, click.Option):
+            yield from (f"{name} {flag}" for flag in parameter.opts + parameter.secondary_opts)
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for each in command.list_commands(context):
+            yield from flags(f"{name} {each}", command.get_command(context, each))
+
+
+def json_rpc():
+    request = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "rpc.discover"})
+    command = [sys.executable, "-m", "acp_bridge", "serve"]
+    served = subprocess.run(command, input=request, capture_output=True, text=True, check=True)
+    document = json.loads(served.stdout)["result"]
+    for method in document["methods"]:
+        yield (name := f"rpc {method['name']}")
+        for parameter in method["params"]:
+            yield f"{name} takes {parameter['name']}"
+            if parameter.get("required"):
+                yield f"{name} requires {parameter['name']}"
+    yield from (f"rpc sends {name}" for name in document["x-client-methods"])
+
+
+def surface():
+    return {*python(), *flags("acp-bridge", import_module("acp_bridge._cli").cli), *json_rpc()}
+
+
+if __name__ == "__main__":
+    print(*sorted(surface()), sep="\n")
