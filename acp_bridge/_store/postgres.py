@@ -26,7 +26,7 @@ from acp_bridge._types import Message
 
 logger = logging.getLogger("acp_bridge")
 
-_RELEASE_SECONDS = 1  # after that the lease is left to expire
+_RELEASE_SECONDS = 2  # after that the lease is left to expire
 _POLL_SECONDS = 0.2  # while no notifications come
 _RECHECK_SECONDS = 5  # while they do, in case the connection has died in silence
 _RECONNECT_SECONDS = 1
@@ -54,6 +54,8 @@ class PostgresStore:
         self._database = Database(Address(url), lease_seconds)
         self._id = uuid.uuid4().hex
         self._held: dict[str, Lease | None] = {}  # None while it is being taken
+        self._unreleased: set[Lease] = set()
+        self._releasing = anyio.Lock(fast_acquire=True)
         self._watchers = Watchers()
         self._listening = False
         self._noticed: set[str] | None = set()  # None: any session may have changed
@@ -202,7 +204,8 @@ class PostgresStore:
             lease, row = await self._database.write(acquire)
         except BaseException:
             self._held.pop(session_id, None)
-            await self._release(taken)
+            if taken:
+                await self._release(taken)
             raise
         self._held[session_id] = lease
         return lease, row
@@ -292,28 +295,34 @@ class PostgresStore:
 
     async def close(self) -> None:
         try:
-            await self._release([lease for lease in self._held.values() if lease])
+            await self._release([*filter(None, self._held.values()), *self._unreleased])
         finally:
             self._database.close()
 
     async def _release(self, leases: list[Lease]) -> None:
-        def release(db: Connection) -> None:
-            _lock(db, [lease.session_id for lease in leases])
+        """One write takes all that are waiting, as a thousand may be when a host closes."""
+
+        def release(due: list[Lease], db: Connection) -> None:
+            _lock(db, [lease.session_id for lease in due])
             db.execute(
                 "UPDATE acp_bridge_sessions SET expires = DEFAULT"
                 " WHERE (id, fence) IN (SELECT * FROM unnest(%s::text[], %s::bigint[]))",
-                _arrays(leases),
+                _arrays(due),
             )
 
         for lease in leases:
             if self._held.get(lease.session_id) == lease:
                 del self._held[lease.session_id]
-        if leases:
-            try:
-                with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
-                    await self._database.write(release)
-            except BridgeError as error:
-                logger.warning("A lease is left to expire. %s", error)
+        self._unreleased.update(leases)
+        try:
+            with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
+                async with self._releasing:
+                    if not self._unreleased.isdisjoint(leases):
+                        due = list(self._unreleased)
+                        await self._database.write(partial(release, due), urgent=True)
+                        self._unreleased.difference_update(due)
+        except BridgeError as error:
+            logger.warning("A lease is left to expire. %s", error)
 
     async def _listen(self) -> None:
         while True:
@@ -407,14 +416,13 @@ def _check_free(db: Connection, record: Snapshot, replace: bool) -> None:
 
 
 def _add_messages(db: Connection, session_id: str, messages: Sequence[Message]) -> None:
-    if messages:
-        values = [(m.role, _bytes(m.text), len(m.text), _bytes(m.model)) for m in messages]
-        db.execute(
-            f"INSERT INTO acp_bridge_messages SELECT %s, {_LENGTH.format('%s')} + n - 1, r, t, c, m"
-            " FROM unnest(%s::text[], %s::bytea[], %s::int[], %s::bytea[])"
-            " WITH ORDINALITY AS new (r, t, c, m, n)",
-            (session_id, session_id, *_arrays(values)),
-        )
+    said = [(session_id, m.role, _bytes(m.text), len(m.text), _bytes(m.model)) for m in messages]
+    db.insert(
+        f"INSERT INTO acp_bridge_messages SELECT id, {_LENGTH.format('id')}"
+        " + rank() OVER (ORDER BY n) - 1, role, text, chars, model::bytea"
+        " FROM (VALUES) AS new (n, id, role, text, chars, model)",
+        [(n, *row) for n, row in enumerate(said)],
+    )
 
 
 def _tails(db: Connection, keys: Iterable[Key]) -> dict[Key, Tail]:
@@ -434,12 +442,7 @@ def _carry_out(db: Connection, plan: Plan) -> None:
             " WHERE (session_id, stream) IN (SELECT * FROM unnest(%s::text[], %s::text[]))",
             _arrays(plan.drops),
         )
-    if plan.chunks:
-        db.execute(
-            "INSERT INTO acp_bridge_chunks SELECT * FROM unnest(%s::text[], %s::text[],"
-            " %s::bigint[], %s::bigint[], %s::bigint[], %s::bytea[])",
-            _arrays(plan.chunks),
-        )
+    db.insert("INSERT INTO acp_bridge_chunks VALUES", plan.chunks)
     if plan.trims:
         db.execute(
             "DELETE FROM acp_bridge_chunks USING"

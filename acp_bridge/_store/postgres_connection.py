@@ -16,7 +16,7 @@ import math
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Generic, TypeVar
@@ -31,7 +31,6 @@ from acp_bridge._store.postgres_schema import migrate
 from acp_bridge._threads import off_loop
 
 T = TypeVar("T")
-Connection = psycopg.Connection[tuple[Any, ...]]
 
 CHANNEL = "acp_bridge"
 _CONNECTIONS = 8
@@ -40,6 +39,9 @@ _BUSY_SECONDS = 30
 _ANSWER_SECONDS = 15
 _ATTEMPT_SECONDS = 0.5  # a wait for a lock is made of these, so that it can be cancelled
 _CANCEL_SECONDS = 0.25
+_STATEMENT_BYTES = 1024 * 1024
+_ROW_BYTES = 1024  # counted for each row, so that a statement has at most a thousand
+_SLOWEST_BYTES_A_SECOND = 4 * 1024 * 1024
 _BUSY = (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected)
 # The last is a primary that has become a standby: the address may lead to the new one by now.
 _AWAY = (
@@ -47,6 +49,35 @@ _AWAY = (
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,
 )
+
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    answered_at = 0.0
+    """When the server last took a part of a long write."""
+
+    def insert(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+        """Run it with the rows in the place of `VALUES`, a megabyte or one row at a time.
+
+        To the server a transaction is idle while a statement is being built and sent.
+        """
+        part: list[tuple[object, ...]] = []
+        size = 0
+        for row in rows:
+            part.append(row)
+            size += _ROW_BYTES + sum(len(value) for value in row if isinstance(value, bytes))
+            if size >= _STATEMENT_BYTES:
+                self._insert(statement, part, size)
+                part, size = [], 0
+        if part:
+            self._insert(statement, part, size)
+
+    def _insert(self, statement: str, rows: list[tuple[object, ...]], size: int) -> None:
+        if seconds := size // _SLOWEST_BYTES_A_SECOND:
+            self.answered_at = time.monotonic() + seconds
+            self.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{seconds + 2} s'")
+        places = ", ".join([f"({', '.join(['%s'] * len(rows[0]))})"] * len(rows))
+        self.execute(statement.replace("VALUES", f"VALUES {places}"), [*itertools.chain(*rows)])
+        self.answered_at = time.monotonic()
 
 
 class _Link:
@@ -80,8 +111,10 @@ class _Link:
         async with anyio.create_task_group() as group:
             group.start_soon(in_thread)
             try:
-                with anyio.move_on_after(_ANSWER_SECONDS):
-                    await done.wait()
+                began = time.monotonic()
+                while not done.is_set() and (left := self._patience(began)) > 0:
+                    with anyio.move_on_after(left):
+                        await done.wait()
             finally:
                 try:
                     with anyio.move_on_after(_CANCEL_SECONDS, shield=True):
@@ -105,9 +138,13 @@ class _Link:
             if part:
                 part.close()
 
+    def _patience(self, began: float) -> float:
+        answered_at = self._db.answered_at if self._db else began
+        return max(began, answered_at) + _ANSWER_SECONDS - time.monotonic()
+
     def _connect(self) -> Connection:
         if not self._db:
-            self._db = psycopg.connect(
+            self._db = Connection.connect(
                 **self._settings,
                 autocommit=True,
                 prepare_threshold=None,
@@ -138,14 +175,14 @@ class _Write(Generic[T]):
         self.committed = False
 
     def attempt(self, db: Connection) -> None:
-        with _transaction(db, self._begin):
-            # This also waits for an earlier attempt that the server is still committing.
-            if db.execute(
-                "INSERT INTO acp_bridge_receipts AS old VALUES (%s, %s) ON CONFLICT (writer)"
-                " DO UPDATE SET serial = excluded.serial, written = now()"
-                " WHERE old.serial < excluded.serial",
-                self._receipt,
-            ).rowcount:
+        # This also waits for an earlier attempt that the server is still committing.
+        receipt = (
+            "INSERT INTO acp_bridge_receipts AS old VALUES (%s, %s) ON CONFLICT (writer)"
+            " DO UPDATE SET serial = excluded.serial, written = now()"
+            " WHERE old.serial < excluded.serial"
+        )
+        with _transaction(db, f"{self._begin}; {receipt}", self._receipt) as is_new:
+            if is_new:
                 self.in_doubt = False
                 self.result = self._work(db)
                 self.in_doubt = True
@@ -153,10 +190,13 @@ class _Write(Generic[T]):
 
 
 @contextmanager
-def _transaction(db: Connection, begin: str) -> Iterator[None]:
+def _transaction(db: Connection, begin: str, values: Sequence[object] = ()) -> Iterator[int]:
+    """`begin` is several statements, in one round trip. Yields the last one's count of rows."""
     try:
-        db.execute(begin)
-        yield
+        cursor = db.execute(begin, values)
+        while cursor.nextset():
+            pass
+        yield cursor.rowcount
         db.execute("COMMIT")
     except Exception:
         with suppress(psycopg.Error):  # the connection is lost, which ends it too

@@ -12,7 +12,7 @@ import pytest
 
 from acp_bridge import BridgeError
 from acp_bridge._store import open_store, postgres_connection
-from acp_bridge._store.protocol import Append, Batch
+from acp_bridge._store.protocol import Append, Batch, Transcript
 from tests.postgres import PASSWORD, USER, execute
 from tests.store.support import EMPTY, said, stored
 from tests.support import ROOT, both_backends, raises, until
@@ -264,3 +264,21 @@ open_store(None, True, "postgresql:///unused")
 """
     done = await anyio.run_process([sys.executable, "-c", program], check=False)
     assert b"pip install 'acp-bridge[postgres]'" in done.stderr
+
+
+async def test_writes_too_large_for_one_statement_land_whole_and_in_order(store):
+    texts = ["x" * 9_000_000, *map(str, range(2500))]
+    await store.create(stored(), Transcript(said(*texts), True))
+    assert [message.text for message in (await store.transcript("a")).messages] == texts
+    parts = [bytes([n]) * 2**20 for n in range(20)]
+    await store.write([Batch("a", [Append("file", part, len(part)) for part in parts], None)])
+    assert [chunk.data for chunk in await store.read("a", "file", size=2**30)] == parts
+
+
+async def test_leases_that_are_released_together_take_few_writes(store, url):
+    ids = [f"s{n}" for n in range(20)]
+    await anyio.gather(*(store.create(stored(each), EMPTY) for each in ids))
+    taken = await anyio.gather(*map(store.acquire, ids))
+    await anyio.gather(*(store.release(lease) for lease, _ in taken))
+    query = "SELECT xmin::text FROM acp_bridge_sessions WHERE fence > 0 AND expires < now()"
+    assert len(transactions := execute(url, query)) == 20 and len(set(transactions)) <= 2
