@@ -141,6 +141,8 @@ class Guard:
             what = quote(unclassed[0] if method in EFFECTS else method)
             raise BridgeError("forbidden", f"{what} is not served over HTTP. Use Python or stdio.")
         self.effect = EFFECTS[method]
+        self.key: str | None = named.get("session_id") or named.get("id_or_name")
+        """The stored session that the request is for, or once admitted, would replace."""
         self._manager = manager
         self._roots = roots
         self._method = method
@@ -193,6 +195,7 @@ class Guard:
     async def _check_record(self, record: Snapshot, what: str) -> None:
         """One from outside. Its id may be a stored session's, whose transcript it would get."""
         await self._check_stored(record.id)
+        self.key = record.id if self._named.get("replace") else None
         cwd = self._named.get("cwd") or record.cwd
         await self._roots.check(record.model_copy(update={"cwd": cwd}), what)
         provider = self._manager.providers.get(self._named.get("provider") or record.provider)

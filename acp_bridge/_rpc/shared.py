@@ -1,8 +1,9 @@
 """Many clients of one bridge. The sessions are the server's, so a client's going ends none."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import anyio
@@ -10,7 +11,9 @@ import anyio
 from acp_bridge._agent.output import Sink
 from acp_bridge._bridge import Bridge, manager_of
 from acp_bridge._errors import BridgeError
+from acp_bridge._rpc import replica
 from acp_bridge._rpc.connection import Call, Connection, Run, Waiting
+from acp_bridge._rpc.discover import ALL_METHODS
 from acp_bridge._rpc.guard import Effect, Guard, Roots
 from acp_bridge._rpc.outbox import EventSink, Outbox, Write
 from acp_bridge._rpc.params import Params
@@ -50,12 +53,25 @@ class Service:
     async def follow(self, key: str, after: int) -> Follower:
         manager = manager_of(self.bridge)
         await Guard(manager, self.roots, "follow", {"session_id": check_key(key)}).admit()
-        return manager.follow(ByKey(key, lambda session: None, lambda session_id: Sink()), after)
+        await manager.served.catch_up(key)
+        return manager.follow(ByKey(key), after)
+
+    async def for_other_replica(self, session_id: str, request: Any) -> Any:
+        name, named = request
+        method = ALL_METHODS[name]
+        return await self._replicas.call(name, method.run, method.params(**named), None)
+
+    @cached_property
+    def _replicas(self) -> "_SharedConnection":
+        """One for them all, so that their requests keep their order."""
+        return _SharedConnection(self, Outbox(), with_events=False)
 
     async def drain(self, seconds: float) -> bool:
         """Refuse new turns and wait for the rest. Returns whether they ended in time."""
         self.draining = True
-        scheduler = manager_of(self.bridge).scheduler
+        manager = manager_of(self.bridge)
+        manager.mailbox.handle("submit", _refuse)
+        scheduler = manager.scheduler
         with anyio.move_on_after(seconds) as timer:
             while running := [r for keys in scheduler.sessions() for r in scheduler.running(keys)]:
                 await running[0].done.wait()
@@ -68,24 +84,40 @@ class _SharedConnection(Connection):
         self._service = service
         self._with_events = with_events
         self._admission = anyio.Lock()
+        self.manager.mailbox.handle("rpc", service.for_other_replica)
 
     async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
-        service = self._service
-        read_only.set(not service.allow_writes)  # each request has a task, and so a context
+        service, manager = self._service, self.manager
+        # Each request has a task, and so a context. Another replica's may be read-only already.
+        read_only.set(read_only.get() or not service.allow_writes)
         named = {name: getattr(given, name) for name in given.model_fields_set}
-        guard = Guard(self.manager, service.roots, method, named)
-        async with self._admission:  # the checks wait, so they take turns to keep the order
-            given = given.model_copy(update=await guard.admit())
-        if service.draining and guard.effect is Effect.STARTS:
-            raise stopping()
+        guard = Guard(manager, service.roots, method, named)
 
         def sink(session_id: str) -> Sink:
             return EventSink(self.outbox, session_id, request_id) if self._with_events else Sink()
 
+        async def here() -> Any:
+            result = await self._run(method, run, call, given.model_copy(update=named), guard)
+            await replica.save(manager, method, named, result)
+            return result
+
         call = Call(self, lambda session: guard.check_session(state_of(session)), sink)
+        with ExitStack() as in_line:  # the checks wait, so they take turns to keep the order
+            await self._admission.acquire()
+            in_line.callback(self._admission.release)
+            named = await guard.admit()
+            if service.draining and guard.effect is Effect.STARTS:
+                raise stopping()
+            session = await manager.served.catch_up(guard.key) if guard.key else None
+            if session and method not in replica.FROM_THE_STORE:
+                return await replica.route(call, session, method, named, here, in_line.close)
+        return await here()
+
+    async def _run(self, method: str, run: Run, call: Call, given: Params, guard: Guard) -> Any:
+        service = self._service
         if method == "list_sessions":
             return await self._list_inside(run, call, given)
-        if method == "provider_sessions" and not named.get("cwd"):
+        if method == "provider_sessions" and not dict(given)["cwd"]:
             return await service.roots.only_inside(await run(call, given))
         if guard.effect is not Effect.WAITS:
             return await run(call, given)
@@ -113,6 +145,10 @@ class _SharedConnection(Connection):
             if limit is None or len(page) < limit or len(found) >= limit:
                 return found[:limit]
             given = given.model_copy(update={"after": page[-1].id})
+
+
+async def _refuse(session_id: str, params: Any) -> None:
+    raise stopping()
 
 
 def stopping() -> BridgeError:

@@ -19,6 +19,7 @@ from acp_bridge._jobs import Job
 from acp_bridge._json import encode
 from acp_bridge._session.read_only import read_only
 from acp_bridge._session.record import Record
+from acp_bridge._store.errors import LiveElsewhere
 from acp_bridge._store.protocol import Append, Batch, Drop, Lease, Store
 from acp_bridge._store.record import new_id
 from acp_bridge.entries import Failure
@@ -29,6 +30,8 @@ T = TypeVar("T")
 Handler = Callable[[str, Any], Awaitable[Any]]
 """Is given the session's id and the call's parameters."""
 
+UNSERVED = "unserved"
+"""The `data` of the error from a holder that has no handler for a method."""
 _BELL = "call"  # grows with each request, so that the holder has one stream to watch
 _ASKED, _CLAIMED, _REPLIED = 1, 2, 3
 _CHECK_SECONDS = 0.5
@@ -56,6 +59,7 @@ class Mailbox:
         here: Callable[[], Awaitable[T]],
         *,
         has_text: bool = False,
+        on_claimed: Callable[[], None] = lambda: None,
     ) -> T:
         """Run `here`; if the session is live elsewhere, have its holder run `method` instead.
 
@@ -65,12 +69,12 @@ class Mailbox:
         while True:
             try:
                 return await here()
-            except BridgeError as error:
-                is_private = has_text and not record.snapshot.keep_transcript
-                if error.kind != "session_busy" or error.prompt_sent or record.held or is_private:
+            except LiveElsewhere as error:
+                if error.prompt_sent or (has_text and not record.snapshot.keep_transcript):
                     raise
                 busy = error
-            if reply := await self._send(record, encode([method, params, read_only.get()]), busy):
+            request = encode([method, params, read_only.get()])
+            if reply := await self._send(record, request, busy, on_claimed):
                 if "error" in reply:
                     raise Failure.model_validate(reply["error"]).error()
                 return reply["result"]  # type: ignore[no-any-return]
@@ -94,8 +98,10 @@ class Mailbox:
         for job in list(self._running.values()):
             await job.done.wait()
 
-    async def _send(self, record: Record, request: bytes, busy: BridgeError) -> Any:
-        """The reply, or None if the request was not taken and the lease has changed hands."""
+    async def _send(
+        self, record: Record, request: bytes, busy: BridgeError, on_claimed: Callable[[], None]
+    ) -> Any:
+        """The reply. It is empty if the request was not carried out, and the lease has moved on."""
         session_id, name = record.id, f"{_BELL}/{time.time_ns()}-{new_id()}"
         patience = max(record.provider.timeouts.call, (self._store.lease_seconds or 0) + 2)
         began = held_at = anyio.current_time()
@@ -112,6 +118,8 @@ class Mailbox:
                     return None
                 if (stage := chunks[-1].end) == _REPLIED:
                     return json.loads(chunks[-1].data)
+                if stage == _CLAIMED:
+                    on_claimed()
                 if stage == _ASKED and (held_at < now or now > began + patience):
                     if await self._withdraw(session_id, name):
                         if held_at < now:
@@ -149,10 +157,12 @@ class Mailbox:
         try:
             if method not in self._handlers:
                 message = f"Session {session_id} is live in a host that does not serve this call."
-                raise BridgeError("session_busy", f"{message} Suspend it first.", retryable=True)
+                raise BridgeError("session_busy", f"{message} Suspend it first.", data=UNSERVED)
             reply = {"result": await self._handlers[method](session_id, params)}
         except BridgeError as error:
-            reply = {"error": Failure.of(error)}
+            # This host is letting the session go, so the caller had better start again.
+            is_unrun = error.kind == "session_closed" and not error.prompt_sent
+            reply = {} if is_unrun else {"error": Failure.of(error)}
         except Exception as error:
             logger.exception("%s failed, for another host.", method)
             text = f"{method} raised {type(error).__name__} in the host that has the session."

@@ -25,6 +25,7 @@ from acp_bridge._session.log import Writer
 from acp_bridge._session.mailbox import Mailbox
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
+from acp_bridge._session.served import Served
 from acp_bridge._session.session import ByKey, Session, Target
 from acp_bridge._session.state import OpenSession, closed_error
 from acp_bridge._store import files, open_store
@@ -51,7 +52,8 @@ class Manager:
         self.mailbox = Mailbox(host.tasks, store)
         for method, handler in for_other_hosts.HANDLERS.items():
             self.mailbox.handle(method, partial(self._for_other_host, handler))
-        self.host = self._host = host
+        self.served = Served(self, store)
+        self.host = host
         self._store = store
         self._leases = leases
         self._writer = Writer(store)
@@ -96,6 +98,17 @@ class Manager:
         session = target if isinstance(target, OpenSession) else await self._use(target)
         session.check_open()
         return session
+
+    def opened(self, key: str) -> OpenSession | None:
+        return self._open.get(key)
+
+    def set_closed(self, keys: Sequence[str], closed: bool) -> None:
+        """Whether a call by one of these keys is refused, instead of opening the session."""
+        for key in keys:
+            self._closed_by_key.pop(key, None)
+        self._closed_by_key.update(dict.fromkeys(keys if closed else ()))
+        while len(self._closed_by_key) > _CLOSED_KEYS:
+            self._closed_by_key.popitem(last=False)
 
     def follow(self, target: Target, after: int) -> Follower:
         return Follower(partial(self.find, target), after)
@@ -178,7 +191,7 @@ class Manager:
             if archive is not None:
                 from acp_bridge._session.archive import unpack  # zipfile is slow to import
 
-                unpacked = await run_sync(unpack, archive, self._host.limits.conversation_bytes)
+                unpacked = await run_sync(unpack, archive, self.host.limits.conversation_bytes)
                 transcript, copy = unpacked.transcript, unpacked.copy_for(provider)
             elif messages is not None:
                 transcript = Transcript(list(messages), whole=True)
@@ -232,7 +245,7 @@ class Manager:
     ) -> list[ProviderSession]:
         async def ask() -> list[ProviderSession]:
             directory = None if cwd is None else await check_cwd(cwd)
-            return await list_conversations(self._host, provider, directory)
+            return await list_conversations(self.host, provider, directory)
 
         return await self.scheduler.submit(Kind.READ, ask, [steps.new_id()]).result()
 
@@ -276,8 +289,7 @@ class Manager:
                 return
             await self._close_before_write(found[0])
             await self._store.delete(found[0])
-            for each in found:
-                self._closed_by_key.pop(each or "", None)
+            self.set_closed([each for each in found if each], False)
 
         await self.scheduler.submit(Kind.BARRIER, delete, self._keys(key)).result()
 
@@ -288,9 +300,7 @@ class Manager:
 
         def begin(session: OpenSession, by: Request[Any]) -> Job[None]:
             if isinstance(target, ByKey):
-                self._closed_by_key.update(dict.fromkeys(session.keys))
-                while len(self._closed_by_key) > _CLOSED_KEYS:
-                    self._closed_by_key.popitem(last=False)
+                self.set_closed(session.keys, True)
             return session.begin_close(by)
 
         async def close(session: OpenSession) -> None:
@@ -308,7 +318,7 @@ class Manager:
         try:
             request = self.submit(target, Kind.STATUS if interrupt else Kind.BARRIER, close)
             if interrupt and not request.started:
-                Job(cut_short).start(self._host.tasks)
+                Job(cut_short).start(self.host.tasks)
             await request.finish()
         except BridgeError as error:
             if error.kind != "session_closed":
@@ -323,7 +333,7 @@ class Manager:
     ) -> AsyncIterator[OpenSession]:
         """A session with a queue and a store of its own, which are gone after the block."""
         store = open_store(None, persist=False)
-        manager = Manager(self._host, store, Leases(store), self.providers)
+        manager = Manager(self.host, store, Leases(store), self.providers)
         try:
             yield manager._register(await store.create(stored, transcript), provider)
         finally:
@@ -449,7 +459,7 @@ class Manager:
 
     def _register(self, row: Row, provider: Provider) -> OpenSession:
         session = OpenSession(
-            self._host,
+            self.host,
             self.scheduler,
             self._store,
             self._leases,
@@ -463,7 +473,7 @@ class Manager:
         self._public[session] = Session(self, session)
         for key in session.keys:
             self._open[key] = session
-            self._closed_by_key.pop(key, None)
+        self.set_closed(session.keys, False)
         self.scheduler.link(session.keys)
         return session
 

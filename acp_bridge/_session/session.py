@@ -55,9 +55,9 @@ class ByKey:
     """A session as a JSON-RPC request names it: by id or name, and perhaps not open yet."""
 
     key: str
-    on_use: Callable[["Session"], None]
+    on_use: Callable[["Session"], None] = lambda session: None
     """Is told which session that was, and may raise to refuse the call."""
-    sink: Callable[[str], Sink]
+    sink: Callable[[str], Sink] = lambda session_id: Sink()
     """Given the session's id, where the events of a `prompt` go."""
 
 

@@ -125,6 +125,7 @@ class OpenSession:
     def begin_close(self, by: Request[Any] | None = None) -> Job[None]:
         """Cancel the running requests other than `by`. Waiting ones fail when they start."""
         if not self.closing:
+            self._on_lease(None)  # other hosts' calls wait for the next holder
             running = self.scheduler.running(self.keys)
             running = [r for r in running if r is not by and r.kind is not Kind.STATUS]
             self.closing = Job(partial(self._close, running)).start(self.tasks)
@@ -180,7 +181,7 @@ class OpenSession:
         if self._serving:
             self._serving.cancel()
         self._serving = None
-        if lease and not self.closed:
+        if lease and not self.closing:
             # In a new context: another host's call is no callback of the one that took the lease.
             self._serving = Context().run(self.start_job, partial(self._serve, lease))
 

@@ -8,6 +8,10 @@ from acp_bridge._errors import BridgeError, quote
 from acp_bridge._store.record import Snapshot
 
 
+class LiveElsewhere(BridgeError):
+    """The `session_busy` that the holder of the lease could do something about."""
+
+
 def this_host() -> str:
     """How others are told who has a lease."""
     return f"{socket.gethostname()}, pid {os.getpid()}"
@@ -15,7 +19,7 @@ def this_host() -> str:
 
 def busy(session_id: str, holder: str | None) -> BridgeError:
     named = f" ({quote(holder)[1:-1]})" if holder else ""
-    return BridgeError(
+    return LiveElsewhere(
         "session_busy",
         f"Session {session_id} is live in another host{named}. "
         "Suspend or close it there, or fork it.",

@@ -1,0 +1,184 @@
+"""Behind a round-robin balancer, replicas give the answers that one host would."""
+
+import itertools
+import json
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import anyio
+import pytest
+
+from acp_bridge import Bridge
+from tests.asgi.support import GATED, WRITE, kind_of, served
+from tests.rpc.test_serve import request
+from tests.support import until
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def store(request):
+    return request.getfixturevalue("postgres_url") if request.param == "postgres" else None
+
+
+@asynccontextmanager
+async def replicas(store, root, *allow_writes):
+    async with AsyncExitStack() as stack:
+        clients = []
+        for allowed in allow_writes:
+            bridge = await stack.enter_async_context(Bridge(store=store))
+            client = await stack.enter_async_context(served(bridge, root, allow_writes=allowed))
+            client.bridge = bridge
+            clients.append(client)
+        yield clients
+
+
+def story(name):
+    create = {"provider": "fake", "cwd": ".", "name": name}
+    state, write = ("get_session", {}), ("prompt", {"content": "write"})
+    return [
+        ("create_session", create | {"permissions": "all"}),
+        *[state] * 2,
+        ("set_model", {"model": "fake-large"}),
+        *[state] * 2,
+        write,
+        *[state, ("has_live_session", {})],
+        ("set_model", {"model": "fake-small"}),
+        ("set_model", {"model": "no-such-model"}),
+        *[write] * 2,
+        ("open_session", {"permissions": "deny"}),
+        *[write] * 3,
+        *[("offered", {}), ("start", {}), ("transcript", {}), ("cancel", {})],
+        ("fork", {"name": f"{name}-fork"}),
+        ("switch_provider", {"provider": "fake", "model": "fake-large"}),
+        *[("suspend", {}), state, ("set_config_option", {"config_id": "effort", "value": "high"})],
+        *[write, ("open_session", {"permissions": "all"}), ("close", {})],
+        *[state] * 3,
+        ("open_session", {}),
+        *[write] * 2,
+        *[("delete_session", {}), state, state],
+        ("create_session", create),
+        *[state] * 2,
+    ]
+
+
+def comparable(reply):
+    """Without what differs from one session to the next."""
+    if not isinstance(result := reply.get("result"), dict):
+        return kind_of(reply) or result
+    denied = {"denied": len(result["denied"])} if "denied" in result else {}
+    own = ("session_id", "name", "turn_id", "seconds", "tool_calls")
+    return {key: value for key, value in result.items() if key not in own} | denied
+
+
+async def test_a_whole_story_comes_out_as_on_one_host(store, cwd, fake):
+    async def tell(name, clients):
+        starts, replies = len(fake.starts), []
+        for (method, params), client in zip(story(name), itertools.cycle(clients)):
+            key = None if method == "create_session" else name
+            replies.append((method, comparable(await client.reply(method, key, **params))))
+        return replies, len(fake.starts) - starts
+
+    fake.script(WRITE)
+    async with replicas(store, cwd, True, True, True) as clients:
+        alone = await tell("alone", clients[:1])
+        assert await tell("shared", clients) == alone
+    denied = [reply["denied"] for method, reply in alone[0] if method == "prompt"]
+    assert denied == [0, 0, 0, 1, 1, 1, 1, 1, 1]
+
+
+async def test_a_turn_is_followed_answered_and_cancelled_from_anywhere(store, cwd, fake):
+    fake.script(WRITE, GATED)
+    async with replicas(store, cwd, True, True, True) as (a, b, c):
+        await a.create(permissions="ask")
+        await b.call("start", "s")
+        turn_id = await c.submit("write")
+        question = (await a.entries(until="question"))[-1]["event"]
+        await c.call("answer", "s", question_id=question["question_id"], value=True)
+        assert not (await a.call("result", "s", turn_id=turn_id))["denied"]
+        turn_id = await a.submit("gated")
+        await until(lambda: len(fake.turns) == 2)
+        assert (await c.call("set_model", "s", model="fake-large"))["status"] == "deferred"
+        await c.call("cancel", "s")
+        assert (await a.call("result", "s", turn_id=turn_id))["stop_reason"] == "cancelled"
+    assert len(fake.starts) == 1
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_batch_keeps_its_order_at_the_holder(store, cwd, fake):
+    async with replicas(store, cwd, True, True) as (holder, other):
+        await holder.create()
+        await holder.call("start", "s")
+        batch = []
+        for model in ["fake-large", "fake-small"] * 3:
+            batch.append(request(len(batch), "set_model", session_id="s", model=model))
+            batch.append(request(len(batch), "get_session", session_id="s"))
+        replies = (await other.post("/rpc", json=batch)).json()
+    assert [reply["result"]["model"] for reply in replies] == [
+        *["fake-large"] * 2,
+        *["fake-small"] * 2,
+    ] * 3
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_prompt_over_a_websocket_gets_its_events_from_the_holder(store, cwd):
+    async with replicas(store, cwd, True, True) as (holder, other):
+        await holder.create()
+        await holder.call("start", "s")
+        async with other.websocket("/rpc") as socket:
+            await socket.send_text(json.dumps(request(7, "prompt", session_id="s", content="hi")))
+            messages = [json.loads(await socket.receive_text())]
+            while "id" not in messages[-1]:
+                messages.append(json.loads(await socket.receive_text()))
+    events = [message["params"]["event"] for message in messages[:-1]]
+    assert "".join(e["text"] for e in events if e["kind"] == "text") == "fake-small heard: hi"
+    assert messages[-1]["result"]["text"] == "fake-small heard: hi"
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_replica_gains_no_rights_from_the_holder(store, cwd, fake):
+    fake.script(WRITE)
+    async with replicas(store, cwd, True, False) as (holder, reader):
+        session = await holder.bridge.create_session("fake", cwd=cwd, name="s", permissions="all")
+        await session.start()
+        assert (await reader.call("prompt", "s", content="write"))["denied"]
+        await holder.call("open_session", "s", permissions="all")
+        assert await reader.kind("prompt", "s", content="write") == "forbidden"
+        assert (
+            await reader.kind("set_config_option", "s", config_id="mode", value="auto")
+            == "forbidden"
+        )
+    assert not (cwd / "out.txt").exists()
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_holder_that_is_no_server_takes_turns_and_is_otherwise_busy(store, cwd):
+    async with Bridge() as bridge, replicas(store, cwd, True) as (client,):
+        await (session := await bridge.create_session("fake", cwd=cwd, name="s")).start()
+        assert "heard: hi" in (await client.call("prompt", "s", content="hi"))["text"]
+        assert await client.kind("set_model", "s", model="fake-large") == "session_busy"
+        await client.call("suspend", "s")
+        assert not session.has_live_session
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_session_that_is_replaced_starts_afresh_on_every_replica(store, cwd, fake):
+    fake.script(WRITE)
+    async with replicas(store, cwd, True, True) as (a, b):
+        await a.create(permissions="all")
+        await b.call("result", "s", turn_id=await a.submit("hi"))
+        await a.call("start", "s")
+        snapshot = await b.call("snapshot", "s")
+        await b.call("restore_session", snapshot=snapshot, replace=True)
+        assert (await a.call("result", "s", turn_id=await a.submit("write")))["denied"]
+        assert (await a.entries())[0]["event"]["prompt"] == "write"
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_draining_holder_takes_no_turn_from_another_replica(store, cwd):
+    async with replicas(store, cwd, True, True) as (holder, other):
+        await holder.create()
+        await holder.call("start", "s")
+        with anyio.fail_after(30):
+            await holder.app.drain(0)
+        error = (await other.reply("submit", "s", content="hi"))["error"]
+        assert ("stopping" in error["message"], error["data"]["retryable"]) == (True, True)
