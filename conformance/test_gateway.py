@@ -25,7 +25,7 @@ from conformance.test_real_login import (
     with_default_retries,
     write,
 )
-from fake_providers.stubs import Shell
+from fake_providers.stubs import Shell, Text
 from tests.gateway.support import behind_tls, tunnelling_proxy
 from tests.support import raises
 
@@ -59,7 +59,8 @@ async def test_a_first_turn_a_switch_a_refusal_and_a_resume(cli):
         assert all(r.model.startswith((first_id, second_id)) for r in rig.stub.requests)
     for result, model in zip(results, [first_id, *[second_id] * 3], strict=True):
         assert result.model.startswith(model) and result.model_evidence == "witnessed"
-        assert (result.text, result.substituted, result.usage.total_tokens) == (ANSWER, False, 107)
+        assert (result.text, result.substituted) == (ANSWER, False)
+        assert [use.usage.total_tokens for use in result.models if use.role == "main"] == [107]
 
 
 @THREE
@@ -77,16 +78,16 @@ async def test_a_loop_stops_at_each_budget_and_no_tool_or_file_finds_the_key(fin
             assert "gateway-" in (rig.cwd / "parents.txt").read_text()
 
             for budget, requests in [
-                (Budget(tokens=300), [3]),
-                (Budget(cost=1e-6), [1]),
-                (Budget(tool_calls=4), [5]),
+                (Budget(tokens=300), 3),
+                (Budget(cost=1e-6), 1),
+                (Budget(tool_calls=4), 5),
             ]:
                 rig.stub.script(*loop)
                 before = len(rig.stub.turns)
                 with raises("budget_exceeded") as caught:
                     await session.prompt("Loop.", budget=budget)
                 partial, sent = caught.value.partial, len(rig.stub.turns) - before
-                assert sent in requests and partial.usage.total_tokens == 107 * sent
+                assert sent == requests and partial.usage.total_tokens == 107 * sent
                 assert partial.usage.cost_estimated == (True if budget.cost else None)
 
             cancelled = await cancelled_turn(rig, session)
@@ -105,7 +106,26 @@ async def test_a_loop_stops_at_a_budget_of_tool_calls_without_the_gateway(find_c
                 await session.prompt("Loop.", budget=Budget(tool_calls=3))
         assert sorted(path.name for path in rig.cwd.glob("*.txt")) == ["0.txt", "1.txt", "2.txt"]
         assert len(caught.value.partial.tool_calls) in (3, 4)
-        print(caught.value.partial.usage)
+
+
+@pytest.mark.parametrize("version", ["claude-0.101", "claude-0.44", "claude-0.31"])
+async def test_claude_keeps_a_budget_of_cost_by_itself(find_cli, version):
+    """Earlier turns do not count, and the cap is for one turn."""
+    dear = Text("", 100_000, 10)
+    with find_cli(version).rig() as rig:
+        async with session_on(rig, model="sonnet", permissions="all") as session:
+            rig.stub.script(*[Shell("true", after=dear)] * 2, Text())
+            each = (await session.prompt("Remember the walrus.")).usage.cost / 2
+            rig.stub.script(*[Shell("true", after=dear)] * 20)
+            with raises("budget_exceeded") as caught:
+                await session.prompt("Loop.", budget=Budget(cost=each * 2.5))
+            usage = caught.value.partial.usage
+            assert len(rig.stub.turns) == 6
+            assert usage.total_tokens == (None if version == "claude-0.101" else 300_030)
+            assert usage.cost == pytest.approx(3 * each, rel=0.01)
+            rig.stub.script(*[Shell("true", after=dear)] * 3)
+            assert (await session.prompt("Go on.")).stop_reason == "end_turn"
+        assert "walrus" in rig.stub.turns[-1].text
 
 
 @THREE

@@ -10,16 +10,22 @@ from acp_bridge._http import require_http
 from acp_bridge._providers.provider import Provider, quirks_of
 
 
+def own_cap(provider: Provider, budget: Budget | None) -> float | None:
+    """The cost at which the provider is to stop itself, where no gateway will."""
+    is_left_to_it = provider.gateway == "off" and quirks_of(provider).caps_cost
+    return budget.cost if budget and is_left_to_it else None
+
+
 async def check_budget(provider: Provider, model: str | None, budget: Budget) -> None:
-    """Raises `unsupported` if it cannot. Tool calls can always be counted."""
-    if provider.gateway == "off" and (budget.tokens or budget.cost):
+    """Raises `unsupported` if it cannot be kept. Tool calls can always be counted."""
+    if provider.gateway == "off" and (budget.tokens or budget.cost != own_cap(provider, budget)):
         raise BridgeError(
             "unsupported",
             f"{provider.name} tells what it used only after the turn, so a budget of "
             f"{'tokens' if budget.tokens else 'cost'} needs the gateway. "
             'Set gateway="observe" on the provider.',
         )
-    if budget.cost:
+    if provider.gateway != "off" and budget.cost:
         require_http("A budget of cost", ["genai_prices"])
         prices = await run_sync(import_module, "acp_bridge._gateway.prices")
         await run_sync(prices.require_price, model or "default", quirks_of(provider).same_model)

@@ -9,6 +9,7 @@ from acp_bridge._agent.cautions import acted_unasked
 from acp_bridge._agent.output import Output
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._agent.witness import report_detour, went_round
+from acp_bridge._budget import exceeded
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.quirks import Observer
 from acp_bridge._types import ModelEvidence, Result, Usage
@@ -45,6 +46,8 @@ def sum_up(
     error, ledger = output.interruption or failure, output.ledger
     model, evidence, substituted = _model_that_ran(session, observer, chosen)
     uses, cost = observer.uses(reply, model), session.take_cost()
+    if observer.reached_cap and (cap := session.setup.cost_cap):
+        error = output.interruption or exceeded("cost", cap, cost.get("cost"))
     if ledger and not failure and went_round(ledger, output, uses):
         error = report_detour(session, output) or error
     elif ledger:

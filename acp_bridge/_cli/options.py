@@ -18,6 +18,8 @@ from acp_bridge._providers.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+GATEWAY_MODES = ("off", "observe", "enforce")
+
 
 @dataclass
 class Settings:
@@ -153,7 +155,7 @@ def gateway_options(command: F) -> F:
     )(command)
     return click.option(
         "--gateway",
-        type=click.Choice(["off", "observe", "enforce"]),
+        type=click.Choice(GATEWAY_MODES),
         expose_value=False,
         callback=_remember_field,
         help="See every request to the model, or also refuse those for another. Default: off.",

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import click
 from acp_bridge._cli import output
 from acp_bridge._cli.failures import FAILED, NOT_READY
 from acp_bridge._cli.options import (
+    GATEWAY_MODES,
     Settings,
     common_options,
     complete_provider,
@@ -27,7 +29,17 @@ if TYPE_CHECKING:
 _COLOURS = {"pass": "green", "fail": "red"}
 
 
-@click.command(short_help="Check that a provider runs the model you choose.")
+class _Verify(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A bare `--gateway` means `enforce`, and must not take the provider for its value."""
+        words = [
+            "--gateway=enforce" if word == "--gateway" and after not in GATEWAY_MODES else word
+            for word, after in pairwise([*args, ""])
+        ]
+        return super().parse_args(ctx, words)
+
+
+@click.command(cls=_Verify, short_help="Check that a provider runs the model you choose.")
 @click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
 @click.option(
     "--scenario", "wanted", metavar="NAME", multiple=True, help="Run only this one. Repeatable."
@@ -59,6 +71,12 @@ _COLOURS = {"pass": "green", "fail": "red"}
     help="A model to try, in place of those that it lists. Give two.",
 )
 @click.option(
+    "--gateway",
+    type=click.Choice(GATEWAY_MODES),
+    default="off",
+    help="Run each scenario through the gateway. With no value: enforce.",
+)
+@click.option(
     "--report",
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write the outcomes here as JSON, with each failure's wire trace.",
@@ -75,6 +93,7 @@ def verify(
     env: tuple[str, ...],
     files: tuple[str, ...],
     models: tuple[str, ...],
+    gateway: str,
     report: Path | None,
 ) -> None:
     """Check that a provider runs the model you choose, with no account.
@@ -86,7 +105,7 @@ def verify(
 
     subject = Subject.of(
         settings.provider(name), api, env, not settings.no_install, files=files, models=models
-    )
+    ).through(gateway)
     scenarios = _scenarios_named(wanted)
     if report:
         _write(report, "", "a")  # a bad path is better known before the run

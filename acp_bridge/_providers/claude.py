@@ -108,6 +108,7 @@ class Claude(Quirks):
     )
     # Or it shows the model only a name, behind its own search tool.
     host_tool_meta: ClassVar[Mapping[str, Any]] = {"anthropic/alwaysLoad": True}
+    caps_cost = True
     observer = ClaudeObserver
     conversation_files = ClaudeFiles
     stub_recipe = StubRecipe(
@@ -192,6 +193,8 @@ class Claude(Quirks):
             options["env"]["ANTHROPIC_MODEL"] = ""
         if needs_host_control(launch.env, setup, findings):
             options["env"]["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] = "1"
+        if setup.cost_cap:
+            options["maxBudgetUsd"] = setup.cost_cap
         if setup.folder.kept_out:
             options["settingSources"] = ["user"]
         if any(path.name == "scheduled_tasks.json" for path in setup.folder.kept_out):

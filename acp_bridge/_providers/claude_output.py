@@ -150,6 +150,7 @@ class ClaudeObserver(Observer):
             case "command_lifecycle" if message.get("state") == "started":
                 self._prompt_started = True
             case "result":
+                self.reached_cap |= message.get("subtype") == "error_max_budget_usd"
                 for name, counts in activity.take_spent(message.get("modelUsage")).items():
                     self._spent[name].update(counts)
             case "task_started" if message.get("task_type") != "local_bash":

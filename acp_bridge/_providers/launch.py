@@ -141,6 +141,7 @@ async def plan_launch(
     session_id: str | None = None,
     model: str | None = None,
     allows_all: bool = False,
+    cost_cap: float | None = None,
     may_install: bool,
     watchdog: Watchdog,
     report: Callable[[str], None],
@@ -184,6 +185,7 @@ async def plan_launch(
             additional_dirs=tuple(filter(os.path.isdir, additional_dirs)),
             model=model,
             allows_all=allows_all,
+            cost_cap=cost_cap,
             traits=quirks_of(provider).traits,
         )
         env.update(_choices_as_variables(setup))

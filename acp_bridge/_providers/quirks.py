@@ -115,6 +115,8 @@ class Setup:
     allows_all: bool = False
     """Whether the permission policy grants whatever is asked."""
     traits: Traits = field(default_factory=declared)
+    cost_cap: float | None = None
+    """The dollars at which a provider that `caps_cost` must stop, over its process's life."""
 
     def endpoint_model(self, default: str | None) -> str:
         """For a CLI that cannot start on a base URL without being told of a model."""
@@ -151,6 +153,8 @@ class Observer:
         """Whether `error` is reason to end the turn without waiting for its reply."""
         self.stop_reason: str | None = None
         """The true one, if the reply's is not."""
+        self.reached_cap = False
+        """Whether the provider stopped itself at `Setup.cost_cap`."""
         self.forgot = False
         """Whether the turn may have dropped earlier prompts, and the instructions on them."""
         self.command: CommandKind = "none"
@@ -238,6 +242,8 @@ class Quirks:
     """Whether to resume a fork before using it, which some agents need."""
     additional_dirs_at_launch = False
     """Whether `shape` gives it the additional directories, which it takes in no request."""
+    caps_cost = False
+    """Whether it can stop itself at `Setup.cost_cap`."""
     discards_text = False
     """Whether it may take back text that it has sent."""
     host_tool_meta: ClassVar[Mapping[str, Any]] = {}

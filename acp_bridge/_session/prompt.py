@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from acp_bridge import _spans as spans
-from acp_bridge._agent.budget import check_budget
+from acp_bridge._agent.budget import check_budget, own_cap
 from acp_bridge._agent.commands import Reading, read_prompt
 from acp_bridge._agent.outcome import Outcome
 from acp_bridge._agent.output import Output, Sink
@@ -92,7 +92,8 @@ async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
 
 
 async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
-    with session.running.of(prompt.blocks):
+    cap = own_cap(session.record.provider, prompt.budget)
+    with session.running.of(prompt.blocks), session.runtime.capped_at(cap):
         try:
             return await _attempt(session, prompt, sink)
         except BridgeError as error:

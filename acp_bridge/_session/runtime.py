@@ -1,8 +1,8 @@
 """The one routine that starts a process if need be, and brings it to the record."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -85,6 +85,7 @@ class Runtime:
         self._last_offer: Offered | None = None
         self._version_notice: Notice | None = None
         self._loss: BridgeError | None = None
+        self._cost_cap: float | None = None
 
     @property
     def permissions(self) -> Permissions:
@@ -127,6 +128,17 @@ class Runtime:
                 if not self.recover_from(error):
                     raise
             agent.process.end()
+
+    @contextmanager
+    def capped_at(self, cost: float | None) -> Iterator[None]:
+        """A provider's own cap is for a process's life, so the block gets a process of its own."""
+        self._cost_cap = cost
+        try:
+            yield
+        finally:
+            self._cost_cap = None
+            if self._agent and self._agent.setup.cost_cap:
+                self.end()
 
     def recover_from(self, error: BridgeError) -> bool:
         """True if the open conversation has proved lost, and the next start will replace it."""
@@ -257,6 +269,8 @@ class Runtime:
         """Whether it was launched with the tools and the policy that the session now has."""
         if self._listed_tools.get(agent.process, ()) != self._tools()[0]:
             return False
+        if agent.setup.cost_cap != self._cost_cap:
+            return False
         if agent.quirks.depends_on_policy and agent.setup.allows_all != (self.permissions == "all"):
             return False
         trust = trust_of(self._record.provider, self.permissions)
@@ -321,6 +335,7 @@ class Runtime:
             session_id=record.id,
             model=stored.record.model,
             allows_all=self.permissions == "all",
+            cost_cap=self._cost_cap,
             may_install=host.may_install,
             watchdog=host.watchdog,
             report=self.warn,

@@ -150,7 +150,10 @@ async def api_errors(trial: Trial) -> str:
 async def usage(trial: Trial) -> str:
     async def count(prompt: str, used: tuple[int, int], *guesses: str) -> bool:
         result, _ = await trial.turn(session, prompt)
-        stated = (result.usage.input_tokens, result.usage.output_tokens)
+        counts = result.usage
+        if result.model_evidence == "witnessed":  # the gateway counts titles and routing too
+            counts = next(use.usage for use in result.models if use.role == "main")
+        stated = (counts.input_tokens, counts.output_tokens)
         wrong = f"tokens in and out were {used}, but it reported {stated}"
         check(stated in (used, (None, None)), wrong, *({"token_counts": g} for g in guesses))
         return stated == used

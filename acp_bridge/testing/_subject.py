@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ class Subject:
     """The text of files by their path from the home, with the same placeholders."""
     models: Sequence[str] = ()
     """The models to try, if not those that it lists."""
+    gateway: str = "off"
 
     @classmethod
     def of(
@@ -59,6 +60,15 @@ class Subject:
             message = f"{{url}} needs a stub. Name the agent's API: {', '.join(APIS)}."
             raise BridgeError("invalid_argument", message)
         return subject
+
+    def through(self, gateway: str) -> "Subject":
+        if gateway != "off" and (_is_fake(self._command) or not self._api):
+            message = (
+                f"The gateway needs a stub to lead to, and {quote(self.provider.name)} has none. "
+                "Name the API of an agent that calls one, or leave out the gateway."
+            )
+            raise BridgeError("invalid_argument", message)
+        return replace(self, gateway=gateway)
 
     @contextmanager
     def staged(self, root: Path) -> Iterator[tuple[Provider, Witness | None]]:
@@ -117,6 +127,7 @@ class Subject:
             root,
             {**{name: usual[name] for name in _WHICH_CLI if name in usual}, **env, **given},
             timeouts=Timeouts(**timeouts),
+            gateway=self.gateway,
         )
 
     def _script_fake(self, fake: Fake, path: str | None) -> FakeWitness:

@@ -119,6 +119,8 @@ class Trial:
                 self.handed_over |= isinstance(event, HistoryHandedOver)
         result, requests = turn.result, (await self.seen())[before:]
         check(requests, f"the turn ended, and {witness.name} saw no model call")
+        if self.provider.gateway != "off":
+            check(result.model_evidence == "witnessed", "the turn went round the gateway")
         for seen in requests:
             self._judge(session, result, seen)
         check(text in requests[-1].text, f"{witness.name} did not see the prompt")

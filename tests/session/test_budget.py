@@ -1,9 +1,12 @@
 """Budgets without the gateway."""
 
+import json
+
 import pytest
 
-from acp_bridge import Budget
-from tests.support import raises
+from acp_bridge import Bridge, Budget
+from fake_providers import Fake
+from tests.support import provider_for, raises
 
 pytestmark = pytest.mark.anyio
 
@@ -40,3 +43,20 @@ async def test_a_budget_that_cannot_be_kept_is_refused_before_anything_starts(se
 def test_a_bad_limit_is_named(fields):
     with raises("invalid_argument", next(iter(fields))):
         Budget(**fields)
+
+
+async def test_a_provider_that_caps_its_own_cost_gets_a_process_for_that_turn(tmp_path, cwd):
+    fake = Fake(tmp_path / "claude", "fake-claude")
+    message = {"type": "result", "subtype": "error_max_budget_usd"}
+    params = {"sessionId": "${session}", "message": message}
+    capped = json.dumps({"jsonrpc": "2.0", "method": "_claude/sdkMessage", "params": params})
+    fake.script({"match": "Loop", "steps": [{"raw": f"{capped}\n"}]})
+    async with Bridge(persist=False) as bridge:
+        session = await bridge.create_session(provider_for(fake), cwd=cwd)
+        await session.prompt("Hello.")
+        with raises("budget_exceeded", r"budget of \$0.5"):
+            await session.prompt("Loop.", budget=Budget(cost=0.5))
+        await session.prompt("Go on.")
+    opened = [*fake.requests("session/new"), *fake.requests("session/resume")]
+    caps = [each["_meta"]["claudeCode"]["options"].get("maxBudgetUsd") for each in opened]
+    assert caps == [None, 0.5, None]

@@ -1,0 +1,35 @@
+"""The gateway and budgets from the command line and the config file."""
+
+from fake_providers import Fake
+from fake_providers.stubs import AnthropicStub
+from tests.cli_support import cli, config_file, json_lines
+from tests.gateway.test_turns import OPUS, SONNET, ask
+
+
+def test_flags_override_the_config_file_and_errors_name_the_flags(tmp_path):
+    Fake(tmp_path / "fake", "fake-claude").script({"steps": [ask(), ask(OPUS, "subagent"), ask()]})
+    run = ["run", "fake-claude", "Go.", "--model", "sonnet"]
+    with AnthropicStub() as stub:
+        fields = f'base_url = "{stub.url}"\nenv.ANTHROPIC_API_KEY = "dummy"\ngateway = "enforce"'
+        config_file(tmp_path, f'[providers.fake-claude]\n{fields}\nallowed_models = ["*-haiku-*"]')
+        assert "--allow-model GLOB" in cli(*run, status=3).stderr
+        assert [request.model for request in stub.requests] == [SONNET]
+
+        shown = cli(*run, "--allow-model", "*-opus-*", "-v").stderr
+        assert f"request: {OPUS} (subagent), 200, 107 tokens" in shown
+        assert f"model: {SONNET} (witnessed)\nalso: {OPUS} (subagent)" in shown
+
+        *events, last = json_lines(*run, "--gateway", "observe", "--max-tokens", "200", status=7)
+        refused = [event["refused"] for event in events if event["kind"] == "model_request"]
+        assert refused == [False, False, True]
+        assert last["error"]["partial"]["usage"]["total_tokens"] == 214
+
+
+def test_a_budget_without_the_gateway(fake):
+    fake.script({"steps": [{"tool": "Read"}, {"tool": "Read"}]})
+    assert "1 tool call" in cli("run", "fake", "Go.", "--max-tool-calls", "1", status=7).stderr
+    assert "--gateway observe" in cli("run", "fake", "Go.", "--max-cost", "2", status=3).stderr
+
+
+def test_verify_refuses_a_gateway_with_nothing_behind_it():
+    assert "needs a stub" in cli("verify", "--gateway", "fake", status=2).stderr
