@@ -5,10 +5,10 @@ import sys
 
 import anyio
 
-from tests.benchmarks import hosts, real, scale, speed, submitted
+from tests.benchmarks import gateway, hosts, real, scale, speed, submitted
 from tests.benchmarks.measure import Report
 
-LOCAL = [speed.speed, speed.imports, scale.memory, scale.store, scale.slots]
+LOCAL = [speed.speed, speed.imports, scale.memory, scale.store, scale.slots, gateway.gateway]
 LOCAL += [submitted.logged, submitted.readers]
 GROUPS = {each.__name__: [each] for each in LOCAL} | {"real": [real.first_token, real.burst]}
 GROUPS["hosts"] = [hosts.turn, hosts.idle, hosts.three_hosts, hosts.large]
