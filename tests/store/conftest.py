@@ -39,3 +39,13 @@ async def connect(kind, url, db_path):
 @pytest.fixture
 def store(connect):
     return connect()
+
+
+def pytest_collection_modifyitems(items):
+    """PgBouncer cannot tell the event loops apart, so one is enough for it."""
+
+    def is_repeat(item):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        return (given.get("kind"), given.get("anyio_backend")) == ("pgbouncer", "trio")
+
+    items[:] = [item for item in items if not is_repeat(item)]
