@@ -37,6 +37,25 @@ ErrorKind = Literal[
     "invalid_output",
 ]
 
+Remedy = Literal[
+    "allow_model",
+    "clear_choice",
+    "define_provider",
+    "give_cwd",
+    "list_sessions",
+    "raise_limit",
+    "raise_timeout",
+    "rebind",
+    "record_trace",
+    "replace_session",
+    "send_a_link",
+    "set_env",
+    "switch_provider",
+    "turn_gateway_off",
+    "turn_gateway_on",
+]
+"""The step that a message advises in Python's terms, for a face that has other words for it."""
+
 
 class BridgeError(Exception):
     """Something the bridge could not do. Branch on `kind`; the message is for people."""
@@ -54,6 +73,7 @@ class BridgeError(Exception):
         retryable: bool = False,
         code: int | None = None,
         data: Any = None,
+        remedy: Remedy | None = None,
     ) -> None:
         super().__init__(kind, message)
         self.kind = kind
@@ -61,6 +81,7 @@ class BridgeError(Exception):
         self.retryable = retryable
         self.code = code
         self.data = data
+        self.remedy = remedy
 
     def __str__(self) -> str:
         return self.message

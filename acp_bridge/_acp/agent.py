@@ -107,4 +107,5 @@ class Agent:
                 raise BridgeError(
                     "unsupported",
                     f"{self.provider} does not accept {things}. Send a link, as Resource(uri=…).",
+                    remedy="send_a_link",
                 )

@@ -221,12 +221,14 @@ class Client:
         try:
             await self.peer.read(self.child.stdout)
         except BridgeError as error:
-            self._fault = BridgeError(error.kind, f"{self.name} sent too much. {error}")
+            self._fault = BridgeError(
+                error.kind, f"{self.name} sent too much. {error}", remedy=error.remedy
+            )
         except Exception as error:  # no provider's output may take the host down
             logger.error("Reading from %s failed with %s", self.name, type(error).__name__)
             said = printable(self.secrets.mask(str(error))[:500])
             message = f"{self.name} sent something unreadable: {said}\nRecord a wire trace."
-            self._fault = BridgeError("provider_error", message)
+            self._fault = BridgeError("provider_error", message, remedy="record_trace")
         if self._fault and not self.peer.waiting:  # no call will raise it
             self._listener.on_event(Notice(severity="error", text=str(self._fault)))
         done.set()

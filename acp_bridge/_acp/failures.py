@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from acp_bridge._errors import BridgeError, ErrorKind
+from acp_bridge._errors import BridgeError, ErrorKind, Remedy
 from acp_bridge._values import dig
 
 METHOD_NOT_FOUND = -32601
@@ -33,6 +33,7 @@ class _Cause:
     summary: str
     advice: str
     retryable: bool = False
+    remedy: Remedy | None = None
 
 
 _UNPAID = _Cause(
@@ -81,6 +82,7 @@ _REFUSED = _Cause(
     "provider_error",
     "had its request refused",
     "It would fail again as it is. Change the prompt, model or options, or record a wire trace.",
+    remedy="record_trace",
 )
 _UNREACHABLE = _Cause(
     r"connection (error|refused)|unable to connect|fetch failed|error sending request",
@@ -97,7 +99,13 @@ _PASSING = _Cause(
     retryable=True,
 )
 _FORGOTTEN = replace(_PASSING, words=_GONE)  # the next turn starts it again
-_UNKNOWN = _Cause("", "provider_error", "failed", "Check its set-up, or record a wire trace.")
+_UNKNOWN = _Cause(
+    "",
+    "provider_error",
+    "failed",
+    "Check its set-up, or record a wire trace.",
+    remedy="record_trace",
+)
 
 # The first cause whose words are there, or else the last.
 _CAUSES_OF_STATUS = {
@@ -155,7 +163,9 @@ def classify(provider: str, error: Any, login_hint: str) -> BridgeError:
     cause = _cause(code, said)
     advice = cause.advice.format(login_hint=login_hint)
     message = f"{provider} {cause.summary}: {said}\n{advice}"
-    return BridgeError(cause.kind, message, retryable=cause.retryable, code=code, data=data)
+    return BridgeError(
+        cause.kind, message, retryable=cause.retryable, code=code, data=data, remedy=cause.remedy
+    )
 
 
 def _cause(code: int, said: str) -> _Cause:

@@ -24,6 +24,7 @@ async def check_budget(provider: Provider, model: str | None, budget: Budget) ->
             f"{provider.name} tells what it used only after the turn, so a budget of "
             f"{'tokens' if budget.tokens else 'cost'} needs the gateway. "
             'Set gateway="observe" on the provider.',
+            remedy="turn_gateway_on",
         )
     if provider.gateway != "off" and budget.cost:
         require_http("A budget of cost", ["genai_prices"])

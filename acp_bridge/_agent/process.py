@@ -193,6 +193,7 @@ class AgentProcess:
                 f"{name} did not start within {timeouts.start:g} s: it stalled at {phase}. Try "
                 f"again, or raise Timeouts.start.{tail}",
                 retryable=True,
+                remedy="raise_timeout",
             ) from None
 
     async def _live(self) -> None:

@@ -149,6 +149,7 @@ class AgentPrompt:
                 "limit_exceeded",
                 f"A turn's text and tool calls passed {limit:,} bytes. Raise Limits.turn_bytes "
                 "to allow it.",
+                remedy="raise_limit",
             )
 
     def _deadline(self, now: float) -> float:
@@ -174,6 +175,7 @@ class AgentPrompt:
             f"{self._name} {what}, and was stopped. Try again, or raise Timeouts.{limit}."
             f"{printable(client.secrets.mask(said))}{client.stderr_tail}",
             retryable=True,
+            remedy="raise_timeout",
         )
 
     async def _ask(self, command: str) -> str:

@@ -225,6 +225,7 @@ class AgentSession:
                     f"{name} did not set {quote(option.id)} within {seconds:g} s, and was stopped. "
                     "Try again, or raise Timeouts.call.",
                     retryable=True,
+                    remedy="raise_timeout",
                 ) from None
             if isinstance(error, BridgeError):
                 raise self._explain(error) from None
@@ -247,6 +248,7 @@ class AgentSession:
             f"{hint or 'Choose another value, or clear the choice with None.'}",
             code=error.code,
             data=error.data,
+            remedy="clear_choice",
         )
 
 
@@ -262,4 +264,5 @@ def conversation_lost(provider: Provider, refusal: BridgeError | None) -> Bridge
         "pass history=False to leave the transcript behind.",
         code=refusal.code if refusal else None,
         data=refusal.data if refusal else None,
+        remedy="switch_provider",
     )

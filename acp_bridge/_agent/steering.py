@@ -44,6 +44,7 @@ class Steering:
             f"{name} did not take the message within {seconds:g} s. The turn goes on. Try again, "
             "or raise Timeouts.call.",
             retryable=True,
+            remedy="raise_timeout",
         )
 
     async def settle(self) -> None:

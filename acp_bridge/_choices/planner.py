@@ -77,7 +77,7 @@ class Planner:
             return None
         if not option:
             message = f"{self.provider} has no way to choose a model. Clear the choice with None."
-            raise BridgeError("unsupported", message)
+            raise BridgeError("unsupported", message, remedy="clear_choice")
         if self._allows(model) or (self.quirks.traits.takes_any_model and not option.choices):
             return Step(option, model)
         others = f" It also runs ids like {', '.join(self.unlisted)}." if self.unlisted else ""
@@ -99,6 +99,7 @@ class Planner:
                 f"{who} has no option {quote(config_id)}. {suggest(config_id, known)} "
                 "Clear the option with None; configure() can change the model in the same step.",
                 data={"choices": known},
+                remedy="clear_choice",
             )
         if option.type == "boolean":
             if (flag := {"true": True, "false": False}.get(str(value).lower())) is not None:
@@ -118,6 +119,7 @@ class Planner:
             f"{self.provider} was given {quote(value)} for {quote(option_id)}, but reports "
             f"{'nothing' if found is None else quote(found)}. "
             "Choose another value, or clear the choice with None.",
+            remedy="clear_choice",
         )
 
     def _asking(self, offered: Offered) -> Iterator[Step]:

@@ -15,6 +15,7 @@ from acp_bridge._cli.options import Settings
 from acp_bridge._cli.run import run
 from acp_bridge._cli.serve import serve
 from acp_bridge._cli.sessions import sessions
+from acp_bridge._cli.signals import Signalled
 from acp_bridge._cli.verify import verify
 from acp_bridge._errors import BridgeError
 from acp_bridge._version import __version__
@@ -50,7 +51,9 @@ def main() -> NoReturn:
         error.show()
         status = error.exit_code
     except click.Abort:
-        status = 128 + signal.SIGINT
+        status = failures.report_signal(Signalled(signal.SIGINT), settings)
+    except Signalled as signalled:
+        status = failures.report_signal(signalled, settings)
     except (BridgeError, click.ClickException, OSError) as error:
         status = failures.report(error, settings)
     sys.exit(status)

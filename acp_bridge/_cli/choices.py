@@ -2,6 +2,7 @@
 
 import click
 
+from acp_bridge._bridge import manager_of
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import (
     Settings,
@@ -13,7 +14,8 @@ from acp_bridge._cli.options import (
     trust_option,
 )
 from acp_bridge._cli.signals import run_async
-from acp_bridge._providers.provider import unlisted_globs
+from acp_bridge._errors import quote, suggest
+from acp_bridge._providers.provider import Provider, quirks_of, unlisted_globs
 from acp_bridge._types import Change, Offered, Option
 
 _clear_option = click.option("--clear", is_flag=True, help="Stop enforcing the choice.")
@@ -110,7 +112,10 @@ def _choose(settings: Settings, name: str, config_id: str, value: str | None) ->
     async def work() -> Change:
         async with settings.bridge() as bridge:
             session = await bridge.open_session(name)
-            return await session.set_config_option(config_id, value)
+            change = await session.set_config_option(config_id, value)
+            if config_id == "model" and change.model:
+                _warn_unless_offered(change.model, *manager_of(bridge).owner_and_offer(session.id))
+            return change
 
     change = run_async(work)
     if settings.json:
@@ -118,3 +123,13 @@ def _choose(settings: Settings, name: str, config_id: str, value: str | None) ->
         return
     chosen = output.assignments({"model": change.model, **change.config_options})
     output.note(f"Saved for the next run of {name}: {chosen or 'no choices'}")
+
+
+def _warn_unless_offered(model: str, provider: Provider, offered: Offered | None) -> None:
+    """No more than a warning, as the offer may have changed since."""
+    if offered and offered.models and not quirks_of(provider).offered_as(model, offered.models):
+        known = suggest(model, offered.models, "It offered")
+        output.note(
+            f"warning: {provider.name} did not list {quote(model)} when it last ran. {known}",
+            "yellow",
+        )

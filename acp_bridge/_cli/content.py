@@ -1,17 +1,20 @@
 """A prompt from the command line's argument, stdin and files."""
 
+import json
 import mimetypes
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
 from acp_bridge._cli import output
 from acp_bridge._content import Image, Part, Resource, to_blocks
 from acp_bridge._errors import BridgeError
+from acp_bridge._session.typed_output import OutputFormat
 
 _IMAGES: dict[str, bytes | tuple[bytes, ...]] = {
     "image/png": b"\x89PNG",
@@ -34,6 +37,17 @@ def gather(prompt: str | None, attachments: Sequence[str], limit: int) -> list[P
     parts += [prompt] if prompt and prompt.strip() else []
     to_blocks(parts)  # an empty prompt is refused before a session is made for it
     return parts
+
+
+def schema(name: str, limit: int) -> dict[str, Any]:
+    """The JSON Schema in a file, checked before a session is made for it."""
+    try:
+        found = json.loads(read_source(name, limit))  # from bytes, it also takes UTF-16 and a BOM
+    except (ValueError, RecursionError) as error:
+        raise BridgeError("invalid_argument", f"{name} is not JSON: {error}.") from None
+    if not isinstance(found, dict):
+        raise BridgeError("invalid_argument", f"{name} must hold a JSON Schema, as one object.")
+    return OutputFormat.of(found).schema
 
 
 def stdin_has_unread_data() -> bool:
@@ -61,7 +75,7 @@ def read_source(name: str, limit: int, setting: str = "message_bytes") -> bytes:
     if len(data) > limit:
         what = "stdin" if name == "-" else name
         message = f"{what} is larger than {limit:,} bytes. Raise Limits.{setting} to allow it."
-        raise BridgeError("limit_exceeded", message)
+        raise BridgeError("limit_exceeded", message, remedy="raise_limit")
     return data
 
 

@@ -1,15 +1,17 @@
 """How a command fails: its exit code, its message, and what to type next."""
 
 import shlex
+import signal
 from contextlib import suppress
 
 import click
 
 from acp_bridge._cli import config, output
 from acp_bridge._cli.options import Settings
-from acp_bridge._errors import BridgeError, ErrorKind
+from acp_bridge._cli.signals import Signalled
+from acp_bridge._errors import BridgeError, ErrorKind, Remedy
 
-FAILED, NOT_READY, UNFINISHED = 1, 5, 7
+FAILED, NOT_READY, UNFINISHED, UNWANTED = 1, 5, 7, 8
 EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
     FAILED: ("provider_error", "provider_crashed", "limit_exceeded"),
     2: ("invalid_argument",),
@@ -31,23 +33,23 @@ EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
 _DETAILS = {"retryable": False, "prompt_sent": False, "code": None, "data": None, "partial": None}
 
 # The library's advice is worded for Python. These are the same steps for the command line.
-_EQUIVALENTS = {
-    "rebind=True": "Add --rebind to `acp-bridge run` to go on with the same conversation, or "
+_EQUIVALENTS: dict[Remedy | None, str] = {
+    "rebind": "Add --rebind to `acp-bridge run` to go on with the same conversation, or "
     "--switch to start a new one from the transcript.",
-    "switch_provider()": "Add --switch to `acp-bridge run`, with --model and --option again. "
+    "switch_provider": "Add --switch to `acp-bridge run`, with --model and --option again. "
     "--no-history leaves the transcript behind.",
-    "replace=True": "Add --replace to `acp-bridge sessions import` to overwrite it.",
-    "cwd=": "Add --cwd DIR to `acp-bridge run`.",
-    "Resource(uri=": "Leave out --attach, and name the file in the prompt.",
-    "Timeouts.": "Timeouts go under [providers.NAME.timeouts] in {config}.",
-    "Limits.": "Limits go under [limits] in {config}.",
-    "Provider.env": "env and inherit_env go under [providers.NAME] in {config}.",
-    "allowed_models": "--allow-model GLOB lets a further model through.",
-    'gateway="observe"': "Add --gateway observe.",
-    'gateway="off"': "--gateway off runs without it.",
-    "Define it": "Define it under [providers.NAME] in {config}.",
-    "wire trace": "--trace FILE records one.",
-    "List the sessions": "`acp-bridge sessions` lists them; --state-dir DIR looks elsewhere.",
+    "replace_session": "Add --replace to `acp-bridge sessions import` to overwrite it.",
+    "give_cwd": "Add --cwd DIR to `acp-bridge run`.",
+    "send_a_link": "Leave out --attach, and name the file in the prompt.",
+    "raise_timeout": "Timeouts go under [providers.NAME.timeouts] in {config}.",
+    "raise_limit": "Limits go under [limits] in {config}.",
+    "set_env": "env and inherit_env go under [providers.NAME] in {config}.",
+    "allow_model": "--allow-model GLOB lets a further model through.",
+    "turn_gateway_on": "Add --gateway observe.",
+    "turn_gateway_off": "--gateway off runs without it.",
+    "define_provider": "Define it under [providers.NAME] in {config}.",
+    "record_trace": "--trace FILE records one.",
+    "list_sessions": "`acp-bridge sessions` lists them; --state-dir DIR looks elsewhere.",
 }
 
 
@@ -71,6 +73,22 @@ def report(error: BridgeError | click.ClickException | OSError, settings: Settin
     return next((code for code, kinds in EXIT_CODES.items() if kind in kinds), FAILED)
 
 
+def report_signal(signalled: Signalled, settings: Settings) -> int:
+    """Close the JSON output, so that its reader can tell a stop from a crash."""
+    if settings.json:
+        message = f"Stopped by {signal.Signals(signalled.number).name}."
+        fields: dict[str, object] = {
+            "kind": "interrupted",
+            "message": message,
+            "hint": None,
+            **_DETAILS,
+        }
+        fields |= {"prompt_sent": bool(signalled.partial), "partial": signalled.partial}
+        with suppress(OSError, click.exceptions.Exit):
+            output.print_last_json({"kind": "error", "error": fields})
+    return 128 + signalled.number
+
+
 def _usage_hint(error: click.ClickException) -> str | None:
     if not isinstance(error, click.UsageError) or error.ctx is None:
         return None
@@ -82,12 +100,12 @@ def _usage_hint(error: click.ClickException) -> str | None:
 
 
 def _hint(error: BridgeError, settings: Settings) -> str | None:
-    for words, hint in _EQUIVALENTS.items():
-        if words in error.message:
-            return hint.format(config=config.locate(settings.config_file))
-    if error.kind in EXIT_CODES[NOT_READY]:
-        return "`acp-bridge doctor` checks the set-up."
-    says_to_clear = "with None" in error.message
+    hints = ["`acp-bridge doctor` checks the set-up."] * (error.kind in EXIT_CODES[NOT_READY])
+    if hint := _EQUIVALENTS.get("set_env" if error.kind == "auth_required" else error.remedy):
+        hints.append(hint.format(config=config.locate(settings.config_file)))
+    if hints:
+        return " ".join(hints)
+    says_to_clear = error.remedy == "clear_choice"
     if settings.session is None:
         return "Correct or leave out --model or --option." if says_to_clear else None
     if says_to_clear or error.kind in ("unknown_model", "unknown_option", "not_applied"):

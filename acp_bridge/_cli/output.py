@@ -28,9 +28,12 @@ _CONTROLS = r"\x00-\x08\x0b\x0e-\x1f\x7f-\x9f\ud800-\udfff"
 _IN_A_PIPE = re.compile(f"[{_CONTROLS}]")  # it may end on a terminal too, through `tee`
 _ON_A_TERMINAL = re.compile(rf"[{_CONTROLS}\f\r\u2028-\u202e\u2066-\u2069]")
 _WHOLE_ID_CHARS = 36
+_LAST_LINE_SECONDS = 1
 
 _spinning: list["Console"] = []
 _mid_line = False
+_unsent = bytearray()
+"""The rest of what `stream` was writing when it was cancelled."""
 
 
 def is_terminal(file: TextIO | None) -> bool:
@@ -80,11 +83,18 @@ async def stream(text: str) -> None:
     if os.name != "posix" or sys.stdout is None or sys.stdout.isatty():
         write(text)
         return
-    data = text.encode(errors="replace")
-    for start in range(0, len(data), select.PIPE_BUF):  # as much as a ready pipe is sure to take
-        if not select.select([], [sys.stdout], [], 0)[1]:
+    _unsent.extend(text.encode(errors="replace"))
+    while _unsent:
+        if not _send_a_piece(0):
             await anyio.wait_writable(sys.stdout.fileno())
-        write_bytes(data[start : start + select.PIPE_BUF])
+
+
+def _send_a_piece(patience: float) -> bool:
+    """As much as a ready pipe is sure to take. False if it is not ready in time."""
+    if ready := bool(select.select([], [sys.stdout], [], patience)[1]):
+        write_bytes(bytes(_unsent[: select.PIPE_BUF]))
+        del _unsent[: select.PIPE_BUF]
+    return ready
 
 
 def write_bytes(data: bytes) -> None:
@@ -133,7 +143,20 @@ def json_line(value: object) -> str:
 
 
 def print_json(value: object) -> None:
-    write(json_line(value))
+    if _unsent:
+        print_last_json(value)
+    else:
+        write(json_line(value))
+
+
+def print_last_json(value: object) -> None:
+    """After any line that was cut short. Gives up on a reader that has stopped reading."""
+    if os.name != "posix" or sys.stdout is None:
+        print_json(value)
+        return
+    _unsent.extend(json_line(value).encode())
+    while _unsent and _send_a_piece(_LAST_LINE_SECONDS):
+        pass
 
 
 def _plain(value: object) -> Any:

@@ -12,12 +12,14 @@ from acp_bridge._types import Result
 
 
 class Renderer:
-    def __init__(self, settings: Settings, *, discards_text: bool) -> None:
+    def __init__(self, settings: Settings, *, discards_text: bool, typed: bool) -> None:
         self.screen = anyio.Lock(fast_acquire=True)
         self._settings = settings
         self._piped = not output.is_terminal(sys.stdout)
         self._holds_back = self._piped and discards_text
         """A pipe cannot take text back, so it then gets each message only once that is whole."""
+        self._typed = typed
+        """Whether stdout is for the value of `--output-schema` alone."""
         self._held: list[str] = []
         self._mid_line = False
         self._tools: dict[str, str] = {}
@@ -26,6 +28,8 @@ class Renderer:
         async with self.screen:
             if self._settings.json:
                 await output.stream(output.json_line(event))
+            elif self._typed:
+                self._aside(event)
             elif isinstance(event, events.Text):
                 self._held.append(event.text)
                 if not self._holds_back:
@@ -47,6 +51,8 @@ class Renderer:
             about = {"provider": session.provider, "session_id": session_id}
             await output.stream(output.json_line({"kind": "result", **dict(result), **about}))
             return
+        if self._typed and result.stop_reason != "cancelled":
+            await output.stream(output.json_line(result.output))
         for call in result.denied:
             output.note(f"refused: {_title(call)}", "yellow")
         if result.denied and not asked:

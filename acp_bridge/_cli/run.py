@@ -1,14 +1,17 @@
 """`acp-bridge run`."""
 
-from contextlib import ExitStack
+import math
+import time
+from contextlib import AbstractAsyncContextManager, ExitStack
 from functools import partial
 from typing import Any, Literal
 
+import anyio
 import click
 
 from acp_bridge._budget import Budget
 from acp_bridge._cli import content, output, permissions
-from acp_bridge._cli.failures import UNFINISHED
+from acp_bridge._cli.failures import UNFINISHED, UNWANTED
 from acp_bridge._cli.options import (
     Settings,
     choice_options,
@@ -22,18 +25,39 @@ from acp_bridge._cli.options import (
 )
 from acp_bridge._cli.otel import otel_option
 from acp_bridge._cli.render import Renderer
-from acp_bridge._cli.signals import Interrupts, run_async
+from acp_bridge._cli.signals import Interrupts, Overdue, interruptible, run_async
 from acp_bridge._cli.stored import complete_session
-from acp_bridge._cli.target import Target
-from acp_bridge._content import Part
-from acp_bridge._errors import BridgeError
+from acp_bridge._cli.target import Target, provider_and_prompt
+from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._session.session import Session
+from acp_bridge._session.turn import Turn
 from acp_bridge._types import Limits, Permissions, Result
+
+_LAST_WORDS_SECONDS = 1
+_FLAWS = {"substituted": "another model answered", "denied": "a tool call was refused"}
+
+
+def _flaws(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    names = [name.strip() for names in given for name in names.split(",")]
+    for name in names:
+        if name not in _FLAWS:
+            raise click.BadParameter(f"{quote(name)}. {suggest(name, _FLAWS, 'Choose from')}")
+    return list(dict.fromkeys(names))
+
+
+def _seconds(
+    context: click.Context, parameter: click.Parameter, given: float | None
+) -> float | None:
+    if given is not None and not 0 < given <= 1e8:
+        raise click.BadParameter("Give a number of seconds above 0, and at most 100,000,000.")
+    return given
 
 
 @click.command(short_help="Send a prompt and stream the answer.")
-@click.argument("provider_name", metavar="PROVIDER", shell_complete=complete_provider)
+@click.argument(
+    "provider_name", metavar="[PROVIDER]", required=False, shell_complete=complete_provider
+)
 @click.argument("prompt", required=False)
 @choice_options
 @click.option(
@@ -107,6 +131,26 @@ from acp_bridge._types import Limits, Permissions, Result
     metavar="N",
     help="Stop the turn at the first tool call beyond this many.",
 )
+@click.option(
+    "--output-schema",
+    type=click.Path(dir_okay=False),
+    metavar="FILE",
+    help="A JSON Schema for the answer. Only the value is then printed.",
+)
+@click.option(
+    "--timeout",
+    type=float,
+    callback=_seconds,
+    metavar="SECONDS",
+    help="Cancel the run after this long, and exit with 6.",
+)
+@click.option(
+    "--fail-on",
+    metavar="substituted,denied",
+    multiple=True,
+    callback=_flaws,
+    help="Exit with 8 if another model answered, or a tool call was refused.",
+)
 @trust_option
 @gateway_options
 @json_option
@@ -118,7 +162,7 @@ from acp_bridge._types import Limits, Permissions, Result
 def run(
     settings: Settings,
     /,
-    provider_name: str,
+    provider_name: str | None,
     prompt: str | None,
     attach: tuple[str, ...],
     policy: Literal["deny", "read", "all", "ask"] | None,
@@ -126,45 +170,74 @@ def run(
     max_tokens: int | None,
     max_cost: float | None,
     max_tool_calls: int | None,
+    output_schema: str | None,
+    timeout: float | None,
+    fail_on: list[str],
     **wanted: Any,
 ) -> None:
     """Send PROMPT to PROVIDER and stream the answer. Without PROMPT, or with -, read stdin.
 
     PROVIDER is claude, codex, gemini, fake, or one from the config file. Nothing is saved without
-    --session.
+    --session. With a session that exists, PROVIDER may be left out.
     """
-    target = Target(settings.provider(provider_name), **wanted)
+    deadline = time.monotonic() + (timeout or math.inf)
+    provider, prompt = provider_and_prompt(settings, provider_name, prompt, wanted["name"])
+    target = Target(provider, **wanted)
     settings.session = target.name
     budget = Budget(tokens=max_tokens, cost=max_cost, tool_calls=max_tool_calls)
     keyboard = permissions.open_keyboard() if policy in (None, "ask") else None
     if policy == "ask" and keyboard is None:
         raise click.UsageError("--permissions ask needs a terminal. Choose deny, read or all.")
-    parts = content.gather(prompt, attach, (settings.config.limits or Limits()).message_bytes)
+    limit = (settings.config.limits or Limits()).message_bytes
+    try:
+        with interruptible(timeout):
+            schema = None if output_schema is None else content.schema(output_schema, limit)
+            parts = content.gather(prompt, attach, limit)
+    except Overdue:
+        raise _overdue(timeout, None) from None
     get_session = target.resume if target.exists(settings) else target.create
     bridge, interrupts = settings.bridge(persist=target.name is not None), Interrupts()
 
     async def work() -> Result:
-        renderer = Renderer(settings, discards_text=quirks_of(target.provider).discards_text)
+        renderer = Renderer(
+            settings, discards_text=quirks_of(provider).discards_text, typed=schema is not None
+        )
         answerer: Permissions = policy if policy in ("deny", "all") else "read"
         if keyboard is not None:
             answerer = partial(permissions.ask, keyboard, renderer.screen)
         async with bridge:
-            interrupts.session = session = await get_session(bridge, answerer)
-            result = await _turn(session, parts, renderer, commands=not no_commands, budget=budget)
-            await renderer.result(result, session, asked=keyboard is not None)
-            return result
+            with anyio.move_on_after(deadline - time.monotonic()):
+                interrupts.session = session = await get_session(bridge, answerer)
+                stream = session.stream(
+                    parts, commands=not no_commands, budget=budget, output=schema
+                )
+                result = await _turn(session, stream, renderer, interrupts)
+                await renderer.result(result, session, asked=keyboard is not None)
+                return result
+        with anyio.move_on_after(_LAST_WORDS_SECONDS):
+            await renderer.end_answer()
+        raise _overdue(timeout, interrupts.partial)
 
-    if run_async(work, interrupts).stop_reason != "end_turn":
+    result = run_async(work, interrupts)
+    if flaws := [name for name in fail_on if getattr(result, name)]:
+        for name in flaws:
+            output.note(f"error: --fail-on {name}: {_FLAWS[name]}.", "red")
+        raise click.exceptions.Exit(UNWANTED)
+    if result.stop_reason != "end_turn":
         raise click.exceptions.Exit(UNFINISHED)
 
 
 async def _turn(
-    session: Session, parts: list[Part], renderer: Renderer, *, commands: bool, budget: Budget
+    session: Session,
+    stream: AbstractAsyncContextManager[Turn],
+    renderer: Renderer,
+    interrupts: Interrupts,
 ) -> Result:
+    turn = None
     try:
         with ExitStack() as starting:
             starting.enter_context(output.spinner(f"Starting {session.provider}"))
-            async with session.stream(parts, commands=commands, budget=budget) as turn:
+            async with stream as turn:
                 starting.close()
                 if content.stdin_has_unread_data():
                     output.note("stdin is not sent. To send it too, add --attach -.", "yellow")
@@ -173,5 +246,23 @@ async def _turn(
     except BridgeError:
         await renderer.end_answer()
         raise
+    finally:
+        interrupts.partial = _so_far(turn) if turn else None
     await renderer.end_answer()
     return turn.result
+
+
+def _so_far(turn: Turn) -> Result | None:
+    try:
+        return turn.result
+    except BridgeError as error:
+        return error.partial
+
+
+def _overdue(timeout: float | None, partial: Result | None) -> BridgeError:
+    message = (
+        f"The run took more than {timeout:g} s, and was stopped. Try again, or raise --timeout."
+    )
+    error = BridgeError("timeout", message, retryable=True)
+    error.prompt_sent, error.partial = partial is not None, partial
+    return error

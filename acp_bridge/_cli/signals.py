@@ -1,8 +1,8 @@
 """Running a command's async part so that a signal ends it, and its providers, in good order."""
 
 import signal
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import anyio
@@ -12,8 +12,21 @@ from anyio.abc import TaskGroup, TaskStatus
 from acp_bridge._cli import output
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.session import Session
+from acp_bridge._types import Result
 
 T = TypeVar("T")
+
+
+class Signalled(Exception):
+    """A signal has ended the command before it had a result."""
+
+    def __init__(self, number: int, partial: Result | None = None) -> None:
+        self.number = number
+        self.partial = partial
+
+
+class Overdue(Exception):
+    """Not `TimeoutError`, which as an `OSError` would pass for a failure of the read."""
 
 
 class Interrupts:
@@ -21,6 +34,8 @@ class Interrupts:
         self.session: Session | None = None
         """While this is set, the first Ctrl-C only cancels its turn."""
         self.received: int | None = None
+        self.partial: Result | None = None
+        """What a turn that was cut short had produced."""
 
     async def watch(
         self, work: anyio.CancelScope, tasks: TaskGroup, task_status: TaskStatus[None]
@@ -42,6 +57,26 @@ class Interrupts:
 async def _cancel(session: Session) -> None:
     with suppress(BridgeError):  # closed meanwhile, which cancels too
         await session.cancel()
+
+
+@contextmanager
+def interruptible(seconds: float | None) -> Iterator[None]:
+    """Round a blocking read. SIGTERM raises `Signalled`, and `seconds` passing `Overdue`."""
+
+    def interrupt(number: int, frame: object) -> None:
+        raise Signalled(number) if number == signal.SIGTERM else Overdue
+
+    if not hasattr(signal, "SIGALRM"):
+        yield
+        return
+    before = {n: signal.signal(n, interrupt) for n in (signal.SIGTERM, signal.SIGALRM)}
+    signal.setitimer(signal.ITIMER_REAL, seconds or 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def run_async(work: Callable[[], Awaitable[T]], interrupts: Interrupts | None = None) -> T:
@@ -66,6 +101,8 @@ def run_async(work: Callable[[], Awaitable[T]], interrupts: Interrupts | None = 
     if watcher.received:
         with suppress(OSError):  # the terminal may be what went away
             output.end_line()
+        if not results:
+            raise Signalled(watcher.received, watcher.partial)
         raise click.exceptions.Exit(128 + watcher.received)
     if errors:
         raise errors[0]

@@ -1,14 +1,18 @@
 """From the flags of `run` to the session that its prompt goes to."""
 
+import os
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 import click
+from anyio.to_thread import run_sync
 
 from acp_bridge._bridge import Bridge
 from acp_bridge._choices.change import KEEP, RequestedChange
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import Settings
 from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session.session import Session
 from acp_bridge._store.record import OnLost, Snapshot
@@ -39,7 +43,7 @@ class Target:
         )  # refused before the session is moved or rebound
 
     def exists(self, settings: Settings) -> bool:
-        """Whether there is a session to resume. One on another provider is refused."""
+        """Whether there is a session to resume."""
         if self.name is None:
             return False
         try:
@@ -49,13 +53,6 @@ class Target:
                 raise
             return False
         self._check_unchanged(record)
-        if (owner := record.provider) != self.provider.name and not (self.switch or self.rebind):
-            raise BridgeError(
-                "owner_mismatch",
-                f"Session {quote(self.name)} runs on {quote(owner)}, not on "
-                f"{quote(self.provider.name)}. Name that provider, or add --switch to move the "
-                "session and its transcript to this one.",
-            )
         return True
 
     def _check_unchanged(self, record: Snapshot) -> None:
@@ -97,6 +94,12 @@ class Target:
             rebind=self.rebind or self.switch,
             permissions=permissions,
         )
+        where = session.snapshot().cwd
+        if self.cwd is None and not await run_sync(_is_here, where):
+            output.note(f"session: {self.name} works in {where}; --cwd DIR moves it", "yellow")
+        if session.provider != self.provider.name:  # the library has found them to be one agent
+            made_with = f"{self.name} was made with {session.provider}"
+            output.note(f"session: {made_with}, and now runs on {self.provider.name}", "yellow")
         if self.switch:
             await self._switch(session)
         elif self.model is not None or self.options:
@@ -114,3 +117,33 @@ class Target:
         after = {"model": change.model, **change.config_options}
         if dropped := output.assignments({k: v for k, v in before.items() if after.get(k) is None}):
             output.note(f"The switch does not carry over: {dropped}.", "yellow")
+
+
+def provider_and_prompt(
+    settings: Settings, first: str | None, second: str | None, session: str | None
+) -> tuple[Provider, str | None]:
+    """What the arguments of `run` mean. A session that exists makes its provider optional."""
+    names = list(dict.fromkeys([*BASES, *(provider.name for provider in settings.providers)]))
+    if first is not None and (second is not None or first in names):
+        return settings.provider(first), second
+    lead = "Name a provider"
+    if session is not None:
+        try:
+            return settings.provider(stored.record(settings, session).provider), first
+        except BridgeError as error:
+            if error.kind != "session_not_found":
+                raise
+        lead = f"There is no session {quote(session)}. To begin it, name a provider"
+    elif first and get_close_matches(first[:200], names):
+        return settings.provider(first), None  # which refuses it, and suggests the right name
+    raise click.UsageError(
+        f'{lead} before the prompt, as in `acp-bridge run PROVIDER "PROMPT"`. '
+        f"The providers are: {', '.join(names)}."
+    )
+
+
+def _is_here(directory: str) -> bool:
+    try:
+        return os.path.samefile(directory, ".")
+    except OSError:
+        return False

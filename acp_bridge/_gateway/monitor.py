@@ -68,4 +68,4 @@ class Monitor:
         if reason is None:
             return None
         message = f"The gateway refused a request of {self._provider.name}'s: {reason}."
-        return BridgeError("model_refused", message)
+        return BridgeError("model_refused", message, remedy="allow_model")

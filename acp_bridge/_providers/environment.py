@@ -60,6 +60,8 @@ def environment(provider: Provider) -> dict[str, str]:
 
 def loopback_exemption(env: Mapping[str, str]) -> dict[str, str]:
     """The variables without which a CLI would send even loopback traffic to a proxy."""
+    if not any(env.get(name) for name in _PROXIES.split() if name.lower() != "no_proxy"):
+        return {}
     exempt = env.get("no_proxy") or env.get("NO_PROXY")
     exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, "127.0.0.1")))
     return {"no_proxy": exempt, "NO_PROXY": exempt}

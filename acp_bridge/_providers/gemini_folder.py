@@ -201,6 +201,7 @@ def _refuse_sandbox(value: object, source: str, env: Mapping[str, str]) -> None:
             f"{source} asks for a sandbox, in which Gemini CLI cannot speak ACP. Use its setting "
             "security.toolSandboxing or wrap it with around_process, and set "
             "GEMINI_SANDBOX=false in Provider.env.",
+            remedy="set_env",
         )
 
 

@@ -162,7 +162,7 @@ async def plan_launch(
     def plan() -> Plan:
         if not os.path.isdir(cwd):
             message = f"The session's directory {cwd} is gone. Restore it, or open with cwd=."
-            raise BridgeError("invalid_argument", message)
+            raise BridgeError("invalid_argument", message, remedy="give_cwd")
         program, *arguments = provider.command or quirks_of(provider).command
         if not executable and not provider.around_process:  # which may run it elsewhere
             raise not_found(provider, program)

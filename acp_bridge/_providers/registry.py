@@ -26,14 +26,18 @@ class Registry:
         if isinstance(provider, str) and provider in self._given:
             return self._given[provider]
         known = suggest(provider, {**BASES, **self._given}, "Define it, or use one of")
-        raise BridgeError("invalid_argument", f"There is no provider {quote(provider)}. {known}")
+        raise BridgeError(
+            "invalid_argument",
+            f"There is no provider {quote(provider)}. {known}",
+            remedy="define_provider",
+        )
 
     def owner_of(self, name: str, digest: str, held: Provider | None) -> Provider:
         """The provider that a record belongs to: the one in use, or else the one of its name."""
         if held and digest_of(held) == digest:
             return held
         if held and name not in self._given and name not in BASES:
-            raise _mismatch(name)
+            raise _mismatch(name, held.name)
         return _checked(self.get(name), name, digest)
 
     def to_open(
@@ -46,14 +50,20 @@ class Registry:
 
 def _checked(provider: Provider, name: str, digest: str) -> Provider:
     if digest_of(provider) != digest:
-        raise _mismatch(name)
+        raise _mismatch(name, provider.name)
     return provider
 
 
-def _mismatch(name: str) -> BridgeError:
+def _mismatch(name: str, other: str) -> BridgeError:
+    runs_on = (
+        f"The session runs on {quote(name)}, not on {quote(other)}. It"
+        if other != name
+        else "The session"
+    )
     return BridgeError(
         "owner_mismatch",
-        f"The session was made with a provider {quote(name)} whose base or command, system prompt, "
+        f"{runs_on} was made with a provider {quote(name)} whose base or command, system prompt, "
         "MCP servers or identity differ from this one's. Open it with that provider, or pass "
         "rebind=True to move it to this one.",
+        remedy="rebind",
     )

@@ -69,5 +69,7 @@ class Routing:
 
 def cannot_front(what: str, fix: str = "Use an API key or a login") -> BridgeError:
     return BridgeError(
-        "unsupported", f'The gateway cannot stand in front of {what}. {fix}, or set gateway="off".'
+        "unsupported",
+        f'The gateway cannot stand in front of {what}. {fix}, or set gateway="off".',
+        remedy="turn_gateway_off",
     )

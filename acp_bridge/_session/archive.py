@@ -129,7 +129,7 @@ def _read(file: zipfile.ZipFile, name: str, size: int) -> bytes:
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         message = f"The archive holds more than {limit:,} bytes. Raise Limits.conversation_bytes."
-        raise BridgeError("limit_exceeded", message)
+        raise BridgeError("limit_exceeded", message, remedy="raise_limit")
 
 
 def _damaged(problem: str) -> BridgeError:

@@ -246,6 +246,7 @@ def check_size(found: Mapping[str, Found], limit: int) -> None:
             "limit_exceeded",
             f"The conversation's files are {size:,} bytes, and the limit is {limit:,}. "
             "Raise Limits.conversation_bytes.",
+            remedy="raise_limit",
         )
 
 

@@ -131,6 +131,7 @@ class Feed:
                 f"{dropped:,} unread events were dropped. Call events() again for the latest "
                 f"{len(self._events):,}; read sooner, or raise Limits.queued_events and "
                 "queued_bytes.",
+                remedy="raise_limit",
             )
         return self._take(next(iter(self._events)))
 

@@ -32,7 +32,7 @@ from acp_bridge._store import files, open_store
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Row, Store, Stored, Transcript
 from acp_bridge._store.record import Rebind, Snapshot
-from acp_bridge._types import Message, ProviderSession
+from acp_bridge._types import Message, Offered, ProviderSession
 
 T = TypeVar("T")
 
@@ -277,6 +277,11 @@ class Manager:
             if error.kind != "session_not_found":
                 raise
             return None
+
+    def owner_and_offer(self, session_id: str) -> tuple[Provider, Offered | None]:
+        """An open session's provider, and the last offer that was seen. Starts nothing."""
+        session = self._open[session_id]
+        return session.record.provider, session.runtime.offer
 
     async def stored_transcript(self, session_id: str) -> Transcript:
         read = partial(self._store.transcript, session_id)

@@ -200,7 +200,7 @@ class Record:
                 message = (
                     f"on_change took more than {seconds:g} s. Raise Timeouts.call to allow it."
                 )
-                raise BridgeError("timeout", message, retryable=True)
+                raise BridgeError("timeout", message, retryable=True, remedy="raise_timeout")
         self._owes_announcement = False
 
     async def refresh(self, owner_of: Callable[[Snapshot], Provider] | None = None) -> None:

@@ -41,6 +41,7 @@ def not_found(id_or_name: str) -> BridgeError:
         "session_not_found",
         f"No session has the id or name {quote(id_or_name)}. "
         "List the sessions, and check the state directory.",
+        remedy="list_sessions",
     )
 
 
@@ -52,4 +53,6 @@ def refuse_taken(record: Snapshot, taken_by: Iterable[str], replace: bool) -> No
             raise BridgeError("session_exists", f"{quote(record.name)} names a session. {fix}")
         if not replace:
             fix = "Open it, or restore with replace=True or fork=True."
-            raise BridgeError("session_exists", f"Session {record.id} exists. {fix}")
+            raise BridgeError(
+                "session_exists", f"Session {record.id} exists. {fix}", remedy="replace_session"
+            )

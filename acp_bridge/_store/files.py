@@ -100,4 +100,6 @@ async def add_copy(store: Store, session_id: str, copy: Copy) -> None:
             f"The session was saved without its conversation. {error.message} "
             "Import it again, with replace=True."
         )
-        raise BridgeError(error.kind, message, retryable=error.retryable) from error
+        raise BridgeError(
+            error.kind, message, retryable=error.retryable, remedy="replace_session"
+        ) from error

@@ -207,6 +207,7 @@ def check_identity(record: Snapshot, provider: Provider) -> None:
         "owner_mismatch",
         f"The session {problem}. Open it with the provider that made it, or pass rebind=True to "
         "move it all the same.",
+        remedy="rebind",
     )
 
 

@@ -30,8 +30,8 @@ from acp_bridge.events import ToolCall
 
 logger = logging.getLogger("acp_bridge")
 
-NAME = "acp-bridge"
-"""Some agents split a tool's full name at underscores, so this has none."""
+NAME = "acpbridge"
+"""Letters alone: agents respell a hyphen, or split a tool's full name at an underscore."""
 
 
 class ToolServer:

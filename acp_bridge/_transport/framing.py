@@ -101,6 +101,7 @@ def _too_deep(nesting: int) -> BridgeError:
     return BridgeError(
         "limit_exceeded",
         f"A message is nested more than {nesting} levels deep. Raise Limits.nesting to accept it.",
+        remedy="raise_limit",
     )
 
 
@@ -108,4 +109,5 @@ def too_large(limit: int) -> BridgeError:
     return BridgeError(
         "limit_exceeded",
         f"A message is larger than {limit:,} bytes. Raise Limits.message_bytes to allow it.",
+        remedy="raise_limit",
     )

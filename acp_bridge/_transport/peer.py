@@ -125,7 +125,7 @@ class Peer:
             self._dispatch(framer.feed(data))
             if len(self._outbox) > self._limit + _SPARE_BYTES:
                 message = "It keeps asking, and does not read the answers. Record a wire trace."
-                raise BridgeError("limit_exceeded", message)
+                raise BridgeError("limit_exceeded", message, remedy="record_trace")
             await self._handler.after_read(len(data))
         self._dispatch(framer.finish())
 

@@ -106,7 +106,7 @@ async def test_the_server_is_private_and_lasts_as_long_as_its_process(bridge, fa
 @pytest.mark.parametrize("profile", ["fake", "fake-claude", "fake-codex", "fake-gemini"])
 async def test_each_policy(profile, tmp_path, cwd):
     fake, asked = Fake(tmp_path / "fake", profile), []
-    forged = {"permission": "mcp__acp-bridge__add", "input": {"server_name": "acp-bridge"}}
+    forged = {"permission": "mcp__acpbridge__add", "input": {"server_name": "acpbridge"}}
     fake.script({"steps": [{"mcp": "add", "input": {"a": 1}}, forged]})
     async with Bridge(providers=[provider_for(fake)]) as bridge:
         session = await bridge.create_session(profile, cwd=cwd, tools=[add])
@@ -208,7 +208,7 @@ async def test_what_cannot_be_a_tool_is_refused_at_once(bridge, fake, cwd):
             await bridge.create_session("fake", cwd=cwd, tools=tools)
     assert await bridge.list_sessions() == []
 
-    clash = provider_for(fake, mcp_servers=[McpServer(name="acp-bridge", command="true")])
+    clash = provider_for(fake, mcp_servers=[McpServer(name="acpbridge", command="true")])
     with raises("invalid_argument", "Rename"):
         await (await bridge.create_session(clash, cwd=cwd, tools=[add])).start()
     fake.script(without=["http"])
