@@ -2,8 +2,11 @@
 
 import base64
 import json
+import os
+import sys
 from datetime import UTC, datetime
 
+import anyio
 import pytest
 
 from acp_bridge import Budget
@@ -25,6 +28,7 @@ from conformance.test_real_login import (
     with_default_retries,
     write,
 )
+from conformance.versions import CACHE
 from fake_providers.stubs import Shell, Text
 from tests.gateway.support import behind_tls, tunnelling_proxy
 from tests.support import raises
@@ -61,6 +65,20 @@ async def test_a_first_turn_a_switch_a_refusal_and_a_resume(cli):
         assert result.model.startswith(model) and result.model_evidence == "witnessed"
         assert (result.text, result.substituted) == (ANSWER, False)
         assert [use.usage.total_tokens for use in result.models if use.role == "main"] == [107]
+
+
+async def test_the_other_agents_are_witnessed_and_stop_at_a_budget(other_cli):
+    with other_cli.rig(gateway="enforce") as rig:
+        async with session_on(rig, model="stub-b", permissions="all") as session:
+            rig.stub.script(Shell("env > env.txt"), *[Shell("true")] * 20)
+            with raises("budget_exceeded") as caught:
+                await session.prompt("Loop.", budget=Budget(tokens=300))
+            assert caught.value.partial.usage.total_tokens == 107 * len(rig.stub.requests)
+            rig.stub.script()
+            result = await session.prompt("Go on.")
+        assert (result.model, result.model_evidence, result.text) == ("stub-b", "witnessed", ANSWER)
+        assert {request.key for request in rig.stub.requests} == {rig.key}
+        assert (rig.cwd / "env.txt").exists() and files_holding(rig.key, rig.home.parent) == []
 
 
 @THREE
@@ -198,3 +216,12 @@ async def test_claudes_settings_do_not_lead_round_the_gateway_or_past_the_choice
             await session.set_config_option("mode", "default")
             assert (await session.prompt("Go on.")).text == ANSWER
         assert {request.model[:12] for request in rig.stub.requests} == {"claude-haiku"}
+
+
+@THREE
+async def test_verify_goes_through_the_gateway(find_cli, name):
+    find_cli(name)
+    command = [sys.executable, "-m", "acp_bridge", "verify", "--gateway", name, "--json"]
+    env = os.environ | {"ACP_BRIDGE_CACHE_DIR": str(CACHE)}
+    done = await anyio.run_process([*command, "--scenario", "API errors"], env=env, check=False)
+    assert json.loads(done.stdout.splitlines()[-1])["outcomes"] == {"pass": 1}, done.stdout

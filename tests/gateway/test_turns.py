@@ -1,6 +1,7 @@
 """Sessions behind the gateway. A fake agent makes the requests that its script names."""
 
 import json
+import sys
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -255,3 +256,10 @@ async def test_a_set_up_that_cannot_be_fronted_starts_nothing(stage, switch):
         with raises("unsupported", switch):
             await session.prompt("Go.")
     assert not stage.fake.starts
+
+
+async def test_a_missing_extra_is_named_with_its_install_command(stage, monkeypatch):
+    monkeypatch.setitem(sys.modules, "httpx2", None)
+    async with stage.session("observe") as session:
+        with raises("unsupported", r"pip install 'acp-bridge\[http\]'"):
+            await session.prompt("Go.")
