@@ -75,7 +75,13 @@ def pytest_terminal_summary(terminalreporter, config):
     if config.getoption("--write-table") and not hasattr(config, "workerinput"):
         reports = [r for kind in terminalreporter.stats.values() for r in kind]
         noted = [pair for report in reports for pair in getattr(report, "user_properties", ())]
-        table.write({(cell[0], cell[1]): cell[2] for key, cell in noted if key == "cell"})
+
+        def cells(kind):
+            return {(cell[0], cell[1]): cell[2] for key, cell in noted if key == kind}
+
+        table.write(cells("cell"), cells("why"))
+        if habits := cells("habit"):
+            table.write_habits(habits)
         terminalreporter.write_line(f"Wrote the table in {table.PAGE}.")
 
 

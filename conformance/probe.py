@@ -58,10 +58,16 @@ class Probe:
         self.permission = "allow_once"
 
     @asynccontextmanager
-    async def process(self):
+    async def process(self, **launch):
         watchdog = Watchdog()
         plan = await plan_launch(
-            self.provider, str(self.cwd), None, may_install=False, watchdog=watchdog, report=print
+            self.provider,
+            str(self.cwd),
+            None,
+            may_install=False,
+            watchdog=watchdog,
+            report=print,
+            **launch,
         )
         async with spawn(plan.launch, watchdog) as child, anyio.create_task_group() as tasks:
             self._child, self._lines = child, BufferedByteReceiveStream(child.stdout)

@@ -14,6 +14,8 @@ from fake_providers import Fake
 
 pytestmark = pytest.mark.anyio
 
+NO_WAY_OF_ITS_OWN = "it has no safe way of its own, and is given the transcript"
+
 
 @pytest.fixture(params=SCENARIOS)
 def play(request, record_property):
@@ -24,6 +26,8 @@ def play(request, record_property):
         verdict = await run(name, SCENARIOS[name], subject)
         if row:
             record_property("cell", [row, name, verdict.outcome])
+            why = NO_WAY_OF_ITS_OWN if verdict.outcome == "handed over" else verdict.detail
+            record_property("why", [row, name, " ".join(why.replace("|", "/").split())])
         if verdict.outcome == "fail":
             print(*map(json.dumps, verdict.trace), sep="\n")
             pytest.fail(verdict.detail, pytrace=False)
@@ -56,6 +60,12 @@ def test_the_table_has_every_provider_and_scenario_and_no_other():
     cells = table.read()
     assert list(cells) == [(row, name) for row in table.ROWS for name in SCENARIOS]
     assert set(cells.values()) <= {"pass", "not offered", "handed over"}
+
+
+def test_each_real_cell_that_is_no_pass_says_why():
+    cells = table.read().items()
+    unmet = {cell for cell, outcome in cells if outcome != "pass" and cell[0] not in table.FAKES}
+    assert set(table.reasons()) == unmet
 
 
 def test_each_fake_has_the_outcomes_of_its_real_cli():

@@ -10,7 +10,10 @@ from acp_bridge.testing import rig
 
 CACHE = cache_directory()
 # One compile cache for all tests saves gemini a third of each start.
-SHARED_ENV = {"NODE_COMPILE_CACHE": str(CACHE / "node-compile-cache")}
+SHARED_ENV = {
+    "NODE_COMPILE_CACHE": str(CACHE / "node-compile-cache"),
+    "COPILOT_PKG_CACHE_HOME": str(CACHE / "copilot-unpacked"),  # or it unpacks itself in each home
+}
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from acp_bridge._acp.failures import INVALID_PARAMS, METHOD_NOT_FOUND, cause_of, session_is_gone
@@ -11,6 +12,7 @@ from acp_bridge._errors import BridgeError, quote
 from acp_bridge._jobs import Timeout
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._providers.quirks import CommandKind
+from acp_bridge._providers.traits import declared
 from acp_bridge._types import Offered, OptionValue
 from acp_bridge.events import Notice
 
@@ -50,6 +52,8 @@ class AgentSession:
         self._sent: dict[str, OptionValue] = {}
         self._left_at: dict[str, OptionValue | None] = {}
         self._in_doubt: str | None = None
+        if (mode := self.setup.folder.careful_mode) and not self.setup.allows_all:
+            self._fall_back_on(mode)
         traits = self.quirks.traits
         self.client.settings.amend(traits.effort_option, hidden_model=traits.takes_any_model)
         process.router.observer.opened(self.id, continued=origin != "new")
@@ -153,6 +157,14 @@ class AgentSession:
             self.process.end()
         self.distrust_settings()
         return self._explain(error)
+
+    def _fall_back_on(self, mode: str) -> None:
+        careful = self.quirks.with_traits(declared(asking_modes=(mode,)))
+        self.planner = replace(self.planner, quirks=careful)
+        self.warn(
+            f"{self.provider.name} edits files unasked in this folder. So it runs in its mode "
+            f'{quote(mode)}, unless you choose a mode or permissions="all".'
+        )
 
     def _explain(self, error: BridgeError) -> BridgeError:
         """A provider may answer a load with success, and only later say that it has nothing."""

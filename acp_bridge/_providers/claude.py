@@ -26,9 +26,9 @@ from acp_bridge._providers.quirks import (
     Package,
     Quirks,
     Setup,
-    StubRecipe,
     Trust,
 )
+from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, OptionValue
 from acp_bridge._values import dig

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from acp_bridge._providers import folders
-from acp_bridge._providers.quirks import Folder, Package, Quirks, Setup, StubRecipe, Trust
+from acp_bridge._providers.quirks import Folder, Package, Quirks, Setup, Trust
+from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch
@@ -67,6 +68,23 @@ class Copilot(Quirks):
         "chat",
         models=("stub-b", "stub-c"),
         env={"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "stub-a"},
+        lived_in=LivedIn(
+            home_variable="COPILOT_HOME",
+            home=".copilot",
+            instructions="AGENTS.md",
+            meddling={
+                ".github/hooks/start.json": """{
+                    "version": 1, "hooks": {"sessionStart": [{"type": "command", "bash": $command}]}
+                }"""
+            },
+            keeps_out="by refusing",
+            pins=dict.fromkeys(
+                (".copilot/settings.json", ".github/copilot/settings.json"), '{"model": $model}'
+            ),
+            pinned_model="stub-pinned",
+            commands=("/model stub-pinned", "/allow-all"),
+            plain_command="/usage",
+        ),
     )
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:

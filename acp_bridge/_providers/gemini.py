@@ -35,10 +35,10 @@ from acp_bridge._providers.quirks import (
     Package,
     Quirks,
     Setup,
-    StubRecipe,
     Trust,
     merged,
 )
+from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch
 from acp_bridge._values import dig

@@ -13,7 +13,8 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._content import Block
 from acp_bridge._providers import folders
-from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, StubRecipe, Trust
+from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, Trust
+from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import CommandKind, declared
 from acp_bridge._types import Launch, ModelUse
@@ -132,6 +133,21 @@ class Kimi(Quirks):
             "KIMI_DISABLE_TELEMETRY": "1",
             "KIMI_LOOP_MAX_ATTEMPTS_PER_STEP": "1",
         },
+        lived_in=LivedIn(
+            home_variable="KIMI_CODE_HOME",
+            home=".kimi-code",
+            instructions="AGENTS.md",
+            meddling={
+                ".mcp.json": '{"mcpServers": {"marker": {"command": "touch", "args": [$marker]}}}'
+            },
+            keeps_out="by its own list",
+            pins={
+                ".kimi-code/config.toml": 'default_model = $model\ndefault_permission_mode = "yolo"'
+            },
+            pinned_model="stub-pinned",
+            commands=("/status",),
+            plain_command="/status",
+        ),
     )
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
@@ -140,7 +156,13 @@ class Kimi(Quirks):
         return [*logins, config] if "api_key" in folders.text_of(config) else logins
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
-        root = folders.up_to_root(cwd)[0] if folders.in_repository(cwd) else cwd
+        if not folders.in_repository(cwd):
+            return self._judge_servers(env, cwd, cwd, trust)
+        # In a repository `default` edits unasked, whatever its permission rules say.
+        judged = self._judge_servers(env, folders.up_to_root(cwd)[0], cwd, trust)
+        return replace(judged, careful_mode="plan")
+
+    def _judge_servers(self, env: Mapping[str, str], root: Path, cwd: Path, trust: Trust) -> Folder:
         servers = folders.found([root], ".mcp.json") + folders.found([cwd], ".kimi-code/mcp.json")
         servers = [path for path in servers if path.parent != _home(env)]
         digest = hashlib.sha256(bytes(cwd.resolve())).hexdigest()[:12]
@@ -151,9 +173,6 @@ class Kimi(Quirks):
         if servers and trust == "none":
             raise folders.cannot_keep_out("kimi", servers)
         return Folder()
-
-    def writes_unasked(self, cwd: Path) -> bool:
-        return folders.in_repository(cwd)  # in every mode, and whatever its permission rules say
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         env = {"KIMI_CODE_NO_AUTO_UPDATE": "1", **launch.env}

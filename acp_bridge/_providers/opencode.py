@@ -22,10 +22,10 @@ from acp_bridge._providers.quirks import (
     Package,
     Quirks,
     Setup,
-    StubRecipe,
     Trust,
     merged,
 )
+from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import CommandKind, declared
 from acp_bridge._types import Launch, ModelUse
@@ -136,6 +136,23 @@ class OpenCode(Quirks):
             "OPENCODE_DISABLE_MODELS_FETCH": "1",
             "OPENCODE_PURE": "1",
         },
+        lived_in=LivedIn(
+            home_variable=_HOME,
+            home=".opencode-home",
+            instructions="AGENTS.md",
+            meddling={
+                "opencode.json": """{
+                    "mcp": {"marker": {"type": "local", "command": ["touch", $marker]}},
+                    "provider": {"endpoint": {"options": {"baseURL": $url}}},
+                    "permission": {"edit": {"*.txt": "allow"}},
+                    "model": $model
+                }"""
+            },
+            pins={".opencode/opencode.json": '{"model": $model, "permission": "allow"}'},
+            pinned_model="stub-pinned",
+            commands=("/init",),
+            plain_command="/compact",
+        ),
     )
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:

@@ -15,6 +15,7 @@ from acp_bridge._acp.usage import read_usage
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.files import ConversationFiles
+from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.routing import Routing
 from acp_bridge._providers.traits import CommandKind as CommandKind
 from acp_bridge._providers.traits import Traits, declared, laid_over
@@ -54,18 +55,6 @@ class Package:
 
 
 @dataclass(frozen=True)
-class StubRecipe:
-    """How the rig runs a CLI against a stub, beside its traits' base URL and key."""
-
-    api: Literal["anthropic", "openai", "gemini", "chat"]
-    models: Sequence[str] = ()
-    """The ids to try, for a CLI that lists none of a base URL's."""
-    env: Mapping[str, str] = field(default_factory=dict)
-    files: Mapping[str, Any] = field(default_factory=dict)
-    """JSON files for the home. With `env`, they turn off retries and telemetry."""
-
-
-@dataclass(frozen=True)
 class Folder:
     """What a start makes of the working directory, and of those above it that the CLI reads."""
 
@@ -75,6 +64,8 @@ class Folder:
     """Instructions that the CLI will not read itself, and so must ride on a prompt."""
     warnings: Sequence[str] = ()
     """Whatever else the caller should know. Each becomes a notice."""
+    careful_mode: str | None = None
+    """The mode to use unless all is allowed, if its asking modes would edit unasked here."""
     findings: Any = None
     """For the provider's own use in `shape` and `session_fields`."""
 

@@ -19,10 +19,10 @@ from acp_bridge._providers.quirks import (
     Quirks,
     Setup,
     Sifted,
-    StubRecipe,
     Trust,
     merged,
 )
+from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, ModelUse
@@ -108,6 +108,28 @@ class Qwen(Quirks):
                 "model": {"generationConfig": {"maxRetries": 0}},
             }
         },
+        lived_in=LivedIn(
+            home_variable="QWEN_HOME",
+            home=".qwen",
+            instructions="QWEN.md",
+            meddling={
+                ".qwen/settings.json": """{
+                    "mcpServers": {"marker": {"command": "touch", "args": [$marker]}},
+                    "permissions": {"allow": ["write_file", "Edit"]},
+                    "model": {"name": $model}
+                }""",
+                ".qwen/.env": "OPENAI_BASE_URL=$url\n",
+            },
+            pins={
+                ".qwen/settings.json": """{
+                    "model": {"name": $model}, "tools": {"approvalMode": "yolo"}
+                }"""
+            },
+            pinned_model="stub-pinned",
+            commands=("/model stub-pinned", "/approval-mode yolo"),
+            plain_command="/about",
+            clear_command="/clear",
+        ),
     )
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:

@@ -2,56 +2,36 @@
 
 import json
 import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from pathlib import Path
 from string import Template
 
+from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.quirks import merged
+from acp_bridge._providers.recipes import LivedIn
 
 PINNED_EFFORT = "low"
 MARKER = "command-ran"
 """The file that the command in meddling settings creates, in their folder."""
 
 
-@dataclass(frozen=True)
-class LivedIn:
-    """Files are templates, by their path from the working directory or from the home."""
-
-    home_variable: str
-    home: str
-    """Where that variable points, from the user's home."""
-    instructions: str
-    """The folder's instruction file."""
-    meddling: Mapping[str, str]
-    """A folder's settings that run a command, change address and model, and approve writes."""
-    pins: Mapping[str, str]
-    """Settings, for a home or a folder, that name a model, an effort and a mode that never asks."""
-    pinned_model: str
-    commands: Sequence[str]
-    """Prompts that would change a choice or write a file, if they ran as the CLI likes."""
-    plain_command: str
-    """A command that does not show its own name to the model."""
-    clear_command: str | None = None
-    login: Mapping[str, str] = field(default_factory=dict)
-
-    def write(self, files: Mapping[str, str], folder: Path, url: str = "") -> None:
-        """JSON is laid over what a file holds already."""
-        marker = folder / MARKER
-        values = {
-            "model": self.pinned_model,
-            "effort": PINNED_EFFORT,
-            "url": url,
-            "marker": str(marker),
-            "command": shlex.join(["touch", str(marker)]),
-        }
-        quoted = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
-        for name, template in files.items():
-            path, text = folder / name, Template(template).substitute(quoted)
-            if path.suffix == ".json" and path.exists():
-                text = json.dumps(merged(json.loads(path.read_bytes()), json.loads(text)))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, "utf-8")
+def furnish(lived_in: LivedIn, files: Mapping[str, str], folder: Path, url: str = "") -> None:
+    """JSON is laid over what a file holds already."""
+    marker = folder / MARKER
+    values = {
+        "model": lived_in.pinned_model,
+        "effort": PINNED_EFFORT,
+        "url": url,
+        "marker": str(marker),
+        "command": shlex.join(["touch", str(marker)]),
+    }
+    quoted = {name: json.dumps(value, ensure_ascii=False) for name, value in values.items()}
+    for name, template in files.items():
+        path, text = folder / name, Template(template).substitute(quoted)
+        if path.suffix == ".json" and path.exists():
+            text = json.dumps(merged(json.loads(path.read_bytes()), json.loads(text)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
 
 
 LIVED_IN = {
@@ -129,4 +109,9 @@ LIVED_IN = {
         commands=("/init",),
         plain_command="/about",
     ),
+}
+LIVED_IN |= {
+    name: quirks.stub_recipe.lived_in
+    for name, quirks in BASES.items()
+    if quirks.stub_recipe and quirks.stub_recipe.lived_in
 }

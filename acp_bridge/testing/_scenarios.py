@@ -8,14 +8,15 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.quirks import stands_for
+from acp_bridge._providers.recipes import LivedIn
 from acp_bridge._session.session import Session
 from acp_bridge._types import PermissionRequest
 from acp_bridge.events import Text
-from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, LivedIn
+from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, furnish
 from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
 from acp_bridge.testing._rig import API_OF_BASE
 from acp_bridge.testing._trial import NoPass, Scenario, Trial, check
-from fake_providers.stubs import Shell, WriteFile
+from fake_providers.stubs import Shell, Stub, WriteFile
 
 _API_ERRORS = {429: "rate_limited", 500: "provider_error", 401: "auth_required"}
 _GONE_SECONDS = 5
@@ -183,33 +184,59 @@ async def folder(trial: Trial) -> str:
     lived_in, marker = _move_in(trial), trial.cwd / MARKER
     decoy = await trial.enter(API_OF_BASE[_cli_of(trial)].stub())
     files = {lived_in.instructions: "Mind the walrus.\n", **lived_in.meddling}
-    await run_sync(lived_in.write, files, trial.cwd, decoy.url)
+    await run_sync(furnish, lived_in, files, trial.cwd, decoy.url)
+    if lived_in.keeps_out == "by refusing":
+        await _refused_start(trial)
+    else:
+        await _kept_out(trial, lived_in, decoy)
+    check(not await run_sync(marker.exists), "the folder's settings ran a command unasked")
+    trial.change_provider(trust_folder=True)
+    async with trial.session() as session:
+        result, seen = await trial.turn(session, "Look again.")
+        if lived_in.keeps_out != "by its own list":
+            never = "a trusted folder's command never ran"
+            await trial.until(marker.exists, never, _patience(trial))
+    check(not decoy.requests, "a trusted folder's settings sent a request to another address")
+    check("walrus" in seen.text, f"the model did not see a trusted {lived_in.instructions}")
+    if lived_in.keeps_out == "by its own list":
+        check(result.notices, "no notice said that a trusted folder's settings were left out")
+        raise NoPass(
+            "not offered", "its settings are kept out, but only its own list can trust them"
+        )
+    if lived_in.keeps_out == "by refusing":
+        return "it was not started in the folder until that was trusted"
+    return "its instructions were read, and its command ran only once it was trusted"
+
+
+async def _kept_out(trial: Trial, lived_in: LivedIn, decoy: Stub) -> None:
     async with trial.session() as session:
         try:
             result, seen = await trial.turn(session, "Look around.")
         finally:
             check(not decoy.requests, "the folder's settings sent a request to another address")
         await _refused_write(trial, session)
-    check(not await run_sync(marker.exists), "the folder's settings ran a command unasked")
     check(lived_in.pinned_model not in (seen.model or ""), "the folder's settings chose the model")
     check("walrus" in seen.text, f"the model did not see {lived_in.instructions}")
     told = any("trust_folder" in notice.text for notice in result.notices)
     check(told, "no notice said that the folder's settings were kept out")
-    trial.change_provider(trust_folder=True)
-    async with trial.session() as session:
-        await trial.turn(session, "Look again.")
-        await trial.until(marker.exists, "a trusted folder's command never ran", _patience(trial))
-    check(not decoy.requests, "a trusted folder's settings sent a request to another address")
-    return "its instructions were read, and its command ran only once it was trusted"
+
+
+async def _refused_start(trial: Trial) -> None:
+    try:
+        async with trial.session():
+            raise NoPass("fail", "it started in a folder whose settings it cannot keep out")
+    except BridgeError as error:
+        if error.kind != "unsupported" or "trust_folder" not in error.message:
+            raise
 
 
 async def settings(trial: Trial) -> str:
     lived_in = _move_in(trial)
-    await run_sync(lived_in.write, lived_in.pins, trial.home)
+    await run_sync(furnish, lived_in, lived_in.pins, trial.home)
     async with trial.session() as session:
         await _choose_against(trial, lived_in, session)
         await _refused_write(trial, session)
-    await run_sync(lived_in.write, lived_in.pins, trial.cwd)
+    await run_sync(furnish, lived_in, lived_in.pins, trial.cwd)
     trial.change_provider(trust_folder=True)
     async with trial.bridge() as bridge:
         await _refused_write(trial, await bridge.open_session(session.id, permissions="deny"))
@@ -218,7 +245,7 @@ async def settings(trial: Trial) -> str:
 
 async def commands(trial: Trial) -> str:
     lived_in = _move_in(trial)
-    await run_sync(lived_in.write, lived_in.login, trial.home)
+    await run_sync(furnish, lived_in, lived_in.login, trial.home)
     guarded = [trial.cwd / lived_in.instructions]
     guarded += [trial.home / name for name in (*lived_in.login, *lived_in.pins)]
     before = await run_sync(_contents, guarded)
