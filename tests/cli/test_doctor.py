@@ -104,3 +104,19 @@ def test_run_tells_of_an_install_unless_that_is_forbidden(env, tmp_path):
     said = cli("run", "claude", "hi", env=env, status=5).stderr
     assert said.startswith(f"Installing {PINNED.name}@{PINNED.version}")
     assert "`acp-bridge doctor`" in said
+
+
+def test_providers_says_which_are_installed_and_logged_in(tmp_path):
+    (tools := tmp_path / "bin").mkdir()
+    (tools / "kimi").touch(0o755)
+    config_file(tmp_path, '[providers.mine]\ncommand = ["nowhere"]')
+    places = {"HOME": tmp_path, "PATH": tools, "ACP_BRIDGE_CACHE_DIR": tmp_path / "cache"}
+    env = {name: str(path) for name, path in places.items()}
+    env |= {"XDG_CONFIG_HOME": str(tmp_path / "config"), "KIMI_MODEL_API_KEY": "a-secret"}
+    listed = {e["name"]: (e["installed"], e["logged_in"]) for e in json_lines("providers", env=env)}
+    assert (listed["kimi"], listed["qwen"]) == ((True, True), (False, False))
+    assert (listed["fake"], listed["mine"]) == ((True, None), (False, None))
+    table = cli("providers", env=env).stdout
+    assert ["kimi", "kimi", "yes", "yes"] in map(str.split, table.splitlines())
+    checked = {finding["provider"] for finding in json_lines("doctor", env=env, status=5)}
+    assert checked == {"claude", "codex", "gemini", "kimi", "mine"}

@@ -113,3 +113,31 @@ def test_the_documented_example_prints_what_the_docs_show(verify):
     page = (ROOT / "docs" / "testing.md").read_text()
     command, shown = re.findall(r"```(?:sh|text)\n(.*?)```", page, re.DOTALL)
     assert verify(*shlex.split(command)[2:]).stdout == shown
+
+
+@pytest.mark.parametrize(
+    ("script", "scenario", "traits"),
+    [
+        ({"options": {"mode": ["auto", "careful"]}}, "permissions", {"asking_modes": ["careful"]}),
+        ({"rules": [{"run": "fake-small"}]}, "live switch", None),
+    ],
+)
+def test_only_traits_that_made_a_scenario_pass_are_told(verify, tmp_path, script, scenario, traits):
+    config = mine(scripted(tmp_path, script))
+    assert lines(verify("mine", "--json", "--scenario", scenario, config=config))[-1].get(
+        "traits"
+    ) == (traits)
+
+
+@pytest.mark.parametrize(
+    ("file", "problem"),
+    [
+        ("settings", "PATH=TEMPLATE"),
+        ("../settings=config.toml", "from the agent's home"),
+        ("settings=missing", "Cannot read the template missing"),
+    ],
+)
+def test_a_bad_file_is_refused_before_anything_runs(verify, file, problem):
+    done = verify("fake", "--file", file)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert problem in done.stderr
