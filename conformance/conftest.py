@@ -140,7 +140,7 @@ def require(request):
 
 @pytest.fixture(params=ALL, ids=lambda cli: cli.id)
 def cli(request, require):
-    """Each of the eight real versions. `with cli.rig(**overrides) as rig` makes it ready."""
+    """Each version of the first three. `with cli.rig(**overrides) as rig` makes it ready."""
     require(request.param.package)
     return request.param
 

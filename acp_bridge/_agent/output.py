@@ -120,6 +120,8 @@ class Output:
                 self.denied.append(event.tool_call)
         elif isinstance(event, Notice):
             self.notices.append(event)
+        elif isinstance(event, Text):  # held back by the observer until the reply
+            self._add_text(event)
         self._put(event)
         self.sink.hand_over(0)
 
