@@ -179,14 +179,16 @@ class Kimi(Quirks):
         if env.get(_URL):
             env = {"KIMI_MODEL_PROVIDER_TYPE": "openai", _KEY: "none", **env}
         if env.get(_KEY):
+            setup = replace(setup, model=None) if setup.model == _FROM_VARIABLES else setup
             env["KIMI_MODEL_NAME"] = setup.endpoint_model(env.get("KIMI_MODEL_NAME"))
         else:  # it does not start with a name and no key
             env.pop("KIMI_MODEL_NAME", None)
         return replace(launch, env=env)
 
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
-        # A model of that name in the user's settings would go to the address that they name.
-        return _FROM_VARIABLES if _FROM_VARIABLES in offered else super().offered_as(model, offered)
+        # Only a launch changes what that id stands for. A listed model would go to the address
+        # in the user's settings.
+        return None if _FROM_VARIABLES in offered else super().offered_as(model, offered)
 
     def same_model(self, chosen: str, ran: str) -> bool:
         return _FROM_VARIABLES in (chosen, ran) or super().same_model(chosen, ran)

@@ -182,6 +182,9 @@ class OpenCode(Quirks):
             config = merged(config, {"agent": {"plan": {"permission": {"edit": "deny"}}}})
         return replace(launch, env=env | {_CONFIG: json.dumps(config)})
 
+    def respell(self, model: str) -> tuple[str, dict[str, str]]:
+        return model.removeprefix("endpoint/") or model, {}
+
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
         ours = f"endpoint/{model}"
         return ours if ours in offered else super().offered_as(model, offered)

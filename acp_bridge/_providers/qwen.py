@@ -190,6 +190,10 @@ class Qwen(Quirks):
         env[_SYSTEM_SETTINGS] = _saved(settings | {"$version": 4}, ours)
         return replace(launch, env=env)
 
+    def respell(self, model: str) -> tuple[str, dict[str, str]]:
+        listed = re.fullmatch(r"\$runtime\|openai\|(.+)\(openai\)", model)  # as named at launch
+        return listed[1] if listed else model, {}
+
 
 def _home(env: Mapping[str, str]) -> Path:
     return folders.home_of(env, "QWEN_HOME", ".qwen")
