@@ -14,7 +14,8 @@ from acp_bridge._types import Launch
 
 logger = logging.getLogger("acp_bridge")
 
-_ID = re.compile(r"[A-Za-z0-9_-]{1,128}")
+# A UUID. Another word could name a folder that is not a conversation's, such as `memory`.
+_ID = re.compile(r"[0-9a-fA-F-]{36}")
 # One name, on Windows too. It cannot be `..`, since it does not end in a dot.
 _PART = re.compile(r"[^/\\:\x00-\x1f]{0,199}[^/\\:\x00-\x20.]")
 _SET_ASIDE = ".set-aside"

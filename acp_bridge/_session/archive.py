@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.provider import Provider, quirks_of
@@ -19,6 +19,7 @@ from acp_bridge._store.files import Copy, Index
 from acp_bridge._store.protocol import Transcript
 from acp_bridge._store.record import Snapshot, read_record
 from acp_bridge._types import Launch, Message
+from acp_bridge._usage import Usage
 from acp_bridge._values import Value, explain
 
 _SNAPSHOT = "snapshot.json"
@@ -31,6 +32,7 @@ class Archive(NamedTuple):
     snapshot: Snapshot
     transcript: Transcript
     copy: Copy | None
+    usage: Usage
 
     def copy_for(self, provider: Provider) -> Copy | None:
         """Refuses a file that is no part of a conversation of this provider's."""
@@ -50,14 +52,16 @@ class _Contents(Value):
     transcript: list[Message]
     transcript_is_whole: bool
     conversation: Index | None
+    usage: Usage = Field(default_factory=Usage)
 
 
 def pack(archive: Archive, limit: int) -> bytes:
-    snapshot, (messages, whole), copy = archive
+    snapshot, (messages, whole), copy, usage = archive
     contents = _Contents(
         transcript=messages,
         transcript_is_whole=whole,
         conversation=copy.index.model_copy(update={"place": ""}) if copy else None,
+        usage=usage,
     )
     members = {
         name: json.dumps(value.model_dump(mode="json")).encode()
@@ -103,7 +107,8 @@ def unpack(data: bytes, limit: int) -> Archive:
         copy = Copy(index.model_copy(update={"place": ""}), files)
         if not copy.is_whole or index.conversation != snapshot.provider_session_id:
             raise _damaged("The conversation's files are not the ones that were exported.")
-    return Archive(snapshot, Transcript(contents.transcript, contents.transcript_is_whole), copy)
+    transcript = Transcript(contents.transcript, contents.transcript_is_whole)
+    return Archive(snapshot, transcript, copy, contents.usage)
 
 
 @contextmanager

@@ -87,6 +87,8 @@ class Aside:
 
     async def _answer(self, manager: "Manager", prompt: Prompt) -> Result:
         async def turn() -> Result:
+            if not source.runtime.live:  # its conversation may not be in this home yet
+                await copy.carrier.take_from(source.carrier)
             # The running turn may hold the last slot, and be waiting for this answer.
             agents.append(await copy.runtime.ready_or_stop(borrow=True))
             return await run_turn(copy, prompt, Sink())

@@ -10,6 +10,7 @@ import hashlib
 import json
 import logging
 import platform
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ from acp_bridge.events import Notice
 logger = logging.getLogger("acp_bridge")
 
 _LAST_SAVE_SECONDS = 10
+# A fork and its source share files. Neither may replace one that the other's process has opened.
+_LAYING = threading.Lock()
 
 
 class Arrival(NamedTuple):
@@ -130,6 +133,11 @@ class Carrier:
             own = await streams.read_index(self._store, self._record.id)
             held = await self._holder(conversation, own) if conversation else None
             return await streams.read_copy(self._store, *held) if held else None
+
+    async def take_from(self, other: "Carrier") -> None:
+        """For a fork that is in another store than its source."""
+        if copy := await other.stored_copy():
+            await streams.add_copy(self._store, self._record.id, copy)
 
     async def _holder(self, conversation: str, own: Index | None) -> tuple[str, Index] | None:
         """The session whose streams have the conversation: a new fork's is still its source's."""
@@ -260,7 +268,8 @@ def _lay(files: ConversationFiles, copy: Copy) -> tuple[dict[str, Entry], bool] 
     if not copy.is_whole:
         return None
     try:
-        clear, is_ahead = files.lay(copy.files)
+        with _LAYING:
+            clear, is_ahead = files.lay(copy.files)
     except OSError as error:
         message = f"Cannot put the conversation in {files.root}: {error}. Check that home."
         raise BridgeError("provider_error", message) from error

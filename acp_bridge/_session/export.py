@@ -19,11 +19,12 @@ async def export(session: OpenSession) -> bytes:
     await session.runtime.wait_for_ending()
     await record.flush()
     await record.refresh()
+    await session.totals.load()
     # First, so that the files cover it even if another host is running turns.
     transcript, copy = await record.transcript(), None
     if record.snapshot.keep_transcript and record.snapshot.provider_session_id:
         copy = await _conversation(session)
-    archive = Archive(record.snapshot, transcript, copy)
+    archive = Archive(record.snapshot, transcript, copy, session.totals.usage)
     return await run_sync(pack, archive, session.limits.conversation_bytes)
 
 

@@ -187,12 +187,13 @@ class Manager:
         """`draft` is what the caller's arguments make of the snapshot `saved`."""
 
         async def restore() -> Session:
-            transcript, copy = await self._store.transcript(saved.id), None
+            transcript, copy, usage = await self._store.transcript(saved.id), None, None
             if archive is not None:
                 from acp_bridge._session.archive import unpack  # zipfile is slow to import
 
                 unpacked = await run_sync(unpack, archive, self.host.limits.conversation_bytes)
                 transcript, copy = unpacked.transcript, unpacked.copy_for(provider)
+                usage = unpacked.usage
             elif messages is not None:
                 transcript = Transcript(list(messages), whole=True)
             elif steps.is_unanswered(saved) and not transcript.messages:
@@ -216,6 +217,9 @@ class Manager:
             if copy:
                 await files.add_copy(self._store, snapshot.id, copy)
             (session := self._register(row, provider)).attach(callbacks)
+            if usage:
+                session.totals.add(usage)
+                await session.totals.save()
             return self._public[session]
 
         return await self.scheduler.submit(

@@ -1,9 +1,12 @@
 import base64
 import json
+import re
 import subprocess
 
 from fake_providers import Fake
+from tests.cli.test_cli import shell
 from tests.cli_support import COMMAND, cli, environment
+from tests.support import ROOT
 
 
 def test_a_session_moves_by_a_file_by_a_pipe_and_by_json_rpc(cwd, tmp_path):
@@ -37,3 +40,11 @@ def test_a_session_moves_by_a_file_by_a_pipe_and_by_json_rpc(cwd, tmp_path):
     cli("sessions", "import", "--replace", stdin=data)
     cli("run", "fake-claude", "three", "--session", "s")
     assert Fake(tmp_path / "fake").turns[-1].history[::2] == ["one", "two"]
+
+
+def test_the_manuals_example(cwd):
+    [script] = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/moving.md").read_text(), re.M | re.S)
+    shell(script, cwd)
+    assert (
+        "Read the parser" in cli("sessions", "show", "review", "--state-dir", cwd / "there").stdout
+    )

@@ -70,6 +70,7 @@ async def test_a_session_goes_there_and_back_whole_and_without_its_key(
     async with bridge_on(there) as bridge:
         session = await bridge.import_session(archive, cwd=tmp_path)
         assert (session.name, len(await session.transcript()), there.starts) == ("s", 2, [])
+        assert session.usage.total_tokens
         assert members_of(await session.export()).keys() == members_of(archive).keys()
         assert not (await session.prompt("two")).notices
         await session.suspend()

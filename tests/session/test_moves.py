@@ -183,6 +183,14 @@ async def test_a_fork_is_native_on_a_host_that_never_ran_its_source_and_moves_on
     assert a.prompts == ["one"]
 
 
+async def test_a_side_question_has_the_conversation_on_a_host_that_never_ran_it(hosts):
+    a, b = hosts()
+    await a.begin("one")
+    async with b.bridge() as bridge:
+        await (await bridge.open_session("s", cwd=b.cwd)).ask("what was that?")
+    assert b.prompts == ["one"]
+
+
 async def test_replacing_the_record_keeps_the_conversation(hosts):
     a, b = hosts()
     await a.begin("one")
