@@ -147,17 +147,22 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._router(scope, receive, send)
-            return
+        elif scope.get("method", "GET") == "GET":
+            await self._check_site(scope, receive, send)
+        else:
+            await _calls.lingering(self._check_site, scope, receive, send)
+
+    @cached_property
+    def _drained(self) -> anyio.Event:
+        return anyio.Event()  # not before there is a loop
+
+    async def _check_site(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             self._access.check_site(HTTPConnection(scope))
         except Refusal as refusal:
             await _refuse(refusal, scope, receive, send)
         else:
             await self._with_cors(scope, receive, send)
-
-    @cached_property
-    def _drained(self) -> anyio.Event:
-        return anyio.Event()  # not before there is a loop
 
     async def _route(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._connections += 1

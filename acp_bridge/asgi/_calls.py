@@ -6,6 +6,7 @@ from contextlib import suppress
 import anyio
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from acp_bridge._rpc.server import Server
@@ -13,6 +14,7 @@ from acp_bridge._rpc.shared import Service
 from acp_bridge.asgi._refusal import Refusal
 
 _BODY_SECONDS = 60
+_LINGER_SECONDS = 5
 _UNREAD_SECONDS = 15
 _TOO_BIG, _RESTARTING = 1009, 1012
 
@@ -30,6 +32,33 @@ async def read_body(request: Request, limit: int) -> bytes:
                 raise too_large
         return bytes(body)
     raise Refusal(408, "timeout", f"The body did not arrive within {_BODY_SECONDS} s.")
+
+
+async def lingering(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """After an early reply, discard the rest of the body for a while.
+
+    Closing a socket with unread data resets it, and the client would never see the refusal.
+    """
+    is_read = is_held = False
+
+    async def watch() -> Message:
+        nonlocal is_read
+        message = await receive()
+        is_read = not message.get("more_body")
+        return message
+
+    async def hold_open(message: Message) -> None:
+        nonlocal is_held
+        if message["type"] == "http.response.body" and not is_read:
+            message, is_held = {**message, "more_body": True}, True
+        await send(message)
+
+    await app(scope, watch, hold_open)
+    if is_held:
+        with anyio.move_on_after(_LINGER_SECONDS):
+            while not is_read:
+                await watch()
+        await send({"type": "http.response.body"})
 
 
 async def until_hang_up(request: Request) -> None:

@@ -31,7 +31,10 @@ async def follow(service: Service, request: Request, stop: anyio.Event) -> Respo
     if not re.fullmatch(r"[0-9]{1,18}", after):
         raise BridgeError("invalid_argument", "Last-Event-ID or after must be a seq, or 0.")
     follower = await service.follow(request.path_params["session"], int(after))
-    return _EventStream(follower, await follower.saved(), stop)
+    first = await follower.saved()
+    if request.method == "HEAD":
+        return Response(headers={"content-type": "text/event-stream"})
+    return _EventStream(follower, first, stop)
 
 
 class _EventStream(Response):

@@ -108,4 +108,5 @@ async def command(root, *arguments, token=TOKEN, port=0, env=os.environ):
         with anyio.CancelScope(shield=True):
             if process.returncode is None:
                 process.terminate()
+            await process.wait()  # before its stderr is closed
             await process.aclose()

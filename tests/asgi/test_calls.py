@@ -112,6 +112,14 @@ async def test_a_large_request_is_refused_before_it_is_read(bridge, cwd):
         assert closed.value.code == 1009
 
 
+async def test_a_client_that_sends_all_of_a_large_body_still_hears_the_refusal(bridge, cwd):
+    body = bytes(20 * 2**20)
+    async with served(bridge, cwd, max_body=2**20) as client:
+        assert (await client.post("/rpc", content=body)).status_code == 413
+        stranger = await client.post("/rpc", content=body, headers={"authorization": ""})
+        assert stranger.status_code == 401
+
+
 async def test_a_body_that_does_not_come_is_given_up_on(bridge, cwd, monkeypatch):
     monkeypatch.setattr(_calls, "_BODY_SECONDS", 0.05)
     async with (

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import anyio
+import psutil
 import pytest
 
 from tests.asgi.browser import missing
@@ -81,3 +82,14 @@ async def test_the_manuals_shell_example_runs_a_turn(cwd):
                 said += await shell.stdout.receive()
             await client.call("close", "demo")
     assert b'"deferred"' in said and b"fake-large heard: hi" in said and shell.returncode == 0
+
+
+async def test_running_out_of_files_does_not_end_the_server(cwd):
+    async with command(cwd) as client:
+        server = psutil.Process(client.process.pid)
+        limits = server.rlimit(psutil.RLIMIT_NOFILE)
+        server.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+        async with await client.raw("GET /health HTTP/1.1") as stream:
+            assert b"Cannot accept" in await client.stderr.receive_until(b"\n", 1000)
+            server.rlimit(psutil.RLIMIT_NOFILE, limits)
+            assert b" 200 " in await stream.receive()

@@ -41,10 +41,10 @@ async def cutting_proxy(port, budgets):
 
     async def relay(client):
         async with client, await anyio.connect_tcp("127.0.0.1", port) as server:
-            requests.append(head := await client.receive())
-            await server.send(head)
-            left = next(budgets)
             with suppress(anyio.BrokenResourceError, anyio.EndOfStream):
+                requests.append(head := await client.receive())
+                await server.send(head)
+                left = next(budgets)
                 while left > 0:
                     await client.send(data := await server.receive(left))
                     left -= len(data)
@@ -122,6 +122,7 @@ async def test_a_stream_that_cannot_start_has_a_status_that_says_why(fake, cwd, 
     ):
         await bridge.create_session("fake", cwd=tmp_path, name="outside")
         await client.create(keep_transcript=False)
+        assert (await client.head("/sessions/s/events")).status_code == 200
         assert await stream_status(client, "nobody") == 404
         assert await stream_status(client, "outside") == 403
         for after in ("x", "-1", "1", "9" * 5000):
