@@ -12,7 +12,8 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._gateway.monitor import Monitor
 from acp_bridge._gateway.proxy import Proxy
 from acp_bridge._gateway.server import HOST, listening
-from acp_bridge._gateway.upstream import Upstream, variable
+from acp_bridge._gateway.upstream import Upstream
+from acp_bridge._providers.environment import loopback_exemption
 from acp_bridge._providers.launch import Plan
 from acp_bridge._providers.provider import quirks_of
 
@@ -46,7 +47,7 @@ async def gateway(plan: Plan, monitor: Monitor, max_bytes: int) -> AsyncIterator
     try:
         async with listening(proxy.handle) as port:
             url = f"http://{HOST}:{port}{prefix}"
-            led = replace(launch, env=env | _no_proxy(route.env))
+            led = replace(launch, env=env | loopback_exemption(route.env))
             yield await run_sync(lambda: plan.redirected(routing.redirect(led, url), url))
     finally:
         with anyio.CancelScope(shield=True):
@@ -64,10 +65,3 @@ def _without_copies(env: Mapping[str, str], tokens: Mapping[str, str]) -> dict[s
         if len(key) >= _SHORTEST_COPY:
             cleaned = {name: value.replace(key.strip(), token) for name, value in cleaned.items()}
     return cleaned
-
-
-def _no_proxy(env: Mapping[str, str]) -> dict[str, str]:
-    """The CLIs would send even loopback traffic to a proxy."""
-    exempt = variable(env, "no_proxy")
-    exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, HOST)))
-    return {"no_proxy": exempt, "NO_PROXY": exempt}

@@ -58,10 +58,12 @@ def environment(provider: Provider) -> dict[str, str]:
     return {name: value for name, value in env.items() if value is not None}
 
 
+def has_proxy(env: Mapping[str, str]) -> bool:
+    return any(env.get(name) for name in _PROXIES.split() if name.lower() != "no_proxy")
+
+
 def loopback_exemption(env: Mapping[str, str]) -> dict[str, str]:
     """The variables without which a CLI would send even loopback traffic to a proxy."""
-    if not any(env.get(name) for name in _PROXIES.split() if name.lower() != "no_proxy"):
-        return {}
     exempt = env.get("no_proxy") or env.get("NO_PROXY")
     exempt = exempt if exempt == "*" else ",".join(filter(None, (exempt, "127.0.0.1")))
     return {"no_proxy": exempt, "NO_PROXY": exempt}

@@ -65,7 +65,9 @@ class Aside:
         under_way = [preamble.under_way(said, chars)] if (said := _said_so_far(source)) else []
         transcript = await record.transcript(record.snapshot.history_start, chars)
         snapshot, offered = record.stored
-        if steps.is_borrowed(snapshot) and record.messages:  # its source may have moved on
+        # The provider's copy may have later turns of a fork's source, or lack another machine's.
+        in_doubt = steps.is_borrowed(snapshot) or (record.is_shared and not source.runtime.live)
+        if in_doubt and record.messages:
             snapshot = steps.without_conversation(snapshot)
         provider = record.provider.model_copy(update={"mcp_servers": ()})
         mode = offered and offered.option("mode")

@@ -50,6 +50,8 @@ class Record:
     ) -> None:
         self.id = row.stored.record.id
         self.provider = provider
+        self.is_shared = store.lease_seconds is not None
+        """Whether other machines may run the session."""
         self.on_lease_change: Callable[[], None] = lambda: None
         """Is called when `deadline` has moved."""
         self._store = store

@@ -20,7 +20,7 @@ from acp_bridge._descriptors import limit_reached
 from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._http import serving
 from acp_bridge._jobs import Job
-from acp_bridge._providers.environment import environment, loopback_exemption
+from acp_bridge._providers.environment import environment, has_proxy, loopback_exemption
 from acp_bridge._providers.provider import McpServer, Provider, quirks_of
 from acp_bridge._secrets import Secrets, secrets_in
 from acp_bridge._tools.function import BadArguments, Tool
@@ -63,7 +63,9 @@ class ToolServer:
             await job.finish()
         url, headers = f"http://127.0.0.1:{self._port}/mcp", {"Authorization": self._authorization}
         servers = (*provider.mcp_servers, McpServer(name=NAME, url=url, headers=headers))
-        env = {**provider.env, **loopback_exemption(environment(provider))}
+        given = environment(provider)
+        # Only where it is needed, as the variable alone breaks one old CLI's MCP client.
+        env = {**provider.env, **(loopback_exemption(given) if has_proxy(given) else {})}
         return provider.model_copy(update={"mcp_servers": servers, "env": env})
 
     def serve_for(self, process: AgentProcess) -> None:
