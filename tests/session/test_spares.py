@@ -3,13 +3,15 @@
 import json
 import os
 import signal
+import subprocess
 from contextlib import asynccontextmanager
 
 import anyio
 import pytest
 
-from acp_bridge import Bridge, BridgeError, McpServer
+from acp_bridge import Bridge, BridgeError, McpServer, sync
 from fake_providers import Fake
+from tests.cli_support import cli, running, wait_for
 from tests.support import both_backends, is_running, provider_for, raises, survivors, until
 
 pytestmark = pytest.mark.anyio
@@ -194,3 +196,18 @@ async def test_a_provider_that_cannot_have_spares_still_runs(fake, cwd, caplog):
 def test_bad_spares_are_refused_at_once(spares):
     with pytest.raises(BridgeError, match=r"spares|no provider"):
         Bridge(spares=spares)
+
+
+def test_the_blocking_face_keeps_them(fake, cwd):
+    with sync.Bridge(spares={"fake": 1}) as bridge:
+        wait_for(lambda: fake.requests("initialize"))
+        bridge.create_session("fake", cwd=cwd).prompt("hi")
+    assert (fake.turns[0].pid, survivors(fake)) == (fake.starts[0].pid, [])
+
+
+def test_serve_keeps_them(fake):
+    with running("serve", "--spare", "fake=2", stdin=subprocess.PIPE) as server:
+        wait_for(lambda: len(fake.requests("initialize")) == 2)
+        server.communicate()
+    assert (server.returncode, survivors(fake)) == (0, [])
+    assert "PROVIDER=N" in cli("serve", "--spare", "fake=many", status=2).stderr
