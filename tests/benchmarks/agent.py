@@ -25,28 +25,56 @@ def text(words):
 
 
 CHUNK = update("agent_message_chunk", content=text("a few words "))
-STEP = {"content": "Read the code", "priority": "high", "status": "in_progress"}
-MIXED = [
-    *[update("agent_thought_chunk", content=text("let me think "))] * 3,
-    update("plan", entries=[STEP] * 3),
-    update("tool_call", toolCallId="1", title="Read", kind="read", rawInput={"path": "a.py"}),
-    update("tool_call_update", toolCallId="1", status="in_progress"),
-    update(
-        "tool_call_update",
-        toolCallId="1",
-        status="completed",
-        content=[{"type": "content", "content": text("print('hello')\n" * 20)}],
-    ),
-    *[CHUNK] * 12,
-    update("usage_update", used=1000, size=200_000),
+PLAN = [
+    {"content": "Read the code that parses the settings", "priority": "high", "status": "completed"},
+    {"content": "Fix how quoted paths are split", "priority": "high", "status": "in_progress"},
+    {"content": "Add a test for a path with a tab", "priority": "medium", "status": "pending"},
+    {"content": "Run the whole suite", "priority": "low", "status": "pending"},
 ]
+SOURCE_LINES = 'def load(path):\n\tif "\\\\" in path:  # not on Windows\n\t\treturn read(path, "utf-8")\n'
+RESULT_CHARACTERS = 600
+EVENTS_PER_STEP = 20
+
+
+def step(number):
+    """What an agent sends as it thinks, edits a file and tells of it. No two steps are alike."""
+    call = {"toolCallId": f"toolu_01{number:022x}"}
+    path = f"/home/dev/project/src/module_{number}.py"
+    source = f"# {number}\n{SOURCE_LINES * 10}"[:RESULT_CHARACTERS]
+    return [
+        *[update("agent_thought_chunk", content=text("let me think "))] * 3,
+        update("plan", entries=PLAN),
+        update(
+            "tool_call",
+            **call,
+            title=f"Edit {path}",
+            kind="edit",
+            status="pending",
+            rawInput={"path": path},
+            locations=[{"path": path, "line": 1}],
+        ),
+        update("tool_call_update", **call, status="in_progress"),
+        update(
+            "tool_call_update",
+            **call,
+            status="completed",
+            content=[
+                {"type": "content", "content": text(source)},
+                {"type": "diff", "path": path, "oldText": source, "newText": source},
+            ],
+        ),
+        *[CHUNK] * 12,
+        update("usage_update", used=1000 + number, size=200_000),
+    ]
 
 
 @cache
 def output(stream, count):
     if stream == "large":
         return update("agent_message_chunk", content=text("x" * count))
-    return b"".join(MIXED) * (count // len(MIXED)) if stream == "mixed" else CHUNK * count
+    if stream == "mixed":
+        return b"".join(each for number in range(count // EVENTS_PER_STEP) for each in step(number))
+    return CHUNK * count
 
 
 def write_stamped(out, count):
