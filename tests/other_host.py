@@ -13,7 +13,8 @@ from acp_bridge import Bridge
 async def main(store, *prompts):
     async with Bridge(store=store or None, lease_seconds=2) as bridge:
         session = await bridge.open_session("s")
-        print(*[await session.submit(prompt, key=prompt) for prompt in prompts], flush=True)
+        ids = [await session.submit(prompt, key=prompt) for prompt in prompts]
+        print(" ".join(ids), end="", flush=True)  # in one write
         await anyio.sleep_forever()
 
 

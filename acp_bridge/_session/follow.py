@@ -47,7 +47,7 @@ class Follower:
         while after >= log.length:
             if session.closed:
                 raise StopAsyncIteration
-            await session.wait_for_entries()
+            await session.watcher.wait()
         lines = log.recent(after) or await session.start_job(partial(log.read, after)).result()
         self._after = lines[-1][0]
         return lines

@@ -27,7 +27,7 @@ from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
 from acp_bridge._session.served import Served
 from acp_bridge._session.session import ByKey, Session, Target
-from acp_bridge._session.state import OpenSession, closed_error
+from acp_bridge._session.state import OpenSession, Shared, closed_error
 from acp_bridge._store import files, open_store
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Row, Store, Stored, Transcript
@@ -56,8 +56,9 @@ class Manager:
         self.host = host
         self._store = store
         self._leases = leases
-        self._writer = Writer(store)
-        self._writing = Job(self._writer.run).start(host.tasks)
+        writer = Writer(store)
+        self._writing = Job(writer.run).start(host.tasks)
+        self._shared = Shared(host, self.scheduler, store, leases, writer, self.mailbox, providers)
         self._open: dict[str, OpenSession] = {}
         self._public: dict[OpenSession, Session] = {}
         self._closed_by_key: OrderedDict[str, None] = OrderedDict()
@@ -467,18 +468,7 @@ class Manager:
             await session.begin_close(current_request()).done.wait()
 
     def _register(self, row: Row, provider: Provider) -> OpenSession:
-        session = OpenSession(
-            self.host,
-            self.scheduler,
-            self._store,
-            self._leases,
-            self._writer,
-            self.mailbox,
-            self.providers,
-            row,
-            provider,
-            self._unregister,
-        )
+        session = OpenSession(self._shared, row, provider, self._unregister)
         self._public[session] = Session(self, session)
         for key in session.keys:
             self._open[key] = session

@@ -46,20 +46,17 @@ class Record:
         row: Row,
         provider: Provider,
         on_change: Callable[[], OnChange | None],
-        on_lease: Callable[[Lease | None], None] = lambda lease: None,
     ) -> None:
         self.id = row.stored.record.id
         self.provider = provider
         self.is_shared = store.lease_seconds is not None
         """Whether other machines may run the session."""
-        self.on_lease_change: Callable[[], None] = lambda: None
-        """Is called when `deadline` has moved."""
         self._store = store
         self._leases = leases
         self._providers = providers
         self._row = row
         self._on_change = on_change
-        self._on_lease = on_lease
+        self._on_lease: list[Callable[[], None]] = []
         self._lock = anyio.Lock(fast_acquire=True)
         self._lease: HeldLease | None = None
         self._lease_users = 0
@@ -97,6 +94,14 @@ class Record:
     def in_on_change(self) -> bool:
         """Whether the running code was called by `on_change`, which a write would wait for."""
         return self._announcement in _announcements.get()
+
+    @property
+    def has_lost_lease(self) -> bool:
+        return bool(self._lease and self._lease.is_lost)
+
+    def on_lease(self, callback: Callable[[], None]) -> None:
+        """Have it called when the lease is taken, renewed, lost or released."""
+        self._on_lease.append(callback)
 
     def owner_of(self, snapshot: Snapshot) -> Provider:
         """Our provider, unless another host has since switched the session to a different one."""
@@ -246,8 +251,8 @@ class Record:
     async def _acquire(self) -> None:
         async with self._lock:
             if not self._lease:
-                self._lease, row = await self._leases.acquire(self.id, self.on_lease_change)
-                self._on_lease(self._lease.lease)
+                self._lease, row = await self._leases.acquire(self.id, self._tell_of_lease)
+                self._tell_of_lease()
                 self._row, self.provider = row, self.owner_of(row.stored.record)
 
     async def _release(self) -> None:
@@ -255,10 +260,14 @@ class Record:
             async with self._lock:
                 if (held := self._lease) and not self._lease_users:
                     self._lease = None
-                    self._on_lease(None)
+                    self._tell_of_lease()
                     if held.is_lost:
                         self._unsaved_turn = None
                     await self._leases.release(held)
+
+    def _tell_of_lease(self) -> None:
+        for callback in self._on_lease:
+            callback()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -72,7 +72,7 @@ class Runtime:
         self.session_id = record.id
         self.publish: Callable[[Event], None] = feed.put
         self.started = Signal()
-        record.on_lease_change = self._follow_lease
+        record.on_lease(self._follow_lease)
         self._host = host
         self._scheduler = scheduler
         self._record = record
@@ -259,7 +259,7 @@ class Runtime:
         """No process outlives the lease."""
         for process in self._processes:
             process.end_at(self._record.deadline)
-        if not self._record.held:
+        if self._record.has_lost_lease:
             error = lease_lost(self.session_id)
             self.publish(Notice(severity="error", text=str(error)))
             for process in self._processes:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 from contextvars import Context
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,8 +27,9 @@ from acp_bridge._session.record import Record
 from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
 from acp_bridge._session.scheduler import Kind, Request, Scheduler
-from acp_bridge._session.submitted import CHECK_HOLDER_SECONDS, Turns
+from acp_bridge._session.submitted import Turns
 from acp_bridge._session.totals import Totals
+from acp_bridge._session.watcher import Watcher
 from acp_bridge._store.protocol import Lease, Row, Store
 from acp_bridge._store.record import keys_of
 
@@ -38,7 +39,19 @@ T = TypeVar("T")
 
 _TURN_GRACE_SECONDS = 0.5
 _LAST_SAVE_SECONDS = 1
-_IDLE_WATCH_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a bridge's sessions use."""
+
+    host: Host
+    scheduler: Scheduler
+    store: Store
+    leases: Leases
+    writer: Writer
+    mailbox: Mailbox
+    providers: Registry
 
 
 class OpenSession:
@@ -46,39 +59,30 @@ class OpenSession:
 
     def __init__(
         self,
-        host: Host,
-        scheduler: Scheduler,
-        store: Store,
-        leases: Leases,
-        writer: Writer,
-        mailbox: Mailbox,
-        providers: Registry,
+        shared: Shared,
         row: Row,
         provider: Provider,
         on_closed: Callable[["OpenSession"], None],
     ) -> None:
+        host, scheduler, store = shared.host, shared.scheduler, shared.store
         self.keys = keys_of(row.stored.record)
         self.scheduler = scheduler
         self.limits = host.limits
         self.callbacks = Callbacks()
         self.feed = Feed(host.limits)
         self.record = Record(
-            store,
-            leases,
-            providers,
-            row,
-            provider,
-            lambda: self.callbacks.on_change,
-            self._on_lease,
+            store, shared.leases, shared.providers, row, provider, lambda: self.callbacks.on_change
         )
+        self.record.on_lease(self._serve_while_leased)
         self.carrier = Carrier(store, self.record, host.limits.conversation_bytes)
         self.runtime = Runtime(
             host, scheduler, self.record, self.carrier, self.feed, self._callbacks_now
         )
-        self.log = Log(store, writer, self.record, host.limits.log_bytes)
+        self.log = Log(store, shared.writer, self.record, host.limits.log_bytes)
         self.turns = Turns(host.tasks, store, self.record, self.log)
+        self.watcher = Watcher(self.log, self.turns, self.start_job)
         self.questions = Questions(self.log, self.record)
-        self.at_holder = partial(mailbox.call, self.record)
+        self.at_holder = partial(shared.mailbox.call, self.record)
         self.running = RunningTurn()
         self.totals = Totals(store, self.record.id)
         self.asking = anyio.Lock()
@@ -86,10 +90,9 @@ class OpenSession:
         self.closing: Job[None] | None = None
         self.tasks = host.tasks
         self.closed = False
-        self._mailbox = mailbox
+        self._mailbox = shared.mailbox
         self._jobs: set[Job[Any]] = set()
         self._serving: Job[None] | None = None
-        self._watching: Job[None] | None = None
         self._on_closed = on_closed
 
     def attach(self, callbacks: Callbacks) -> None:
@@ -113,22 +116,13 @@ class OpenSession:
         self._jobs.add(job := Job(run))
         return job.start(self.tasks)
 
-    async def wait_for_entries(self) -> None:
-        """Until the log may have grown. One job looks at the store for all who wait."""
-        if not self.log.is_ours and not self._watching:
-            self._watching = self.start_job(self._watch_log)
-        watching = self._watching
-        await self.log.changed.wait()
-        if watching and watching.error and not self.closing:
-            raise watching.error
-
     def begin_close(self, by: Request[Any] | None = None) -> Job[None]:
         """Cancel the running requests other than `by`. Waiting ones fail when they start."""
         if not self.closing:
-            self._on_lease(None)  # other hosts' calls wait for the next holder
             running = self.scheduler.running(self.keys)
             running = [r for r in running if r is not by and r.kind is not Kind.STATUS]
             self.closing = Job(partial(self._close, running)).start(self.tasks)
+            self._serve_while_leased()
             for request in running:
                 request.cancel(closed_error(self.record.id))
         return self.closing
@@ -177,11 +171,12 @@ class OpenSession:
             on_elicitation=resolved(given.on_elicitation, ask, submitted=bool(turn)),
         )
 
-    def _on_lease(self, lease: Lease | None) -> None:
-        if self._serving:
+    def _serve_while_leased(self) -> None:
+        lease = None if self.closing else self.record.held
+        if self._serving and not lease:
             self._serving.cancel()
-        self._serving = None
-        if lease and not self.closing:
+            self._serving = None
+        elif lease and not self._serving:
             # In a new context: another host's call is no callback of the one that took the lease.
             self._serving = Context().run(self.start_job, partial(self._serve, lease))
 
@@ -192,20 +187,6 @@ class OpenSession:
         except BridgeError as error:
             logger.warning("Session %s's lost turns were not marked: %s", self.record.id, error)
         await self._mailbox.serve(lease)
-
-    async def _watch_log(self) -> None:
-        try:
-            try:
-                running = await self.turns.end_lost()
-                await self.log.watch(CHECK_HOLDER_SECONDS if running else _IDLE_WATCH_SECONDS)
-            except BridgeError as error:
-                if error.kind != "store_failed" or not error.retryable:
-                    raise
-                logger.debug("The log of session %s was not read: %s", self.record.id, error)
-                await anyio.sleep(CHECK_HOLDER_SECONDS)
-        finally:
-            self._watching = None
-            self.log.changed.wake()
 
 
 def closed_error(key: str) -> BridgeError:
