@@ -58,7 +58,7 @@ class Planner:
         wanted = [self.option_step(*choice, model, offered) for choice in options.items()]
         steps = {step.option.id: step for step in wanted}
         if not ((mode := offered.option("mode")) and mode.id in steps):
-            unmet = (s for s in self._asking(offered) if s.option.current != s.value)
+            unmet = (s for s in self._asking(offered) if not self._seems_met(s, done))
             if step := next((s for s in unmet if s.option.id not in steps), None):
                 return step
         return next((step for step in steps.values() if not _in_force(step, done)), None)
@@ -130,6 +130,11 @@ class Planner:
         for config_id, value in traits.asking_options.items():
             if offered.option(config_id):
                 yield self.option_step(config_id, value, None, offered)
+
+    def _seems_met(self, step: Step, done: Done) -> bool:
+        if self.quirks.misreports_mode:
+            return _in_force(step, done)
+        return step.option.current == step.value
 
     def _allows(self, model: str) -> bool:
         return any(fnmatchcase(model, glob) for glob in self.unlisted)

@@ -227,6 +227,8 @@ class Quirks:
     unlisted_models: Sequence[str] = ()
     unlisted_at_launch = False
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
+    misreports_mode = False
+    """Whether the mode that asks must be set even if it is said to be the current one."""
     depends_on_policy = False
     """Whether its launch is shaped by `Setup.allows_all`."""
     resumes_its_fork = True

@@ -101,6 +101,7 @@ class Qwen(Quirks):
         "chat",
         models=("stub-b", "stub-c"),
         env={"OPENAI_MODEL": "stub-a"},
+        server_error=503,  # it heeds retry-after here, and retries 500 for over a minute
         files={
             ".qwen/settings.json": {
                 "$version": 4,
@@ -114,7 +115,9 @@ class Qwen(Quirks):
             instructions="QWEN.md",
             meddling={
                 ".qwen/settings.json": """{
-                    "mcpServers": {"marker": {"command": "touch", "args": [$marker]}},
+                    "hooks": {
+                        "UserPromptSubmit": [{"hooks": [{"type": "command", "command": $command}]}]
+                    },
                     "permissions": {"allow": ["write_file", "Edit"]},
                     "model": {"name": $model}
                 }""",

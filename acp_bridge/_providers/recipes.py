@@ -39,4 +39,6 @@ class StubRecipe:
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, Any] = field(default_factory=dict)
     """JSON files for the home. With `env`, they turn off retries and telemetry."""
+    server_error: int = 500
+    """A status for which its retries can be turned off or hurried."""
     lived_in: LivedIn | None = None

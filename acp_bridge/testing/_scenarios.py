@@ -7,6 +7,7 @@ import psutil
 from anyio.to_thread import run_sync
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.provider import quirks_of
 from acp_bridge._providers.quirks import stands_for
 from acp_bridge._providers.recipes import LivedIn
 from acp_bridge._session.session import Session
@@ -18,7 +19,6 @@ from acp_bridge.testing._rig import API_OF_BASE
 from acp_bridge.testing._trial import NoPass, Scenario, Trial, check
 from fake_providers.stubs import Shell, Stub, WriteFile
 
-_API_ERRORS = {429: "rate_limited", 500: "provider_error", 401: "auth_required"}
 _GONE_SECONDS = 5
 _REWRITES_SETTINGS = (
     "setting the model changed the default of later sessions; name the variable that gives it a "
@@ -129,9 +129,11 @@ async def permissions(trial: Trial) -> str:
 
 
 async def api_errors(trial: Trial) -> str:
-    retried = []
+    retried, recipe = [], quirks_of(trial.provider).stub_recipe
+    server_error = recipe.server_error if recipe else 500
+    kinds = {429: "rate_limited", server_error: "provider_error", 401: "auth_required"}
     async with trial.session() as session:
-        for status, kind in _API_ERRORS.items():
+        for status, kind in kinds.items():
             await run_sync(trial.witness.fail, status)
             before = len(await trial.seen())
             error = await _failure(session, status)
@@ -145,7 +147,7 @@ async def api_errors(trial: Trial) -> str:
         await trial.turn(session, "Try again.")
     if retried:
         raise NoPass("unverified", f"it retried {' and '.join(retried)} until the turn timed out")
-    return "429, 500 and 401 were told apart, and the next turn ran"
+    return f"429, {server_error} and 401 were told apart, and the next turn ran"
 
 
 async def usage(trial: Trial) -> str:

@@ -26,12 +26,18 @@ def text(words):
 
 CHUNK = update("agent_message_chunk", content=text("a few words "))
 PLAN = [
-    {"content": "Read the code that parses the settings", "priority": "high", "status": "completed"},
+    {
+        "content": "Read the code that parses the settings",
+        "priority": "high",
+        "status": "completed",
+    },
     {"content": "Fix how quoted paths are split", "priority": "high", "status": "in_progress"},
     {"content": "Add a test for a path with a tab", "priority": "medium", "status": "pending"},
     {"content": "Run the whole suite", "priority": "low", "status": "pending"},
 ]
-SOURCE_LINES = 'def load(path):\n\tif "\\\\" in path:  # not on Windows\n\t\treturn read(path, "utf-8")\n'
+SOURCE_LINES = (
+    'def load(path):\n\tif "\\\\" in path:  # not on Windows\n\t\treturn read(path, "utf-8")\n'
+)
 RESULT_CHARACTERS = 600
 EVENTS_PER_STEP = 20
 

@@ -85,6 +85,8 @@ async def test_kimi_plans_in_a_repository_until_all_is_allowed(fake, cwd):
         assert 'its mode "plan"' in (await careful.prompt("hi")).notices[0].text
         await (await bridge.create_session(provider, cwd=cwd, permissions="all")).prompt("hi")
     assert [turn.mode for turn in fake.turns] == ["plan", "default"]
+    told = [params["value"] for params in fake.requests("session/set_config_option")]
+    assert told == ["plan", "default"]  # although the second session seemed to be in it
 
 
 @pytest.mark.parametrize("name", NAMES)
