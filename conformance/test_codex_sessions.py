@@ -2,6 +2,7 @@
 
 import json
 
+import anyio
 import pytest
 
 from acp_bridge import Bridge
@@ -55,6 +56,9 @@ async def test_no_command_changes_the_login_the_settings_or_the_choices(find_cli
     }
     with cli.rig(system_prompt="Speak like a pirate.") as rig:
         write(rig.home, own)
+        who = "-c user.name=a -c user.email=a@example.com"
+        repository = f"git init -b main && git {who} commit --allow-empty -m first"
+        await anyio.run_process(repository, cwd=rig.cwd)  # a review needs one
         async with session_on(rig, **CHOICES) as session:
             await session.start()
             async for announced in session.events():

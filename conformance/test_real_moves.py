@@ -64,9 +64,11 @@ async def test_a_codex_fork_moves_without_what_its_source_said_later(find_cli, p
     cli = find_cli("codex")
     with cli.rig() as a, cli.rig() as b:
         async with host(a, postgres_url) as on_a, host(b, postgres_url) as on_b:
-            source = await on_a.create_session("codex", cwd=a.cwd, permissions="all")
+            source = await on_a.create_session(
+                "codex", cwd=a.cwd, model="gpt-5.5", permissions="all"
+            )
             await run_tool(a, source, 1)
-            fork = await source.fork(model="gpt-5.5", permissions="all")
+            fork = await source.fork(permissions="all")
             await run_tool(a, source, 9)
             await run_tool(a, fork, 2)
             await fork.close()

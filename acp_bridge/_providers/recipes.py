@@ -25,6 +25,8 @@ class LivedIn:
     """A command that does not show its own name to the model."""
     clear_command: str | None = None
     login: Mapping[str, str] = field(default_factory=dict)
+    model_is_default: bool = False
+    """Whether the model in a folder that is not trusted still runs when none is chosen."""
     keeps_out: Literal["by itself", "by refusing", "by its own list"] = "by itself"
     """How the meddling is stopped. `trust_folder` does not put a folder on a CLI's own list."""
 

@@ -83,6 +83,7 @@ LIVED_IN = {
             """
         },
         pinned_model="gpt-5.2",
+        model_is_default=True,
         commands=("/logout is broken in our web app, please fix the route",),
         plain_command="/compact",
         login={".codex/auth.json": '{"OPENAI_API_KEY": "a-stored-dummy"}'},

@@ -213,6 +213,8 @@ async def folder(trial: Trial) -> str:
 async def _kept_out(trial: Trial, lived_in: LivedIn, decoy: Stub) -> None:
     async with trial.session() as session:
         try:
+            if lived_in.model_is_default:
+                await _choose_against(trial, lived_in, session)
             result, seen = await trial.turn(session, "Look around.")
         finally:
             check(not decoy.requests, "the folder's settings sent a request to another address")
