@@ -30,6 +30,7 @@ _RETRY_SECONDS = 0.25
 _GIVE_UP_SECONDS = 60
 _UNSAVED_BYTES = 1024 * 1024
 _RECENT_BYTES = 32 * 1024
+_LIVE_PAGES = 3
 
 
 class _Page(NamedTuple):
@@ -147,6 +148,7 @@ class Log:
                 yield lease
             finally:
                 self._writers -= 1
+                self._forget_old()
                 self.changed.wake()
 
     def add(self, lines: Sequence[bytes], *, urgent: bool = False) -> None:
@@ -241,11 +243,17 @@ class Log:
                 self._recent_bytes = 0
             self._recent.append(_Page.of(chunk.start, chunk.data))
             self._recent_bytes += len(chunk.data)
-        limit, least = (self._limit, 1) if self._private else (_RECENT_BYTES, 0)
-        while self._recent_bytes > limit and len(self._recent) > least:
-            self._recent_bytes -= self._recent.popleft().size
+        self._forget_old()
         self.length = max(self.length, chunk.end)
         self.changed.wake()
+
+    def _forget_old(self) -> None:
+        # A busy host saves large batches. Readers that each had to fetch them would hold up the
+        # next commit, and so make it larger still.
+        least = _LIVE_PAGES if self.is_ours else 0
+        limit, least = (self._limit, 1) if self._private else (_RECENT_BYTES, least)
+        while self._recent_bytes > limit and len(self._recent) > least:
+            self._recent_bytes -= self._recent.popleft().size
 
     def _behind(self, after: int, chunks: list[Chunk]) -> BridgeError:
         first = self._recent[0].start if self._recent else self.length

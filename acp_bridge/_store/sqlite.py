@@ -8,7 +8,7 @@ its holder, and none is taken between a test and the commit that relies on it.
 import logging
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ logger = logging.getLogger("acp_bridge")
 
 T = TypeVar("T")
 
+_ROWS_AT_ONCE = 128  # SQLite before 3.32 takes 999 parameters
 _ERASE_ATTEMPTS = 20
 _POLL_SECONDS = 0.1  # SQLite cannot tell one process of another's write
 
@@ -198,10 +199,10 @@ class SqliteStore:
             return None if _exists(db, batch.session_id) else errors.not_found(batch.session_id)
 
         def write(db: Connection) -> Plan:
-            tails = {key: _tail(db, key) for key in keys_of(batches)}
-            plan = plan_write(batches, tails, partial(refusal, db))
+            plan = plan_write(batches, _tails(db, list(keys_of(batches))), partial(refusal, db))
             db.executemany("DELETE FROM chunks WHERE session_id = ? AND stream = ?", plan.drops)
-            db.executemany("INSERT INTO chunks VALUES (?, ?, ?, ?, ?, ?)", plan.chunks)
+            for values, arguments in _as_values(plan.chunks):
+                db.execute(f"INSERT INTO chunks {values}", arguments)
             db.executemany(
                 "DELETE FROM chunks WHERE session_id = :id AND stream = :stream AND length <"
                 " (SELECT length FROM chunks WHERE session_id = :id AND stream = :stream"
@@ -281,7 +282,8 @@ class SqliteStore:
             return work(db)
 
     async def _look_at(self, keys: list[Key]) -> None:
-        self._watchers.saw(await self._read(lambda db: {k: _tail(db, k).length for k in keys}))
+        tails = await self._read(lambda db: _tails(db, keys))
+        self._watchers.saw({key: tail.length for key, tail in tails.items()})
 
     async def _erase_deleted(self) -> None:
         """Deleted rows are overwritten in the file, but stay in its log until that is emptied."""
@@ -354,12 +356,30 @@ def _exists(db: Connection, session_id: str) -> bool:
     return bool(db.execute("SELECT 1 FROM sessions WHERE id = ?", (session_id,)).fetchone())
 
 
-def _tail(db: Connection, key: Key) -> Tail:
-    query = (
-        "SELECT length, size FROM chunks WHERE session_id = ? AND stream = ?"
-        " ORDER BY length DESC LIMIT 1"
-    )
-    return Tail(*db.execute(query, key).fetchone() or ())
+def _tails(db: Connection, keys: list[Key]) -> dict[Key, Tail]:
+    tails = dict.fromkeys(keys, Tail())
+    for values, arguments in _as_values([(index, *key) for index, key in enumerate(keys)]):
+        query = (
+            f"WITH wanted (n, id, name) AS ({values})"
+            " SELECT group_concat((SELECT n || ' ' || length || ' ' || size FROM chunks"
+            "  WHERE session_id = id AND stream = name ORDER BY length DESC LIMIT 1)) FROM wanted"
+        )
+        (found,) = db.execute(query, arguments).fetchone()
+        for row in found.split(",") if found else ():
+            index, length, size = map(int, row.split())
+            tails[keys[index]] = Tail(length, size)
+    return tails
+
+
+def _as_values(rows: Sequence[tuple[object, ...]]) -> Iterator[tuple[str, list[object]]]:
+    """VALUES clauses, so that a statement does the work of many.
+
+    Each statement and each row read gives up the GIL, which a busy event loop is slow to give back.
+    """
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        marks = f"({', '.join('?' * len(some[0]))})"
+        yield f"VALUES {', '.join([marks] * len(some))}", [value for row in some for value in row]
 
 
 def _others_writes(db: Connection) -> tuple[Connection, int]:

@@ -4,6 +4,7 @@ The prompt is "STREAM COUNT", where STREAM is small, mixed, large, paced or stam
 """
 
 import json
+import os
 import sys
 import time
 from functools import cache
@@ -85,6 +86,8 @@ def output(stream, count):
 
 def write_stamped(out, count):
     """Paced by the clock, so that the rate holds under load. Each has its number and its time."""
+    while not os.path.exists("go"):
+        time.sleep(0.25)
     began, chunk = time.monotonic(), update("agent_message_chunk", content=text("%d %.6f;"))
     for number in range(count):
         time.sleep(max(0, began + number * SECONDS_BETWEEN_PACED_CHUNKS - time.monotonic()))

@@ -82,10 +82,11 @@ async def readers(report):
         await call("start", [{"session_id": name} for name in names])
         connect = partial(asyncio.get_running_loop().create_connection, host="127.0.0.1", port=port)
         everyone = [(await connect(partial(Reader, name)))[1] for name in names * READERS]
-        for reader in everyone:
-            await reader.opened.wait()
-        began, spent = time.monotonic(), sum(process.cpu_times()[:2])
         await call("submit", [{"session_id": n, "content": f"stamped {EVENTS}"} for n in names])
+        for reader in everyone:
+            await reader.started.wait()
+        await run_sync(Path(directory, "go").touch)
+        began, spent = time.monotonic(), sum(process.cpu_times()[:2])
         for reader in everyone:
             await reader.ended.wait()
         seconds, spent = time.monotonic() - began, sum(process.cpu_times()[:2]) - spent
@@ -108,7 +109,7 @@ class Reader(asyncio.Protocol):
     """Only notes what came when, so as to leave the processor to the server."""
 
     def __init__(self, session):
-        self.opened, self.ended = asyncio.Event(), asyncio.Event()
+        self.started, self.ended = asyncio.Event(), asyncio.Event()
         self._session, self._pieces, self._times = session, [b""], [0]
 
     def connection_made(self, transport):
@@ -117,14 +118,16 @@ class Reader(asyncio.Protocol):
         transport.write(f"{head}Authorization: Bearer {TOKEN}\r\n\r\n".encode())
 
     def data_received(self, data):
-        self.opened.set()
-        if b'"turn_ended"' in self._pieces[-1][-16:] + data:
+        latest = self._pieces[-1][-16:] + data
+        if not self.started.is_set() and b'"turn_started"' in latest:
+            self.started.set()
+        if b'"turn_ended"' in latest:
             self._transport.close()
         self._times.append(time.monotonic())
         self._pieces.append(data)
 
     def connection_lost(self, error):
-        self.opened.set()
+        self.started.set()
         self.ended.set()
 
     def events(self):
