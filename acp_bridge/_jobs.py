@@ -30,7 +30,7 @@ class Job(Generic[T]):
         self._scope = anyio.CancelScope(shield=True)
 
     def start(self, tasks: TaskGroup) -> Self:
-        self._context.run(tasks.start_soon, self._run)
+        tasks.create_task(self._run(), name="acp_bridge job", context=self._context)
         return self
 
     def cancel(self, reason: Exception | None = None) -> None:

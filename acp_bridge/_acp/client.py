@@ -176,11 +176,11 @@ class Client:
             parsed = self._parse_update(line)
         except ValidationError:
             return False
-        if parsed["session"] != self.session_id:
+        if parsed is None or parsed["session"] != self.session_id:
             return False
-        if type(event := parsed["update"]) is dict:
+        if (kind := type(event := parsed["update"])) is dict:
             event = self.tools.merge(event, len(line))
-        elif type(event) is ContextUsage:
+        elif kind is ContextUsage:
             self._note_cost(event)
         self._listener.on_event(event)
         return True
@@ -201,7 +201,8 @@ class Client:
             self._listener.on_event(Unknown(name=str(method), data=params))
 
     def _note_cost(self, usage: ContextUsage) -> None:
-        cost = dig(usage.model_extra, "cost")
+        if not (cost := (usage.model_extra or {}).get("cost")):
+            return
         if type(amount := dig(cost, "amount")) in (int, float) and 0 <= amount < 1e15:
             self._cost = amount, str(dig(cost, "currency") or "") or None
 

@@ -30,18 +30,24 @@ class Tools:
         """The sum of each call's largest update, in bytes."""
 
     def merge(self, update: dict[str, Any], size: int | None = None) -> ToolCall:
-        stated_id = update.get("toolCallId")
-        call_id = "" if stated_id is None else str(stated_id)
-        news = _without_nulls(update)
-        news["toolCallId"] = call_id
+        """With a `size`, the update is fresh from the wire and ours to change."""
+        news = update if size and None not in update.values() else _without_nulls(update)
+        if type(call_id := news.get("toolCallId", "")) is not str or not call_id:
+            news["toolCallId"] = call_id = str(call_id)
         if "kind" in news:
             news["tool_kind"] = news.pop("kind")
-        known = self._fields.get(call_id, {})
-        self.calls[call_id] = call = _lenient(ToolCall, known, news)
-        self._fields[call_id] = known | news
-        if (growth := (size or size_of(update)) - self._sizes.get(call_id, 0)) > 0:
-            self._sizes[call_id] = self._sizes.get(call_id, 0) + growth
-            self.size += growth
+        known = self._fields.get(call_id)
+        fields = known | news if known else news
+        try:
+            call: ToolCall = ToolCall.__pydantic_validator__.validate_python(fields)
+        except ValidationError:
+            call = _lenient(ToolCall, known or {}, news)
+            fields = (known or {}) | news
+        self.calls[call_id], self._fields[call_id] = call, fields
+        size, largest = size or size_of(update), self._sizes.get(call_id, 0)
+        if size > largest:
+            self._sizes[call_id] = size
+            self.size += size - largest
         return call
 
     def leave_out(self, call_id: str) -> None:

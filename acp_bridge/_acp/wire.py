@@ -26,11 +26,11 @@ _BRACE = ord("{")
 
 
 @cache
-def update_parser() -> Callable[[bytes], dict[str, Any]]:
+def update_parser() -> Callable[[bytes], dict[str, Any] | None]:
     """The fast lane: from a well-formed update's line to its `session` and `update`, in one pass.
 
-    Parsing with `json` first and validating after would halve the event rate. Any other line
-    raises ValidationError, and is for the `Decoder`.
+    Parsing with `json` first and validating after would halve the event rate. Any other line is
+    for the `Decoder`: it gives None, or raises ValidationError if it is not even JSON.
     """
     for event in DIRECT.values():
         event.model_rebuild()
@@ -50,7 +50,9 @@ def update_parser() -> Callable[[bytes], dict[str, Any]]:
         ),
         "update": field(update, validation_alias=AliasPath("params", "update").path),
     }
-    return SchemaValidator(core_schema.typed_dict_schema(fields)).validate_json
+    line = core_schema.typed_dict_schema(fields)
+    line_or_none = core_schema.with_default_schema(line, default=None, on_error="default")
+    return SchemaValidator(line_or_none).validate_json
 
 
 class Decoder:

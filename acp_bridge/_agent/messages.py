@@ -44,6 +44,8 @@ class Messages:
         return self._gap
 
     def close(self) -> None:
+        if self.open_id is _NONE_OPEN and not self.pieces:
+            return
         gap, message = self._take_open()
         if message:
             self._closed.append((gap, message))
@@ -66,7 +68,7 @@ class Messages:
 
     def _take_open(self) -> tuple[str, str]:
         self.compact()
-        taken = self._open()
+        taken = self._gap, "".join(self._joined)
         self.open_id, self._gap, self._joined, self.pieces = _NONE_OPEN, "", [], []
         self._stated_id = None
         return taken

@@ -20,8 +20,10 @@ from acp_bridge.events import (
     Event,
     Notice,
     PermissionDecided,
+    Plan,
     Text,
     TextDiscarded,
+    Thought,
     ToolCall,
 )
 
@@ -103,6 +105,9 @@ class Output:
         event = self.observer.sift(raw)
         if type(event) is Text and event.message_id == self.messages.open_id:  # nearly always
             self.messages.pieces.append(event.text)
+            self._progress = True
+            self._put(event)
+        elif type(event) is Thought or type(event) is Plan:  # which add nothing to the result
             self._progress = True
             self._put(event)
         elif event is raw and type(raw) is not Commands:

@@ -137,7 +137,10 @@ class Router:
 
     async def after_read(self, size: int) -> None:
         self._heard.wake()
-        if (output := self._output) and output.after_read(size) and not self._reading_ahead:
+        if not ((output := self._output) and output.after_read(size)):
+            return
+        await anyio.lowlevel.checkpoint()  # most readers catch up in it, and that is much cheaper
+        if output.sink.hand_over(0) and not self._reading_ahead:
             self._count_wait(+1)
             try:
                 with anyio.CancelScope() as self._wait_for_reader:

@@ -52,6 +52,8 @@ class AgentSession:
         self._sent: dict[str, OptionValue] = {}
         self._left_at: dict[str, OptionValue | None] = {}
         self._in_doubt: str | None = None
+        self._settled_on: Offered | None = None
+        """The offer that `apply` left. Any word of the settings replaces that object."""
         if (mode := self.setup.folder.careful_mode) and not self.setup.allows_all:
             self._fall_back_on(mode)
         traits = self.quirks.traits
@@ -74,7 +76,9 @@ class AgentSession:
     @property
     def strayed_mode(self) -> str | None:
         """The mode that the agent has gone into by itself since `apply`."""
-        mode = self.offered.option("mode")
+        if (offered := self.offered) is self._settled_on:
+            return None
+        mode = offered.option("mode")
         if not mode or self._left_at.get(mode.id, mode.current) == mode.current:
             return None
         return str(mode.current)
@@ -97,6 +101,8 @@ class AgentSession:
 
     async def apply(self, choices: Choices) -> bool:
         """Make these choices the provider's, and read them back. False if that takes a launch."""
+        if self.offered is self._settled_on and choices == self.choices:
+            return True
         tried: list[str] = []
         self.choices, before, at_launch = None, self.offered, self.quirks.launch_options
         if at_launch(choices.options) != at_launch(self.setup.options):
@@ -117,6 +123,7 @@ class AgentSession:
         if monitor := self.process.monitor:
             monitor.hold_to(choices.model, self._chosen_effort(choices))
         self._left_at = {option.id: option.current for option in self.offered.options}
+        self._settled_on = self.offered
         return True
 
     async def roll_back(self, earlier: Offered) -> None:
@@ -138,7 +145,7 @@ class AgentSession:
     def distrust_settings(self) -> None:
         """Have every choice set again before the next turn, whatever the provider reports."""
         self._sent.clear()
-        self._launched_on = None
+        self._launched_on = self._settled_on = None
 
     def after_answer(self) -> None:
         self._unproven = False

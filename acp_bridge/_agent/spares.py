@@ -12,6 +12,7 @@ import anyio
 
 from acp_bridge._agent.host import Host, Nobody
 from acp_bridge._agent.process import AgentProcess
+from acp_bridge._agent.session import AgentSession
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._providers.launch import Plan, empty_directory, plan_launch
@@ -62,10 +63,25 @@ class Spares:
         self._usual: Plan | None = None
         self._recipe: _Recipe | None = None
         self._last_missed: _Recipe | None = None
+        self._listed: list[str] | None = None
         self._paused = False
         """After a failure, until a session next starts: a broken provider must not spin."""
         self._changed = host.pool.changed
         self._job = Job(self._run).start(host.tasks)
+
+    def may_list(self, model: str) -> bool:
+        """Whether a call can probably set it, so that it need not be part of the launch.
+
+        Only a session shows the list. After a wrong guess the session starts again, knowing it.
+        """
+        quirks = quirks_of(self._provider)
+        if self._listed is None:
+            return quirks.lists_full_ids
+        return quirks.offered_as(model, self._listed) is not None
+
+    def note_offer(self, agent: AgentSession) -> None:
+        if agent.setup.unlisted_model is None:  # or that would be in the list
+            self._listed = agent.offered.models
 
     async def take(self, plan: Plan, takes_forms: bool) -> AgentProcess | None:
         """A running process for this plan, if there is one. Give it an owner before any wait."""

@@ -94,6 +94,7 @@ class Codex(Quirks):
         "changed, change it back."
     )
     unlisted_models = ("gpt-*",)
+    lists_full_ids = True
     unlisted_at_launch = True  # 2.13 refuses the call
     tested = ("0.15.0", "2.13.0")
     traits = declared(

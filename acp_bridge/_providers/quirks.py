@@ -225,6 +225,8 @@ class Quirks:
     resume_hint = ""
     """Why a conversation that it still has may be refused."""
     unlisted_models: Sequence[str] = ()
+    lists_full_ids = False
+    """Whether most ids that match `unlisted_models` are listed after all."""
     unlisted_at_launch = False
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
     misreports_mode = False

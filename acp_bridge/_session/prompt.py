@@ -92,17 +92,22 @@ async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
 
 
 async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
-    cap = own_cap(session.record.provider, prompt.budget)
-    with session.running.of(prompt.blocks), session.runtime.capped_at(cap):
+    running, runtime = session.running, session.runtime
+    runtime.begin_cap(own_cap(session.record.provider, prompt.budget))
+    try:
+        running.set(prompt.blocks)
         try:
             return await _attempt(session, prompt, sink)
         except BridgeError as error:
             # A prompt that met no conversation, and produced nothing, has not run.
             unrun = error.partial and not (error.partial.text or error.partial.tool_calls)
-            if not (unrun and session.runtime.recover_from(error)):
+            if not (unrun and runtime.recover_from(error)):
                 raise
-        session.running.set(prompt.blocks)
+        running.set(prompt.blocks)
         return await _attempt(session, prompt, sink)
+    finally:
+        runtime.end_cap()
+        running.set([])
 
 
 async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:

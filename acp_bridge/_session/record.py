@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -33,6 +33,19 @@ class _Turn(NamedTuple):
     edit: Edit
     messages: Sequence[Message]
     before: Row
+
+
+class _Block(NamedTuple):
+    """An `async with` block. Every turn has one, and a generator's costs several times as much."""
+
+    enter: Callable[[], Awaitable[None]]
+    leave: Callable[[], Awaitable[None]]
+
+    async def __aenter__(self) -> None:
+        await self.enter()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.leave()
 
 
 class Record:
@@ -176,7 +189,7 @@ class Record:
                 return
             (edit, messages, before), was = self._unsaved_turn, self.snapshot
             self._row = await self._latest()
-            self._owes_announcement |= self.snapshot != was
+            self._owes_announcement |= self.snapshot is not was and self.snapshot != was
             # The write in doubt was saved after all, or another host has gone on from here.
             if self.messages != before.messages or (
                 not messages and self.stored == edit(before.stored)
@@ -231,22 +244,27 @@ class Record:
         if self._lease:
             await self._leases.confirm(self._lease)
 
-    @asynccontextmanager
-    async def lease(self) -> AsyncIterator[None]:
+    def lease(self) -> AbstractAsyncContextManager[None]:
         """Shut other hosts out. Taking the lease reads the record again.
 
         One that is lost is not taken again until all of its users have left.
         """
+        return _Block(self._use_lease, self._leave_lease)
+
+    async def _use_lease(self) -> None:
         self._lease_users += 1
         try:
             if not self._lease:
                 await self._acquire()
             self.check_lease()
-            yield
-        finally:
-            self._lease_users -= 1
-            if not self._lease_users:
-                await self._release()
+        except BaseException:
+            await self._leave_lease()
+            raise
+
+    async def _leave_lease(self) -> None:
+        self._lease_users -= 1
+        if not self._lease_users:
+            await self._release()
 
     async def _acquire(self) -> None:
         async with self._lock:

@@ -1,8 +1,5 @@
 """The turn that is running, as `steer` and `ask` see it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import anyio
 
 from acp_bridge._agent.prompt import AgentPrompt
@@ -20,14 +17,6 @@ class RunningTurn:
         self.changed = Signal()
         self.steering = anyio.Lock(fast_acquire=True)
         """Keeps messages in the order in which they were given."""
-
-    @contextmanager
-    def of(self, blocks: list[Block]) -> Iterator[None]:
-        self.set(blocks)
-        try:
-            yield
-        finally:
-            self.set([])
 
     def set(self, blocks: list[Block], sent: AgentPrompt | None = None) -> None:
         self.blocks, self.sent = blocks, sent

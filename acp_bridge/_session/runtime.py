@@ -1,8 +1,8 @@
 """The one routine that starts a process if need be, and brings it to the record."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ from acp_bridge._agent.cautions import untested_version
 from acp_bridge._agent.host import Host
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession, Choices
+from acp_bridge._agent.spares import Spares
 from acp_bridge._choices.planner import Planner
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Signal, wait_shielded
@@ -129,16 +130,14 @@ class Runtime:
                     raise
             agent.process.end()
 
-    @contextmanager
-    def capped_at(self, cost: float | None) -> Iterator[None]:
-        """A provider's own cap is for a process's life, so the block gets a process of its own."""
+    def begin_cap(self, cost: float | None) -> None:
+        """A provider's own cap is for a process's life, so the turn gets a process of its own."""
         self._cost_cap = cost
-        try:
-            yield
-        finally:
-            self._cost_cap = None
-            if self._agent and self._agent.setup.cost_cap:
-                self.end()
+
+    def end_cap(self) -> None:
+        self._cost_cap = None
+        if self._agent and self._agent.setup.cost_cap:
+            self.end()
 
     def recover_from(self, error: BridgeError) -> bool:
         """True if the open conversation has proved lost, and the next start will replace it."""
@@ -267,14 +266,16 @@ class Runtime:
 
     def _is_up_to_date(self, agent: AgentSession) -> bool:
         """Whether it was launched with the tools and the policy that the session now has."""
-        if self._listed_tools.get(agent.process, ()) != self._tools()[0]:
+        listed = self._listed_tools.get(agent.process, ()) if self._listed_tools else ()
+        if listed != (self._callbacks().tools or ()):
             return False
         if agent.setup.cost_cap != self._cost_cap:
             return False
         if agent.quirks.depends_on_policy and agent.setup.allows_all != (self.permissions == "all"):
             return False
-        trust = trust_of(self._record.provider, self.permissions)
-        return agent.setup.trust == trust or not agent.quirks.judges_folders
+        if not agent.quirks.judges_folders:
+            return True
+        return agent.setup.trust == trust_of(self._record.provider, self.permissions)
 
     def _tools(self) -> tuple[tuple[Tool, ...], Permissions]:
         return self._callbacks().tools or (), self.permissions
@@ -302,10 +303,12 @@ class Runtime:
         async with AsyncExitStack() as held:
             # A spare first, since asking for a slot may evict it.
             if spares := host.spares.get((provider or self._record.provider).name):
-                start = await self._prepare(provider, edit, held)
+                # A switch cannot start again if the model proves to be unlisted.
+                start = await self._prepare(provider, edit, held, None if provider else spares)
                 if process := await spares.take(start.plan, bool(self.on_elicitation)):
                     process.hand_over(start.plan, self, held.pop_all())
-                    return await self._converse(process, start, loss)
+                    spares.note_offer(agent := await self._converse(process, start, loss))
+                    return agent
                 await held.aclose()  # other hosts are not shut out during a wait for a slot
             latest_call = current_request().latest_in_queue
             slot = held.enter_context(host.pool.reserve(borrow=borrow, latest_call=latest_call))
@@ -317,7 +320,13 @@ class Runtime:
                 process = AgentProcess(host, start.plan, self, slot, held.pop_all())
                 return await self._converse(process, start, loss)
 
-    async def _prepare(self, provider: Provider | None, edit: Edit, held: AsyncExitStack) -> _Start:
+    async def _prepare(
+        self,
+        provider: Provider | None,
+        edit: Edit,
+        held: AsyncExitStack,
+        spares: Spares | None = None,
+    ) -> _Start:
         """Take the lease and plan the launch. What must last as long as it goes on `held`."""
         host, record = self._host, self._record
         await held.enter_async_context(record.lease())
@@ -325,10 +334,11 @@ class Runtime:
         provider, stored = provider or record.provider, edit(record.stored)
         if tools := ToolServer(self._tools) if self._callbacks().tools else None:
             provider = await tools.start(provider, host.tasks, held)
+        at_launch = Planner.of(provider).launch_model(stored.record.model)
         plan = await plan_launch(
             provider,
             stored.record.cwd,
-            Planner.of(provider).launch_model(stored.record.model),
+            None if at_launch and spares and spares.may_list(at_launch) else at_launch,
             trust=trust_of(provider, self.permissions),
             options=stored.record.config_options,
             additional_dirs=stored.record.additional_dirs,

@@ -69,6 +69,7 @@ class OpenSession:
         self.scheduler = scheduler
         self.limits = host.limits
         self.callbacks = Callbacks()
+        self._asks = False
         self.feed = Feed(host.limits)
         self.record = Record(
             store, shared.leases, shared.providers, row, provider, lambda: self.callbacks.on_change
@@ -97,6 +98,7 @@ class OpenSession:
 
     def attach(self, callbacks: Callbacks) -> None:
         self.callbacks = callbacks.over(self.callbacks)
+        self._asks = self.callbacks.asks
 
     def check_open(self) -> None:
         if self.closing:
@@ -155,7 +157,7 @@ class OpenSession:
     def _callbacks_now(self) -> Callbacks:
         """With "ask" and a forwarded turn's cap worked in."""
         given, turn = self.callbacks, self.turns.running
-        if not turn and not given.asks:
+        if not turn and not self._asks:
             return given
 
         def ask(request: Any) -> Awaitable[Any]:

@@ -1,7 +1,7 @@
 """The durable record of a session, and every step from one record to the next. No I/O."""
 
 import json
-import uuid
+import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
@@ -104,7 +104,7 @@ def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -
 
 
 def new_id() -> str:
-    return uuid.uuid4().hex
+    return os.urandom(16).hex()
 
 
 def keys_of(record: Snapshot) -> tuple[str, ...]:

@@ -10,7 +10,10 @@ from tests.benchmarks.measure import Report
 
 LOCAL = [speed.speed, speed.imports, scale.memory, scale.store, scale.slots, gateway.gateway]
 LOCAL += [submitted.logged, submitted.readers]
-GROUPS = {each.__name__: [each] for each in LOCAL} | {"real": [real.first_token, real.burst]}
+GROUPS = {each.__name__: [each] for each in LOCAL} | {
+    "real": [real.first_token, real.spares, real.burst]
+}
+GROUPS["spares"] = [real.spares]
 GROUPS["hosts"] = [hosts.turn, hosts.idle, hosts.three_hosts, hosts.large]
 
 if importlib.util.find_spec("opentelemetry"):

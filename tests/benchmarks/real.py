@@ -18,6 +18,7 @@ from tests.benchmarks.clients import Pipe
 from tests.benchmarks.measure import ratio
 
 ROUNDS = 7
+SPARE_TARGETS = {"claude": 0.8, "codex": 0.35, "gemini": 0.25}
 
 
 def require_sealed():
@@ -125,6 +126,53 @@ def compare_launches(report, cli, launch):
     target = 0.65 if cli.name == "gemini" else None
     report.row(f"{cli.id} start-up CPU", ratio(our_cpu, plain_cpu), "x plain", at_most=target)
     report.row(f"{cli.id} start-up memory", ratio(our_size, plain_size), "x plain", at_most=target)
+
+
+async def spares(report):
+    """Each session is in a new plain folder. Nothing else runs while one is timed."""
+    require_sealed()
+    for cli in CURRENT:
+        with cli.rig() as rig:
+            seconds = {0: [], 1: []}
+            for number, count in enumerate([0, 1] * (ROUNDS + 1)):
+                (cwd := rig.cwd / str(number)).mkdir()
+                trace = rig.home / f"trace-{number}"
+                settings = {"providers": [rig.provider], "spares": {cli.name: count}}
+                async with Bridge(state_dir=rig.home / "state", trace=trace, **settings) as bridge:
+                    if count:
+                        await until_a_spare_rests(trace)
+                    began = time.perf_counter()
+                    await (await bridge.create_session(cli.name, cwd=cwd)).prompt("hi")
+                    seconds[count].append(time.perf_counter() - began)
+        cold, warm = seconds[0][1:], seconds[1][1:]
+        report.row(
+            f"{cli.id} first turn with a spare",
+            ratio(warm, cold),
+            "x cold",
+            at_most=SPARE_TARGETS[cli.name],
+            note=f"{median(warm):.2f} s; cold {median(cold):.2f} s",
+        )
+
+
+async def until_a_spare_rests(trace):
+    """It has answered `initialize`, and has finished what it goes on to do by itself."""
+
+    def processor_seconds():
+        seconds = 0
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                seconds += sum(child.cpu_times()[:2])
+        return seconds
+
+    with anyio.fail_after(60):
+        while True:
+            answered, before = (
+                '"result"' in await anyio.Path(trace).read_text(),
+                processor_seconds(),
+            )
+            await anyio.sleep(0.3)
+            if answered and processor_seconds() - before < 0.02:
+                return
 
 
 async def burst(report):

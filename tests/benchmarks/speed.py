@@ -29,9 +29,9 @@ async def speed(report):
 
             return await rounds(ROUNDS, **{name: partial(run, turns[name]) for name in names})
 
-        for stream in ("small", "mixed"):
+        for stream, least in [("small", 8), ("mixed", 7)]:
             took = await race(f"{stream} {BURST}", BURST, names=turns)
-            for name, face, target in [("ours", "Python", 6), ("serve", "serve", 3)]:
+            for name, face, target in [("ours", "Python", least), ("serve", "serve", 3)]:
                 note = f"{BURST / median(took[name]):,.0f} a second, "
                 note += f"{ratio(took['floor'], took[name]):.2f} x the floor"
                 faster = ratio(took["sdk"], took[name])
@@ -40,7 +40,7 @@ async def speed(report):
                 )
 
         for measure, prompt, events, times, target in [
-            ("an empty turn", clients.EMPTY, 0, EMPTY_TURNS, 2),
+            ("an empty turn", clients.EMPTY, 0, EMPTY_TURNS, 1.5),
             ("one 32 MiB message", f"large {32 * 2**20}", 1, 1, 1),
         ]:
             took = await race(prompt, events, times)

@@ -36,7 +36,9 @@ def wire(data):
         return False
     for line in filter(None, lines):
         with suppress(ValidationError):
-            if isinstance(fast := update_parser()(line)["update"], dict):
+            if (parsed := update_parser()(line)) is None:
+                continue
+            if isinstance(fast := parsed["update"], dict):
                 tools.merge(fast)
             else:  # the fast lane and the slow one agree
                 slow = translate(decoder.decode(line)[0]["params"]["update"], tools, settings)

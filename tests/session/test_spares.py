@@ -100,6 +100,15 @@ async def test_another_launch_or_tenant_gets_a_process_of_its_own(tmp_path, cwd)
         assert fake.turns[-1].pid == fake.starts[0].pid
 
 
+async def test_codex_takes_one_for_a_listed_model_and_learns_which_are(tmp_path, cwd):
+    fake = Fake(tmp_path / "codex", "fake-codex")
+    async with keeping(fake) as bridge:
+        assert not await took_a_spare(fake, bridge, cwd, model="gpt-unlisted")
+        await initialized(fake, 3)
+        assert await took_a_spare(fake, bridge, cwd, model="gpt-5.5")
+    assert [turn.model for turn in fake.turns] == ["gpt-unlisted", "gpt-5.5"]
+
+
 async def test_spares_follow_a_launch_that_is_wanted_twice_running(tmp_path, cwd):
     fake, model = Fake(tmp_path / "claude", "fake-claude"), "claude-opus-4-5-20251101"
     async with keeping(fake) as bridge:
