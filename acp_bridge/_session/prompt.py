@@ -253,6 +253,8 @@ async def _send(
             await session.totals.save()
     except Exception as failure:
         error = error or failure
+    if not session.record.held:
+        session.totals.forget_unsaved()
     agent.after_command(reading.command)
     if not agent.alive:
         await session.runtime.wait_for_ending()

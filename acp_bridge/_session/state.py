@@ -85,7 +85,7 @@ class OpenSession:
         self.questions = Questions(self.log, self.record)
         self.at_holder = partial(shared.mailbox.call, self.record)
         self.running = RunningTurn()
-        self.totals = Totals(store, self.record.id)
+        self.totals = Totals(store, self.record)
         self.asking = anyio.Lock()
         """Lets one side question at a time have a process."""
         self.closing: Job[None] | None = None

@@ -7,6 +7,7 @@ import anyio
 from pydantic import ValidationError
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._session.record import Record
 from acp_bridge._store.protocol import Append, Batch, Store
 from acp_bridge._usage import Usage, added
 
@@ -18,12 +19,14 @@ _STREAM = "usage"
 class Totals:
     """Owns the sum. It lies beside the record, so that a turn does not change the snapshot."""
 
-    def __init__(self, store: Store, session_id: str) -> None:
+    def __init__(self, store: Store, record: Record) -> None:
         self._store = store
-        self._session_id = session_id
+        self._record = record
+        self._session_id = record.id
         self._lock = anyio.Lock(fast_acquire=True)
         self._length = 0
         self._unsaved: list[Usage] = []
+        self._saved = Usage()
         self._sum: Usage | None = None
 
     @property
@@ -34,6 +37,11 @@ class Totals:
         if usage.input_tokens or usage.output_tokens or usage.total_tokens or usage.cost:
             self._unsaved.append(usage)
             self._sum = added(self.usage, usage)
+
+    def forget_unsaved(self) -> None:
+        """A host that has lost its lease writes nothing more."""
+        self._unsaved.clear()
+        self._sum = self._saved
 
     async def load(self) -> None:
         """Take in what other hosts have added."""
@@ -47,17 +55,19 @@ class Totals:
         async with self._lock:
             try:
                 while count := len(self._unsaved):
+                    self._record.check_lease()
                     total = self.usage
                     write = Append(
                         _STREAM, total.model_dump_json().encode(), at=self._length, keep=0
                     )
-                    [written] = await self._store.write([Batch(self._session_id, [write], None)])
+                    batch = Batch(self._session_id, [write], self._record.held)
+                    [written] = await self._store.write([batch])
                     if isinstance(written, BridgeError):
                         raise written
                     if written is None:
                         await self._read()
                     else:
-                        self._length = written[_STREAM]
+                        self._length, self._saved = written[_STREAM], total
                         del self._unsaved[:count]
             except BridgeError as error:
                 logger.warning(
@@ -72,4 +82,4 @@ class Totals:
         except ValidationError:
             logger.warning("The usage of session %s is damaged, and starts anew.", self._session_id)
             total = Usage()
-        self._sum = reduce(added, self._unsaved, total)
+        self._saved, self._sum = total, reduce(added, self._unsaved, total)

@@ -15,13 +15,13 @@ from tests.postgres import execute
 TRIGGERS = """
 CREATE TABLE witness (
     number serial, session text, what text, time float8, writer text, holder text,
-    leased boolean, released boolean, model text
+    leased boolean, released boolean, model text, stream text
 );
 CREATE FUNCTION witness() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO witness SELECT nextval('witness_number_seq'), convert_from(name, 'UTF8'),
         TG_ARGV[0], extract(epoch FROM clock_timestamp()), current_setting('application_name'),
         substring(holder FROM '\\d+$'), expires > clock_timestamp(), expires = '-infinity',
-        record::json ->> 'model'
+        record::json ->> 'model', to_jsonb(NEW) ->> 'stream'
     FROM acp_bridge_sessions WHERE id = to_jsonb(NEW) ->> TG_ARGV[1];
     RETURN NEW;
 END $$;
@@ -46,6 +46,7 @@ class Write(NamedTuple):
     leased: bool
     released: bool
     model: str
+    stream: str | None
 
 
 def calls_in(directory):

@@ -191,3 +191,17 @@ async def test_a_write_in_doubt_doubles_no_turn_and_outlives_no_later_change(
         await session.set_model("fake-small")
         there = await other.open_session(session.id)
         assert (there.model, await prompts_in(there)) == ("fake-small", ["one", "two"])
+
+
+async def test_a_turn_that_ends_after_its_lease_is_in_no_total(host, fake, cwd, postgres_url):
+    fake.script(WAITS)
+    async with host() as bridge, anyio.create_task_group() as group:
+        session = await bridge.create_session("fake", cwd=cwd, name="s")
+        await session.prompt("one")
+        saved, turn = session.usage, group.start_soon(failure_of, session.prompt, "wait")
+        await until(lambda: fake.reached("began"))
+        expire(postgres_url)
+        fake.release("go")
+        assert (await turn).partial.usage.total_tokens and session.usage == saved
+    async with host() as other:
+        assert (await other.open_session("s")).usage == saved
