@@ -1,6 +1,7 @@
 """Models, permissions, errors and usage mean the same on the four built-ins with no look-alike."""
 
 import json
+import shutil
 
 import pytest
 
@@ -27,7 +28,10 @@ async def test_one_meaning(other_cli, tmp_path):
             await session.prompt("Fail.")
         assert caught.value.partial.text == ""
 
-    with other_cli.rig(home=tmp_path / "its-home") as rig:
+    (home := tmp_path / "its-home").mkdir()
+    with other_cli.rig(home=home) as rig:
+        for settings in rig.home.glob(".*/settings.json"):  # they turn off retries
+            shutil.copy(settings, home)
         async with session_on(rig) as session:
             assert (await session.set_model("stub-b")).status == "deferred"
             assert [await count(), await count()] == [111, 111]
@@ -42,8 +46,8 @@ async def test_one_meaning(other_cli, tmp_path):
             await fail(429, "rate_limited")
             await fail(401, "auth_required")
         assert {(sent.model, sent.key) for sent in rig.stub.requests} == {("stub-b", rig.key)}
-        assert any((tmp_path / "its-home").iterdir())
-        assert not files_holding(rig.key, rig.home, tmp_path / "its-home")
+        assert any(path.is_dir() for path in home.iterdir())
+        assert not files_holding(rig.key, rig.home, home)
 
 
 async def test_the_gateway_fronts_it_and_its_tools_get_no_key(other_cli):
