@@ -196,7 +196,8 @@ def _missing(package: Package, installs: bool) -> Finding:
 def _version(package: Package, executable: str) -> Finding:
     manifest = node.manifest_of(executable)
     # A wrapper script may lie under some other project's package.json.
-    is_its_own = dig(manifest, "bin", package.executable or "")
+    is_build = package.binary and Path(executable).match(package.binary)
+    is_its_own = is_build or dig(manifest, "bin", package.executable or "")
     version = dig(manifest, "version") if is_its_own else None
     if version == package.version:
         return Finding("version", "ok", f"{version}, the pinned version")

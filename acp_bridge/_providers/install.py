@@ -1,6 +1,7 @@
 """Fetching a missing provider with npm. Hosts that race to do so share one install."""
 
 import os
+import platform
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -37,8 +38,8 @@ def may_install(wanted: bool) -> bool:
 def installed(package: Package, cache_dir: Path) -> str | None:
     """The executable if the package is in the cache, or its directory if it names none."""
     modules = _prefix(package, cache_dir) / "node_modules"
-    if package.binary:  # of two builds, the first is the one for older processors
-        return min(map(str, modules.glob(package.binary)), default=None)
+    if package.binary:
+        return _best_build(modules, package.binary)
     if package.executable:
         return shutil.which(package.executable, path=modules / ".bin")
     return str(modules / package.name) if (modules / package.name).is_dir() else None
@@ -97,6 +98,16 @@ async def _npm_install(spec: str, scripts: bool, prefix: Path, watchdog: Watchdo
         said = Secrets(secrets_in(env)).mask(b"".join(output).decode(errors="replace"))
         raise _failed(spec, f"npm ended with {child.exit_status}:\n{said[-_TAIL_CHARS:].strip()}")
     await run_sync(draft.rename, prefix)
+
+
+def _best_build(modules: Path, glob: str) -> str | None:
+    """npm may install them for both C libraries. `-baseline`, for any processor, sorts first."""
+    wants_musl = platform.libc_ver()[0] != "glibc"
+
+    def rank(path: Path) -> tuple[bool, str]:
+        return ("musl" in str(path.relative_to(modules))) != wants_musl, str(path)
+
+    return next(map(str, sorted(modules.glob(glob), key=rank)), None)
 
 
 def _prefix(package: Package, cache_dir: Path) -> Path:

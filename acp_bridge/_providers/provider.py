@@ -103,8 +103,7 @@ class Provider(Input):
 
     name: Annotated[_Word, AfterValidator(_printable)]
     base: str | None = None
-    """A built-in provider. A built-in's name implies it: for opencode, copilot, qwen and kimi,
-    only if no `command` is given."""
+    """A built-in provider. A built-in's name implies it; for most, only without a `command`."""
     command: _List[_Text] | None = Field(default=None, repr=False)
     env: Annotated[Frozen[_Text | None], AfterValidator(_variable_names)] = Field(
         default_factory=FrozenDict, repr=False

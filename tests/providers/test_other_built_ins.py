@@ -1,4 +1,4 @@
-"""How opencode, copilot, qwen and kimi are launched. The fake stands in, and notes its start."""
+"""How opencode, copilot, qwen and kimi are launched. None of their CLIs is needed."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import pytest
 
 from acp_bridge import Bridge, Provider
 from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.install import installed
 from acp_bridge._providers.launch import plan_launch
 from tests.support import ROOT, provider_for, raises
 
@@ -94,3 +95,14 @@ def test_the_manual_lists_its_version_and_variables(name):
     page, quirks = (ROOT / "docs/providers.md").read_text(), BASES[name]
     assert f"| `{name}` | `{quirks.package.name}` | {quirks.package.version} |" in page
     assert f"| `{name}` | {', '.join(f'`{glob}`' for glob in quirks.variables)} |" in page
+
+
+@pytest.mark.parametrize(("libc", "build"), [("glibc", "baseline"), ("", "baseline-musl")])
+def test_the_native_build_that_runs_here_is_found(tmp_path, monkeypatch, libc, build):
+    monkeypatch.setattr("platform.libc_ver", lambda: (libc, ""))
+    package = BASES["opencode"].package
+    modules = tmp_path / "npm" / f"opencode-ai-{package.version}" / "node_modules"
+    for ending in ("", "-baseline", "-baseline-musl", "-musl"):
+        (folder := modules / f"opencode-linux-x64{ending}" / "bin").mkdir(parents=True)
+        (folder / "opencode").touch()
+    assert installed(package, tmp_path).endswith(f"x64-{build}/bin/opencode")
