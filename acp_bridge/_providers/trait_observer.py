@@ -12,6 +12,8 @@ from acp_bridge.events import Attachment, Event, Notice, Text, ToolCall
 READ_HERE = ("token_counts", "error_prefix", "notice_prefixes", "empty_turn_fails")
 """The traits that no other observer honours."""
 
+SAID_NOTHING = "It ended the turn with nothing, and did not say why."
+
 Counts = dict[str, int]
 
 
@@ -63,7 +65,7 @@ class TraitObserver(Observer):
                 return [self._held]  # the model wrote something, and this is all that there is
             self.error = {"message": self._held.text.removeprefix(self._traits.error_prefix or "")}
         elif self._traits.empty_turn_fails and not self._answered and self.command == "none":
-            self.error = {"message": "It ended the turn with nothing, and did not say why."}
+            self.error = {"message": SAID_NOTHING}
         return None
 
     def tokens(self, reply: Any) -> Any:

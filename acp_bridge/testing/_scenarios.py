@@ -10,6 +10,7 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._providers.quirks import stands_for
 from acp_bridge._providers.recipes import LivedIn
+from acp_bridge._providers.trait_observer import SAID_NOTHING
 from acp_bridge._session.session import Session
 from acp_bridge._types import PermissionRequest
 from acp_bridge.events import Text
@@ -129,7 +130,8 @@ async def permissions(trial: Trial) -> str:
 
 
 async def api_errors(trial: Trial) -> str:
-    retried, recipe = [], quirks_of(trial.provider).stub_recipe
+    retried, unexplained = [], []
+    recipe = quirks_of(trial.provider).stub_recipe
     server_error = recipe.server_error if recipe else 500
     kinds = {429: "rate_limited", server_error: "provider_error", 401: "auth_required"}
     async with trial.session() as session:
@@ -140,6 +142,8 @@ async def api_errors(trial: Trial) -> str:
             requests = len(await trial.seen()) - before
             if error.kind == "timeout" and requests > 1:
                 retried.append(str(status))
+            elif not trial.provider.base and SAID_NOTHING in error.message:
+                unexplained.append(str(status))
             else:
                 check(error.kind == kind, f"HTTP {status} came as {error.kind}: {error}")
             check(requests, f"the turn failed before HTTP {status} could")
@@ -147,6 +151,8 @@ async def api_errors(trial: Trial) -> str:
         await trial.turn(session, "Try again.")
     if retried:
         raise NoPass("unverified", f"it retried {' and '.join(retried)} until the turn timed out")
+    if unexplained:
+        return f"each was an error, though it gives no cause for {' and '.join(unexplained)}"
     return f"429, {server_error} and 401 were told apart, and the next turn ran"
 
 

@@ -141,3 +141,18 @@ def test_a_bad_file_is_refused_before_anything_runs(verify, file, problem):
     done = verify("fake", "--file", file)
     assert (done.returncode, done.stdout) == (2, "")
     assert problem in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "scenario", "lines"),
+    [
+        ("hides API errors", "API errors", "empty_turn_fails = true"),
+        ("ignores the switch", "live switch", 'restart_for = ["model"]'),
+    ],
+)
+def test_the_lines_that_mend_a_real_client_are_printed(verify, fault, scenario, lines):
+    stub = ("--api", "openai", "--env", "ACME_URL={url}", "--env", "ACME_KEY={key}")
+    command = [sys.executable, str(ROOT / "tests/faulty_agent.py"), fault]
+    done = verify("mine", *stub, "--scenario", scenario, config=mine(command))
+    assert done.returncode == 1
+    assert done.stdout.endswith(f"\n[providers.mine.traits]\n{lines}\n")
