@@ -27,7 +27,7 @@ from acp_bridge._session.arguments import (
     check_on_lost,
     check_rebind,
 )
-from acp_bridge._session.leases import Leases
+from acp_bridge._session.hosts.leases import Leases
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.scheduler import not_open
 from acp_bridge._session.session import Session
@@ -261,7 +261,7 @@ class Bridge:
 
         An id that exists is refused, unless `replace` overwrites it.
         """
-        from acp_bridge._session.archive import snapshot_in  # zipfile is slow to import
+        from acp_bridge._session.hosts.archive import snapshot_in  # zipfile is slow to import
 
         saved = snapshot_in(data)
         callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))

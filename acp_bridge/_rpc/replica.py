@@ -11,8 +11,8 @@ from acp_bridge._agent.output import Sink
 from acp_bridge._errors import BridgeError
 from acp_bridge._rpc.connection import Call
 from acp_bridge._rpc.params import SessionState
-from acp_bridge._session.log_format import read_entry
-from acp_bridge._session.mailbox import UNSERVED
+from acp_bridge._session.hosts.mailbox import UNSERVED
+from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.session import Session
 from acp_bridge._session.state import OpenSession

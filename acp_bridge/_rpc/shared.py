@@ -19,7 +19,7 @@ from acp_bridge._rpc.outbox import EventSink, Outbox, Write
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.server import Server
 from acp_bridge._session.arguments import check_key
-from acp_bridge._session.follow import Follower
+from acp_bridge._session.log.follow import Follower
 from acp_bridge._session.policy import Ask
 from acp_bridge._session.read_only import read_only
 from acp_bridge._session.session import ByKey, Session, state_of

@@ -2,8 +2,10 @@
 
 `session.py` and `turn.py` are the public classes. Each of their calls becomes a request to
 `scheduler.py`, which owns all ordering. `manager.py` owns which sessions are open, and makes, opens
-and deletes them. An open session (`state.py`) has three parts, each the only writer of its state:
-`record.py` the saved record and its lease, `runtime.py` the current process, and `feed.py` the
-events. `prompt.py`, `configure.py` and `fork.py` are one operation each, and keep no state.
-`carrier.py` owns the stored copy of the provider's files; `export.py` and `archive.py` pack one up.
+and deletes them. An open session (`state.py`) has parts, each the only writer of its state:
+`record.py` the saved record and its lease, `runtime.py` the current process, `feed.py` the events,
+`running.py` the turn that is running and `totals.py` the usage. `prompt.py`, `configure.py`,
+`fork.py`, `steer.py` and `ask.py` are one operation each, and keep no state.
+
+`log/` has submitted turns, and `hosts/` what other hosts need.
 """

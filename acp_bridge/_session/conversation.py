@@ -4,7 +4,7 @@ from acp_bridge._agent.opening import Opener
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession, conversation_lost
 from acp_bridge._errors import BridgeError
-from acp_bridge._session.carrier import Carrier
+from acp_bridge._session.hosts.carrier import Carrier
 from acp_bridge._session.record import Record
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored

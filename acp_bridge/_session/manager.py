@@ -17,15 +17,16 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
-from acp_bridge._session import for_other_hosts, fork
+from acp_bridge._session import fork
 from acp_bridge._session.arguments import Callbacks, PathLike, check_additional_dirs, check_cwd
-from acp_bridge._session.follow import Follower
-from acp_bridge._session.leases import Leases
-from acp_bridge._session.log import Writer
-from acp_bridge._session.mailbox import Mailbox
+from acp_bridge._session.hosts import handlers
+from acp_bridge._session.hosts.leases import Leases
+from acp_bridge._session.hosts.mailbox import Mailbox
+from acp_bridge._session.hosts.served import Served
+from acp_bridge._session.log.follow import Follower
+from acp_bridge._session.log.log import Writer
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
-from acp_bridge._session.served import Served
 from acp_bridge._session.session import ByKey, Session, Target
 from acp_bridge._session.state import OpenSession, Shared, closed_error
 from acp_bridge._store import files, open_store
@@ -50,7 +51,7 @@ class Manager:
         self.providers = providers
         self.scheduler = Scheduler(host.tasks, self._holds_slot, self._on_idle)
         self.mailbox = Mailbox(host.tasks, store)
-        for method, handler in for_other_hosts.HANDLERS.items():
+        for method, handler in handlers.HANDLERS.items():
             self.mailbox.handle(method, partial(self._for_other_host, handler))
         self.served = Served(self, store)
         self.host = host
@@ -190,7 +191,7 @@ class Manager:
         async def restore() -> Session:
             transcript, copy, usage = await self._store.transcript(saved.id), None, None
             if archive is not None:
-                from acp_bridge._session.archive import unpack  # zipfile is slow to import
+                from acp_bridge._session.hosts.archive import unpack  # zipfile is slow to import
 
                 unpacked = await run_sync(unpack, archive, self.host.limits.conversation_bytes)
                 transcript, copy = unpacked.transcript, unpacked.copy_for(provider)
@@ -361,9 +362,7 @@ class Manager:
         await self.mailbox.finish()
         await self._writing.stop()
 
-    async def _for_other_host(
-        self, handler: for_other_hosts.Handler, session_id: str, params: Any
-    ) -> Any:
+    async def _for_other_host(self, handler: handlers.Handler, session_id: str, params: Any) -> Any:
         if not (session := self._open.get(session_id)):
             raise closed_error(session_id)
         return await handler(self, session, params)

@@ -14,7 +14,7 @@ from acp_bridge._jobs import maybe_await
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import OnChange
-from acp_bridge._session.leases import HeldLease, Leases
+from acp_bridge._session.hosts.leases import HeldLease, Leases
 from acp_bridge._store.protocol import Lease, Row, Store, Stored, Transcript
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import Message

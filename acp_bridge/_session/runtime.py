@@ -19,9 +19,9 @@ from acp_bridge._jobs import Signal, wait_shielded
 from acp_bridge._providers.launch import Plan, plan_launch
 from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._session.arguments import Callbacks
-from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
+from acp_bridge._session.hosts.carrier import Carrier
 from acp_bridge._session.read_only import check_options
 from acp_bridge._session.record import Edit, Record
 from acp_bridge._session.scheduler import Scheduler, current_request

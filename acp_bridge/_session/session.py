@@ -17,13 +17,13 @@ from acp_bridge._session import configure
 from acp_bridge._session.arguments import Callbacks, OnChange, check_name
 from acp_bridge._session.ask import Aside
 from acp_bridge._session.feed import TurnQueue
-from acp_bridge._session.follow import Entries
+from acp_bridge._session.log.follow import Entries
+from acp_bridge._session.log.questions import Answer
+from acp_bridge._session.log.submit import submit
 from acp_bridge._session.prompt import Prompt, cancel_turn, run_turn
-from acp_bridge._session.questions import Answer
 from acp_bridge._session.scheduler import Kind, waits_for_itself
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.steer import steer_turn
-from acp_bridge._session.submit import submit
 from acp_bridge._session.turn import Turn, TurnBlock
 from acp_bridge._session.typed_output import OutputSpec
 from acp_bridge._store.record import Snapshot
@@ -128,7 +128,7 @@ class Session:
 
         It waits for the turns already asked for. The keys that we passed are masked.
         """
-        from acp_bridge._session.export import export  # zipfile is slow to import
+        from acp_bridge._session.hosts.export import export  # zipfile is slow to import
 
         return await self._run(Kind.BARRIER, export)
 

@@ -16,20 +16,20 @@ from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._secrets import Secrets
 from acp_bridge._session.arguments import Callbacks
-from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.feed import Feed
-from acp_bridge._session.leases import Leases
-from acp_bridge._session.log import Log, Writer
-from acp_bridge._session.mailbox import Mailbox
+from acp_bridge._session.hosts.carrier import Carrier
+from acp_bridge._session.hosts.leases import Leases
+from acp_bridge._session.hosts.mailbox import Mailbox
+from acp_bridge._session.log.log import Log, Writer
+from acp_bridge._session.log.questions import Questions
+from acp_bridge._session.log.submitted import Turns
+from acp_bridge._session.log.watcher import Watcher
 from acp_bridge._session.policy import capped, resolved
-from acp_bridge._session.questions import Questions
 from acp_bridge._session.record import Record
 from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
 from acp_bridge._session.scheduler import Kind, Request, Scheduler
-from acp_bridge._session.submitted import Turns
 from acp_bridge._session.totals import Totals
-from acp_bridge._session.watcher import Watcher
 from acp_bridge._store.protocol import Lease, Row, Store
 from acp_bridge._store.record import keys_of
 

@@ -19,8 +19,8 @@ from acp_bridge._errors import BridgeError, quote
 from acp_bridge._jobs import Job, Signal
 from acp_bridge._json import encode
 from acp_bridge._secrets import Secrets
-from acp_bridge._session.log import Log, Saving
-from acp_bridge._session.log_format import Chunks, read_entry, to_json, to_line
+from acp_bridge._session.log.lines import Chunks, read_entry, to_json, to_line
+from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Request

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from acp_bridge._session.log.submit import submit
 from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.session import Session
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.steer import steer_turn
-from acp_bridge._session.submit import submit
 
 if TYPE_CHECKING:
     from acp_bridge._session.manager import Manager

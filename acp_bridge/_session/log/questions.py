@@ -9,8 +9,8 @@ import anyio
 from acp_bridge._agent.requests import check_form, pick_option
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._secrets import Secrets
-from acp_bridge._session.log import Log
-from acp_bridge._session.log_format import to_json, to_line
+from acp_bridge._session.log.lines import to_json, to_line
+from acp_bridge._session.log.log import Log
 from acp_bridge._session.read_only import check_answer
 from acp_bridge._session.record import Record
 from acp_bridge._store.record import new_id

@@ -4,11 +4,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from acp_bridge._content import as_text
+from acp_bridge._session.log.submitted import SubmittedTurn, turn_id_for
 from acp_bridge._session.policy import Cap, cap_of
 from acp_bridge._session.prompt import Prompt, run_turn
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.state import OpenSession
-from acp_bridge._session.submitted import SubmittedTurn, turn_id_for
 from acp_bridge._types import Result
 
 if TYPE_CHECKING:

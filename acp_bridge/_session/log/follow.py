@@ -6,8 +6,8 @@ from functools import partial
 from typing import Self
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._session.log import Lines
-from acp_bridge._session.log_format import read_entry
+from acp_bridge._session.log.lines import read_entry
+from acp_bridge._session.log.log import Lines
 from acp_bridge._session.state import OpenSession
 from acp_bridge.entries import Entry
 

@@ -7,8 +7,8 @@ from acp_bridge._providers.environment import environment
 from acp_bridge._providers.files import read_file
 from acp_bridge._providers.launch import secrets_of
 from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._session.archive import Archive, pack
-from acp_bridge._session.carrier import check_size
+from acp_bridge._session.hosts.archive import Archive, pack
+from acp_bridge._session.hosts.carrier import check_size
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.files import Copy, Index, entries_of
 from acp_bridge._types import Launch

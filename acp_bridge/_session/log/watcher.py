@@ -7,8 +7,8 @@ import anyio
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
-from acp_bridge._session.log import Log
-from acp_bridge._session.submitted import CHECK_HOLDER_SECONDS, Turns
+from acp_bridge._session.log.log import Log
+from acp_bridge._session.log.submitted import CHECK_HOLDER_SECONDS, Turns
 
 logger = logging.getLogger("acp_bridge")
 
