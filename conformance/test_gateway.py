@@ -204,9 +204,12 @@ async def test_codex_keeps_the_users_own_model_provider(find_cli, version):
 
 async def test_claudes_settings_do_not_lead_round_the_gateway_or_past_the_choice(find_cli):
     cli = find_cli("claude")
-    with cli.rig(gateway="enforce", env={"ANTHROPIC_BASE_URL": None}) as rig:
+    with (
+        cli.rig(gateway="enforce", env={"ANTHROPIC_BASE_URL": None}) as rig,
+        type(rig.stub)() as proxy,
+    ):
         env = {"ANTHROPIC_BASE_URL": rig.stub.url, "NO_PROXY": "example.test"}
-        env |= {"HTTP_PROXY": "http://127.0.0.1:9", "no_proxy": rig.stub.url.split("/")[2]}
+        env |= {"HTTP_PROXY": proxy.url, "no_proxy": rig.stub.url.split("/")[2]}
         write(rig.home, {".claude/settings.json": json.dumps({"env": env | OFFLINE})})
         async with session_on(rig, model="haiku") as session:
             assert (await session.prompt("hi")).model_evidence == "witnessed"
@@ -216,6 +219,7 @@ async def test_claudes_settings_do_not_lead_round_the_gateway_or_past_the_choice
             await session.set_config_option("mode", "default")
             assert (await session.prompt("Go on.")).text == ANSWER
         assert {request.model[:12] for request in rig.stub.requests} == {"claude-haiku"}
+        assert proxy.requests == []
 
 
 @THREE

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import acp_bridge
+from fake_providers.stubs import AnthropicStub
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,7 +37,9 @@ def test_example(name, tmp_path, cwd):
         (tools / executable).chmod(0o755)
     env = {"PATH": str(tools), "HOME": str(tmp_path), "ACP_BRIDGE_NO_INSTALL": "1"}
     command = [sys.executable, "-W", "error", "-c", RUN]
-    subprocess.run(command, input=EXAMPLES[name], text=True, cwd=cwd, env=env, check=True)
+    with AnthropicStub() as stub:  # so that an example's gateway never leads to the real API
+        env["ANTHROPIC_BASE_URL"] = stub.url
+        subprocess.run(command, input=EXAMPLES[name], text=True, cwd=cwd, env=env, check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -235,12 +235,13 @@ async def test_a_client_certificate_is_shown_to_the_api(tmp_path):
         ({"NODE_EXTRA_CA_CERTS": "/nonexistent.pem"}, "NODE_EXTRA_CA_CERTS .*nonexistent.pem"),
         ({"SSL_CERT_FILE": __file__}, "SSL_CERT_FILE .*PEM"),
         ({"HTTPS_PROXY": "ftp://me:hunter22@127.0.0.1"}, "HTTPS_PROXY is not"),
-        ({"ANTHROPIC_BASE_URL": "127.0.0.1:1"}, "not an http"),
+        ({"ANTHROPIC_BASE_URL": "no-scheme"}, "not an http"),
         ({"ANTHROPIC_API_KEY": "hunter22\nx"}, "ANTHROPIC_API_KEY holds"),
     ],
 )
 async def test_a_bad_setting_is_named_at_the_start(env, words):
-    with raises("invalid_argument", words) as caught:
-        async with front("https://127.0.0.1:1", env):
-            pass
+    async with api() as (url, _):
+        with raises("invalid_argument", words) as caught:
+            async with front(url.replace("http", "https"), env):
+                pass
     assert "hunter22" not in str(caught.value)

@@ -5,7 +5,6 @@ import sys
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
-import anyio
 import psutil
 import pytest
 from anyio.to_thread import run_sync
@@ -59,6 +58,10 @@ def stage(tmp_path, cwd):
 
 def uses(result):
     return [(use.model, use.role, use.usage.total_tokens) for use in result.models]
+
+
+def listening_ports():
+    return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
 
 
 def answer_by(model, **usage):
@@ -244,9 +247,10 @@ async def test_a_key_from_around_process_stays_in_the_host_and_the_port_ends_wit
         await session.prompt(f"My key is {KEY}.")
         given = await run_sync(psutil.Process(stage.fake.starts[0].pid).environ)
         assert KEY not in json.dumps(given) + (await session.transcript())[0].text
+        port = int(given["ANTHROPIC_BASE_URL"].split(":")[2])
+        assert port in listening_ports()
         await session.suspend()
-        with pytest.raises(OSError):
-            await anyio.connect_tcp("127.0.0.1", int(given["ANTHROPIC_BASE_URL"].split(":")[2]))
+        assert port not in listening_ports()
     assert stage.stub.requests[0].key == KEY
 
 
