@@ -146,7 +146,11 @@ class Claude(Quirks):
 
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
         # 0.31 lists `sonnet[1m]` and no `sonnet`.
-        return next((id_ for id_ in (model, f"{model}[1m]") if id_ in offered), None)
+        spellings = [model, f"{model}[1m]"]
+        if model in ("sonnet", "opus"):  # on Vertex they have only full ids, in no fixed order
+            family = (id_ for id_ in offered if id_.startswith(f"claude-{model}-"))
+            spellings += sorted((id_ for id_ in family if "[" not in id_), reverse=True)
+        return next((id_ for id_ in spellings if id_ in offered), None)
 
     def same_model(self, chosen: str, ran: str) -> bool:
         chosen, ran = chosen.removesuffix("[1m]"), ran.removesuffix("[1m]")

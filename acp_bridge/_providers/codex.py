@@ -46,6 +46,7 @@ from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
 
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
+_OLDER_EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
 _WITH_EFFORT = re.compile(rf"(.+?)(?:/({_EFFORT})|\[({_EFFORT})\])")
 _BILLING_HEADERS = {
     "OpenAI-Organization": "OPENAI_ORGANIZATION",
@@ -152,6 +153,9 @@ class Codex(Quirks):
         older = merged(older, ours | mode)
 
         program, *arguments = launch.command
+        efforts = [value for value in setup.options.values() if value in _OLDER_EFFORTS]
+        if efforts and "@zed-industries" in Path(program).resolve().parts:
+            older["model_reasoning_effort"] = efforts[0]  # a review runs at the launch's
         return replace(
             launch,
             command=[_unwrapped(program), *arguments, *as_arguments(older)],

@@ -190,7 +190,10 @@ async def usage(trial: Trial) -> str:
 
 async def folder(trial: Trial) -> str:
     lived_in, marker = _move_in(trial), trial.cwd / MARKER
-    decoy = await trial.enter(API_OF_BASE[_cli_of(trial)].stub())
+    stub = API_OF_BASE[_cli_of(trial)].stub
+    decoy = await trial.enter(stub())
+    if trial.provider.base != _cli_of(trial):  # a look-alike has no address for a folder to beat
+        trial.change_provider(base_url=(await trial.enter(stub())).url)
     files = {lived_in.instructions: "Mind the walrus.\n", **lived_in.meddling}
     await run_sync(furnish, lived_in, files, trial.cwd, decoy.url)
     if lived_in.keeps_out == "by refusing":
