@@ -1,4 +1,4 @@
-"""Another host, in a process that a test can kill: python -m tests.other_host STORE PROMPT...
+"""Another host, for a test to kill: python -m tests.other_host STORE POLICY PROMPT...
 
 It opens the session "s", submits each prompt under its own text as key, prints the ids, and stays.
 """
@@ -10,9 +10,9 @@ import anyio
 from acp_bridge import Bridge
 
 
-async def main(store, *prompts):
+async def main(store, permissions, *prompts):
     async with Bridge(store=store or None, lease_seconds=2) as bridge:
-        session = await bridge.open_session("s")
+        session = await bridge.open_session("s", permissions=permissions)
         ids = [await session.submit(prompt, key=prompt) for prompt in prompts]
         print(" ".join(ids), end="", flush=True)  # in one write
         await anyio.sleep_forever()

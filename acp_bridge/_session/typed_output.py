@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, Self, TypeAlias
 
@@ -41,6 +41,15 @@ class OutputFormat:
             message = "output must be a type, or a JSON Schema as a dict. Parse the text first."
             raise BridgeError("invalid_argument", message)
         return cls(*_from_type(spec))
+
+    def as_data(self) -> Self:
+        """Checks the same, and gives the JSON itself. A type's value may be one that JSON lacks."""
+
+        def validate(text: str) -> Any:
+            self._validate(text)
+            return from_json(text)
+
+        return replace(self, _validate=validate)
 
     def request(self) -> Block:
         """What rides behind the prompt."""

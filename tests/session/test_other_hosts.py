@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from acp_bridge import Bridge, Budget, Provider, Timeouts
+from acp_bridge._bridge import manager_of
+from acp_bridge._session.hosts import mailbox
 from tests.support import ROOT, raises, until, until_kind
 
 pytestmark = pytest.mark.anyio
@@ -38,8 +40,8 @@ async def pair(hosts):
 
 
 @asynccontextmanager
-async def other_host(store, *prompts):
-    command = [sys.executable, "-m", "tests.other_host", store or "", *prompts]
+async def other_host(store, *prompts, permissions="read"):
+    command = [sys.executable, "-m", "tests.other_host", store or "", permissions, *prompts]
     async with await anyio.open_process(command, cwd=ROOT, stderr=None) as process:
         try:
             yield process, (await process.stdout.receive()).decode().split()
@@ -183,3 +185,35 @@ async def test_a_call_to_a_holder_that_does_not_answer_ends_and_is_never_carried
                 await (other := await patient.open_session("s")).cancel()
                 await other.suspend()
     assert [turn.text for turn in fake.turns] == ["one"]
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_turn_that_the_holder_took_and_never_confirmed_runs_once(
+    hosts, pair, fake, monkeypatch
+):
+    async def never_confirm(session_id, params):
+        await here.result(await submit(session_id, params))
+        await here.suspend()
+        await finished.wait()
+
+    (here, there), finished = pair, anyio.Event()
+    holder = manager_of(hosts[0]).mailbox
+    submit = holder._handlers["submit"]
+    holder.handle("submit", never_confirm)
+    monkeypatch.setattr(mailbox, "_LAST_REPLY_SECONDS", 0.2)
+    try:
+        assert "heard: hi" in (await there.result(await there.submit("hi"))).text
+    finally:
+        finished.set()
+    assert len(fake.turns) == 1
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_the_open_question_of_a_lost_turn_is_withdrawn(hosts, fake):
+    fake.script({"steps": [WRITE]})
+    session = await hosts[0].open_session("s")
+    async with other_host(None, "one", permissions="ask") as (process, _):
+        question = (await until_kind(reader := session.follow(), "question"))[-1].event
+        process.kill()
+        withdrawn, _ = (entry.event for entry in await until_kind(reader, "turn_ended"))
+    assert (withdrawn.question_id, withdrawn.reason) == (question.question_id, "withdrawn")

@@ -1,10 +1,13 @@
 """Turns that belong to the session: submit, result, follow and answer."""
 
+import json
 import random
 import sqlite3
+from typing import Annotated
 
 import anyio
 import pytest
+from pydantic import AfterValidator, BaseModel, Field
 
 from acp_bridge import Bridge, Limits, sync
 from acp_bridge.entries import Question, TurnEnded
@@ -120,6 +123,24 @@ async def test_a_failed_or_cancelled_turn_has_that_outcome(session, fake):
     with raises("provider_crashed") as caught:
         await session.result(crashed)
     assert (caught.value.prompt_sent, caught.value.partial.text) == (True, "half")
+
+
+async def test_an_output_is_checked_by_its_type_and_kept_as_the_model_wrote_it(session, fake):
+    class Pattern(BaseModel):
+        in_file: Annotated[str, AfterValidator(lambda name: object())] = Field(alias="inFile")
+
+    fake.script({"times": 1, "steps": [{"say": "{}"}]}, {"steps": [{"say": '{"inFile": "a"}'}]})
+    result = await session.result(await session.submit("go", output=Pattern))
+    assert result.output == {"inFile": "a"}
+
+
+async def test_an_outcome_is_read_back_whatever_the_agent_put_in_it(session, fake):
+    odd = {"deep": json.loads("[" * 300 + "]" * 300)}
+    fake.script({"steps": [{"tool": "Look", "input": odd}]})
+    turn_id = await session.submit("go", key="k")
+    results = [await session.result(turn_id), await session.result(turn_id)]
+    assert [result.tool_calls[0].raw_input for result in results] == [odd, odd]
+    assert await session.submit("go", key="k") == turn_id
 
 
 async def test_closing_ends_the_turns_and_an_unsent_one_can_be_submitted_again(bridge, fake, cwd):

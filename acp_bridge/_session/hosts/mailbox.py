@@ -34,6 +34,8 @@ UNSERVED = "unserved"
 """The `data` of the error from a holder that has no handler for a method."""
 _BELL = "call"  # grows with each request, so that the holder has one stream to watch
 _ASKED, _CLAIMED, _REPLIED = 1, 2, 3
+_HOLDER_GONE = {"gone": True}  # the reply to a call that was claimed and never answered
+_SAFE_TO_REPEAT = ("submit", "suspend")  # a submit names its turn
 _CHECK_SECONDS = 0.5
 _LAST_REPLY_SECONDS = 3  # a suspend gives up the lease before it replies
 _ABANDONED_NS = 3600 * 10**9
@@ -74,10 +76,13 @@ class Mailbox:
                     raise
                 busy = error
             request = encode([method, params, read_only.get()])
-            if reply := await self._send(record, request, busy, on_claimed):
-                if "error" in reply:
-                    raise Failure.model_validate(reply["error"]).error()
+            reply = await self._send(record, request, busy, on_claimed)
+            if "result" in reply:
                 return reply["result"]  # type: ignore[no-any-return]
+            if "error" in reply:
+                raise Failure.model_validate(reply["error"]).error()
+            if reply == _HOLDER_GONE and method not in _SAFE_TO_REPEAT:
+                raise _holder_gone(record.id)
 
     async def serve(self, lease: Lease) -> None:
         """Carry out other hosts' calls, until cancelled."""
@@ -87,7 +92,8 @@ class Mailbox:
                 calls = await self._store.lengths(session_id, _BELL)
                 rung = calls.pop(_BELL, 0)
                 for name, stage in sorted(calls.items()):
-                    await take(lease, name, stage)
+                    if name not in self._running:  # a call may itself have taken a new lease
+                        await take(lease, name, stage)
                 take = self._claim
                 await self._store.watch(session_id, _BELL, rung)
             except BridgeError as error:
@@ -115,7 +121,7 @@ class Mailbox:
                 if not timer.cancelled_caught or await self._is_held(session_id):
                     held_at = now
                 if not (chunks := await self._store.read(session_id, name, after=stage - 1)):
-                    return None
+                    return {}
                 if (stage := chunks[-1].end) == _REPLIED:
                     return json.loads(chunks[-1].data)
                 if stage == _CLAIMED:
@@ -123,10 +129,10 @@ class Mailbox:
                 if stage == _ASKED and (held_at < now or now > began + patience):
                     if await self._withdraw(session_id, name):
                         if held_at < now:
-                            return None
+                            return {}
                         raise busy
                 elif now > held_at + _LAST_REPLY_SECONDS:
-                    raise _holder_gone(session_id)
+                    return _HOLDER_GONE
                 elif now > began + record.provider.timeouts.turn:
                     raise busy
         finally:
@@ -138,8 +144,7 @@ class Mailbox:
         if stage == _ASKED:
             await self._withdraw(lease.session_id, name)
         elif stage == _CLAIMED:
-            reply = encode({"error": Failure.of(_holder_gone(lease.session_id))})
-            await self._write(lease.session_id, Append(name, reply, at=_CLAIMED))
+            await self._write(lease.session_id, Append(name, encode(_HOLDER_GONE), at=_CLAIMED))
         elif int(name.partition("/")[2].partition("-")[0]) < time.time_ns() - _ABANDONED_NS:
             await self._write(lease.session_id, Drop(name))
 

@@ -36,7 +36,8 @@ async def submit(
         return await session.at_holder("submit", params, here, has_text=True)
 
     async def run(session: OpenSession) -> Result:
-        return await run_turn(session, replace(prompt, id=accepted[0].id), accepted[0])
+        turn, output = accepted[0], prompt.output and prompt.output.as_data()
+        return await run_turn(session, replace(prompt, id=turn.id, output=output), turn)
 
     accepting = manager.submit(target, Kind.STATUS, accept)
     request = manager.submit(target, Kind.TURN, run, detached=True)

@@ -6,6 +6,7 @@ turn unfinished knows that it is lost.
 """
 
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -26,7 +27,7 @@ from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Request
 from acp_bridge._store.protocol import Append, Batch, Drop, Lease, Store
 from acp_bridge._types import Result
-from acp_bridge.entries import Failure, TurnEnded, TurnStarted
+from acp_bridge.entries import Failure, Question, QuestionEnded, TurnEnded, TurnStarted
 from acp_bridge.events import Event, Text, TextDiscarded, ToolCall
 
 logger = logging.getLogger("acp_bridge")
@@ -135,9 +136,10 @@ class Turns:
 
     @property
     def running(self) -> SubmittedTurn | None:
+        # Not always the first: a callback's `submit` is accepted ahead of one that is waiting.
         for turn in self._mine.values():
-            if not turn.request.done.is_set():
-                return turn if turn.request.started else None
+            if turn.request.started and not turn.request.done.is_set():
+                return turn
         return None
 
     async def accept(self, turn: SubmittedTurn) -> bool:
@@ -181,7 +183,7 @@ class Turns:
             if stage == _ENDED:
                 logged = await self._logged(turn_id, 0) if self._private else []
                 ended = logged[-1] if logged and isinstance(logged[-1], TurnEnded) else None
-                return _result_of(ended or TurnEnded.model_validate_json(data))
+                return _result_of(ended or _read_outcome(data))
             if not stage:
                 message = f"The session has no turn {quote(turn_id)}. Give what submit returned."
                 raise BridgeError("invalid_argument", message)
@@ -235,7 +237,7 @@ class Turns:
         stage, data = await self._stage(turn_id)
         if stage != _ENDED:
             return stage > 0
-        error = TurnEnded.model_validate_json(data).error
+        error = _read_outcome(data).error
         return not (error and error.kind in _NEVER_RAN and not error.prompt_sent)
 
     async def _others(self) -> list[str]:
@@ -261,6 +263,7 @@ class Turns:
             prompt_sent=sent,
             partial=_sum_up(turn_id, logged) if sent else None,
         )
+        self._log.add([to_line(turn_id, encode(event)) for event in _withdrawals(logged)])
         ended = encode(TurnEnded(error=failure))
         await _save_outcome(self._log, turn_id, stage, ended, None).wait()
 
@@ -297,6 +300,13 @@ def _save_outcome(log: Log, turn_id: str, stage: int, ended: bytes, stored: byte
     return log.save(outcome, Drop(_UNFINISHED + turn_id))
 
 
+def _withdrawals(events: list[Event]) -> list[QuestionEnded]:
+    """For the questions that were left open."""
+    ended = {event.question_id for event in events if isinstance(event, QuestionEnded)}
+    asked = [event.question_id for event in events if isinstance(event, Question)]
+    return [QuestionEnded(question_id=q, reason="withdrawn") for q in asked if q not in ended]
+
+
 def _sum_up(turn_id: str, events: list[Event]) -> Result:
     text, calls = "", dict[str, ToolCall]()
     for event in events:
@@ -311,7 +321,12 @@ def _sum_up(turn_id: str, events: list[Event]) -> Result:
 
 async def _once_saved(job: Job[bytes | None]) -> TurnEnded | None:
     await job.done.wait()
-    return TurnEnded.model_validate_json(data) if (data := job.outcome(lambda: None)) else None
+    return _read_outcome(data) if (data := job.outcome(lambda: None)) else None
+
+
+def _read_outcome(data: bytes) -> TurnEnded:
+    """Pydantic's own parser does not go as deep as a tool's input may."""
+    return TurnEnded.model_validate(json.loads(data))
 
 
 def _result_of(ended: TurnEnded) -> Result:
