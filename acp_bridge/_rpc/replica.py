@@ -12,13 +12,17 @@ from acp_bridge._errors import BridgeError
 from acp_bridge._rpc.connection import Call
 from acp_bridge._rpc.params import SessionState
 from acp_bridge._session.hosts.mailbox import UNSERVED
+from acp_bridge._session.log.follow import Follower
 from acp_bridge._session.log.lines import read_entry
+from acp_bridge._session.log.submitted import turn_id_for
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.session import Session
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.errors import LiveElsewhere
+from acp_bridge._store.record import new_id
 from acp_bridge._types import Result
 from acp_bridge.entries import Question, QuestionEnded, TurnEnded, TurnStarted
+from acp_bridge.events import Notice
 
 FROM_THE_STORE = ("follow", "result", "snapshot", "transcript")
 _FORWARDED_BY_THE_CORE = ("answer", "cancel", "steer", "submit")
@@ -87,17 +91,41 @@ async def _prompt_elsewhere(
     on_placed: Callable[[], None],
 ) -> Result:
     await session.log.refresh()
-    after, sink = session.log.length, call.sink(session.record.id)
-    turn_id = await public.submit(**{k: v for k, v in named.items() if k != "session_id"})
-    on_placed()
-    if type(sink) is not Sink:
-        async for lines in call.connection.manager.follow(session, after):
+    after, sink, key = session.log.length, call.sink(session.record.id), new_id()
+    turn_id = turn_id_for(session.record.id, key)
+    try:
+        await public.submit(key=key, **{k: v for k, v in named.items() if k != "session_id"})
+        on_placed()
+        if type(sink) is not Sink:
+            await _copy_events(call.connection.manager.follow(session, after), turn_id, sink)
+        return await public.result(turn_id)
+    except BridgeError as error:
+        if error.prompt_sent or not (error.kind == "store_failed" or session.closing):
+            raise
+        raise _out_of_sight(error, turn_id) from None
+
+
+async def _copy_events(follower: Follower, turn_id: str, sink: Sink) -> None:
+    try:
+        async for lines in follower:
             entries = [read_entry(line) for _, line in lines]
             events = [entry.event for entry in entries if entry.turn_id == turn_id]
             for event in events:
                 if not isinstance(event, TurnStarted | TurnEnded | Question | QuestionEnded):
                     sink.put(event)
             await sink.wait_for_reader()
-            if events and events[-1].kind == "turn_ended":
-                break
-    return await public.result(turn_id)
+            if any(isinstance(event, TurnEnded) for event in events):
+                return
+    except BridgeError as error:
+        if error.kind != "limit_exceeded":
+            raise
+        text = "The turn's other events were dropped, because too many were waiting to be read."
+        sink.put(Notice(severity="warning", text=text))
+
+
+def _out_of_sight(cause: BridgeError, turn_id: str) -> BridgeError:
+    """This replica has failed and the turn may not have, so the client must not simply retry."""
+    message = f"{cause} The turn may be running on another replica. Ask for its result."
+    error = BridgeError(cause.kind, message, data={"turn_id": turn_id})
+    error.prompt_sent = True
+    return error

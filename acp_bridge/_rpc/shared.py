@@ -1,8 +1,8 @@
 """Many clients of one bridge. The sessions are the server's, so a client's going ends none."""
 
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -35,6 +35,7 @@ class Service:
     allow_writes: bool
     waiting: Waiting
     draining: bool = False
+    _under_way: set[anyio.Event] = field(default_factory=set)
 
     @asynccontextmanager
     async def open_server(self, write: Write, *, with_events: bool) -> AsyncIterator[Server]:
@@ -66,6 +67,16 @@ class Service:
         """One for them all, so that their requests keep their order."""
         return _SharedConnection(self, Outbox(), with_events=False)
 
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """For a drain to wait for. A side question or a turn that is passed on is in no queue."""
+        self._under_way.add(done := anyio.Event())
+        try:
+            yield
+        finally:
+            self._under_way.remove(done)
+            done.set()
+
     async def drain(self, seconds: float) -> bool:
         """Refuse new turns and wait for the rest. Returns whether they ended in time."""
         self.draining = True
@@ -73,6 +84,8 @@ class Service:
         manager.mailbox.handle("submit", _refuse)
         scheduler = manager.scheduler
         with anyio.move_on_after(seconds) as timer:
+            for done in list(self._under_way):
+                await done.wait()
             while running := [r for keys in scheduler.sessions() for r in scheduler.running(keys)]:
                 await running[0].done.wait()
         return not timer.cancelled_caught
@@ -102,16 +115,19 @@ class _SharedConnection(Connection):
             return result
 
         call = Call(self, lambda session: guard.check_session(state_of(session)), sink)
-        with ExitStack() as in_line:  # the checks wait, so they take turns to keep the order
-            await self._admission.acquire()
-            in_line.callback(self._admission.release)
-            named = await guard.admit()
-            if service.draining and guard.effect is Effect.STARTS:
-                raise stopping()
-            session = await manager.served.catch_up(guard.key) if guard.key else None
-            if session and method not in replica.FROM_THE_STORE:
-                return await replica.route(call, session, method, named, here, in_line.close)
-        return await here()
+        with ExitStack() as until_answered:
+            with ExitStack() as in_line:  # the checks wait, so they take turns to keep the order
+                await self._admission.acquire()
+                in_line.callback(self._admission.release)
+                named = await guard.admit()
+                if guard.effect is Effect.STARTS:
+                    if service.draining:
+                        raise stopping()
+                    until_answered.enter_context(service.at_work())
+                session = await manager.served.catch_up(guard.key) if guard.key else None
+                if session and method not in replica.FROM_THE_STORE:
+                    return await replica.route(call, session, method, named, here, in_line.close)
+            return await here()
 
     async def _run(self, method: str, run: Run, call: Call, given: Params, guard: Guard) -> Any:
         service = self._service

@@ -10,6 +10,7 @@ import pytest
 from acp_bridge import Bridge
 from tests.asgi.support import GATED, WRITE, kind_of, served
 from tests.rpc.test_serve import request
+from tests.session.quirky import Plain, play
 from tests.support import until
 
 pytestmark = pytest.mark.anyio
@@ -182,3 +183,42 @@ async def test_a_draining_holder_takes_no_turn_from_another_replica(store, cwd):
             await holder.app.drain(0)
         error = (await other.reply("submit", "s", content="hi"))["error"]
         assert ("stopping" in error["message"], error["data"]["retryable"]) == (True, True)
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_call_is_answered_though_it_restarts_the_holders_provider(
+    store, cwd, fake, monkeypatch
+):
+    class Relaunched(Plain):
+        depends_on_policy = True
+
+    play(monkeypatch, Relaunched)
+    async with replicas(store, cwd, True, True) as (holder, other):
+        await holder.create()
+        await holder.call("start", "s")
+        await other.call("open_session", "s", permissions="all")
+        assert (await other.call("set_model", "s", model="fake-large"))["status"] == "applied"
+    assert len(fake.starts) == 2
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_replica_that_stops_does_not_invite_a_repeat_of_a_prompt_that_it_passed_on(
+    store, cwd, fake
+):
+    async def prompt():
+        errors.append((await other.reply("prompt", "s", content="gated"))["error"]["data"])
+
+    errors = []
+    fake.script(GATED)
+    async with replicas(store, cwd, True, True) as (holder, other):
+        await holder.create()
+        await holder.call("start", "s")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(prompt)
+            await holder.entries(until="text")
+            await other.call("get_session", "s")  # behind the submit
+            in_time = await other.app.drain(0.05)
+            await (await other.bridge.open_session("s")).close()
+        assert (in_time, errors[0]["prompt_sent"], errors[0]["retryable"]) == (False, True, False)
+        fake.release("go")
+        assert (await holder.call("result", "s", **errors[0]["data"]))["text"] == "before after"
