@@ -22,7 +22,7 @@ def give_gemini_a_hook(rig):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"hooks": hooks}))
 
 
-@pytest.mark.parametrize("name", ["claude", "codex", "codex-0.16", "gemini"])
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
 async def test_a_spare_has_the_sessions_folder_model_and_conversation(find_cli, name, caplog):
     caplog.set_level("INFO", "acp_bridge")
     cli = find_cli(name)

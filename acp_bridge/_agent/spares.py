@@ -134,10 +134,10 @@ class Spares:
         while True:
             await self._wait_for_need()
             try:
-                if not (recipe := self._recipe or await self._usual_recipe()):
+                recipe = self._recipe or await self._usual_recipe()
+                if not (recipe and await self._start(recipe)):
                     logger.warning("%s cannot use spares, and gets none.", self._provider.name)
                     return
-                await self._start(recipe)
             except BridgeError as error:
                 self._pause(f"could not be started: {error}")
 
@@ -173,17 +173,21 @@ class Spares:
         self._recipe = _Recipe.of(self._usual, takes_forms=False)
         return self._recipe
 
-    async def _start(self, recipe: _Recipe) -> None:
+    async def _start(self, recipe: _Recipe) -> bool:
+        """False if the agent turns out to be of a version that cannot be a spare."""
         host = self._host
         async with host.starting, AsyncExitStack() as held:
             if not host.pool.has_room:
-                return
+                return True
             slot = held.enter_context(host.pool.reserve())
             process = AgentProcess(host, recipe.plan, Nobody(), slot, held.pop_all())
             self._spares.append(spare := _Spare(recipe, process))
             host.pool.idle(slot, process.end, first=True)
             try:
                 await process.initialize(takes_forms=recipe.takes_forms)
+                if not process.quirks.can_be_spare(process.agent):
+                    await process.stop()
+                    return False
             except BaseException as error:
                 gave_way = process.dismissed and isinstance(error, Exception)
                 await process.stop()
@@ -191,6 +195,7 @@ class Spares:
                     raise
             finally:
                 spare.settled.set()
+        return True
 
     def _pause(self, why: str) -> None:
         self._paused = True

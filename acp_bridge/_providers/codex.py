@@ -202,8 +202,11 @@ class Codex(Quirks):
         yield launch
 
     def spare_terms(self, setup: Setup) -> object:
-        # 0.15 and 0.16 read a project's settings only as they start.
+        # Not shown to read a project's settings anew for each session.
         return () if _folder(setup) == CodexFolder() else None
+
+    def can_be_spare(self, agent: Agent) -> bool:
+        return not _is_older(agent)  # 0.16 tells the model of its process's directory
 
     def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
         fields = super().session_fields(agent, launch, setup)

@@ -304,6 +304,10 @@ class Quirks:
         """
         return None if self.judges_folders else ()
 
+    def can_be_spare(self, agent: Agent) -> bool:
+        """False if this version keeps something of the directory that its process started in."""
+        return True
+
     def starts_mcp_servers(self, launch: Launch) -> bool:
         return True
 
