@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from acp_bridge._gateway.apis import Api
+from acp_bridge._gateway.apis import WORTH_READING, Api
 from acp_bridge._usage import Usage
 
 MAX_EVENT_BYTES = 16 * 2**20
@@ -63,7 +63,7 @@ class Reply:
         self._line.clear()
 
     def _end_event(self) -> None:
-        value = parsed(self._data) if self._data else []
+        value = parsed(self._data) if WORTH_READING.search(self._data) else []
         self._data.clear()
         for event in value if isinstance(value, list) else [value]:
             model, counts = self._api.read(event)
