@@ -23,7 +23,7 @@ USER, PASSWORD = "bridge", "pass-for-tests"
 _AS_USER = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
 
 
-def _program(name):
+def program(name):
     debian = [*sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True), "/usr/sbin"]
     if found := shutil.which(name, path=os.pathsep.join([os.environ.get("PATH", ""), *debian])):
         return os.path.realpath(found)
@@ -139,14 +139,14 @@ def _running(server):
 @contextmanager
 def running_postgres(*settings, fsync=False):
     """Without `fsync` it still loses nothing when stopped, since the machine stays up."""
-    program, port = Path(_program("postgres")), _free_port()
+    binary, port = Path(program("postgres")), _free_port()
     with _directory() as directory:
         data, password = directory / "data", _write(directory / "password", PASSWORD)
         options = ["--auth=scram-sha-256", "--encoding=UTF8", "--no-locale", "--no-sync"]
-        initdb = [program.with_name("initdb"), data, "-U", USER, "--pwfile", password, *options]
+        initdb = [binary.with_name("initdb"), data, "-U", USER, "--pwfile", password, *options]
         subprocess.run(initdb, cwd="/", check=True, stdout=subprocess.DEVNULL, **_AS_USER)
         usual = [f"--fsync={fsync}", "--unix_socket_directories=", "--shared_buffers=32MB"]
-        command = [program, "-D", data, "-h", "127.0.0.1", "-p", str(port), *usual, *settings]
+        command = [binary, "-D", data, "-h", "127.0.0.1", "-p", str(port), *usual, *settings]
         with _running(Server(command, directory, port)) as server:
             yield server
 
@@ -154,7 +154,7 @@ def running_postgres(*settings, fsync=False):
 @contextmanager
 def running_pgbouncer(postgres):
     """In transaction mode."""
-    program, port = _program("pgbouncer"), _free_port()
+    binary, port = program("pgbouncer"), _free_port()
     with _directory() as directory:
         users = _write(directory / "users", f'"{USER}" "{PASSWORD}"\n')
         config = f"""
@@ -170,7 +170,7 @@ pool_mode = transaction
 server_login_retry = 0.2
 server_idle_timeout = 2
 """
-        command = [program, _write(directory / "pgbouncer.ini", config)]
+        command = [binary, _write(directory / "pgbouncer.ini", config)]
         with _running(Server(command, directory, port)) as server:
             yield server
 
