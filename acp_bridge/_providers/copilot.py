@@ -53,7 +53,6 @@ class Copilot(Quirks):
     traits = declared(
         asking_modes=("https://agentclientprotocol.com/protocol/session-modes#agent",),
         asking_options={"allow_all": "off"},
-        safe_commands_unasked=True,
         token_counts="process",
         error_prefix="Error: ",
         notice_prefixes=("Info: ", "Warning: "),
