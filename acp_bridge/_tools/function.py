@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -44,12 +45,14 @@ class Tool:
             raise BadArguments(" ".join(problems)) from None
         fields = self.arguments.model_fields
         call = partial(self.function, **{str(fields[key].alias): value for key, value in checked})
-        if inspect.iscoroutinefunction(self.function):
-            return await maybe_await(call())
-        # Its own limiter, as slow tools must not use up the threads that the bridge needs.
-        limiter = anyio.CapacityLimiter(1)
-        outcome = await run_sync(_without_exit, call, abandon_on_cancel=True, limiter=limiter)
-        return await maybe_await(outcome)
+        try:
+            if inspect.iscoroutinefunction(self.function):
+                return await maybe_await(call())
+            # Its own limiter, as slow tools must not use up the threads that the bridge needs.
+            limiter = anyio.CapacityLimiter(1)
+            return await maybe_await(await run_sync(call, abandon_on_cancel=True, limiter=limiter))
+        except SystemExit as error:  # as argparse raises it; on the loop it would end every session
+            raise RuntimeError(f"It exited with {error.code!r}.") from None
 
 
 def check_tools(functions: Tools | None) -> tuple[Tool, ...] | None:
@@ -67,17 +70,20 @@ def check_tools(functions: Tools | None) -> tuple[Tool, ...] | None:
 
 
 def _described(function: Callable[..., Any]) -> Tool:
-    inner = inspect.unwrap(function)
-    named = inner.func if isinstance(inner, partial) else inner
-    name = getattr(named, "__name__", type(named).__name__)
+    partials, inner = _unwrapped(function)
+    labels = ChainMap(*map(vars, partials))  # a partial may be given a name and a docstring
+    name = labels.get("__name__") or getattr(inner, "__name__", type(inner).__name__)
     if not _NAME.fullmatch(name):
         _refuse(name, "needs a name of at most 47 ASCII letters, digits, _ or -. Use `def`")
-    if inspect.isgeneratorfunction(named) or inspect.isasyncgenfunction(named):
+    if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
         _refuse(name, "is a generator. Return its result whole")
     try:
         # What `partial` has fixed is the caller's choice, and not the model's to change.
-        fixed = inner.keywords if isinstance(inner, partial) else {}
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        fixed = {keyword for each in partials for keyword in each.keywords}
+        # `update_wrapper` leads `signature` past a partial, to the arguments that it has fixed.
+        leading = [value for each in reversed(partials) for value in each.args]
+        bare = partial(partials[-1].func, *leading) if partials else function
+        parameters = inspect.signature(bare, eval_str=True).parameters.values()
         # The fields are numbered, since a parameter may have a name that pydantic keeps for itself.
         fields: dict[str, Any] = {
             f"argument_{number}": _field(name, parameter)
@@ -89,7 +95,19 @@ def _described(function: Callable[..., Any]) -> Tool:
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         cause = str(error).splitlines()[0].partition(". ")[0]
         _refuse(name, f"needs parameters that pydantic can read from JSON. {cause}")
-    return Tool(name, inspect.getdoc(named) or "", schema, function, arguments)
+    description = inspect.cleandoc(labels.get("__doc__") or inspect.getdoc(inner) or "")
+    return Tool(name, description, schema, function, arguments)
+
+
+def _unwrapped(function: Callable[..., Any]) -> tuple[list[partial[Any]], Callable[..., Any]]:
+    """The partials among its wrappers, outermost first, and the function within them all."""
+    partials = []
+    while True:
+        function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
+        if not isinstance(function, partial):
+            return partials, function
+        partials.append(function)
+        function = function.func
 
 
 def _field(tool: str, parameter: inspect.Parameter) -> tuple[Any, Any]:
@@ -99,13 +117,6 @@ def _field(tool: str, parameter: inspect.Parameter) -> tuple[Any, Any]:
         _refuse(tool, f"has no type for {quote(parameter.name)}. Annotate it")
     default = ... if parameter.default is parameter.empty else parameter.default
     return Annotated[parameter.annotation, Field(alias=parameter.name)], default
-
-
-def _without_exit(call: Callable[[], object]) -> object:
-    try:
-        return call()
-    except SystemExit as error:  # as argparse raises it; on the loop it would end every session
-        raise RuntimeError(f"It exited with {error.code!r}.") from None
 
 
 def _refuse(name: str, problem: str) -> NoReturn:

@@ -3,7 +3,7 @@
 import sys
 import threading
 from datetime import date
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Annotated
 
 import anyio
@@ -187,6 +187,33 @@ def test_a_blocking_tool_can_use_the_bridge_at_its_limit(fake, cwd):
         session = bridge.create_session("fake", cwd=cwd, tools=[consult])
         session.prompt("Go.")
     assert outputs(fake) == [("fake-small heard: Why?", False)]
+
+
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_a_named_partial_keeps_what_it_fixed_and_no_tool_can_exit(fake, cwd, blocking):
+    async def leave() -> None:
+        sys.exit(2)
+
+    def run_blocking():
+        with sync.Bridge(providers=[provider_for(fake)]) as bridge:
+            bridge.create_session("fake", cwd=cwd, tools=tools).prompt("Go.")
+
+    add_to_ten = update_wrapper(partial(add, 10), add)
+    add_to_ten.__name__ = "add_to_ten"
+    tools = [update_wrapper(partial(add, b=5), add), add_to_ten, leave]
+    steps = [("add", {"a": 2}), ("add_to_ten", {"b": 2}), ("add", {"a": 2, "b": 0})]
+    calls(fake, *steps, ("leave", {}))
+    if blocking:
+        await anyio.to_thread.run_sync(run_blocking)
+    else:
+        async with Bridge(providers=[provider_for(fake)]) as bridge:
+            await (await bridge.create_session("fake", cwd=cwd, tools=tools)).prompt("Go.")
+    assert outputs(fake) == [
+        ("7", False),
+        ("12", False),
+        ("The arguments are wrong. b: Extra inputs are not permitted.", True),
+        ("RuntimeError: It exited with 2.", True),
+    ]
 
 
 async def test_what_cannot_be_a_tool_is_refused_at_once(bridge, fake, cwd):
