@@ -28,6 +28,8 @@ class Totals:
         self._unsaved: list[Usage] = []
         self._saved = Usage()
         self._sum: Usage | None = None
+        self._in_doubt: tuple[bytes, int] | None = None
+        """A write that may have landed unanswered, and how many of the unsaved it counted."""
 
     @property
     def usage(self) -> Usage:
@@ -41,7 +43,7 @@ class Totals:
     def forget_unsaved(self) -> None:
         """A host that has lost its lease writes nothing more."""
         self._unsaved.clear()
-        self._sum = self._saved
+        self._sum, self._in_doubt = self._saved, None
 
     async def load(self) -> None:
         """Take in what other hosts have added."""
@@ -54,14 +56,17 @@ class Totals:
             return
         async with self._lock:
             try:
+                if self._in_doubt:
+                    await self._read()
                 while count := len(self._unsaved):
                     self._record.check_lease()
                     total = self.usage
-                    write = Append(
-                        _STREAM, total.model_dump_json().encode(), at=self._length, keep=0
-                    )
+                    data = total.model_dump_json().encode()
+                    write = Append(_STREAM, data, at=self._length, keep=0)
                     batch = Batch(self._session_id, [write], self._record.held)
+                    self._in_doubt = data, count
                     [written] = await self._store.write([batch])
+                    self._in_doubt = None
                     if isinstance(written, BridgeError):
                         raise written
                     if written is None:
@@ -77,6 +82,9 @@ class Totals:
     async def _read(self) -> None:
         chunks = await self._store.read(self._session_id, _STREAM)
         self._length = chunks[-1].end if chunks else 0
+        doubted, self._in_doubt = self._in_doubt, None
+        if doubted and chunks and chunks[-1].data == doubted[0]:
+            del self._unsaved[: doubted[1]]
         try:
             total = Usage.model_validate_json(chunks[-1].data) if chunks else Usage()
         except ValidationError:

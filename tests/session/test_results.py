@@ -3,8 +3,9 @@
 import anyio
 import pytest
 
-from acp_bridge import Bridge, ModelUse, Usage, events
+from acp_bridge import Bridge, BridgeError, ModelUse, Usage, events
 from acp_bridge._providers.quirks import Stray
+from acp_bridge._store.sqlite import SqliteStore
 from acp_bridge._usage import counted
 from fake_providers import Fake
 from tests.faults import streamed
@@ -242,3 +243,19 @@ async def test_each_turn_has_its_own_id_and_its_time_even_if_it_fails(session, f
         await session.prompt("crash")
     results = [first, second, caught.value.partial]
     assert len({result.turn_id for result in results if result.turn_id and result.seconds}) == 3
+
+
+@pytest.mark.parametrize("lands", [True, False])
+async def test_usage_counts_once_after_a_write_that_had_no_answer(session, monkeypatch, lands):
+    write = SqliteStore.write
+
+    async def unanswered(store, batches):
+        if lands:
+            await write(store, batches)
+        raise BridgeError("store_failed", "The connection was lost.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SqliteStore, "write", unanswered)
+        results = [await session.prompt("One.")]
+    results.append(await session.prompt("Two."))
+    assert session.usage.total_tokens == sum(result.usage.total_tokens for result in results)
