@@ -54,7 +54,9 @@ class Monitor:
         ledger = self._ledger
         call = Call(api, asked, self._rule_objection(asked) or ledger.objection(asked))
         ledger.begin(call)
-        if call.refusal:
+        if call.refusal and call.refusal.kind == "budget_exceeded":  # the turn may yet end well
+            self.warn("The gateway refused a request, as the turn's budget is used up.")
+        elif call.refusal:
             self.warn(call.refusal.message)
         try:
             yield call

@@ -12,6 +12,9 @@ import anyio
 import h11
 from anyio.abc import TaskGroup
 
+from acp_bridge._descriptors import limit_reached
+from acp_bridge._errors import BridgeError
+
 Headers = list[tuple[bytes, bytes]]
 
 HOST = "127.0.0.1"
@@ -107,7 +110,12 @@ Handler = Callable[[h11.Request, Connection], Awaitable[None]]
 async def listening(handle: Handler) -> AsyncIterator[int]:
     """Serve a free loopback port for the life of the block. Leaving it cuts every connection."""
     failure: Exception | None = None
-    with socket.create_server((HOST, 0)) as listener:
+    try:
+        listener = socket.create_server((HOST, 0))
+    except OSError as error:
+        message = f"Cannot start the gateway on loopback: {error}."
+        raise limit_reached(error) or BridgeError("provider_error", message) from None
+    with listener:
         listener.setblocking(False)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(_accept, listener, handle, tasks)

@@ -183,7 +183,8 @@ async def _repair(
         second, output = await _send(session, again, prepared, output.sink)
     except BridgeError as error:
         so_far = repair.joined(first, error.partial) if error.partial else first
-        raise _with_partial(error, agent, so_far) from None
+        failure = repair.for_whole_turn(error, prompt.budget, so_far)
+        raise _with_partial(failure, agent, so_far) from None
     return repair.joined(first, second), output
 
 

@@ -1,9 +1,13 @@
 """The second prompt of a turn whose answer did not fit `output=`. No I/O."""
 
+from typing import Any
+
 from acp_bridge._budget import Budget, exceeded
 from acp_bridge._content import Block, to_blocks
+from acp_bridge._errors import BridgeError
 from acp_bridge._types import ModelUse, Result, Usage
 from acp_bridge._usage import Role, added
+from acp_bridge._values import dig
 
 
 def request(problem: str) -> list[Block]:
@@ -14,7 +18,7 @@ def budget_left(budget: Budget | None, first: Result) -> Budget | None:
     """Raises `budget_exceeded` if the first prompt has used it up."""
     if not budget:
         return None
-    tokens, cost, calls = first.usage.total_tokens or 0, first.usage.cost or 0, first.tool_calls
+    tokens, cost, calls = _used(first).values()
     if budget.tokens and tokens >= budget.tokens:
         raise exceeded("tokens", budget.tokens, tokens)
     if budget.cost and cost >= budget.cost:
@@ -22,8 +26,21 @@ def budget_left(budget: Budget | None, first: Result) -> Budget | None:
     return Budget(
         tokens=budget.tokens and budget.tokens - tokens,
         cost=budget.cost and budget.cost - cost,
-        tool_calls=budget.tool_calls and max(budget.tool_calls - len(calls), 0),
+        tool_calls=budget.tool_calls and max(budget.tool_calls - calls, 0),
     )
+
+
+def for_whole_turn(error: BridgeError, budget: Budget | None, turn: Result) -> BridgeError:
+    """The error with the caller's own limit, and not what was left of it for the repair."""
+    what: Any = dig(error.data, "budget") if error.kind == "budget_exceeded" else None
+    if (limit := getattr(budget, what or "", None)) is None:
+        return error
+    return exceeded(what, limit, _used(turn)[what])
+
+
+def _used(result: Result) -> dict[str, Any]:
+    tokens, cost = result.usage.total_tokens or 0, result.usage.cost or 0
+    return {"tokens": tokens, "cost": cost, "tool_calls": len(result.tool_calls)}
 
 
 def joined(first: Result, second: Result) -> Result:
@@ -31,7 +48,7 @@ def joined(first: Result, second: Result) -> Result:
     uses: dict[tuple[str | None, Role | None], Usage] = {}
     for use in (*first.models, *second.models):
         uses[use.model, use.role] = added(uses.get((use.model, use.role), Usage()), use.usage)
-    ran = first if first.substituted else second
+    ran = first if first.substituted or not second.model else second
     return second.model_copy(
         update={
             "text": first.text + second.text,

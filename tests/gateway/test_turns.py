@@ -1,6 +1,8 @@
 """Sessions behind the gateway. A fake agent makes the requests that its script names."""
 
+import errno
 import json
+import socket
 import sys
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -207,6 +209,25 @@ async def test_a_budget_of_tokens_is_checked_before_each_request_and_is_for_one_
         assert (await session.prompt("Go.", budget=Budget(tokens=1))).stop_reason == "end_turn"
 
 
+async def test_a_repair_is_stopped_at_the_callers_own_limit(stage):
+    stage.fake.script({"times": 1, "steps": [ask(), {"say": "No."}]}, {"steps": [ask()] * 20})
+    async with stage.session("observe") as session:
+        with raises("budget_exceeded", "at 321, with a budget of 300 tokens") as caught:
+            await session.prompt("Count.", output=int, budget=Budget(tokens=300))
+    assert caught.value.data == {"budget": "tokens", "limit": 300, "used": 321}
+    assert (caught.value.partial.usage.total_tokens, len(stage.asked)) == (321, 3)
+
+
+async def test_a_title_over_the_budget_does_not_say_that_the_turn_was_stopped(stage):
+    stage.play(ask(), ask(HAIKU, "auxiliary", optional=True), {"say": "Done."})
+    async with stage.session("observe") as session:
+        result = await session.prompt("Go.", budget=Budget(tokens=1))
+    assert (result.stop_reason, [notice.text for notice in result.notices]) == (
+        "end_turn",
+        ["The gateway refused a request, as the turn's budget is used up."],
+    )
+
+
 async def test_a_budget_of_cost_goes_by_list_prices_and_says_so(stage):
     stage.play(*[ask()] * 20)
     stage.stub.script(*[Text("", 100_000, 10_000)] * 20)  # at $3 and $15 a million
@@ -260,6 +281,16 @@ async def test_a_set_up_that_cannot_be_fronted_starts_nothing(stage, switch):
         with raises("unsupported", switch):
             await session.prompt("Go.")
     assert not stage.fake.starts
+
+
+async def test_a_gateway_that_gets_no_port_names_the_limit(stage, monkeypatch):
+    def no_descriptor(address):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(socket, "create_server", no_descriptor)
+    async with stage.session("observe") as session:
+        with raises("limit_exceeded", "ulimit"):
+            await session.prompt("Go.")
 
 
 async def test_a_missing_extra_is_named_with_its_install_command(stage, monkeypatch):

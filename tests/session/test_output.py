@@ -98,7 +98,7 @@ async def test_a_second_bad_answer_is_invalid_output(session, fake, second, prob
 
 async def test_the_budget_covers_the_repair(session, fake):
     fake.script({"steps": [{"tool": "Read"}, {"say": "No."}]})
-    with raises("budget_exceeded") as caught:
+    with raises("budget_exceeded", "at 2, with a budget of 1 tool call") as caught:
         await session.prompt("Count.", output=SCHEMA, budget=Budget(tool_calls=1))
     assert len(caught.value.partial.tool_calls) == 2
 
