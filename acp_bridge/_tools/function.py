@@ -101,7 +101,7 @@ def _described(function: Callable[..., Any]) -> Tool:
 
 def _unwrapped(function: Callable[..., Any]) -> tuple[list[partial[Any]], Callable[..., Any]]:
     """The partials among its wrappers, outermost first, and the function within them all."""
-    partials = []
+    partials: list[partial[Any]] = []
     while True:
         function = inspect.unwrap(function, stop=lambda each: isinstance(each, partial))
         if not isinstance(function, partial):
