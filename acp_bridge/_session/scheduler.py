@@ -31,6 +31,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import attrgetter
 from typing import Any, TypeVar
+from weakref import ref
 
 import anyio
 from anyio.abc import TaskGroup
@@ -66,8 +67,11 @@ WAITS_FOR: dict[Kind, tuple[Kind, ...]] = {
     Kind.NESTED: (),
 }
 
-_running: ContextVar[tuple["Request[Any]", ...]] = ContextVar("acp_bridge_running", default=())
-"""The requests that the running code is part of or was called back by, innermost last."""
+_running: ContextVar[tuple["ref[Request[Any]]", ...]] = ContextVar("acp_bridge_running", default=())
+"""The requests that the running code is part of or was called back by, innermost last.
+
+Weakly held: asyncio keeps a cancelled timer with its context, which would keep a whole turn.
+"""
 thread: ContextVar[Hashable | None] = ContextVar("acp_bridge_thread", default=None)
 """Set by the blocking API, whose caller is a thread and not a task."""
 
@@ -86,7 +90,7 @@ class Request(Job[T]):
         detached: bool,
     ) -> None:
         async def run() -> T:
-            _running.set((self,) if detached else (*_running.get(), self))
+            _running.set((ref(self),) if detached else (*_running.get(), ref(self)))
             return await work()
 
         super().__init__(run)
@@ -355,7 +359,7 @@ class Scheduler:
         return self._calling_back() + read
 
     def _calling_back(self) -> list[Request[Any]]:
-        return [request for request in _running.get() if request in self._unfinished]
+        return [r for each in _running.get() if (r := each()) and r in self._unfinished]
 
     def _lend_slots(self) -> None:
         urgent = {queue for request in self._urgent for queue in request.queues}
@@ -392,7 +396,9 @@ class Scheduler:
 
 
 def current_request() -> Request[Any]:
-    return _running.get()[-1]
+    request = _running.get()[-1]()
+    assert request, "only a request's own work asks"
+    return request
 
 
 def _newest_first(requests: Collection[Request[Any]]) -> list[Request[Any]]:
