@@ -46,10 +46,13 @@ def capped(policy: Permissions, cap: Cap, ask: Asker) -> Permissions:
     async def both(request: PermissionRequest) -> Any:
         if "read" in (policy, cap) and not passes_read(request):
             return False
-        verdict: Any = await maybe_await(policy(request)) if callable(policy) else True
-        option = pick_option(request.options, verdict, may_allow_always=False)
-        if cap == "ask" and option and option.kind.startswith("allow"):
-            verdict = await ask(request)
-        return verdict
+        chosen = []
+        for judge in (policy, ask if cap == "ask" else cap):
+            verdict: Any = await maybe_await(judge(request)) if callable(judge) else True
+            chosen.append(option := pick_option(request.options, verdict, may_allow_always=False))
+            if not (option and option.kind.startswith("allow")):
+                return verdict
+        # A standing grant from one of them would let later calls past the other.
+        return verdict if chosen[0] == chosen[1] else True
 
     return both

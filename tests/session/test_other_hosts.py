@@ -136,6 +136,20 @@ async def test_a_forwarded_turn_gets_only_what_both_policies_grant(hosts, fake):
         assert (refused, questions) == (denied, asked), (holder, caller)
 
 
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_forwarded_turn_gets_no_standing_grant_that_one_host_did_not_give(hosts, fake):
+    fake.script({"steps": [WRITE]})
+    await (await hosts[0].open_session("s", permissions=lambda request: True)).start()
+    there = await hosts[1].open_session("s", permissions="ask")
+    await there.submit("write")
+    question = (await until_kind(reader := there.follow(), "question"))[-1].event
+    await there.answer(question.question_id, "allow_always")
+    await until_kind(reader, "turn_ended")
+    kinds = {option.id: option.kind for option in question.options}
+    replies = [message["result"] for message in fake.received if "result" in message]
+    assert [kinds[reply["outcome"]["optionId"]] for reply in replies] == ["allow_once"]
+
+
 async def test_a_prompt_without_a_transcript_is_not_sent_through_the_store(hosts, cwd):
     here = await hosts[0].create_session("fake", cwd=cwd, name="p", keep_transcript=False)
     await here.start()
