@@ -1,4 +1,4 @@
-"""Run Claude Code, Codex and Gemini CLI over ACP, on the model and options you chose."""
+"""Run Claude Code, Codex and other ACP agents on the model and options you chose."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -39,7 +39,7 @@ from acp_bridge._version import __version__
 )
 @click.version_option(__version__, message="%(prog)s %(version)s")
 def cli() -> None:
-    """Run Claude Code, Codex and Gemini CLI on the model and options you chose."""
+    """Run Claude Code, Codex and other ACP agents on the model and options you chose."""
 
 
 def main() -> NoReturn:
