@@ -26,6 +26,8 @@ Lines = list[tuple[int, bytes]]
 
 _STREAM = "log"
 _BATCH_SECONDS = 0.025
+_LONGEST_BATCH_SECONDS = 0.15
+_SECONDS_PER_LOG = 0.001  # a batch costs each of its readers a write, so a busy host makes fewer
 _RETRY_SECONDS = 0.25
 _GIVE_UP_SECONDS = 60
 _UNSAVED_BYTES = 1024 * 1024
@@ -78,10 +80,12 @@ class Writer:
             self._urgent.set()
 
     async def run(self) -> None:
+        logs: list[Log] = []
         while True:
             while not self._due:
                 await self._added.wait()
-            with anyio.move_on_after(_BATCH_SECONDS):
+            seconds = min(len(logs) * _SECONDS_PER_LOG, _LONGEST_BATCH_SECONDS)
+            with anyio.move_on_after(max(seconds, _BATCH_SECONDS)):
                 await self._urgent.wait()
             logs, self._due, self._urgent = list(self._due), {}, anyio.Event()
             taken = [log.take() for log in logs]
