@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from acp_bridge.testing._scenarios import SCENARIOS
 from conformance.real import ANSWER
 
 README = Path(__file__).parents[1] / "README.md"
@@ -39,4 +40,4 @@ def test_run_doctor_and_verify_find_the_cli_on_the_path(find_cli):
         True,
     )
     assert cli.package.version in doctor.stdout
-    assert len(re.findall(r"\s{2}pass\s", verify.stdout)) == 10
+    assert len(re.findall(r"\s{2}pass\s", verify.stdout)) == len(SCENARIOS)

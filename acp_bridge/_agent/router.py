@@ -53,7 +53,7 @@ class Router:
         """Reads what comes between turns, and lasts as long as the process."""
         self.commands: frozenset[str] | None = None
         """The names of the commands that the provider last announced."""
-        self.is_host_tool: Callable[[ToolCall], bool] = lambda call: False
+        self._is_host_tool: Callable[[ToolCall], bool] = lambda call: False
         self._client = client
         self.owner = owner
         self._tasks = tasks
@@ -162,6 +162,9 @@ class Router:
             output.count_call(question.tool_call)  # some providers announce a call only by asking
         self._wait_for_caller(partial(self._answer, question, output), request_id)
 
+    def know_host_tools(self, is_host_tool: Callable[[ToolCall], bool]) -> None:
+        self._is_host_tool = is_host_tool
+
     def call_back(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
         """Run the caller's code for the agent, which has asked for it outside the protocol."""
 
@@ -222,7 +225,7 @@ class Router:
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if isinstance(question, PermissionQuestion):
-                ours = self.is_host_tool(question.tool_call)
+                ours = self._is_host_tool(question.tool_call)
                 granted = await answer_permission(question, self.owner, is_host_tool=ours)
                 decided = PermissionDecided(tool_call=question.tool_call, granted=granted)
                 self._publish(decided, output)

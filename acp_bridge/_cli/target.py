@@ -7,13 +7,14 @@ from difflib import get_close_matches
 import click
 from anyio.to_thread import run_sync
 
-from acp_bridge._bridge import Bridge
+from acp_bridge._bridge import Bridge, manager_of
 from acp_bridge._choices.change import KEEP, RequestedChange
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import Settings
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.provider import Provider
+from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.session import Session
 from acp_bridge._store.record import OnLost, Snapshot
 from acp_bridge._types import Permissions
@@ -87,19 +88,17 @@ class Target:
 
     async def resume(self, bridge: Bridge, permissions: Permissions) -> Session:
         # A switch replaces the owner anyway, and the old one may no longer be defined.
-        session = await bridge.open_session(
+        session = await manager_of(bridge).open(
             str(self.name),
-            provider=self.provider,
-            cwd=self.cwd,
-            rebind=self.rebind or self.switch,
-            permissions=permissions,
+            self.provider,
+            self.cwd,
+            self.rebind or self.switch,
+            Callbacks(permissions),
+            same_name=True,  # two in the config file may differ only in their login
         )
         where = session.snapshot().cwd
         if self.cwd is None and not await run_sync(_is_here, where):
             output.note(f"session: {self.name} works in {where}; --cwd DIR moves it", "yellow")
-        if session.provider != self.provider.name:  # the library has found them to be one agent
-            made_with = f"{self.name} was made with {session.provider}"
-            output.note(f"session: {made_with}, and now runs on {self.provider.name}", "yellow")
         if self.switch:
             await self._switch(session)
         elif self.model is not None or self.options:

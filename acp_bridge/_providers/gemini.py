@@ -219,7 +219,10 @@ class Gemini(Quirks):
         ]
 
     def calls_server(self, call: ToolCall, server: str) -> bool:
-        return bool(dig(call.meta, "gemini-cli", "mcp", "server_name") == server)
+        if call.meta:
+            return bool(dig(call.meta, "gemini-cli", "mcp", "server_name") == server)
+        # 0.47 says nothing, but makes each id begin with the name of the tool that is called.
+        return call.tool_kind == "other" and call.id.startswith(f"mcp_{server}_")
 
     def resume_method(self, agent: Agent) -> str | None:
         return agent.resume_method if agent.version >= (0, 72) else None  # 0.47 destroys history

@@ -28,7 +28,7 @@ from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, ModelUse
 from acp_bridge._usage import Role, by_model
 from acp_bridge._values import dig
-from acp_bridge.events import Event, Text
+from acp_bridge.events import Event, Text, ToolCall
 
 _URL = "OPENAI_BASE_URL"
 _SYSTEM_SETTINGS = "QWEN_CODE_SYSTEM_SETTINGS_PATH"  # they beat the user's and the folder's
@@ -174,6 +174,8 @@ class Qwen(Quirks):
         env.setdefault(
             "QWEN_CODE_SYSTEM_DEFAULTS_PATH", str(system.parent / "system-defaults.json")
         )
+        if setup.has_mcp_servers:  # or it prompts without those that are still connecting
+            env.setdefault("QWEN_CODE_LEGACY_MCP_BLOCKING", "1")
         theirs = merged(_QUIET, folders.read_json(system))
         settings = merged(theirs, setup.folder.findings or {})
         for section, name in (
@@ -192,6 +194,9 @@ class Qwen(Quirks):
             env["QWEN_CODE_TRUSTED_FOLDERS_PATH"] = _saved({}, ours)
         env[_SYSTEM_SETTINGS] = _saved(settings | {"$version": 4}, ours)
         return replace(launch, env=env)
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        return str(dig(call.meta, "toolName")).startswith(f"mcp__{server}__")
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         listed = re.fullmatch(r"\$runtime\|openai\|(.+)\(openai\)", model)  # as named at launch

@@ -37,7 +37,7 @@ class Registry:
         if held and digest_of(held) == digest:
             return held
         if held and name not in self._given and name not in BASES:
-            raise _mismatch(name, held.name)
+            raise _mismatch(name)
         return _checked(self.get(name), name, digest)
 
     def to_open(
@@ -48,21 +48,26 @@ class Registry:
         return _checked(given, name, digest) if given else self.owner_of(name, digest, held)
 
 
+def check_same_name(name: str, provider: Provider) -> None:
+    if provider.name != name:
+        raise BridgeError(
+            "owner_mismatch",
+            f"The session runs on {quote(name)}, not on {quote(provider.name)}. Name that "
+            "provider, or move the session to this one.",
+            remedy="rebind",
+        )
+
+
 def _checked(provider: Provider, name: str, digest: str) -> Provider:
     if digest_of(provider) != digest:
-        raise _mismatch(name, provider.name)
+        raise _mismatch(name)
     return provider
 
 
-def _mismatch(name: str, other: str) -> BridgeError:
-    runs_on = (
-        f"The session runs on {quote(name)}, not on {quote(other)}. It"
-        if other != name
-        else "The session"
-    )
+def _mismatch(name: str) -> BridgeError:
     return BridgeError(
         "owner_mismatch",
-        f"{runs_on} was made with a provider {quote(name)} whose base or command, system prompt, "
+        f"The session was made with a provider {quote(name)} whose base or command, system prompt, "
         "MCP servers or identity differ from this one's. Open it with that provider, or pass "
         "rebind=True to move it to this one.",
         remedy="rebind",

@@ -53,21 +53,18 @@ class Aside:
     async def of(cls, source: OpenSession) -> "Aside":
         """The work of a status request."""
         record, chars = source.record, source.limits.history_chars
+        running = source.running
         if turn := source.scheduler.earlier_turn():
-            turn.on_end(lambda turn: source.running.changed.wake())
-            while turn.started and not (
-                source.running.blocks or source.running.sent or turn.done.is_set()
-            ):
-                await source.running.changed.wait()  # only for its task to be given its turn
+            turn.on_end(lambda turn: running.changed.wake())
+            while turn.started and not (running.blocks or running.sent or turn.done.is_set()):
+                await running.changed.wait()  # only for its task to be given its turn
         else:
             await record.refuse_if_live_elsewhere()
             await record.refresh()
         under_way = [preamble.under_way(said, chars)] if (said := _said_so_far(source)) else []
         transcript = await record.transcript(record.snapshot.history_start, chars)
         snapshot, offered = record.stored
-        # The provider's copy may have later turns of a fork's source, or lack another machine's.
-        in_doubt = steps.is_borrowed(snapshot) or (record.is_shared and not source.runtime.live)
-        if in_doubt and record.messages:
+        if steps.is_borrowed(snapshot) and record.messages:  # its source may have moved on
             snapshot = steps.without_conversation(snapshot)
         provider = record.provider.model_copy(update={"mcp_servers": ()})
         mode = offered and offered.option("mode")
@@ -91,8 +88,6 @@ class Aside:
         async def turn() -> Result:
             if not source.runtime.live:  # its conversation may not be in this home yet
                 await copy.carrier.take_from(source.carrier)
-            # The running turn may hold the last slot, and be waiting for this answer.
-            agents.append(await copy.runtime.ready_or_stop(borrow=True))
             return await run_turn(copy, prompt, Sink())
 
         source, agents = self.source, list[AgentSession]()
@@ -101,6 +96,7 @@ class Aside:
             manager.throwaway(self.stored, self.transcript, self.provider) as copy,
         ):
             copy.attach(Callbacks(permissions="deny"))
+            copy.runtime.watch_starts(agents.append)
             try:
                 return await copy.scheduler.submit(Kind.TURN, turn, copy.keys).result()
             finally:

@@ -12,11 +12,12 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._agent.host import Host
 from acp_bridge._agent.listing import list_conversations
+from acp_bridge._agent.pool import Pool
 from acp_bridge._choices.change import RequestedChange
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Job
 from acp_bridge._providers.provider import Provider
-from acp_bridge._providers.registry import Registry
+from acp_bridge._providers.registry import Registry, check_same_name
 from acp_bridge._session import fork
 from acp_bridge._session.arguments import Callbacks, PathLike, check_additional_dirs, check_cwd
 from acp_bridge._session.hosts import handlers
@@ -158,7 +159,10 @@ class Manager:
         cwd: PathLike | None,
         rebind: Rebind,
         callbacks: Callbacks,
+        *,
+        same_name: bool = False,
     ) -> Session:
+        """With `same_name`, a provider of another name is no owner, however alike the two are."""
         keys, held = self._keys(key), self._open.get(key)
         may_move = rebind or cwd is not None or given is not None
         # Naming what the session already has moves nothing. New callbacks still wait for the
@@ -169,6 +173,8 @@ class Manager:
 
         async def open_() -> Session:
             new_cwd = None if cwd is None else await check_cwd(cwd)
+            if same_name and given and not rebind:
+                check_same_name((await self._store.get(key)).stored.record.provider, given)
             return self._public[await self._open_stored(key, given, new_cwd, rebind, callbacks)]
 
         kind = Kind.BARRIER if may_move else Kind.READ
@@ -342,9 +348,12 @@ class Manager:
     async def throwaway(
         self, stored: Stored, transcript: Transcript, provider: Provider
     ) -> AsyncIterator[OpenSession]:
-        """A session with a queue and a store of its own, which are gone after the block."""
+        """A session with a queue and a store of its own, which are gone after the block.
+
+        It never waits for a slot, since the session that holds the last may be waiting for it.
+        """
         store = open_store(None, persist=False)
-        manager = Manager(self.host, store, Leases(store), self.providers)
+        manager = Manager(replace(self.host, pool=Pool(None)), store, Leases(store), self.providers)
         try:
             yield manager._register(await store.create(stored, transcript), provider)
         finally:

@@ -62,8 +62,6 @@ class Record:
     ) -> None:
         self.id = row.stored.record.id
         self.provider = provider
-        self.is_shared = store.lease_seconds is not None
-        """Whether other machines may run the session."""
         self._store = store
         self._leases = leases
         self._providers = providers

@@ -84,6 +84,7 @@ class Runtime:
         self._processes: list[AgentProcess] = []
         self._listed_tools: WeakKeyDictionary[AgentProcess, Sequence[Tool]] = WeakKeyDictionary()
         self._last_offer: Offered | None = None
+        self._on_start: Callable[[AgentSession], None] = lambda agent: None
         self._version_notice: Notice | None = None
         self._loss: BridgeError | None = None
         self._cost_cap: float | None = None
@@ -230,6 +231,10 @@ class Runtime:
         provider, model = provider or self._record.provider, edit(self._record.stored).record.model
         return spans.about(provider.name, quirks_of(provider).vendor, self.session_id, model)
 
+    def watch_starts(self, callback: Callable[[AgentSession], None]) -> None:
+        """It is given each process that becomes the current one."""
+        self._on_start = callback
+
     def forget_offer(self) -> None:
         self._last_offer = None
 
@@ -286,6 +291,7 @@ class Runtime:
         if notice and notice != self._version_notice:
             self._version_notice = notice
             agent.notices.append(notice)
+        self._on_start(agent)
         self.started.wake()
 
     async def _start(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:

@@ -26,7 +26,6 @@ from acp_bridge._secrets import Secrets, secrets_in
 from acp_bridge._tools.function import BadArguments, Tool
 from acp_bridge._types import Permissions
 from acp_bridge._values import valid_text
-from acp_bridge.events import ToolCall
 
 logger = logging.getLogger("acp_bridge")
 
@@ -69,10 +68,8 @@ class ToolServer:
         return provider.model_copy(update={"mcp_servers": servers, "env": env})
 
     def serve_for(self, process: AgentProcess) -> None:
-        def is_ours(call: ToolCall) -> bool:
-            return process.quirks.calls_server(call, NAME)
-
-        self._process, process.router.is_host_tool = process, is_ours
+        self._process = process
+        process.router.know_host_tools(partial(process.quirks.calls_server, server=NAME))
 
     async def _serve(self, meta: Mapping[str, Any], started: anyio.Event) -> None:
         from acp_bridge._tools.mcp_app import mcp_app

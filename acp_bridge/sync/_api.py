@@ -1,7 +1,13 @@
 """The blocking twins. Each method takes its signature and its docstring from the async one."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    AsyncExitStack,
+    contextmanager,
+    suppress,
+)
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -64,6 +70,13 @@ def _taking_parameters_of(
     model: Callable[Concatenate[Any, P], object],
 ) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]:
     return wraps(model)
+
+
+def _typed_as_stream(
+    model: Callable[Concatenate[Any, P], AbstractAsyncContextManager[AsyncTurn[T]]],
+    function: Callable[..., Any],
+) -> "Callable[Concatenate[Any, P], AbstractContextManager[Turn[T]]]":
+    return wraps(model)(function)
 
 
 class Turn(Generic[OutputT]):
@@ -172,9 +185,8 @@ class Session(_Twin):
     suspend = _blocking(AsyncSession.suspend)
     fork = _giving_session(AsyncSession.fork)
 
-    @_taking_parameters_of(AsyncSession.stream)
     @contextmanager
-    def stream(self, *args: Any, **kwargs: Any) -> Iterator[Turn]:
+    def _stream(self, *args: Any, **kwargs: Any) -> Iterator[Turn]:
         loop, block = self._loop, AsyncExitStack()
         try:
             stream = self._twin.stream(*args, **kwargs)
@@ -184,6 +196,8 @@ class Session(_Twin):
         finally:
             with suppress(Exception):  # the body's own exception goes before the turn's
                 loop.call(block.aclose)
+
+    stream = _typed_as_stream(AsyncSession.stream, _stream)
 
     def events(self) -> Iterator[Event]:
         """What happens between turns, until the session is closed. Each event is given once."""

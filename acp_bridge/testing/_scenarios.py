@@ -14,6 +14,7 @@ from acp_bridge._providers.trait_observer import SAID_NOTHING
 from acp_bridge._session.session import Session
 from acp_bridge._types import PermissionRequest
 from acp_bridge.events import Text
+from acp_bridge.testing import _features
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, furnish
 from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
 from acp_bridge.testing._rig import API_OF_BASE
@@ -313,6 +314,10 @@ SCENARIOS: dict[str, Scenario] = {
     "folder": folder,
     "settings": settings,
     "commands": commands,
+    "steer": _features.steer,
+    "ask": _features.ask,
+    "output": _features.output,
+    "tools": _features.tools,
 }
 
 

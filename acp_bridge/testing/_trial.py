@@ -14,6 +14,7 @@ from acp_bridge._bridge import Bridge
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._session.session import Session
+from acp_bridge._tools.function import Tools
 from acp_bridge._types import Permissions, Result
 from acp_bridge._values import T
 from acp_bridge.events import HistoryHandedOver
@@ -96,12 +97,12 @@ class Trial:
 
     @asynccontextmanager
     async def session(
-        self, *, permissions: Permissions = "deny", start: bool = True
+        self, *, permissions: Permissions = "deny", start: bool = True, tools: Tools | None = None
     ) -> AsyncIterator[Session]:
         """A new session, in a bridge of its own."""
         async with self.bridge() as bridge:
             session = await bridge.create_session(
-                self.provider, cwd=self.cwd, permissions=permissions
+                self.provider, cwd=self.cwd, permissions=permissions, tools=tools
             )
             if start:
                 await session.start()
@@ -122,7 +123,7 @@ class Trial:
         if self.provider.gateway != "off":
             check(result.model_evidence == "witnessed", "the turn went round the gateway")
         for seen in requests:
-            self._judge(session, result, seen)
+            self.judge(session, result, seen)
         check(text in requests[-1].text, f"{witness.name} did not see the prompt")
         return result, requests[-1]
 
@@ -140,7 +141,7 @@ class Trial:
                 await anyio.sleep(_POLL_SECONDS)
         check(not waiting.cancelled_caught, otherwise)
 
-    def _judge(self, session: Session, result: Result, seen: Seen) -> None:
+    def judge(self, session: Session, result: Result, seen: Seen) -> None:
         saw, effort = f"{self.witness.name} saw", session.config_options.get("effort")
         for model, how in ((session.model, "chosen"), (result.model, "reported")):
             check(

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fake_providers import Fake
-from fake_providers.stubs import HttpError, Shell, Stall, Stub, Text, WriteFile
+from fake_providers.stubs import HttpError, McpCall, Shell, Stall, Stub, Text, WriteFile
 
 Action = WriteFile | Shell
 
@@ -44,6 +44,14 @@ class Witness(ABC):
     @abstractmethod
     def answer(self) -> None:
         """Go back to plain answers."""
+
+    @abstractmethod
+    def say(self, *answers: str) -> None:
+        """Give these answers, one to each request."""
+
+    @abstractmethod
+    def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> None:
+        """Have the model call an MCP server's tool."""
 
     @abstractmethod
     def stall(self) -> None:
@@ -82,6 +90,12 @@ class StubWitness(Witness):
 
     def answer(self) -> None:
         self._stub.script()
+
+    def say(self, *answers: str) -> None:
+        self._stub.script(*map(Text, answers))
+
+    def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> None:
+        self._stub.script(McpCall(server, tool, arguments))
 
     def stall(self) -> None:
         self._stub.script(Stall())
@@ -123,13 +137,24 @@ class FakeWitness(Witness):
         self.answer()
 
     def seen(self) -> list[Seen]:
-        return [
-            Seen(turn.model, turn.effort, "\n".join([*turn.history, turn.text]))
-            for turn in self._fake.turns
-        ]
+        """A fake makes no second request, so what came during a turn counts as part of it."""
+        later = [*self._fake.entries("steer"), *self._fake.entries("mcp")]
+        seen = []
+        for turn in self._fake.turns:
+            added = [entry["text"] for entry in later if entry["pid"] == turn.pid]
+            seen.append(
+                Seen(turn.model, turn.effort, "\n".join([*turn.history, turn.text, *added]))
+            )
+        return seen
 
     def answer(self) -> None:
         self._play()
+
+    def say(self, *answers: str) -> None:
+        self._play(*({"times": 1, "steps": [{"say": answer}]} for answer in answers))
+
+    def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> None:
+        self._play({"times": 1, "steps": [{"mcp": tool, "server": server, "input": arguments}]})
 
     def stall(self) -> None:
         self._play({"times": 1, "steps": [{"do": "stall"}]})

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler
 from typing import Any, Self
 
-from ._steps import Action, Events, HttpError, Stall, Step, Text, ToolCall
+from ._steps import Action, Events, HttpError, McpCall, Stall, Step, Text, ToolCall
 from ._tools import example_of as example_of
 from ._tools import find_call
 
@@ -112,6 +112,9 @@ class Stub(ABC):
         call = self._native_call(request, step)
         if not call or call.name not in request.tools:
             call = find_call(request.body, step) or call
+        if not call and isinstance(step, McpCall):  # An agent may name it without its schema.
+            name = f"mcp__{step.server}__{step.tool}"
+            call = ToolCall(name, step.arguments) if name in request.text else None
         return replace(call, after=step.after) if call else Text("No tool fits the next step.")
 
     def respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:

@@ -97,9 +97,11 @@ async def test_one_that_is_given_up_leaves_nothing(session, fake, by):
     assert (survivors(fake), conversations(fake), len(fake.starts)) == ([], 0, 1)
 
 
-async def test_one_that_fails_leaves_nothing(session, fake):
+@pytest.mark.parametrize("kind", ["provider_error", "unknown_model"])
+async def test_one_that_fails_leaves_nothing(session, fake, kind):
     fake.script({"api_error": 500})
-    with raises("provider_error"):
+    await session.set_model("nonesuch" if kind == "unknown_model" else None)
+    with raises(kind):
         await session.ask("Well?")
     assert (survivors(fake), conversations(fake)) == ([], 0)
 

@@ -1,0 +1,98 @@
+"""The scenarios for steering, side questions, typed output and host tools."""
+
+from typing import assert_type
+
+from anyio.to_thread import run_sync
+from pydantic import BaseModel
+
+from acp_bridge._errors import BridgeError
+from acp_bridge._tools.function import check_tools
+from acp_bridge._tools.server import NAME
+from acp_bridge._types import PermissionRequest
+from acp_bridge.testing._trial import NoPass, Trial, check
+
+
+class Sighting(BaseModel):
+    walruses: int
+
+
+async def steer(trial: Trial) -> str:
+    """The message is sent while the turn waits for a permission, so that it cannot have ended."""
+    outcomes: list[bool | BridgeError] = []
+
+    async def decide(request: PermissionRequest) -> bool:
+        try:
+            outcomes.append(await session.steer("Mind the badger."))
+        except BridgeError as error:
+            outcomes.append(error)
+        return True
+
+    async with trial.session(permissions=decide) as session:
+        await run_sync(trial.witness.write, trial.cwd / "steered.txt")
+        _, seen = await trial.turn(session, "Write the file.")
+        if not outcomes:
+            raise NoPass("unverified", "it asked no permission, which would have held its turn")
+        if isinstance(outcomes[0], BridgeError) and outcomes[0].kind == "unsupported":
+            raise NoPass("not offered", "it takes no message during a turn")
+        check(outcomes[0] is True, f"steering a running turn gave: {outcomes[0]}")
+        check("badger" in seen.text, "the message did not reach the model within the turn")
+        check(not await session.steer("Mind the heron."), "an idle session was steered")
+        _, seen = await trial.turn(session, "Go on.")
+        check("heron" not in seen.text, "a message for no turn reached the model")
+    return "a message reached the running turn, and none began a turn"
+
+
+async def ask(trial: Trial) -> str:
+    witness, patience = trial.witness, trial.provider.timeouts.turn / 2
+    async with trial.session() as session:
+        await trial.turn(session, "Remember the walrus.")
+        before = len(await trial.seen())
+        await run_sync(witness.stall)
+        async with session.stream("Paint the fence."):
+            await trial.until(lambda: witness.seen()[before:], "it made no model call", patience)
+            result = await session.ask("Where is the heron?")
+            seen = (await trial.seen())[-1]
+        trial.judge(session, result, seen)
+        check("heron" in seen.text, f"{witness.name} did not see the question")
+        check("walrus" in seen.text, "the question lacked the conversation")
+        check("Paint the fence." in seen.text, "the question lacked the running turn")
+        _, seen = await trial.turn(session, "Go on.")
+        check("heron" not in seen.text, "the question joined the conversation")
+    return "a question during a turn knew the conversation, and stayed out of it"
+
+
+async def output(trial: Trial) -> str:
+    async with trial.session() as session:
+        await run_sync(trial.witness.say, '{"walruses": "many"}', '```json\n{"walruses": 3}\n```')
+        result = await session.prompt("Count them.", output=Sighting)
+        first, *later = await trial.seen()
+        check('"required": ["walruses"]' in first.text, "the schema did not reach the model")
+        check(later and "valid integer" in later[-1].text, "the model was not told what was wrong")
+        trial.judge(session, result, later[-1])
+        value = assert_type(result.output, Sighting)
+        check(value == Sighting(walruses=3), f"the output was {value!r}")
+    return "the schema reached the model, and a bad answer was repaired"
+
+
+async def tools(trial: Trial) -> str:
+    def find_animal(number: int) -> str:
+        """Name the animal that has this number."""
+        return f"walrus-{number}"
+
+    witness = trial.witness
+    try:
+        check_tools([find_animal])
+    except BridgeError as error:  # the extra is missing
+        raise NoPass("unverified", str(error)) from None
+    try:
+        async with trial.session(permissions=lambda request: True, tools=[find_animal]) as session:
+            await run_sync(witness.call_tool, NAME, "find_animal", {"number": 7})
+            _, seen = await trial.turn(session, "Find number seven.")
+    except BridgeError as error:
+        if error.kind != "unsupported":
+            raise
+        raise NoPass("not offered", str(error)) from None
+    if "walrus-7" not in seen.text and not witness.knows_agent:
+        raise NoPass("unverified", "the stub could not call the tool as this agent offers it")
+    check("walrus-7" in seen.text, "the tool's result did not reach the model")
+    return "a function of the host's ran, and its result reached the model"
