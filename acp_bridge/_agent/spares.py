@@ -25,6 +25,12 @@ _HEAD_START_SECONDS = 3
 _NOT_IN_A_PROCESS = {"mcp_servers", "session_meta", "system_prompt", "trust_folder"}
 
 
+def _fields_in_a_process(provider: Provider) -> dict[str, object]:
+    fields = {name: value for name, value in provider if name not in _NOT_IN_A_PROCESS}
+    # Behind a proxy, host tools add to NO_PROXY. The recipe still compares it.
+    return fields | {"env": {k: v for k, v in provider.env.items() if k.lower() != "no_proxy"}}
+
+
 @dataclass(frozen=True)
 class _Recipe:
     """How to start a spare. Equal recipes give processes that can stand in for each other."""
@@ -117,8 +123,7 @@ class Spares:
             await spare.process.stop()
 
     def _serves(self, provider: Provider) -> bool:
-        ours = self._provider
-        return all(v == getattr(ours, k) for k, v in provider if k not in _NOT_IN_A_PROCESS)
+        return _fields_in_a_process(provider) == _fields_in_a_process(self._provider)
 
     def _note_miss(self, wanted: _Recipe) -> None:
         """Spares follow what sessions want, once two in a row have wanted the same."""

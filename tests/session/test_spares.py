@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 from contextlib import asynccontextmanager
 
@@ -164,6 +165,19 @@ async def test_a_spare_makes_room_before_an_idle_session_does(fake, cwd):
             await session.prompt("hi")
         assert [session.has_live_session for session in sessions] == [True, True]
         assert survivors(fake) == [turn.pid for turn in fake.turns]
+
+
+async def test_sessions_with_tools_get_spares_behind_a_proxy_too(fake, cwd):
+    def ping() -> None: ...
+
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        proxy = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        provider = provider_for(fake, env={"HTTPS_PROXY": proxy})
+        async with keeping(fake, provider=provider) as bridge:
+            for _ in range(2):
+                assert not await took_a_spare(fake, bridge, cwd, tools=[ping])
+            await initialized(fake, 4)
+            assert await took_a_spare(fake, bridge, cwd, tools=[ping])
 
 
 async def test_one_that_dies_is_replaced_only_after_the_next_start(fake, cwd, caplog):
