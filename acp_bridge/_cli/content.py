@@ -47,7 +47,10 @@ def schema(name: str, limit: int) -> dict[str, Any]:
         raise BridgeError("invalid_argument", f"{name} is not JSON: {error}.") from None
     if not isinstance(found, dict):
         raise BridgeError("invalid_argument", f"{name} must hold a JSON Schema, as one object.")
-    return OutputFormat.of(found).schema
+    try:
+        return OutputFormat.of(found).schema
+    except BridgeError as error:
+        raise BridgeError(error.kind, name + error.message.removeprefix("output")) from None
 
 
 def stdin_has_unread_data() -> bool:

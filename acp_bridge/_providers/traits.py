@@ -28,6 +28,12 @@ def _printable(text: str) -> str:
     return text
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be blank")
+    return text
+
+
 def _variable_name(text: str) -> str:
     if not (text.isascii() and text.isidentifier()):
         raise ValueError("must be the name of a variable, such as MY_AGENT_KEY, and not its value")
@@ -35,6 +41,8 @@ def _variable_name(text: str) -> str:
 
 
 _Text = Annotated[str, AfterValidator(_printable)]
+# An agent's own words, which may hold a line break, a no-break space or a joined emoji.
+_Prefix = Annotated[str, AfterValidator(_not_blank)]
 _Variable = Annotated[str, AfterValidator(_variable_name)]
 _List = Annotated[Sequence[T], AfterValidator(tuple)]
 
@@ -50,9 +58,9 @@ class Traits(Input):
     """Whether, even in those modes, it runs the commands that it knows to be read-only."""
     token_counts: Literal["turn", "process", "conversation", "last_request"] = "turn"
     """What the counts in a turn's reply cover."""
-    error_prefix: _Text | None = None
+    error_prefix: _Prefix | None = None
     """How a failure begins that it sends as the last piece of an answer."""
-    notice_prefixes: _List[_Text] = ()
+    notice_prefixes: _List[_Prefix] = ()
     """How its own remarks begin that it sends as pieces of an answer."""
     empty_turn_fails: StrictBool = False
     """Whether a turn with no text and no tool call is how it shows a failure."""

@@ -73,9 +73,9 @@ def test_an_output_schema_leaves_only_the_value_on_stdout(fake, tmp_path):
     run = ("run", "fake", "hi", "--output-schema", schema)
     assert json.loads(cli(*run).stdout) == json_lines(*run)[-1]["output"] == ["é"]
     assert cli(*run, status=7).stdout == ""
-    for text, problem in [("{", "is not JSON"), ('{"type": 1}', "not a valid JSON Schema")]:
+    for text, problem in [("{", "is not JSON"), ('{"type": 1}', "is not a valid JSON Schema")]:
         schema.write_text(text)
-        assert problem in cli(*run, "--session", "s", status=2).stderr
+        assert f"schema.json {problem}" in cli(*run, "--session", "s", status=2).stderr
     assert json_lines("sessions") == []
 
 

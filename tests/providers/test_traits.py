@@ -79,6 +79,19 @@ async def test_a_failure_in_the_answer_is_raised_and_remarks_are_notices(fake, o
     assert (await session.prompt("go on")).text == "Error: one of many"
 
 
+async def test_a_prefix_may_hold_any_character_that_an_agent_writes(fake, open_with):
+    remark, failure = "\U0001f9d1\u200d\U0001f4bb ", "\n\nErreur\xa0: "
+    fake.script(
+        {"steps": [{"say": [f"{remark}busy", f"{failure}429"]}, {"reply": {"usage": None}}]}
+    )
+    session = await open_with(error_prefix=failure, notice_prefixes=[remark])
+    with raises("rate_limited") as caught:
+        await session.prompt("hi")
+    assert [notice.text for notice in caught.value.partial.notices] == ["busy"]
+    with raises("invalid_argument", "error_prefix.*blank"):
+        Traits(error_prefix="\n ")
+
+
 async def test_an_empty_turn_is_a_warning_or_with_the_trait_a_failure(fake, open_with):
     fake.script({"steps": [{"result": {"stopReason": "end_turn"}}]})
     [notice] = (await (await open_with()).prompt("hi")).notices
