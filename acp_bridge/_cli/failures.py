@@ -15,7 +15,14 @@ FAILED, NOT_READY, UNFINISHED, UNWANTED = 1, 5, 7, 8
 EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
     FAILED: ("provider_error", "provider_crashed", "limit_exceeded"),
     2: ("invalid_argument",),
-    3: ("unknown_model", "unknown_option", "not_applied", "unsupported", "model_refused"),
+    3: (
+        "unknown_model",
+        "unknown_option",
+        "not_applied",
+        "unsupported",
+        "model_refused",
+        "forbidden",
+    ),
     4: (
         "session_not_found",
         "session_exists",
@@ -23,6 +30,7 @@ EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
         "session_closed",
         "owner_mismatch",
         "conversation_lost",
+        "turn_lost",
         "record_damaged",
         "store_failed",
     ),
