@@ -117,7 +117,7 @@ class Stub(ABC):
             call = ToolCall(name, step.arguments) if name in request.text else None
         return replace(call, after=step.after) if call else Text("No tool fits the next step.")
 
-    def respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:
+    def _respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:
         request = self._read(path, headers, body)
         with self._changed:
             self._requests.append(request)
@@ -195,7 +195,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(400, "The body must be an uncompressed JSON object")
             return
         headers = {name.lower(): value for name, value in self.headers.items()}
-        response = self.stub.respond(self.path, headers, body)
+        response = self.stub._respond(self.path, headers, body)  # noqa: SLF001
         if response is None:
             self.rfile.read()
             return
