@@ -55,7 +55,7 @@ def pick_option(
     if not named:
         raise BridgeError(
             "invalid_argument",
-            f"A permission question was answered {quote(verdict)}. Answer True, False, or "
+            f"A permission question was answered {quote(verdict)}. Return True, False, or "
             f"one of: {', '.join(quote(option.id) for option in options)}.",
         )
     return named[0]
