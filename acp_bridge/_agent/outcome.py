@@ -1,7 +1,7 @@
 """What a turn comes to: how it ended, which model ran, how we know, and what it used."""
 
 import logging
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from acp_bridge._acp import verbs
@@ -69,7 +69,7 @@ def sum_up(
         text = answer = ""  # the failure, passed off as an answer
     empty = not (answer or tools.calls or output.has_attachment)
     if empty and stop_reason == "end_turn" and observer.command == "none":
-        output.emit(Notice(severity="warning", text=f"{name} ended the turn without an answer."))
+        output.emit(_no_answer(name))
     if tools.calls and (warning := _acted_unasked(session, output)):
         output.emit(warning)
     usage: dict[str, Any] = summed(use.usage for use in uses) | cost
@@ -91,6 +91,11 @@ def sum_up(
         seconds=seconds,
     )
     return Outcome(result, error, not (error or cancelled), observer.forgot)
+
+
+@lru_cache(maxsize=64)
+def _no_answer(name: str) -> Notice:
+    return Notice(severity="warning", text=f"{name} ended the turn without an answer.")
 
 
 def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:

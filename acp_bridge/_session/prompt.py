@@ -197,6 +197,8 @@ async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) ->
     if prompt.output and reading.command != "none":
         message = "A slash command takes no output. To send it as text, give commands=False."
         raise BridgeError("invalid_argument", message)
+    if runtime.is_saved and steps.is_established(record.snapshot):  # as most turns find it
+        return _Prepared(agent, reading, preamble.instructions(agent, record.snapshot))
     snapshot = runtime.with_conversation(agent)(record.stored).record
     is_unanswered = steps.is_unanswered(snapshot)
     # Providers do not keep a conversation that has had nothing but local commands.

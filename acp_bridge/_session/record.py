@@ -74,7 +74,7 @@ class Record:
         self._in_doubt = False  # a write failed, and may have been saved all the same
         self._unsaved_turn: _Turn | None = None
         self._announcement: object = None
-        self._owes_announcement = False
+        self.owes_announcement = False
 
     @property
     def stored(self) -> Stored:
@@ -143,7 +143,7 @@ class Record:
             with anyio.CancelScope(shield=True):
                 try:
                     owner = provider or self.owner_of(after.stored.record)
-                    if after.stored.record != self.snapshot or self._owes_announcement:
+                    if after.stored.record != self.snapshot or self.owes_announcement:
                         await self.announce(after.stored.record, on_change)
                 except Exception:
                     await self._commit(
@@ -154,7 +154,7 @@ class Record:
 
     async def ensure(self, edit: Edit) -> None:
         """As `update` under the lease, at no cost if there is nothing to write or to tell."""
-        if self._owes_announcement or self._in_doubt or edit(self.stored) != self.stored:
+        if self.owes_announcement or self._in_doubt or edit(self.stored) != self.stored:
             await self.update(edit)
 
     async def save_turn(self, edit: Edit, messages: Sequence[Message]) -> Exception | None:
@@ -170,7 +170,7 @@ class Record:
                 raise
             logger.warning("Saving a turn failed, and is tried again: %s", error)
             await self.flush()
-        if self._owes_announcement:
+        if self.owes_announcement:
             async with self._lock:
                 try:
                     with anyio.CancelScope(shield=True):
@@ -187,7 +187,7 @@ class Record:
                 return
             (edit, messages, before), was = self._unsaved_turn, self.snapshot
             self._row = await self._latest()
-            self._owes_announcement |= self.snapshot is not was and self.snapshot != was
+            self.owes_announcement |= self.snapshot is not was and self.snapshot != was
             # The write in doubt was saved after all, or another host has gone on from here.
             if self.messages != before.messages or (
                 not messages and self.stored == edit(before.stored)
@@ -200,7 +200,7 @@ class Record:
                 self._row = self._row._replace(messages=self.messages + len(messages))
             else:
                 _, self._row = await self._commit(edit, messages=messages)
-                self._owes_announcement |= self.snapshot != was
+                self.owes_announcement |= self.snapshot != was
             self._unsaved_turn = None
 
     async def announce(self, snapshot: Snapshot, on_change: OnChange | None = None) -> None:
@@ -219,7 +219,7 @@ class Record:
                     f"on_change took more than {seconds:g} s. Raise Timeouts.call to allow it."
                 )
                 raise BridgeError("timeout", message, retryable=True, remedy="raise_timeout")
-        self._owes_announcement = False
+        self.owes_announcement = False
 
     async def refresh(self, owner_of: Callable[[Snapshot], Provider] | None = None) -> None:
         """Take in what other hosts have written."""

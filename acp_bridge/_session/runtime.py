@@ -195,6 +195,11 @@ class Runtime:
 
         return edit
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether the record has the current process's conversation, and `on_change` knows."""
+        return self._conversation_is_saved and not self._record.owes_announcement
+
     async def save_conversation(self, agent: AgentSession) -> None:
         await self._record.ensure(self.with_conversation(agent))
         if not self._conversation_is_saved:

@@ -146,6 +146,9 @@ class Queue:
     def __iter__(self) -> Iterator[Request[Any]]:
         return itertools.chain(*self._lanes.values())
 
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
     def add(self, request: Request[Any]) -> None:
         self.latest = request.number
         self._lanes.setdefault(request.kind, OrderedDict())[request] = None
@@ -227,12 +230,13 @@ class Scheduler:
         number = next(self._numbers)
         request = Request(kind, number, queues, work, self._remove, resets_choices, detached)
         self._unfinished.add(request)
+        is_alone = not any(queues)
         for queue in queues:
             queue.add(request)
         if urgent:
             self._urgent.add(request)
             self._lend_slots()
-        if self._may_start(request):
+        if is_alone or self._may_start(request):
             request.run_in(self._tasks)
         return request
 
