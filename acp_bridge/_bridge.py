@@ -14,7 +14,7 @@ from acp_bridge._agent.pool import Pool
 from acp_bridge._agent.spares import Spares
 from acp_bridge._choices.change import Options, RequestedChange
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._jobs import Job, in_background
 from acp_bridge._providers.install import may_install
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
@@ -139,11 +139,11 @@ class Bridge:
             trace=trace,
         )
         if trace:
-            Job(trace.run).start(tasks)
+            in_background(tasks, trace.run)
         host.spares.update({p.name: Spares(host, p, count) for p, count in self._spares if count})
-        self._watching = Job(self._store.run).start(tasks)
+        self._watching = in_background(tasks, self._store.run)
         leases = Leases(self._store)
-        self._renewing = Job(leases.run).start(tasks)
+        self._renewing = in_background(tasks, leases.run)
         self._manager = Manager(host, self._store, leases, self._providers)
         return self
 

@@ -4,6 +4,7 @@ Work does not run in its caller's task, because nothing shields a task from `asy
 A cancelled caller only asks the job to stop, and the job stops where that is safe.
 """
 
+import logging
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
@@ -12,6 +13,8 @@ from typing import Generic, NoReturn, Self, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+
+logger = logging.getLogger("acp_bridge")
 
 T = TypeVar("T")
 
@@ -82,6 +85,18 @@ class Job(Generic[T]):
         if not self._outcome:
             self.error = self.error or self._reason
         self.done.set()
+
+
+def in_background(tasks: TaskGroup, work: Callable[[], Awaitable[None]]) -> Job[None]:
+    """Start work whose outcome nobody reads, so that a failure of it is logged."""
+
+    async def run() -> None:
+        try:
+            await work()
+        except Exception:
+            logger.exception("A background task of the bridge has failed.")
+
+    return Job(run).start(tasks)
 
 
 def _cancelled() -> NoReturn:

@@ -14,7 +14,7 @@ from acp_bridge._agent.host import Host, Nobody
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._jobs import in_background
 from acp_bridge._providers.launch import Plan, empty_directory, plan_launch
 from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 
@@ -73,7 +73,7 @@ class Spares:
         self._paused = False
         """After a failure, until a session next starts: a broken provider must not spin."""
         self._changed = host.pool.changed
-        self._job = Job(self._run).start(host.tasks)
+        self._job = in_background(host.tasks, self._run)
 
     def may_list(self, model: str) -> bool:
         """Whether a call can probably set it, so that it need not be part of the launch.

@@ -122,7 +122,10 @@ def serve(
     http: tuple[str, int] | None,
     **http_options: Any,
 ) -> None:
-    """Serve JSON-RPC 2.0 on stdin and stdout, one message a line, or over HTTP."""
+    """Serve JSON-RPC 2.0 on stdio, or over HTTP.
+
+    On stdio, each message is one line.
+    """
     from acp_bridge._rpc import serve as serve_bridge
 
     bridge = settings.bridge(

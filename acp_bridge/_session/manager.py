@@ -15,7 +15,7 @@ from acp_bridge._agent.listing import list_conversations
 from acp_bridge._agent.pool import Pool
 from acp_bridge._choices.change import RequestedChange
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._jobs import Job, in_background
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry, check_same_name
 from acp_bridge._session import fork
@@ -59,7 +59,7 @@ class Manager:
         self._store = store
         self._leases = leases
         writer = Writer(store)
-        self._writing = Job(writer.run).start(host.tasks)
+        self._writing = in_background(host.tasks, writer.run)
         self._shared = Shared(host, self.scheduler, store, leases, writer, self.mailbox, providers)
         self._open: dict[str, OpenSession] = {}
         self._public: dict[OpenSession, Session] = {}
@@ -335,7 +335,7 @@ class Manager:
         try:
             request = self.submit(target, Kind.STATUS if interrupt else Kind.BARRIER, close)
             if interrupt and not request.started:
-                Job(cut_short).start(self.host.tasks)
+                in_background(self.host.tasks, cut_short)
             await request.finish()
         except BridgeError as error:
             if error.kind != "session_closed":

@@ -14,6 +14,7 @@ pytestmark = both_backends
 @pytest.mark.parametrize(
     ("on", "deadline"), [("session/prompt", "silence"), ("initialize", "start")]
 )
+@pytest.mark.slow
 async def test_what_is_waiting_is_read_before_a_deadline_is_judged(fake, cwd, on, deadline):
     talk = [{"say": "here"}] if deadline == "silence" else []
     fake.script({"on": on, "steps": [{"touch": "began"}, {"wait": "go"}, *talk]})

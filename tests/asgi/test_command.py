@@ -18,6 +18,7 @@ from tests.support import ROOT, survivors, until
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.slow
 async def test_with_no_token_it_makes_one_and_prints_it_once(cwd):
     async with command(cwd, token="") as client, Client(client.url) as stranger:
         token = client.said[0].removeprefix("Token: ")
@@ -30,6 +31,7 @@ async def test_with_no_token_it_makes_one_and_prints_it_once(cwd):
     assert token not in rest and "Traceback" not in rest
 
 
+@pytest.mark.slow
 async def test_a_turn_that_outlasts_the_drain_is_ended_and_its_caller_told(fake, cwd, tmp_path):
     (config := tmp_path / "config.toml").write_text('[providers.fake]\ninherit_env = ["*"]')
     fake.script(GATED)
@@ -60,6 +62,7 @@ async def test_a_turn_that_outlasts_the_drain_is_ended_and_its_caller_told(fake,
         ("--root .", "--root has no effect without --http"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_in_the_arguments_is_named(cwd, arguments, words):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         given = arguments.format(taken=taken.getsockname()[1]).split()
@@ -68,6 +71,7 @@ def test_a_mistake_in_the_arguments_is_named(cwd, arguments, words):
     assert done.returncode == 2 and words in done.stderr
 
 
+@pytest.mark.slow
 async def test_the_manuals_shell_example_runs_a_turn(cwd):
     if not shutil.which("curl"):
         missing("curl is not installed.")
@@ -84,6 +88,7 @@ async def test_the_manuals_shell_example_runs_a_turn(cwd):
     assert b'"deferred"' in said and b"fake-large heard: hi" in said and shell.returncode == 0
 
 
+@pytest.mark.slow
 async def test_running_out_of_files_does_not_end_the_server(cwd):
     async with command(cwd) as client:
         server = psutil.Process(client.process.pid)

@@ -229,6 +229,7 @@ async def test_an_answer_that_gives_more_than_read_is_refused(bridge, fake, cwd,
     assert not (cwd / "out.txt").exists()
 
 
+@pytest.mark.slow
 async def test_a_repeated_submit_runs_once_and_its_result_survives_a_kill(fake, cwd):
     fake.script(GATED)
     async with command(cwd) as client:
@@ -251,6 +252,7 @@ async def test_a_repeated_submit_runs_once_and_its_result_survives_a_kill(fake, 
     assert [turn.text for turn in fake.turns] == ["one", "gated"]
 
 
+@pytest.mark.slow
 async def test_sigterm_drains_turns_and_their_questions_and_refuses_new_ones(fake, cwd):
     fake.script(WRITE)
     async with command(cwd, "--allow-writes", "--drain-seconds", "100") as client:

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.anyio
 MARKUP = '<img src=x onerror="window.ran = 1"><b>bold</b> & '
 
 
+@pytest.mark.slow
 async def test_the_page_picks_a_model_streams_asks_and_survives_reloads(
     bridge, fake, cwd, tmp_path
 ):

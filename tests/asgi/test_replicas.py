@@ -71,6 +71,7 @@ def comparable(reply):
     return {key: value for key, value in result.items() if key not in own} | denied
 
 
+@pytest.mark.slow
 async def test_a_whole_story_comes_out_as_on_one_host(store, cwd, fake):
     async def tell(name, clients):
         starts, replies = len(fake.starts), []

@@ -20,6 +20,7 @@ if importlib.util.find_spec("opentelemetry"):
     sys.exit("opentelemetry slows the SDK, which would flatter us. Use .ci/bench.")
 if not GROUPS.keys() >= set(sys.argv[1:]):
     sys.exit(f"The benchmarks are: {', '.join(GROUPS)}.")
+sys.stdout.reconfigure(line_buffering=True)
 report = Report()
 for benchmark in [each for name in sys.argv[1:] for each in GROUPS[name]] or LOCAL:
     anyio.run(benchmark, report)

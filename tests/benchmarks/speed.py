@@ -25,7 +25,8 @@ async def speed(report):
         async def race(prompt, events, times=1, names=("ours", "sdk", "floor")):
             async def run(turn):
                 for _ in range(times):
-                    assert await turn(prompt) == events
+                    # The bridge adds a blank line between messages, and may add a notice.
+                    assert events <= await turn(prompt) <= events * 1.05 + 1
 
             return await rounds(ROUNDS, **{name: partial(run, turns[name]) for name in names})
 

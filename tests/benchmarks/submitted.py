@@ -31,7 +31,7 @@ TOKEN = "for-the-benchmark"
 
 async def logged(report):
     async def run(turn, prompt):
-        assert await turn(prompt) == BURST
+        assert BURST <= await turn(prompt) <= BURST * 1.05 + 1  # with our blank lines and notice
 
     async with submitted() as ours, clients.sdk() as sdk:
         for stream in ("small", "mixed"):

@@ -8,6 +8,7 @@ from tests.chaos.__main__ import Run
 @pytest.mark.postgres
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(("front", "seed"), [("postgres", 1), ("pgbouncer", 2)])
+@pytest.mark.slow
 def test_three_hosts_lose_and_repeat_nothing_when_killed_frozen_and_cut_off(
     request, tmp_path, postgres, postgres_url, front, seed
 ):

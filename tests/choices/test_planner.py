@@ -1,5 +1,6 @@
 """The planner, against a model of a provider whose options depend on its model."""
 
+import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
@@ -46,6 +47,7 @@ class Simulated:
 @seed(1)
 @settings(max_examples=400, deadline=None, database=None)
 @given(catalogues, st.none() | MODELS, st.dictionaries(OPTION_IDS, VALUES), st.booleans())
+@pytest.mark.slow
 def test_it_reaches_the_choices_model_first_or_refuses_what_is_not_offered(
     catalogue, model, options, allows_unlisted
 ):

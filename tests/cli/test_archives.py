@@ -3,12 +3,15 @@ import json
 import re
 import subprocess
 
+import pytest
+
 from fake_providers import Fake
 from tests.cli.test_cli import shell
 from tests.cli_support import COMMAND, cli, environment
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_a_session_moves_by_a_file_by_a_pipe_and_by_json_rpc(cwd, tmp_path):
     file, there = tmp_path / "s.zip", Fake(tmp_path / "there")
     elsewhere = environment(ACP_BRIDGE_STATE_DIR=str(tmp_path / "other"), **there.env)
@@ -42,6 +45,7 @@ def test_a_session_moves_by_a_file_by_a_pipe_and_by_json_rpc(cwd, tmp_path):
     assert Fake(tmp_path / "fake").turns[-1].history[::2] == ["one", "two"]
 
 
+@pytest.mark.slow
 def test_the_manuals_example(cwd):
     [script] = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/moving.md").read_text(), re.M | re.S)
     shell(script, cwd)

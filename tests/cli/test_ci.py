@@ -11,6 +11,7 @@ from tests.support import survivors
 STALL = {"steps": [{"say": "Halfway."}, {"touch": "said"}, {"do": "stall"}]}
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_the_turn_and_keeps_what_it_said(fake):
     fake.script(STALL)
     error = json_lines("run", "fake", "hi", "-s", "s", "--timeout", "4", status=6)[-1]["error"]
@@ -20,6 +21,7 @@ def test_a_timeout_ends_the_turn_and_keeps_what_it_said(fake):
     assert survivors(fake) == []
 
 
+@pytest.mark.slow
 def test_a_timeout_covers_the_start_and_a_stdin_that_never_ends(fake):
     fake.script({"on": "initialize", "steps": [{"do": "hang"}]})
     assert "--timeout" in cli("run", "fake", "hi", "--timeout", "0.5", status=6).stderr
@@ -29,6 +31,7 @@ def test_a_timeout_covers_the_start_and_a_stdin_that_never_ends(fake):
     cli("run", "fake", "hi", "--timeout", "nan", status=2)
 
 
+@pytest.mark.slow
 def test_fail_on(fake):
     fake.script(
         {"match": "write", "steps": [{"permission": "Write", "write": "x"}]}, {"run": "fake-small"}
@@ -64,6 +67,7 @@ def test_the_last_line_does_not_wait_for_a_reader_that_has_stalled(fake):
     wait_for(lambda: not survivors(fake))
 
 
+@pytest.mark.slow
 def test_an_output_schema_leaves_only_the_value_on_stdout(fake, tmp_path):
     schema = tmp_path / "schema.json"
     schema.write_text('{"type": "array",\r\n"items": {"enum": ["é"]}}', encoding="utf-16")
@@ -79,6 +83,7 @@ def test_an_output_schema_leaves_only_the_value_on_stdout(fake, tmp_path):
     assert json_lines("sessions") == []
 
 
+@pytest.mark.slow
 def test_a_session_needs_no_provider_and_says_where_it_works(fake, cwd):
     assert "To begin it, name a provider" in cli("run", "-s", "s", "hello", status=2).stderr
     assert "Name a provider" in cli("run", "Explain this repo", status=2).stderr
@@ -90,6 +95,7 @@ def test_a_session_needs_no_provider_and_says_where_it_works(fake, cwd):
     assert [turn.text for turn in fake.turns] == ["first", "second", "third", "fourth"]
 
 
+@pytest.mark.slow
 def test_set_model_warns_of_an_id_that_was_not_offered(fake):
     cli("run", "fake", "hi", "-s", "s")
     assert 'Did you mean "fake-large"' in cli("set-model", "s", "fake-larg").stderr

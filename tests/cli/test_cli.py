@@ -39,6 +39,7 @@ def shell(script, cwd, **variables):
 
 
 @pytest.mark.parametrize("script", examples("sh"), ids=lambda script: script[:40])
+@pytest.mark.slow
 def test_the_manuals_examples_run(script, cwd, tmp_path):
     real = ("claude", "codex", "gemini")
     config_file(tmp_path, "".join(f'[providers.{name}]\nbase = "fake-{name}"\n' for name in real))
@@ -86,6 +87,7 @@ def test_a_failure_of_the_system_ends_in_a_json_error_too(cwd):
     assert done.stderr == f"error: {error['message']}\n" and "absent" in done.stderr
 
 
+@pytest.mark.slow
 def test_completion_knows_commands_providers_and_sessions(fake, cwd, tmp_path):
     config_file(tmp_path, '[providers.mine]\nbase = "fake"')
     cli("run", "mine", "hi", "--session", "review")

@@ -14,6 +14,7 @@ def test_a_file_with_a_bom_and_crlf_reads_the_same(fake, tmp_path):
     assert fake.starts[0].env["GREETING"] == hashlib.sha256("héllo".encode()).hexdigest()
 
 
+@pytest.mark.slow
 def test_the_option_beats_the_variable_which_beats_the_default(tmp_path):
     config_file(tmp_path, '[providers.default]\nbase = "fake"')
     for name in ("variable", "option"):

@@ -97,6 +97,7 @@ def test_a_command_that_is_not_there_is_a_problem(env, tmp_path):
     assert "dummy-secret" not in shown
 
 
+@pytest.mark.slow
 def test_run_tells_of_an_install_unless_that_is_forbidden(env, tmp_path):
     install(tmp_path, node="24.1.0")  # whose npm installs nothing
     assert "turned off" in cli("run", "claude", "hi", "--no-install", env=env, status=5).stderr
@@ -106,6 +107,7 @@ def test_run_tells_of_an_install_unless_that_is_forbidden(env, tmp_path):
     assert "`acp-bridge doctor`" in said
 
 
+@pytest.mark.slow
 def test_providers_says_which_are_installed_and_logged_in(tmp_path):
     (tools := tmp_path / "bin").mkdir()
     (tools / "kimi").touch(0o755)

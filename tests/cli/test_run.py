@@ -150,6 +150,7 @@ def test_a_write_needs_leave_and_a_refusal_says_how_to_give_it(fake, cwd, policy
     assert (refusal in done.stderr) == ("all" not in policy)
 
 
+@pytest.mark.slow
 def test_a_piped_answer_is_intact_but_for_what_drives_a_terminal(fake):
     plain = "a\r\n\tb \u202b" + "é" * 500 + "  \n\n"
     fake.script({"steps": [{"say": [plain, HOSTILE]}]})
@@ -230,6 +231,7 @@ def test_a_closed_stdout_ends_it_quietly(fake, command):
     assert survivors(fake) == []
 
 
+@pytest.mark.slow
 def test_no_commands_sends_a_slash_command_to_the_model(fake):
     assert "heard" not in cli("run", "fake-gemini", "/about").stdout
     assert fake.turns == []

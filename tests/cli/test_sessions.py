@@ -24,6 +24,7 @@ def test_a_named_session_resumes_with_its_choices_directory_and_conversation(sav
     assert "first" in str(turn.history)
 
 
+@pytest.mark.slow
 def test_choices_are_set_and_cleared_without_a_process(saved, fake):
     [change] = json_lines("set-model", "s", "fake-small")
     assert (change["status"], change["model"]) == ("deferred", "fake-small")
@@ -37,6 +38,7 @@ def test_choices_are_set_and_cleared_without_a_process(saved, fake):
     assert (turn.model, turn.effort, turn.options["verbose"]) == ("fake-small", "low", True)
 
 
+@pytest.mark.slow
 def test_a_refused_choice_stays_until_it_is_cleared_as_advised(fake):
     assert "set-model s --clear" in cli(*RUN, "--model", "nope", status=3).stderr
     cli(*RUN, status=3)
@@ -45,6 +47,7 @@ def test_a_refused_choice_stays_until_it_is_cleared_as_advised(fake):
     assert cli(*RUN).stdout == "fake-small heard: again\n"
 
 
+@pytest.mark.slow
 def test_another_provider_is_refused_until_a_switch_is_asked_for(saved, fake):
     other = ("run", "fake-codex", "again", "--session", "s")
     assert 'runs on "fake", not on "fake-codex"' in cli(*other, status=4).stderr
@@ -57,6 +60,7 @@ def test_another_provider_is_refused_until_a_switch_is_asked_for(saved, fake):
     assert json_lines("sessions")[0]["provider"] == "fake-codex"
 
 
+@pytest.mark.slow
 def test_a_switch_is_the_way_on_from_a_lost_conversation(saved, fake):
     shutil.rmtree(fake.home)
     assert "Add --switch" in cli(*RUN, status=4).stderr
@@ -64,6 +68,7 @@ def test_a_switch_is_the_way_on_from_a_lost_conversation(saved, fake):
     assert fake.turns[0].prompt == [{"type": "text", "text": "again"}]
 
 
+@pytest.mark.slow
 def test_rebind_is_the_way_past_a_changed_provider(saved, fake, tmp_path):
     config_file(tmp_path, '[providers.fake]\nidentity = "another"')
     assert "Add --rebind" in cli(*RUN, status=4).stderr
@@ -80,6 +85,7 @@ def test_rebind_follows_a_renamed_provider(saved, tmp_path):
     assert json_lines(*renamed, "--rebind")[-1]["provider"] == "renamed"
 
 
+@pytest.mark.slow
 def test_a_session_follows_its_directory(saved, fake, cwd, tmp_path):
     moved = cwd.rename(tmp_path / "moved")
     assert "Add --cwd" in cli(*RUN, status=2).stderr
@@ -87,6 +93,7 @@ def test_a_session_follows_its_directory(saved, fake, cwd, tmp_path):
     assert fake.starts[-1].cwd == str(moved)
 
 
+@pytest.mark.slow
 def test_sessions_are_forked_listed_shown_and_deleted(saved, fake, cwd):
     assert cli("sessions", "fork", "s", "copy", "--model", "fake-small").stdout == "copy\n"
     cli("run", "fake", "second", "--session", "copy")
@@ -104,6 +111,7 @@ def test_sessions_are_forked_listed_shown_and_deleted(saved, fake, cwd):
     assert "`acp-bridge sessions`" in cli("sessions", "show", "s", status=4).stderr
 
 
+@pytest.mark.slow
 def test_the_state_directory_may_be_named_before_or_after_a_sub_command(fake, tmp_path):
     elsewhere = ("--state-dir", tmp_path / "elsewhere")
     cli(*RUN, *elsewhere)
@@ -121,6 +129,7 @@ def test_a_running_session_cannot_be_changed_from_outside(fake):
         assert (line["error"]["kind"], process.wait(30)) == ("session_busy", 0)
 
 
+@pytest.mark.slow
 def test_a_providers_own_conversation_is_listed_and_adopted(saved, fake, cwd, tmp_path):
     assert json_lines("sessions", "adoptable", "fake", cwd=tmp_path) == []
     [found] = json_lines("sessions", "adoptable", "fake", "--all", cwd=tmp_path)
@@ -134,6 +143,7 @@ def test_a_providers_own_conversation_is_listed_and_adopted(saved, fake, cwd, tm
 
 
 @pytest.mark.postgres
+@pytest.mark.slow
 def test_the_store_is_chosen_by_its_flag_or_else_by_the_variable(postgres_url, tmp_path):
     def names(*flags, **variables):
         listed = cli("sessions", "list", "--json", *flags, env=environment(**variables))

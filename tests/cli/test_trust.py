@@ -2,7 +2,7 @@
 
 import pytest
 
-from acp_bridge.testing._lived_in import LIVED_IN, MARKER
+from acp_bridge.testing._lived_in import LIVED_IN, MARKER, furnish
 from tests.cli_support import cli, config_file, json_lines
 
 TRUSTING = "[providers.fake-claude]\ntrust_folder = true"
@@ -10,7 +10,7 @@ TRUSTING = "[providers.fake-claude]\ntrust_folder = true"
 
 @pytest.fixture
 def folder(fake, cwd):
-    LIVED_IN["claude"].write(LIVED_IN["claude"].meddling, cwd, "http://localhost:1")
+    furnish(LIVED_IN["claude"], LIVED_IN["claude"].meddling, cwd, "http://localhost:1")
     return cwd
 
 

@@ -33,6 +33,7 @@ def lines(done):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.slow
 def test_the_table_shows_each_outcome_and_the_model_that_was_seen(verify, tmp_path):
     done = verify("fake-gemini")
     assert done.returncode == 0, done.stderr

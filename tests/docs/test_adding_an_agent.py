@@ -6,6 +6,8 @@ import shlex
 import sys
 from textwrap import dedent
 
+import pytest
+
 from acp_bridge import Traits
 from tests.cli_support import cli, config_file, environment
 from tests.support import ROOT
@@ -13,6 +15,7 @@ from tests.support import ROOT
 PAGE = (ROOT / "docs" / "adding-an-agent.md").read_text()
 
 
+@pytest.mark.slow
 def test_an_agent_with_three_quirks_fails_and_passes_with_the_lines_printed(tmp_path, cwd):
     blocks = re.findall(r"^   ```\w+\n(.*?)^   ```", PAGE, re.M | re.S)
     definition, template, command, documented = map(dedent, blocks)

@@ -62,6 +62,7 @@ def test_the_official_python_sdk_runs_a_turn(tmp_path, profile, model, runs):
     assert (tmp_path / "out.txt").read_text() == "hi"
 
 
+@pytest.mark.slow
 def test_acpx_runs_the_manuals_command(fake, tmp_path):
     if not (acpx := installed(ACPX, CACHE)):
         pytest.skip("acpx is missing: run `python -m conformance.install`.")

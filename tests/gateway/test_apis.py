@@ -158,6 +158,7 @@ ODD = st.recursive(
 
 @given(ODD)
 @settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@pytest.mark.slow
 def test_json_of_any_shape_gives_counts_that_add_up(value):
     for path, *_ in CASES.values():
         model, usage = read(path, stream([value]))

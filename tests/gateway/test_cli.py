@@ -1,11 +1,14 @@
 """The gateway and budgets from the command line and the config file."""
 
+import pytest
+
 from fake_providers import Fake
 from fake_providers.stubs import AnthropicStub
 from tests.cli_support import cli, config_file, json_lines
 from tests.gateway.test_turns import OPUS, SONNET, ask
 
 
+@pytest.mark.slow
 def test_flags_override_the_config_file_and_errors_name_the_flags(tmp_path):
     Fake(tmp_path / "fake", "fake-claude").script({"steps": [ask(), ask(OPUS, "subagent"), ask()]})
     run = ["run", "fake-claude", "Go.", "--model", "sonnet"]
@@ -25,6 +28,7 @@ def test_flags_override_the_config_file_and_errors_name_the_flags(tmp_path):
         assert last["error"]["partial"]["usage"]["total_tokens"] == 214
 
 
+@pytest.mark.slow
 def test_a_budget_without_the_gateway(fake):
     fake.script({"steps": [{"tool": "Read"}, {"tool": "Read"}]})
     assert "1 tool call" in cli("run", "fake", "Go.", "--max-tool-calls", "1", status=7).stderr

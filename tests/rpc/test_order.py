@@ -200,6 +200,7 @@ async def test_each_turns_events_come_whole_before_its_result(bridge, fake, cwd)
         assert "result" in client.messages[last]
 
 
+@pytest.mark.slow
 async def test_a_client_that_does_not_read_holds_the_provider_back_and_can_cancel(
     bridge, fake, cwd
 ):

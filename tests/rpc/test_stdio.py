@@ -54,12 +54,14 @@ def check_exchange(output, fake):
     assert not survivors(fake)
 
 
+@pytest.mark.slow
 def test_the_manuals_exchange_runs_from_a_pipe(fake, cwd):
     done = subprocess.run(SERVE, input=EXCHANGE.encode(), cwd=cwd, capture_output=True, check=True)
     check_exchange(done.stdout, fake)
     assert not done.stderr
 
 
+@pytest.mark.slow
 def test_the_exchange_runs_from_a_file_saved_on_windows_into_a_file(fake, cwd):
     (cwd / "in").write_text("\n" + EXCHANGE.strip(), encoding="utf-8-sig", newline="\r\n")
     with open(cwd / "in") as given, open(cwd / "out", "w") as output:
@@ -68,6 +70,7 @@ def test_the_exchange_runs_from_a_file_saved_on_windows_into_a_file(fake, cwd):
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-D", "SIGINT"])
+@pytest.mark.slow
 def test_it_serves_a_terminal(cwd, ending):
     ours, theirs = os.openpty()
     with open(ours, "r+b", 0) as terminal, serving(cwd, stdin=theirs, stdout=theirs) as server:
@@ -79,6 +82,7 @@ def test_it_serves_a_terminal(cwd, ending):
         assert server.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_a_line_over_the_limit_is_refused_and_the_next_is_served(cwd):
     with serving(cwd) as server:
         for _ in range(LINE_BYTES // 2**20 + 1):
@@ -89,6 +93,7 @@ def test_a_line_over_the_limit_is_refused_and_the_next_is_served(cwd):
 
 
 @pytest.mark.parametrize(("number", "input_ended"), [("SIGTERM", True), ("SIGINT", False)])
+@pytest.mark.slow
 def test_a_signal_fails_the_turn_and_leaves_no_process(fake, cwd, number, input_ended):
     fake.script({"steps": [{"spawn": "detached"}, {"say": "working"}, {"do": "hang"}]})
     with serving(cwd) as server:
@@ -103,6 +108,7 @@ def test_a_signal_fails_the_turn_and_leaves_no_process(fake, cwd, number, input_
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_sigterm_ends_a_server_whose_client_does_not_read(fake, cwd):
     steps = [{"say": "x", "repeat": 2_000_000}, {"touch": "said"}, {"do": "stall"}]
     fake.script({"steps": steps})
@@ -114,6 +120,7 @@ async def test_sigterm_ends_a_server_whose_client_does_not_read(fake, cwd):
     assert not survivors(fake)
 
 
+@pytest.mark.slow
 def test_a_client_that_has_gone_ends_the_server(fake, cwd):
     fake.script(STALL)
     with serving(cwd) as server:
@@ -141,6 +148,7 @@ def test_the_node_client_chooses_a_model_and_answers_a_question(fake, cwd):
     assert [turn.model for turn in fake.turns] == ["fake-large"] and not survivors(fake)
 
 
+@pytest.mark.slow
 def test_the_node_client_reports_an_error_by_its_kind(fake, cwd):
     done = run_node_client(cwd, "fake", "fake-lrage")
     assert done.returncode == 1 and "unknown_model: " in done.stderr and not fake.turns

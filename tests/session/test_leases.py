@@ -39,6 +39,7 @@ async def failure_of(call, *arguments):
 
 
 @on_both_loops
+@pytest.mark.slow
 async def test_a_live_session_outlasts_its_lease_and_is_free_once_suspended(
     host, fake, cwd, postgres_url
 ):
@@ -129,6 +130,7 @@ async def test_a_turn_goes_on_through_a_restart_of_the_database(
         assert (await prompts_in(session), len(fake.starts)) == (["wait", "two"], 1)
 
 
+@pytest.mark.slow
 async def test_a_frozen_hosts_watchdog_ends_its_provider_before_another_host_starts_one(
     host, fake, cwd, postgres_url
 ):

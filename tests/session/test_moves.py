@@ -186,6 +186,7 @@ async def test_a_fork_is_native_on_a_host_that_never_ran_its_source_and_moves_on
 async def test_a_side_question_has_the_conversation_on_a_host_that_never_ran_it(hosts):
     a, b = hosts()
     await a.begin("one")
+    b.fake.script(without=["delete"])  # or the copy's history would be gone
     async with b.bridge() as bridge:
         await (await bridge.open_session("s", cwd=b.cwd)).ask("what was that?")
     assert b.prompts == ["one"]

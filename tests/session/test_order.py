@@ -242,6 +242,7 @@ async def test_a_write_of_the_transcript_that_fails_leaves_no_hole(session, monk
     assert [m.text for m in await session.transcript()][::2] == ["one", "two", "three"]
 
 
+@pytest.mark.slow
 async def test_20_000_queued_prompts_are_cancelled_newest_first(session, fake):
     """A queue that is searched at each step takes minutes over this, past the test's limit."""
     fake.script(GATED)

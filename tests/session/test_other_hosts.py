@@ -184,6 +184,7 @@ async def test_the_turns_of_a_killed_host_are_lost_and_an_unsent_one_runs_again(
     assert [turn.text for turn in fake.turns] == ["one", "two"]
 
 
+@pytest.mark.slow
 async def test_a_call_to_a_holder_that_does_not_answer_ends_and_is_never_carried_out(fake, cwd):
     fake.script({"steps": STALL})
     hasty = Provider(name="fake", timeouts=Timeouts(call=0.1))

@@ -160,6 +160,7 @@ async def carry_out(face, fake, call, task_status):
 @pytest.mark.parametrize(
     ("name", "anyio_backend"), [("python", "asyncio"), ("python", "trio"), ("serve", "asyncio")]
 )
+@pytest.mark.slow
 async def test_overlapping_calls_run_the_same_models_on_every_face(fake, cwd, name, max_live):
     calls = random_calls(seed=max_live)
     fake.script(

@@ -10,6 +10,7 @@ from tests.support import ROOT
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.slow
 def test_random_faults_leave_no_hang_wrong_model_or_leak(backend):
     # In a process of its own, where nothing else holds memory, descriptors or threads.
     size = ["--turns=120", "--restarts=12", "--rounds=2", f"--backend={backend}"]

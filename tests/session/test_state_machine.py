@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import anyio.from_thread
+import pytest
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -133,3 +134,4 @@ TestSessions.settings = settings(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+TestSessions = pytest.mark.slow(TestSessions)

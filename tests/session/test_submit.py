@@ -79,6 +79,7 @@ async def test_submitted_turns_keep_their_place_among_other_calls(session, fake)
         assert {entry.turn_id for entry in await until_kind(reader, "turn_ended")} == {turn_id}
 
 
+@pytest.mark.slow
 async def test_readers_that_stop_anywhere_or_never_read_change_nothing(session, fake):
     fake.script({"steps": [{"say": "${n} " + "x" * 200, "count": 8000}]})
     idle, rng = session.follow(), random.Random(1)

@@ -4,6 +4,7 @@ import os
 import socket
 
 import anyio
+import pytest
 
 from acp_bridge import BridgeError, Message, Offered
 from acp_bridge._store.protocol import Transcript
@@ -13,6 +14,7 @@ from tests.support import both_backends, raises
 pytestmark = both_backends
 
 
+@pytest.mark.slow
 async def test_what_is_created_is_read_back_by_id_or_name(store):
     saved = stored(name="wörk'; --", model="m")._replace(offered=Offered())
     messages = [*said("nul \0 and 🙂"), Message(role="assistant", text="", model="m")]

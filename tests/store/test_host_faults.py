@@ -21,6 +21,7 @@ def run(program, *arguments):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_closing_just_after_a_read_has_timed_out_does_not_crash_the_host():
     program = """
 import asyncio
@@ -47,6 +48,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("kind", KINDS[1:3])
+@pytest.mark.slow
 def test_a_forked_workers_writes_outlast_its_parents_bridge(url):
     program = """
 import os, sys

@@ -62,6 +62,7 @@ async def test_a_lease_that_has_expired_is_lost_though_nobody_took_it(store, url
 
 
 @direct_and_pooled
+@pytest.mark.slow
 async def test_a_host_frozen_inside_a_transaction_gives_way_and_writes_nothing(store, url):
     await store.create(stored(), EMPTY)
     host = f"""
@@ -266,6 +267,7 @@ open_store(None, True, "postgresql:///unused")
     assert b"pip install 'acp-bridge[postgres]'" in done.stderr
 
 
+@pytest.mark.slow
 async def test_writes_too_large_for_one_statement_land_whole_and_in_order(store):
     texts = ["x" * 9_000_000, *map(str, range(2500))]
     await store.create(stored(), Transcript(said(*texts), True))

@@ -35,6 +35,7 @@ anyio.run(main)
     assert fake.turns[0].model == "fake-large"
 
 
+@pytest.mark.slow
 async def test_200_kills_in_a_write_loop_lose_and_tear_nothing(cwd, db_path):
     async with Bridge() as bridge:
         await bridge.create_session(
@@ -54,6 +55,7 @@ async def test_200_kills_in_a_write_loop_lose_and_tear_nothing(cwd, db_path):
     assert execute(db_path, "PRAGMA integrity_check") == [("ok",)]
 
 
+@pytest.mark.slow
 async def test_many_processes_create_one_store_and_lose_no_write(cwd):
     host = f"""
 import anyio, sys, acp_bridge

@@ -12,6 +12,7 @@ from tests.support import ROOT
 PLUGIN = "acp_bridge.testing.plugin"
 
 
+@pytest.mark.slow
 def test_the_documented_tests_pass(tmp_path, monkeypatch):
     [example] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
     (tmp_path / "test_mine.py").write_text(example)
@@ -50,6 +51,7 @@ def test_a_fixture_works(acp_provider):
     [([], ""), (["-p", PLUGIN], ""), ([], f"pytest_plugins = [{PLUGIN!r}]")],
     ids=["entry point", "flag", "conftest"],
 )
+@pytest.mark.slow
 def test_however_it_is_named_it_loads_once_and_costs_nothing_until_used(tmp_path, flags, conftest):
     (tmp_path / "test_mine.py").write_text(USES_A_FIXTURE_LATE)
     (tmp_path / "conftest.py").write_text(conftest)

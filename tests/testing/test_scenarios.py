@@ -109,6 +109,7 @@ def conformance(*arguments):
     ("script", "detail"),
     [(IGNORES_THE_SWITCH, "not_applied"), (LIES, "fake-large was chosen, but the fake saw")],
 )
+@pytest.mark.slow
 def test_pytest_catches_the_agent_that_it_is_given(tmp_path, script, detail):
     command = shlex.join(scripted(tmp_path, script))
     done = conformance("--agent", command, "-k", "switch or shutdown")
@@ -117,6 +118,7 @@ def test_pytest_catches_the_agent_that_it_is_given(tmp_path, script, detail):
     assert detail in done.stdout
 
 
+@pytest.mark.slow
 def test_pytest_takes_an_agents_api_and_variables_and_skips_what_is_no_pass():
     page = (ROOT / "docs/testing.md").read_text().replace("\\\n", "")
     [documented] = re.findall(r"^    pytest conformance (.*--agent .*)", page, re.M)
@@ -127,6 +129,7 @@ def test_pytest_takes_an_agents_api_and_variables_and_skips_what_is_no_pass():
 
 
 @pytest.mark.parametrize(("flags", "status"), [([], 0), (["--require-real"], 1)])
+@pytest.mark.slow
 def test_a_missing_cli_is_a_skip_unless_real_ones_are_required(
     monkeypatch, tmp_path, flags, status
 ):

@@ -46,6 +46,7 @@ def test_any_split_gives_the_same_lines_and_marks_the_long_ones(parts, offsets, 
 @given(
     st.lists(st.tuples(noise, values, st.sampled_from([b"\n", b"\r\n", b" x\n"])), max_size=4), cuts
 )
+@pytest.mark.slow
 def test_any_split_and_any_noise_give_the_same_messages(parts, offsets):
     wire = b""
     for before, value, after in parts:

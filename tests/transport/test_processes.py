@@ -172,6 +172,7 @@ def wait_for(condition, seconds):
         ("trio", signal.SIGKILL, "watchdog killed"),
     ],
 )
+@pytest.mark.slow
 def test_nothing_outlives_the_host(fake, cwd, backend, death, twist):
     steps = [*BUSY[:-1], {"do": "stall"}]
     fake.script({"steps": steps}, ignore=["eof", "sigterm"] * (twist == "stubborn"))

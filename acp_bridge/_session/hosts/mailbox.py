@@ -15,7 +15,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._jobs import Job, in_background
 from acp_bridge._json import encode
 from acp_bridge._session.read_only import read_only
 from acp_bridge._session.record import Record
@@ -154,7 +154,7 @@ class Mailbox:
             return
         if await self._write(session_id, Append(name, b"", at=_ASKED), lease=lease):
             work = partial(self._carry_out, session_id, name, chunks[0].data)
-            self._running[name] = Job(work).start(self._tasks)
+            self._running[name] = in_background(self._tasks, work)
 
     async def _carry_out(self, session_id: str, name: str, request: bytes) -> None:
         method, params, is_read_only = json.loads(request)
