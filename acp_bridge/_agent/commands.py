@@ -1,6 +1,6 @@
 """Whether a prompt goes to the provider as a command or as text."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._content import Block
@@ -14,8 +14,7 @@ _REFUSALS = {
 }
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     """How one prompt is sent."""
 
     command: CommandKind = "none"

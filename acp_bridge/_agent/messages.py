@@ -1,5 +1,7 @@
 """A turn's text, as separate messages. No I/O."""
 
+from itertools import chain
+
 _BLANK_LINE = "\n\n"
 _NONE_OPEN = object()
 
@@ -20,7 +22,7 @@ class Messages:
 
     @property
     def text(self) -> str:
-        return "".join(gap + message for gap, message in self._all())
+        return "".join(chain.from_iterable(self._all()))
 
     @property
     def answer(self) -> str:

@@ -162,6 +162,7 @@ class Output:
 
     def finish(self) -> None:
         self.finished = True
+        self._check_size = lambda: None  # it refers to us
 
     def _take(self, event: Event) -> None:
         if type(event) is ToolCall:

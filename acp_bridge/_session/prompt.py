@@ -2,8 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -74,11 +74,10 @@ class Prompt:
         return Result(stop_reason="cancelled", turn_id=self.id)
 
 
-@dataclass(frozen=True)
-class _Prepared:
+class _Prepared(NamedTuple):
     agent: AgentSession
     reading: Reading
-    preamble: list[Block] = field(default_factory=list)
+    preamble: list[Block]
     handover: HistoryHandedOver | None = None
     """Set if the conversation is owed the transcript, which a command does not bring."""
 

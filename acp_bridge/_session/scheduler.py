@@ -90,9 +90,10 @@ class Request(Job[T]):
         detached: bool,
     ) -> None:
         async def run() -> T:
-            _running.set((ref(self),) if detached else (*_running.get(), ref(self)))
+            _running.set((me,) if detached else (*_running.get(), me))
             return await work()
 
+        me = ref(self)  # with no cycle, all of a turn is freed at once, and that is quicker
         super().__init__(run)
         self.kind = kind
         self.number = number
@@ -131,6 +132,7 @@ class Request(Job[T]):
 
     def _end(self) -> None:
         super()._end()
+        self._on_cancel = None
         for callback in reversed(self._on_end):  # the scheduler's last: it starts the next
             callback(self)
 
@@ -294,12 +296,16 @@ class Scheduler:
     async def wait_for_changes(self) -> None:
         """Rule 1. A change behind a barrier waits for this turn, so it is not waited for."""
         request = current_request()
-        while changes := [
-            head
-            for head in request.queues[0].heads()
-            if head.kind is Kind.NESTED or (head.kind is Kind.CHANGE and not self._is_held_up(head))
-        ]:
-            await changes[0].done.wait()
+        while True:
+            queue = request.queues[0]
+            if nested := queue.lane(Kind.NESTED):
+                await next(iter(nested)).done.wait()
+            elif (changes := queue.lane(Kind.CHANGE)) and not self._is_held_up(
+                change := next(iter(changes))
+            ):
+                await change.done.wait()
+            else:
+                return
 
     @contextmanager
     def held_up(self, borrow: Callable[[], None] = lambda: None) -> Iterator[None]:

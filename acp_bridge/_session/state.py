@@ -74,7 +74,8 @@ class OpenSession:
         self.record = Record(
             store, shared.leases, shared.providers, row, provider, lambda: self.callbacks.on_change
         )
-        self.record.on_lease(self._serve_while_leased)
+        if not store.in_memory:
+            self.record.on_lease(self._serve_while_leased)
         self.carrier = Carrier(store, self.record, host.limits.conversation_bytes)
         self.runtime = Runtime(
             host, scheduler, self.record, self.carrier, self.feed, self._callbacks_now

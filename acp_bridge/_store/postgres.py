@@ -48,6 +48,7 @@ class PostgresStore:
     """Owns the list of this host's leases. See `Store` for what each call does."""
 
     lease_seconds: float | None
+    in_memory = False
 
     def __init__(self, url: str, lease_seconds: float) -> None:
         self.lease_seconds = lease_seconds

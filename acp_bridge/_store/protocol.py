@@ -99,6 +99,9 @@ class Store(Protocol):
     lease_seconds: float | None
     """How long a lease lasts unless it is renewed. None: for as long as its host lives."""
 
+    in_memory: bool
+    """Whether it is this host's alone, and ends with it."""
+
     async def create(self, stored: Stored, transcript: Transcript, *, replace: bool = False) -> Row:
         """`session_exists` if the name is taken, or the id is and `replace` is false."""
 

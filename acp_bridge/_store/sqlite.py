@@ -41,6 +41,7 @@ class SqliteStore:
     lease_seconds: float | None = None
 
     def __init__(self, directory: Path | None) -> None:
+        self.in_memory = directory is None
         self._directory = directory
         self._database = Database(directory)
         self._held: dict[str, tuple[Lease, BinaryIO | None]] = {}

@@ -51,7 +51,8 @@ class Call:
 
     def settle(self, reply: dict[str, Any] | None) -> None:
         self.reply, self.done = reply, True
-        self._on_done()
+        on_done, self._on_done = self._on_done, lambda: None  # it refers to us
+        on_done()
 
 
 class Peer:
