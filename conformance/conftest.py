@@ -16,6 +16,7 @@ from conformance.versions import ALL, CACHE, CURRENT, EVERY, OTHERS
 from tests.postgres import postgres, postgres_url  # noqa: F401
 
 _AGENT = pytest.StashKey()
+_CORE = ("test_drift", "-live switch]", "-resume]", "-folder]", "a_switch_a_refusal_and_a_resume")
 
 
 def pytest_addoption(parser):
@@ -44,6 +45,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real: needs what `python -m conformance.install` fetches")
+    config.addinivalue_line("markers", "older: on an older version, beyond the core that CI runs")
     option = config.option
     if option.agent is not None:
         try:
@@ -69,6 +71,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if uses(item, "require"):
             item.add_marker("real")
+            is_older = any(cli.id in item.name for cli in ALL if cli not in CURRENT)
+            if is_older and not any(part in item.nodeid for part in _CORE):
+                item.add_marker("older")
 
 
 def pytest_terminal_summary(terminalreporter, config):

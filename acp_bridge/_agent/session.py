@@ -231,7 +231,7 @@ class AgentSession:
         try:
             if not self._only_at_launch(step):
                 with self.client.within(Timeout(seconds)):
-                    await self.client.set(option, value)
+                    await self._send(step)
         except BaseException as error:
             if isinstance(error, BridgeError) and error.code and not session_is_gone(error):
                 if error.code not in (INVALID_PARAMS, METHOD_NOT_FOUND):
@@ -255,6 +255,13 @@ class AgentSession:
         if found != value:
             raise self.planner.not_applied(option.id, value, found)
         self._sent[option.id] = value
+
+    async def _send(self, step: Step) -> None:
+        try:
+            await self.client.set(step.option, step.value)
+        except BridgeError as error:
+            if not (self.quirks.already_set and self.quirks.already_set in str(error)):
+                raise
 
     def _refusal(self, step: Step, error: BridgeError) -> BridgeError:
         if error.kind != "provider_error":

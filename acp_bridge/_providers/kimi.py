@@ -121,6 +121,7 @@ class Kimi(Quirks):
     )
     endpoint_variables = (_URL, _KEY)
     unlisted_at_launch = True
+    already_set = "Already in plan mode"
     misreports_mode = True  # as `default`, whatever default_permission_mode says
     depends_on_policy = True
     observer = KimiObserver

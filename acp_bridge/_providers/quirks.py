@@ -229,6 +229,8 @@ class Quirks:
     """Whether most ids that match `unlisted_models` are listed after all."""
     unlisted_at_launch = False
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
+    already_set: str | None = None
+    """The words with which it refuses a value because it has that value."""
     misreports_mode = False
     """Whether the mode that asks must be set even if it is said to be the current one."""
     depends_on_policy = False
