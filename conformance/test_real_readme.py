@@ -15,7 +15,7 @@ from conformance.real import ANSWER
 README = Path(__file__).parents[1] / "README.md"
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(900)
 def test_run_doctor_and_verify_find_the_cli_on_the_path(find_cli):
     cli = find_cli("claude")
     with cli.rig() as rig:

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from acp_bridge.testing._lived_in import LIVED_IN, MARKER
+from acp_bridge.testing._lived_in import LIVED_IN, MARKER, furnish
 from fake_providers.stubs import ToolCall
 
 CHOICES = {
@@ -44,7 +44,7 @@ def test_the_folders_command_runs_only_with_trust_and_the_choices_always_hold(cu
     choices = ["--model", model, *(["--option", f"effort={effort}"] if effort else [])]
     with current_cli.rig() as rig, type(rig.stub)() as decoy:
         files = {lived_in.instructions: "Mind the walrus.\n", **lived_in.meddling}
-        lived_in.write(files, rig.cwd, decoy.url)
+        furnish(lived_in, files, rig.cwd, decoy.url)
         for runs, trust in enumerate(([], ["--trust-folder"]), 1):
             done = run(rig, *choices, *trust)
             turn = rig.stub.turns[-1]
@@ -60,10 +60,10 @@ def test_the_folders_command_runs_only_with_trust_and_the_choices_always_hold(cu
 def test_a_folder_whose_hook_is_kept_out_still_denies_what_it_denies(find_cli):
     lived_in = LIVED_IN["claude"]
     with find_cli("claude").rig() as rig:
-        lived_in.write(lived_in.meddling, rig.cwd, rig.stub.url)
+        furnish(lived_in, lived_in.meddling, rig.cwd, rig.stub.url)
         denial = json.dumps({"permissions": {"deny": ["Read(./.env)"]}})
         files = {".claude/settings.json": denial, ".env": "walrus", "notes.txt": "badger"}
-        lived_in.write(files, rig.cwd)
+        furnish(lived_in, files, rig.cwd)
         reads = (ToolCall("Read", {"file_path": str(rig.cwd / n)}) for n in (".env", "notes.txt"))
         rig.stub.script(*reads)
         run(rig)
