@@ -30,7 +30,7 @@ async def test_a_restored_fork_is_native_until_its_source_moves_on(find_cli, nam
 async def test_claudes_cost_survives_a_restore(find_cli):
     with find_cli("claude").rig() as rig:
         async with session_on(rig, model="sonnet") as session:
-            await session.prompt("One.")  # this one also pays for a title
+            await session.prompt("One.")
             second = await session.prompt("Two.")
         async with Bridge(persist=False, providers=[rig.provider]) as elsewhere:
             restored = await elsewhere.restore_session(session.snapshot().model_dump_json())

@@ -78,8 +78,7 @@ async def test_attachments_arrive_and_usage_is_counted_per_turn(current_cli):
         assert 1000 * n <= usage.context_used < usage.context_size
         if current_cli.name == "claude":
             assert usage.currency == "USD"
-            # The first turn also pays for the conversation's title.
-            assert usage.cost == pytest.approx(0.0021 * n + 0.00027 * (n == 1))
+            assert usage.cost == pytest.approx(0.0021 * n)
         else:
             assert usage.cost is None
 
