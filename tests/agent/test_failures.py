@@ -85,6 +85,7 @@ CAUSES = {
 
 
 @pytest.mark.parametrize(("kind", "retryable", "advice"), CAUSES)
+@pytest.mark.slow
 async def test_status_and_type_come_before_words(bridge, fake, cwd, kind, retryable, advice):
     session = await chosen_session(bridge, fake, cwd)
     for error in CAUSES[kind, retryable, advice]:

@@ -21,6 +21,7 @@ def limited(fake, cwd):
     return open_session
 
 
+@pytest.mark.slow
 async def test_a_message_of_64_mib_passes_by_default(limited, fake):
     fake.script({"steps": [{"think": "x" * 1024, "repeat": 64 * 1024}]})
     async with limited() as session:

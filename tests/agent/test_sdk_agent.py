@@ -22,6 +22,7 @@ def seen(cwd):
     return lambda: [json.loads(line) for line in (cwd / "record").read_text().splitlines()]
 
 
+@pytest.mark.slow
 async def test_the_model_is_chosen_through_config_options(session, seen):
     assert (await session.set_model("deep")).status == "deferred"
     result = await session.prompt("one")
@@ -40,6 +41,7 @@ async def test_the_model_is_chosen_through_config_options(session, seen):
     ]
 
 
+@pytest.mark.slow
 async def test_a_turn_streams_and_can_be_cancelled_and_the_next_one_runs(session, seen):
     async with session.stream("wait") as turn:
         assert (await anext(turn)).kind == "thought"
@@ -51,6 +53,7 @@ async def test_a_turn_streams_and_can_be_cancelled_and_the_next_one_runs(session
     assert events == [("thought", "Hmm."), ("text", "quick"), ("text", " says "), ("text", "hi")]
 
 
+@pytest.mark.slow
 async def test_a_write_is_refused_by_default_and_granted_by_a_callback(bridge, session, seen):
     assert [call.title for call in (await session.prompt("write")).denied] == ["Write notes"]
     await bridge.open_session(session.id, permissions=lambda ask: ask.tool_call.tool_kind == "edit")

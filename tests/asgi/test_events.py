@@ -83,6 +83,7 @@ async def test_a_reader_that_is_cut_off_and_one_that_joins_late_get_the_same(bri
     assert late[-1]["event"]["result"] == result and late[-1]["turn_id"] == turn
 
 
+@pytest.mark.slow
 async def test_npms_eventsource_resumes_by_itself(bridge, fake, cwd):
     if not (node := shutil.which("node")) or not (package := installed(EVENTSOURCE, CACHE)):
         missing("Node or eventsource is missing: run `python -m conformance.install`.")

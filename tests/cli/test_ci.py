@@ -58,6 +58,7 @@ def test_sigterm_leaves_whole_lines_and_a_last_one(fake, size):
     assert last["error"]["partial"]["text"] == "é" * size
 
 
+@pytest.mark.slow
 def test_the_last_line_does_not_wait_for_a_reader_that_has_stalled(fake):
     fake.script({"steps": [{"say": "x", "repeat": 1_000_000}, {"do": "stall"}]})
     with running("run", "fake", "hi", "--json") as process:

@@ -103,6 +103,7 @@ def test_completion_knows_commands_providers_and_sessions(fake, cwd, tmp_path):
     assert shell(script, cwd).splitlines() == ["doctor", "mine", "review"]
 
 
+@pytest.mark.slow
 def test_models_lists_the_offer_without_a_prompt_or_a_record(fake, tmp_path):
     fake.script(models={"fake-large": {"effort": ["low", "max"]}})
     listing = cli("models", "fake").stdout
@@ -117,6 +118,7 @@ def test_models_lists_the_offer_without_a_prompt_or_a_record(fake, tmp_path):
 
 
 @pytest.mark.parametrize("persist", [True, False])
+@pytest.mark.slow
 def test_serve_uses_the_config_file_and_persists_unless_told_not_to(cwd, tmp_path, persist):
     config_file(tmp_path, '[providers.mine]\nbase = "fake"')
     params = {"provider": "mine", "cwd": str(cwd)}

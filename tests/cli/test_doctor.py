@@ -72,6 +72,7 @@ def test_an_old_node_is_a_problem_and_another_version_a_warning(env, tmp_path):
     assert found["version"]["detail"] == f"0.44.0; the pinned version is {PINNED.version}"
 
 
+@pytest.mark.slow
 def test_a_missing_cli_is_a_problem_only_if_it_cannot_be_installed(env, tmp_path):
     install(tmp_path, node="24.1.0")
     env["CLAUDE_CODE_OAUTH_TOKEN"] = "dummy"
@@ -80,6 +81,7 @@ def test_a_missing_cli_is_a_problem_only_if_it_cannot_be_installed(env, tmp_path
     assert "npm" not in (tmp_path / "ran").read_text()
 
 
+@pytest.mark.slow
 def test_the_login_is_looked_for_where_and_how_the_config_says(env, tmp_path):
     install(tmp_path, node="24.1.0", version=PINNED.version)
     program(login := tmp_path / "work/.credentials.json", "{}")

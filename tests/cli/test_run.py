@@ -52,6 +52,7 @@ def test_the_prompt_comes_from_stdin(fake, prompt):
     assert fake.turns[0].text == "café $HOME\n"
 
 
+@pytest.mark.slow
 def test_stdin_that_is_not_sent_is_pointed_out(fake):
     assert "--attach -" in cli("run", "fake", "review", stdin=b"a diff").stderr
     assert fake.turns[0].prompt == [{"type": "text", "text": "review"}]
@@ -91,6 +92,7 @@ def test_attachments_are_told_apart_by_content(fake, cwd):
         (["fake"], b"\xff", "not UTF-8"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_named_as_json_too_and_starts_nothing(fake, tmp_path, arguments, stdin, said):
     done = cli("run", "--json", "--session", "new", *arguments, stdin=stdin, status=2)
     assert said in done.stderr
@@ -133,6 +135,7 @@ def test_an_answer_that_was_cut_short_is_no_success(fake):
     assert "stopped: max_tokens" in cli("run", "fake", "hi", status=7).stderr
 
 
+@pytest.mark.slow
 def test_an_attachment_that_cannot_be_sent_comes_with_a_way_on(fake, tmp_path):
     fake.script(without=["embeddedContext"])
     attach = ("run", "fake", "hi", "--attach", "-")
@@ -186,6 +189,7 @@ def test_an_interrupt_cancels_the_turn_and_still_gives_its_result(fake):
     assert len(fake.requests("session/cancel")) == 1
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_ends_a_provider_that_ignores_the_first(fake, tmp_path):
     config_file(tmp_path, "[providers.fake.timeouts]\ncancel = inf\nstop = 0.1")
     fake.script({"steps": [{"say": "so far\n"}, {"do": "hang"}]})

@@ -16,6 +16,7 @@ def saved(fake, cwd):
     return cli("run", "fake", "first", "--session", "s", *choices, cwd=cwd)
 
 
+@pytest.mark.slow
 def test_a_named_session_resumes_with_its_choices_directory_and_conversation(saved, fake, cwd):
     assert "session: s is new" in saved.stderr
     assert "is new" not in cli(*RUN).stderr
@@ -78,6 +79,7 @@ def test_rebind_is_the_way_past_a_changed_provider(saved, fake, tmp_path):
     assert "first" in str(fake.turns[1].history)
 
 
+@pytest.mark.slow
 def test_rebind_follows_a_renamed_provider(saved, tmp_path):
     config_file(tmp_path, '[providers.renamed]\nbase = "fake"')
     renamed = ("run", "renamed", "again", "--session", "s")
@@ -120,6 +122,7 @@ def test_the_state_directory_may_be_named_before_or_after_a_sub_command(fake, tm
     assert len(json_lines("sessions", "list", *elsewhere)) == 1
 
 
+@pytest.mark.slow
 def test_a_running_session_cannot_be_changed_from_outside(fake):
     fake.script({"steps": [{"say": "so far\n"}, {"wait": "go"}]})
     with running(*RUN) as process:

@@ -71,6 +71,7 @@ def test_a_missing_prompt_does_not_wait_for_the_keyboard():
         assert "Missing argument 'PROMPT'" in terminal.finish(2)
 
 
+@pytest.mark.slow
 def test_nothing_from_a_provider_drives_the_terminal_and_no_color_is_honoured(fake):
     steps = [{"think": HOSTILE}, {"tool": HOSTILE}, {"warn": HOSTILE}, {"say": HOSTILE}]
     fake.script(
@@ -90,6 +91,7 @@ def test_nothing_from_a_provider_drives_the_terminal_and_no_color_is_honoured(fa
     assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", re.sub(spinner_codes, "", screen))
 
 
+@pytest.mark.slow
 def test_a_narrow_listing_keeps_ids_whole(fake):
     cli("run", "fake", "hi", "--session", name := "a-session-with-a-rather-long-name")
     with Terminal(f'"$@" sessions; "$@" sessions show {shlex.quote(name)}x', COLUMNS="80") as shell:

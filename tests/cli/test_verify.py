@@ -52,6 +52,7 @@ def test_the_table_shows_each_outcome_and_the_model_that_was_seen(verify, tmp_pa
         (LIES, "fake-large was chosen, but the fake saw fake-small", ["fake-small"]),
     ],
 )
+@pytest.mark.slow
 def test_a_mismatch_fails_and_the_report_has_its_trace(verify, tmp_path, script, detail, models):
     done = verify(
         *("mine", "--json", "--report", "report.json"),
@@ -68,6 +69,7 @@ def test_a_mismatch_fails_and_the_report_has_its_trace(verify, tmp_path, script,
     assert passed["trace"] == []
 
 
+@pytest.mark.slow
 def test_an_agent_that_only_says_it_switched_is_caught_by_the_stub(verify):
     done = verify(
         *("mine", "--scenario", "live switch", "--api", "openai"),
@@ -78,6 +80,7 @@ def test_an_agent_that_only_says_it_switched_is_caught_by_the_stub(verify):
     assert "acme/small was chosen, but the stub saw large" in done.stdout
 
 
+@pytest.mark.slow
 def test_an_agent_that_nothing_witnesses_is_no_success(verify):
     done = verify("mine", "--scenario", "first turn", config=mine([*FAULTY, "nothing"]))
     assert done.returncode == 5
@@ -85,6 +88,7 @@ def test_an_agent_that_nothing_witnesses_is_no_success(verify):
     assert "--api" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_agent_that_cannot_start_is_tried_once(verify):
     done = verify("mine", "--json", config=mine([*FAKE, "--version", "0"]))
     first, *others, _ = lines(done)
@@ -110,6 +114,7 @@ def test_a_mistake_is_named_and_no_scenario_is_judged(verify, arguments, status,
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_the_documented_example_prints_what_the_docs_show(verify):
     page = (ROOT / "docs" / "testing.md").read_text()
     command, shown = re.findall(r"```(?:sh|text)\n(.*?)```", page, re.DOTALL)
@@ -123,6 +128,7 @@ def test_the_documented_example_prints_what_the_docs_show(verify):
         ({"rules": [{"run": "fake-small"}]}, "live switch", None),
     ],
 )
+@pytest.mark.slow
 def test_only_traits_that_made_a_scenario_pass_are_told(verify, tmp_path, script, scenario, traits):
     config = mine(scripted(tmp_path, script))
     assert lines(verify("mine", "--json", "--scenario", scenario, config=config))[-1].get(
@@ -151,6 +157,7 @@ def test_a_bad_file_is_refused_before_anything_runs(verify, file, problem):
         ("ignores the switch", "live switch", 'restart_for = ["model"]'),
     ],
 )
+@pytest.mark.slow
 def test_the_lines_that_mend_a_real_client_are_printed(verify, fault, scenario, lines):
     stub = ("--api", "openai", "--env", "ACME_URL={url}", "--env", "ACME_KEY={key}")
     command = [sys.executable, str(ROOT / "tests/faulty_agent.py"), fault]

@@ -58,6 +58,7 @@ def test_one_of_three_providers_failing_leaves_the_other_answers(start, fake):
     assert sum(line.endswith("heard: Why?") for line in lines) == 2
 
 
+@pytest.mark.slow
 def test_the_threaded_runtime_goes_on_after_a_restart_with_a_new_key(start, fake, cwd, tmp_path):
     keys = ["first-secret-key", "second-secret-key"]
     (cwd / "key.txt").write_text(keys[0])

@@ -98,6 +98,7 @@ def test_the_recipe_for_sessions_that_are_not_there(playing):
     assert client.prompt()["result"]["stopReason"] == "end_turn"
 
 
+@pytest.mark.slow
 def test_the_recipe_for_a_hostile_wire(playing):
     client = playing(HOSTILE)
     client.start_prompt()

@@ -35,5 +35,6 @@ def test_a_budget_without_the_gateway(fake):
     assert "--gateway observe" in cli("run", "fake", "Go.", "--max-cost", "2", status=3).stderr
 
 
+@pytest.mark.slow
 def test_verify_refuses_a_gateway_with_nothing_behind_it():
     assert "needs a stub" in cli("verify", "--gateway", "fake", status=2).stderr

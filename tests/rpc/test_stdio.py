@@ -140,6 +140,7 @@ def run_node_client(cwd, *arguments):
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_node_client_chooses_a_model_and_answers_a_question(fake, cwd):
     fake.script({"steps": [{"permission": "Write notes", "write": "notes", "content": "hi"}]})
     done = run_node_client(cwd)

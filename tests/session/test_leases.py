@@ -102,6 +102,7 @@ async def test_a_renewal_that_is_refused_ends_an_idle_provider(host, fake, cwd, 
 
 
 @on_both_loops
+@pytest.mark.slow
 async def test_a_host_that_is_cut_off_ends_its_turn_and_its_tools(host, fake, cwd, postgres):
     fake.script(WAITS)
     async with host(lease_seconds=SHORT) as bridge, anyio.create_task_group() as group:

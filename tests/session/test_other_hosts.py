@@ -160,6 +160,7 @@ async def test_a_prompt_without_a_transcript_is_not_sent_through_the_store(hosts
     assert not here.has_live_session
 
 
+@pytest.mark.slow
 async def test_the_turns_of_a_killed_host_are_lost_and_an_unsent_one_runs_again(hosts, store, fake):
     fake.script({"match": "one", "steps": STALL})
     session = await hosts[0].open_session("s")
@@ -203,6 +204,7 @@ async def test_a_call_to_a_holder_that_does_not_answer_ends_and_is_never_carried
 
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+@pytest.mark.slow
 async def test_a_turn_that_the_holder_took_and_never_confirmed_runs_once(
     hosts, pair, fake, monkeypatch
 ):

@@ -49,6 +49,7 @@ async def test_a_turn_is_never_evicted_and_callers_wait_in_order(fake, cwd):
     assert [turn.text for turn in fake.turns] == ["slow", "1", "2", "3"]
 
 
+@pytest.mark.slow
 async def test_a_crowd_never_exceeds_the_limit_and_each_runs_on_its_model(fake, cwd):
     running = peak = 0
 

@@ -235,6 +235,7 @@ def test_the_blocking_face_keeps_them(fake, cwd):
     assert (fake.turns[0].pid, survivors(fake)) == (fake.starts[0].pid, [])
 
 
+@pytest.mark.slow
 def test_serve_keeps_them(fake):
     with running("serve", "--spare", "fake=2", stdin=subprocess.PIPE) as server:
         wait_for(lambda: len(fake.requests("initialize")) == 2)

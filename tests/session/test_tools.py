@@ -48,6 +48,7 @@ def server_of(fake):
 
 
 @on_both
+@pytest.mark.slow
 async def test_results_and_failures_reach_the_model(fake, cwd, monkeypatch, caplog, anyio_backend):
     monkeypatch.setenv("BILLING_TOKEN", "the-hosts-secret")
 

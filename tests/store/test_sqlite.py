@@ -95,6 +95,7 @@ async def test_a_lock_that_is_never_released_is_an_error(store, db_path, monkeyp
     assert caught.value.retryable
 
 
+@pytest.mark.slow
 async def test_a_long_listing_lets_other_calls_through(store, db_path):
     await store.create(stored(), EMPTY)
     ids = [f"s{n}" for n in range(3000)]

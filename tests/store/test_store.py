@@ -19,6 +19,7 @@ FORMAT_1 = ROOT / "tests" / "formats" / "1"
 WRITER = [sys.executable, str(ROOT / "tests" / "killed_writer.py")]
 
 
+@pytest.mark.slow
 async def test_a_choice_survives_a_host_killed_as_the_call_returns(fake, cwd):
     host = f"""
 import anyio, os, signal, acp_bridge

@@ -91,6 +91,7 @@ async def test_a_fake_is_judged_by_its_record(tmp_path, scenario, script, outcom
     assert detail in verdict.detail
 
 
+@pytest.mark.slow
 async def test_without_a_witness_only_what_the_system_shows_can_pass():
     outcomes = {name: (await play(name, faulty("nothing"))).outcome for name in SCENARIOS}
     assert outcomes == dict.fromkeys(SCENARIOS, "unverified") | {"shutdown": "pass"}
