@@ -87,6 +87,14 @@ async def answer_questions(bridge, fake, cwd):
             await asked.wait()
 
 
+async def list_and_delete(bridge, fake, cwd):
+    provider = Provider(name="fake", env=fake.env)
+    session = await bridge.create_session(provider, cwd=cwd)
+    await session.prompt("hi")
+    await session.ask("A side question, whose conversation is deleted.")
+    await bridge.provider_sessions(provider, cwd=cwd)
+
+
 def sent_in(trace):
     """Each message that the bridge sent, and the method that it answers, if any."""
     asked = {}
@@ -111,6 +119,7 @@ async def test_all_that_the_bridge_sends_is_valid_but_for_the_listed_extensions(
         for row, (profile, version) in FAKES.items():
             await converse(bridge, Fake(tmp_path / row, profile, version), tmp_path)
         await converse(bridge, older, tmp_path, auth_method="fake-login")
+        await list_and_delete(bridge, plain, tmp_path)
         await answer_questions(bridge, plain, tmp_path)
     sent = list(sent_in(tmp_path / "trace"))
 
