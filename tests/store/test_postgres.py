@@ -73,7 +73,7 @@ from acp_bridge._store import open_store
 class Freezing(list):
     def __iter__(self):  # the row is locked by now
         os.write(1, b"freezing\\n")
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # kill() would let this thread run on for a moment
         return super().__iter__()
 
 async def main():
@@ -85,7 +85,8 @@ async def main():
         os.write(1, str(error).encode())
 anyio.run(main)
 """
-    async with await anyio.open_process([sys.executable, "-c", host], cwd=ROOT) as frozen:
+    command = [sys.executable, "-c", host]
+    async with await anyio.open_process(command, cwd=ROOT, stderr=None) as frozen:
         try:
             assert await frozen.stdout.receive() == b"freezing\n"
             lease, _ = await acquire_once_free(store)
