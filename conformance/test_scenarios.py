@@ -41,6 +41,7 @@ def play(request, record_property):
 
 
 @pytest.mark.parametrize("row", table.FAKES)
+@pytest.mark.slow
 async def test_fake(row, play, tmp_path):
     fake = Fake(tmp_path, *table.FAKES[row])
     outlives_its_input = row.startswith("fake-codex-0.")
