@@ -2,23 +2,23 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
 import anyio
-from pydantic import ValidationError
 
 from acp_bridge._acp.failures import AUTH_REQUIRED, METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.questions import Question, read_question
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.stderr import StderrLog
 from acp_bridge._acp.updates import Tools, translate
-from acp_bridge._acp.wire import Decoder, update_parser
+from acp_bridge._acp.wire import Decoder, FastLane, ToolUpdate
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Timeout
 from acp_bridge._secrets import Secrets
+from acp_bridge._transport.framing import Line
 from acp_bridge._transport.peer import Call, Peer, Tap
 from acp_bridge._transport.process import Child
 from acp_bridge._types import Limits, Option, OptionValue
@@ -67,7 +67,7 @@ class Client:
         self._timeout = Timeout(math.inf)
         self.peer = Peer(self, limits.message_bytes, tap)
         self.decode = Decoder(limits.nesting, self.on_noise).decode
-        self._parse_update = update_parser()
+        self._fast_lane = FastLane(None)
         self._login_hint = login_hint
         self._login_prompt = login_prompt
         self._stderr_limit = limits.stderr_bytes
@@ -89,7 +89,7 @@ class Client:
 
     def follow(self, session_id: str | None) -> None:
         """Updates for any other session are not this one's output."""
-        self.session_id = session_id
+        self.session_id, self._fast_lane = session_id, FastLane(session_id)
 
     def take_cost(self) -> tuple[float, str | None] | None:
         """The provider's running total and its currency, if stated since the last call."""
@@ -171,19 +171,17 @@ class Client:
         tail = self.secrets.mask(printable(text))[-self._stderr_limit :].strip()
         return f"\nIts last output:\n{tail}" if tail else ""
 
-    def take(self, line: bytes) -> bool:
-        try:
-            parsed = self._parse_update(line)
-        except ValidationError:
-            return False
-        if parsed is None or parsed["session"] != self.session_id:
-            return False
-        if (kind := type(event := parsed["update"])) is dict:
-            event = self.tools.merge(event, len(line))
-        elif kind is ContextUsage:
-            self._note_cost(event)
-        self._listener.on_event(event)
-        return True
+    def take(self, lines: Iterable[Line]) -> Iterator[Line]:
+        listener = self._listener
+        for line, event in self._fast_lane.read(lines):
+            if event is None:
+                yield line
+                continue
+            if type(event) is ToolUpdate:
+                event = self.tools.take(event, len(line or ()))
+            elif type(event) is ContextUsage:
+                self._note_cost(event)
+            listener.on_event(event)
 
     def on_notification(self, method: str, params: Any) -> None:
         if method == "session/update" and type(params) is dict:

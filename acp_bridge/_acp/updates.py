@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from acp_bridge._acp.settings import Settings
-from acp_bridge._acp.wire import DIRECT, TOOL_UPDATES
+from acp_bridge._acp.wire import DIRECT, TOOL_UPDATES, ToolUpdate
 from acp_bridge._values import dig, size_of
 from acp_bridge.events import Attachment, Commands, Event, OptionsChanged, Plan, ToolCall, Unknown
 
@@ -23,32 +23,36 @@ class Tools:
     """The merged state of each tool call. An update replaces fields, so none accumulates."""
 
     def __init__(self) -> None:
-        self._fields: dict[str, dict[str, Any]] = {}
+        self._known: dict[str, ToolCall] = {}
         self._sizes: dict[str, int] = {}
         self.calls: dict[str, ToolCall] = {}
         self.size = 0
         """The sum of each call's largest update, in bytes."""
 
-    def merge(self, update: dict[str, Any], size: int | None = None) -> ToolCall:
-        """With a `size`, the update is fresh from the wire and ours to change."""
-        news = update if size and None not in update.values() else _without_nulls(update)
-        if type(call_id := news.get("toolCallId", "")) is not str or not call_id:
-            news["toolCallId"] = call_id = str(call_id)
-        if "kind" in news:
-            news["tool_kind"] = news.pop("kind")
-        known = self._fields.get(call_id)
-        fields = known | news if known else news
-        try:
-            call: ToolCall = ToolCall.__pydantic_validator__.validate_python(fields)
-        except ValidationError:
-            call = _lenient(ToolCall, known or {}, news)
-            fields = (known or {}) | news
-        self.calls[call_id], self._fields[call_id] = call, fields
-        size, largest = size or size_of(update), self._sizes.get(call_id, 0)
-        if size > largest:
+    def merge(self, update: dict[str, Any]) -> ToolCall:
+        """As `take`, for an update that may be malformed."""
+        fields = _without_nulls(update)
+        fields["toolCallId"] = str(fields.get("toolCallId", ""))
+        return self.take(_lenient(ToolUpdate, fields), size_of(update))
+
+    def take(self, update: ToolUpdate, size: int) -> ToolCall:
+        """Makes the update itself into the whole call: validating again would double its cost."""
+        fields = update.__dict__
+        if known := self._known.get(call_id := fields["id"]):
+            stated = update.__pydantic_fields_set__
+            for name in known.__pydantic_fields_set__:
+                if name in fields and (name not in stated or fields[name] is None):
+                    fields[name] = known.__dict__[name]
+                    stated.add(name)
+        if update.__pydantic_extra__ or (known and known.__pydantic_extra__):
+            _merge_extras(update, known)
+        fields["kind"] = "tool_call"
+        object.__setattr__(update, "__class__", ToolCall)
+        self.calls[call_id] = self._known[call_id] = update
+        if size > (largest := self._sizes.get(call_id, 0)):
             self._sizes[call_id] = size
             self.size += size - largest
-        return call
+        return update
 
     def leave_out(self, call_id: str) -> None:
         """Of the running turn's calls."""
@@ -63,8 +67,14 @@ class Tools:
 
     def forget_finished(self) -> None:
         """Keeps the calls that run on in the background, whose later updates need their state."""
-        self._fields = {call_id: self._fields[call_id] for call_id in self.unfinished}
+        self._known = {call_id: self._known[call_id] for call_id in self.unfinished}
         self.calls, self._sizes, self.size = {}, {}, 0
+
+
+def _merge_extras(update: ToolCall, known: ToolCall | None) -> None:
+    earlier = (known and known.model_extra) or {}
+    extra = earlier | _without_nulls(update.model_extra or {})
+    object.__setattr__(update, "__pydantic_extra__", extra)
 
 
 def announces_call(call: ToolCall) -> bool:
@@ -90,26 +100,23 @@ def _event(kind: type[Event], name: str, update: dict[str, Any]) -> Event:
     fields = _without_nulls(update)
     fields.pop("kind", None)
     try:
-        return _lenient(kind, {}, fields)
+        return _lenient(kind, fields)
     except ValidationError:
         return Unknown(name=name, data=update)
 
 
-def _lenient(kind: type[E], known: dict[str, Any], news: dict[str, Any]) -> E:
-    """A malformed field must not hide the rest: it is taken out of `news`."""
+def _lenient(kind: type[E], fields: dict[str, Any]) -> E:
+    """A malformed field must not hide the rest: it is taken out of `fields`."""
     while True:
         try:
-            event: E = kind.__pydantic_validator__.validate_python(known | news)
-            return event
+            return kind.model_validate(fields)
         except ValidationError as error:
-            malformed = {str(problem["loc"][0]) for problem in error.errors()} & news.keys()
+            malformed = {str(problem["loc"][0]) for problem in error.errors()} & fields.keys()
             if not malformed or not malformed.isdisjoint(_SUBSTANCE.get(kind, ())):
                 raise
             for key in malformed:
-                del news[key]
+                del fields[key]
 
 
 def _without_nulls(update: dict[str, Any]) -> dict[str, Any]:
-    if None not in update.values():  # nearly always, and copying is quicker
-        return update.copy()
     return {key: value for key, value in update.items() if value is not None}

@@ -1,15 +1,16 @@
 """From a line to a message, or for the commonest lines straight to an event."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from pydantic import AliasPath
+from pydantic import AliasPath, Field, ValidationError
 from pydantic_core import SchemaValidator, core_schema, from_json
 
-from acp_bridge._transport.framing import salvage, with_valid_text
+from acp_bridge._json import encode
+from acp_bridge._transport.framing import Line, salvage, with_valid_text
 from acp_bridge._values import dig
-from acp_bridge.events import Commands, ContextUsage, Event, Notice, Plan, Text, Thought
+from acp_bridge.events import Commands, ContextUsage, Event, Notice, Plan, Text, Thought, ToolCall
 
 DIRECT: dict[str, type[Event]] = {
     "agent_message_chunk": Text,
@@ -23,36 +24,66 @@ DIRECT: dict[str, type[Event]] = {
 TOOL_UPDATES = ("tool_call", "tool_call_update")
 
 _BRACE = ord("{")
+# As the official SDKs write it. Not parsing this part saves a fifth of a chunk's time.
+_HEAD = b'{"jsonrpc":"2.0","method":"session/update","params":{"sessionId":%b,"update":'
+_SHALLOW_BYTES = 396  # too few for an update to pass the lowest `Limits.nesting`
+
+
+class ToolUpdate(ToolCall):
+    """What one update says of a call. On the wire, `kind` is the tool's and not the event's."""
+
+    kind: Any = None
+    tool_kind: str = Field(default="other", validation_alias="kind")
+
+
+class FastLane:
+    """From the well-formed updates of one session to events, each in one pass of pydantic.
+
+    Parsing with `json` first and validating after would halve the event rate.
+    """
+
+    def __init__(self, session_id: str | None) -> None:
+        self._session_id = session_id
+        self._head = _HEAD % encode(session_id)
+
+    def read(self, lines: Iterable[Line]) -> Iterator[tuple[Line, Event | None]]:
+        """Each line with its event, or with None if it is for the `Decoder`."""
+        head, inside = self._head, slice(len(self._head), -2)
+        longest = len(head) + _SHALLOW_BYTES
+        parse_update, parse_line = _parsers()
+        for line in lines:
+            event = None
+            try:
+                if line and len(line) < longest and line.startswith(head) and line.endswith(b"}}"):
+                    event = parse_update(line[inside])
+                elif line and b"session/update" in line:
+                    parsed = parse_line(line)
+                    event = parsed["update"] if parsed["session"] == self._session_id else None
+            except ValidationError:
+                event = None
+            yield line, event
 
 
 @cache
-def update_parser() -> Callable[[bytes], dict[str, Any] | None]:
-    """The fast lane: from a well-formed update's line to its `session` and `update`, in one pass.
-
-    Parsing with `json` first and validating after would halve the event rate. Any other line is
-    for the `Decoder`: it gives None, or raises ValidationError if it is not even JSON.
-    """
-    for event in DIRECT.values():
+def _parsers() -> tuple[Callable[[bytes], Any], Callable[[bytes], Any]]:
+    """For an update alone, and for a whole line."""
+    events = DIRECT | dict.fromkeys(TOOL_UPDATES, ToolUpdate)
+    for event in events.values():
         event.model_rebuild()
     kinds: dict[Any, core_schema.CoreSchema] = {
-        **{name: event.__pydantic_core_schema__ for name, event in DIRECT.items()},
-        **dict.fromkeys(TOOL_UPDATES, core_schema.any_schema()),
+        name: event.__pydantic_core_schema__ for name, event in events.items()
     }
-    field, update = (
-        core_schema.typed_dict_field,
-        core_schema.tagged_union_schema(kinds, "sessionUpdate"),
+    update = core_schema.tagged_union_schema(kinds, "sessionUpdate")
+    field, session = core_schema.typed_dict_field, core_schema.any_schema()
+    line = core_schema.typed_dict_schema(
+        {
+            "id": field(core_schema.none_schema(), required=False),
+            "method": field(core_schema.literal_schema(["session/update"])),
+            "session": field(session, validation_alias=AliasPath("params", "sessionId").path),
+            "update": field(update, validation_alias=AliasPath("params", "update").path),
+        }
     )
-    fields = {
-        "id": field(core_schema.none_schema(), required=False),
-        "method": field(core_schema.literal_schema(["session/update"])),
-        "session": field(
-            core_schema.any_schema(), validation_alias=AliasPath("params", "sessionId").path
-        ),
-        "update": field(update, validation_alias=AliasPath("params", "update").path),
-    }
-    line = core_schema.typed_dict_schema(fields)
-    line_or_none = core_schema.with_default_schema(line, default=None, on_error="default")
-    return SchemaValidator(line_or_none).validate_json
+    return SchemaValidator(update).validate_json, SchemaValidator(line).validate_json
 
 
 class Decoder:

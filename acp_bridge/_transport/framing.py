@@ -11,6 +11,9 @@ _OBJECT_START = re.compile(r'\{\s*"')
 _FALSE_STARTS = 20  # each may cost a pass over the line
 _parse = json.JSONDecoder(strict=False).raw_decode
 
+Line = bytes | None
+"""None stands for one that was over the limit, and was dropped."""
+
 
 class Framer:
     """Splits a byte stream into lines, in linear time however it is cut."""
@@ -20,10 +23,10 @@ class Framer:
         self._pieces: list[bytes] = []
         self._size = 0
 
-    def feed(self, data: bytes) -> list[bytes | None]:
-        """The lines that `data` ends. One over the limit is dropped, and None stands for it."""
+    def feed(self, data: bytes) -> list[Line]:
+        """The lines that `data` ends."""
         *ended, rest = data.split(b"\n")
-        lines: list[bytes | None] = []
+        lines: list[Line] = []
         if ended:
             self._hold(ended[0], lines)
             if self._size <= self._limit:
@@ -36,11 +39,11 @@ class Framer:
         self._hold(rest, lines)
         return lines
 
-    def finish(self) -> list[bytes | None]:
+    def finish(self) -> list[Line]:
         """The last line, if the stream ended without a line break."""
         return self.feed(b"\n") if self._size else []
 
-    def _hold(self, piece: bytes, lines: list[bytes | None]) -> None:
+    def _hold(self, piece: bytes, lines: list[Line]) -> None:
         if not piece or self._size > self._limit:
             return
         self._size += len(piece)

@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -12,7 +12,7 @@ from anyio.abc import ByteReceiveStream, ByteSendStream
 from pydantic_core import PydanticSerializationError, to_json
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._transport.framing import Framer, too_large
+from acp_bridge._transport.framing import Framer, Line, too_large
 from acp_bridge._transport.pipe import Pipe
 from acp_bridge._values import dig
 
@@ -28,8 +28,8 @@ class Handler(Protocol):
 
     @property
     def decode(self) -> Callable[[bytes], Sequence[dict[str, Any]]]: ...
-    def take(self, line: bytes) -> bool:
-        """Deal with a line directly, if it is of a kind that has a faster way."""
+    def take(self, lines: Iterable[Line]) -> Iterator[Line]:
+        """Deal with the lines of a kind that has a faster way, and yield the others."""
 
     def on_request(self, request_id: Any, method: str, params: Any) -> None: ...
     def on_notification(self, method: str, params: Any) -> None: ...
@@ -130,15 +130,10 @@ class Peer:
             await self._handler.after_read(len(data))
         self._dispatch(framer.finish())
 
-    def _dispatch(self, lines: list[bytes | None]) -> None:
-        take = self._handler.take
-        for line in lines:
+    def _dispatch(self, lines: list[Line]) -> None:
+        for line in self._handler.take(map(self._tapped, lines) if self.tap else lines):
             if line is None:
                 raise too_large(self._limit)
-            if self.tap:
-                self.tap("received", line)
-            if take(line):
-                continue
             for message in self._handler.decode(line):
                 # Their requests carry a method and their replies none, so ids never collide.
                 method, request_id = message.get("method"), message.get("id")
@@ -150,6 +145,11 @@ class Peer:
                     self._handler.on_request(request_id, method, message.get("params"))
                 else:
                     self.refuse(None, _INVALID_REQUEST, "An id is a string or a number")
+
+    def _tapped(self, line: Line) -> Line:
+        if self.tap and line is not None:
+            self.tap("received", line)
+        return line
 
     def _on_reply(self, request_id: Any, reply: dict[str, Any], line: bytes) -> None:
         if request_id is None and dig(reply, "error", "code") == _PARSE_ERROR:

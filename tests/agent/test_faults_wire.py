@@ -5,6 +5,7 @@ import tracemalloc
 
 import pytest
 
+from acp_bridge.events import ToolCall
 from tests.faults import assert_recovers, chosen_session, chunk, line, streamed
 from tests.support import raises, until
 
@@ -69,6 +70,36 @@ async def test_a_last_line_without_a_line_break_is_read(session, fake):
     fake.script({"steps": [{"raw": reply}, {"crash": 0}]})
     assert (await session.prompt("hi")).stop_reason == "refusal"
     await assert_recovers(session, fake)
+
+
+@pytest.mark.parametrize(
+    "written",
+    [lambda wire: wire.replace('": ', '":').replace(', "', ',"'), str, lambda wire: f"log {wire}"],
+    ids=["compact", "spaced", "after noise"],
+)
+async def test_a_tool_update_changes_only_what_it_states(session, fake, written):
+    def update(name="tool_call_update", session_id="${session}", **fields):
+        fields = {"sessionUpdate": name, "toolCallId": "t", **fields}
+        params = {"sessionId": session_id, "update": fields}
+        return written(line(method="session/update", params=params))
+
+    updates = [
+        update("tool_call", title="Edit", kind="edit", rawInput={"a": 1}, mine=1, _meta={"m": 1}),
+        update(status="in_progress", rawInput=None, _meta=None, mine=None, yours=2),
+        update(session_id="another", title="Not ours"),
+        update(status="completed", title=None, kind=7, locations=[{"path": "p"}], yours=3),
+    ]
+    fake.script({"steps": [{"raw": "".join(updates)}]})
+    events, result = await streamed(session)
+    first, second, last = (event for event in events if type(event) is ToolCall)
+    kept = {"kind": "tool_call", "id": "t", "title": "Edit", "tool_kind": "edit", "mine": 1}
+    kept |= {"raw_input": {"a": 1}, "meta": {"m": 1}}
+    assert first == ToolCall(**kept, origin="tool_call")
+    assert second == ToolCall(**kept, origin="tool_call_update", status="in_progress", yours=2)
+    assert last == second.model_copy(
+        update={"status": "completed", "locations": ({"path": "p"},), "yours": 3}
+    )
+    assert result.tool_calls == (last,)
 
 
 async def test_tool_updates_that_repeat_their_output_take_bounded_memory(session, fake):

@@ -4,7 +4,7 @@ import json
 
 
 def _line(**message):
-    return json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n"
+    return json.dumps({"jsonrpc": "2.0", **message}, separators=(",", ":")).encode() + b"\n"
 
 
 def _update(kind, /, **fields):

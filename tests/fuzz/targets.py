@@ -1,17 +1,16 @@
 """Each target takes any bytes, asserts what must hold, and says whether it accepted them."""
 
 import json
-from contextlib import suppress
+from operator import attrgetter
 from unittest.mock import patch
 
 import anyio
-from pydantic import ValidationError
 
 from acp_bridge import Bridge, BridgeError
 from acp_bridge._acp.failures import classify
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
-from acp_bridge._acp.wire import Decoder, update_parser
+from acp_bridge._acp.wire import Decoder, FastLane, ToolUpdate
 from acp_bridge._rpc.server import open_server
 from acp_bridge._store.record import read_record
 from acp_bridge._transport.framing import Framer, depth
@@ -24,6 +23,10 @@ def _lines(pieces):
     return [line for piece in pieces for line in framer.feed(piece)] + framer.finish()
 
 
+def _text(event):
+    return getattr(event, "text", None)
+
+
 def wire(data):
     """Any split gives the same lines, and any line gives valid events or a typed error."""
     lines, step = _lines([data]), 1 + sum(data[:4]) % 64
@@ -34,18 +37,12 @@ def wire(data):
     except BridgeError as error:
         assert error.kind == "limit_exceeded"
         return False
-    for line in filter(None, lines):
-        with suppress(ValidationError):
-            if (parsed := update_parser()(line)) is None:
-                continue
-            if isinstance(fast := parsed["update"], dict):
-                tools.merge(fast)
-            else:  # the fast lane and the slow one agree
-                slow = translate(decoder.decode(line)[0]["params"]["update"], tools, settings)
-                assert (
-                    getattr(fast, "text", None) == getattr(slow, "text", None)
-                    or slow.kind == "attachment"
-                )
+    for line, fast in FastLane("s").read(lines):
+        if fast:  # the fast lane and the slow one agree
+            slow = translate(decoder.decode(line)[0]["params"]["update"], Tools(), settings)
+            fast = Tools().take(fast, 1) if type(fast) is ToolUpdate else fast
+            said = attrgetter("id", "tool_kind", "status") if fast.kind == "tool_call" else _text
+            assert said(fast) == said(slow) or slow.kind == "attachment"
     for message in messages:
         settings.absorb(message.get("result"))
         str(classify("agent", message.get("error"), "")).encode()
