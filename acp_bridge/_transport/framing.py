@@ -26,6 +26,8 @@ class Framer:
     def feed(self, data: bytes) -> list[Line]:
         """The lines that `data` ends."""
         *ended, rest = data.split(b"\n")
+        if not (rest or self._size) and len(data) <= self._limit:  # as most reads are
+            return [*ended]
         lines: list[Line] = []
         if ended:
             self._hold(ended[0], lines)

@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
-from anyio.abc import Process
+from anyio.abc import ByteReceiveStream, ByteSendStream, Process
 
 from acp_bridge._descriptors import limit_reached
 from acp_bridge._errors import BridgeError
@@ -29,11 +29,16 @@ T = TypeVar("T")
 
 class Child:
     def __init__(
-        self, process: Process, pipe: Pipe | None, marker: str, watchdog: Watchdog
+        self,
+        process: Process,
+        stdin: ByteSendStream | None,
+        stdout: ByteReceiveStream | None,
+        marker: str,
+        watchdog: Watchdog,
     ) -> None:
-        stdin = pipe or process.stdin
-        assert stdin and process.stdout and process.stderr
-        self.stdin, self.stdout, self.stderr = stdin, process.stdout, process.stderr
+        stdin, stdout = stdin or process.stdin, stdout or process.stdout
+        assert stdin and stdout and process.stderr
+        self.stdin, self.stdout, self.stderr = stdin, stdout, process.stderr
         self.wait = process.wait
         self.pid = process.pid
         self.keep_guarded = watchdog.keep_alive
@@ -132,20 +137,18 @@ async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
     inherited = {name: "1" for name in os.environ if name.startswith(MARKER_PREFIX)}
     async with watchdog.guard() as marker, AsyncExitStack() as own_end:
         with anyio.CancelScope(shield=True), _naming_limits(), ExitStack() as childs_end:
-            stdin, pipe = subprocess.PIPE, None
-            if os.name == "posix":
-                stdin, writing = os.pipe()
-                childs_end.callback(os.close, stdin)
-                pipe = await own_end.enter_async_context(Pipe(writing))
+            its_stdin, stdin = _input_pipe(childs_end, own_end)
+            its_stdout, stdout = _output_pipe(childs_end, own_end)
             process = await anyio.open_process(
                 launch.command,
-                stdin=stdin,
+                stdin=its_stdin,
+                stdout=its_stdout,
                 cwd=launch.cwd,
                 env={**launch.env, **inherited, marker: "1"},
                 start_new_session=True,
             )
         watchdog.track(marker, process.pid)
-        child = Child(process, pipe, marker, watchdog)
+        child = Child(process, stdin, stdout, marker, watchdog)
         try:
             yield child
         finally:
@@ -154,6 +157,27 @@ async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
                     await child.end()
                 finally:
                     await process.aclose()
+
+
+def _input_pipe(childs_end: ExitStack, own_end: AsyncExitStack) -> tuple[int, Pipe | None]:
+    """What the child is given, and our end unless anyio is left to make it."""
+    if os.name != "posix":
+        return subprocess.PIPE, None
+    reading, writing = os.pipe()
+    childs_end.callback(os.close, reading)
+    return reading, own_end.push_async_exit(Pipe(writing))
+
+
+def _output_pipe(
+    childs_end: ExitStack, own_end: AsyncExitStack
+) -> tuple[int, ByteReceiveStream | None]:
+    if os.name != "posix" or not anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
+        return subprocess.PIPE, None
+    from acp_bridge._transport.asyncio_pipe import ReadingPipe  # a trio host is spared the import
+
+    reading, writing = os.pipe()
+    childs_end.callback(os.close, writing)
+    return writing, own_end.push_async_exit(ReadingPipe(reading))
 
 
 @contextmanager

@@ -1,0 +1,48 @@
+"""A quicker way to read a pipe on asyncio.
+
+Its own way allocates 256 KiB for each read, copies the bytes twice, and takes three rounds of the
+event loop to pass them on.
+"""
+
+import asyncio
+import os
+
+import anyio
+from anyio.abc import ByteReceiveStream
+
+from acp_bridge._descriptors import close_on_fork
+
+
+class ReadingPipe(ByteReceiveStream):
+    """For one task. POSIX only."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._file = close_on_fork(open(fd, "rb", buffering=0))  # noqa: SIM115  # until `aclose`
+        self._loop = asyncio.get_running_loop()
+        self._is_watched = False
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        self._max_bytes = max_bytes
+        self._next: asyncio.Future[bytes] = self._loop.create_future()
+        if not self._is_watched:  # it stays watched between reads, unlike with `wait_readable`
+            self._loop.add_reader(self._file, self._on_readable)
+            self._is_watched = True
+        if data := await self._next:
+            return data
+        raise anyio.EndOfStream
+
+    async def aclose(self) -> None:
+        self._stop_watching()
+        self._file.close()
+
+    def _on_readable(self) -> None:
+        if self._next.done():  # nobody is reading, which holds the writer back
+            self._stop_watching()
+        elif (data := self._file.read(self._max_bytes)) is not None:
+            self._next.set_result(data)
+
+    def _stop_watching(self) -> None:
+        if self._is_watched:
+            self._loop.remove_reader(self._file)
+            self._is_watched = False
