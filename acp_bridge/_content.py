@@ -57,11 +57,12 @@ Block = dict[str, Any]
 
 def to_blocks(content: Content) -> list[Block]:
     """Check a prompt and turn it into ACP content blocks."""
-    parts = content if isinstance(content, list | tuple) else [content]
-    blocks = [_block(part) for part in parts]
-    if not any(block["type"] != "text" or block["text"].strip() for block in blocks):
-        raise BridgeError("invalid_argument", "The prompt is empty. Give text or an attachment.")
-    return blocks
+    parts = content if isinstance(content, (list, tuple)) else [content]
+    blocks = list(map(_block, parts))
+    for block in blocks:
+        if block["type"] != "text" or block["text"].strip():
+            return blocks
+    raise BridgeError("invalid_argument", "The prompt is empty. Give text or an attachment.")
 
 
 def _block(part: Any) -> Block:
@@ -90,9 +91,10 @@ def _block(part: Any) -> Block:
 
 def as_text(blocks: Sequence[Block]) -> str:
     """A prompt for the transcript, which names attachments and does not keep them."""
-    return "\n".join(
-        block["text"]
-        if block["type"] == "text"
-        else f"[attached: {block.get('resource', block).get('uri') or block['mimeType']}]"
-        for block in blocks
-    )
+    return "\n".join(map(_as_text, blocks))
+
+
+def _as_text(block: Block) -> str:
+    if block["type"] == "text":
+        return str(block["text"])
+    return f"[attached: {block.get('resource', block).get('uri') or block['mimeType']}]"

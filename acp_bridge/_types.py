@@ -134,11 +134,13 @@ class Offered(Value):
 
     def option(self, config_id: str) -> Option | None:
         """Find an option by its id; `model`, `effort` and `mode` also by category."""
-        categories = CATEGORIES.get(config_id, ())
-        found = [option for option in self.options if option.id == config_id] or [
-            option for option in self.options if option.category in categories
-        ]
-        return found[0] if found else None
+        for option in self.options:
+            if option.id == config_id:
+                return option
+        for option in self.options:
+            if option.category in CATEGORIES.get(config_id, ()):
+                return option
+        return None
 
     @property
     def models(self) -> list[str]:

@@ -63,6 +63,7 @@ class Client:
         self.settings = Settings()
         self.tools = Tools()
         self.last_method = ""
+        self.open = True
         self._cost: tuple[float, str | None] | None = None
         self._timeout = Timeout(math.inf)
         self.peer = Peer(self, limits.message_bytes, tap)
@@ -75,12 +76,9 @@ class Client:
         self._fault: BridgeError | None = None
         self._ending = anyio.Event()
 
-    @property
-    def open(self) -> bool:
-        return not self._ending.is_set()
-
     def end(self) -> None:
         """Begin to end the process; `run` returns once it has gone."""
+        self.open = False
         self._ending.set()
 
     def blame(self, error: BridgeError) -> None:
@@ -124,7 +122,7 @@ class Client:
                     await drained.wait()
                 tasks.cancel_scope.cancel()
         finally:
-            self._ending.set()
+            self.end()
             self.peer.abandon()
 
     async def call(self, method: str, params: dict[str, Any]) -> Any:
@@ -205,7 +203,7 @@ class Client:
             self._cost = amount, str(dig(cost, "currency") or "") or None
 
     def on_request(self, request_id: str | int, method: str, params: Any) -> None:
-        if self._ending.is_set():
+        if not self.open:
             return
         respond = partial(self.peer.respond, request_id)
         if question := read_question(method, params, self.tools, respond):

@@ -67,8 +67,9 @@ class Tools:
 
     def forget_finished(self) -> None:
         """Keeps the calls that run on in the background, whose later updates need their state."""
-        self._known = {call_id: self._known[call_id] for call_id in self.unfinished}
-        self.calls, self._sizes, self.size = {}, {}, 0
+        if self._known:
+            self._known = {call_id: self._known[call_id] for call_id in self.unfinished}
+            self.calls, self._sizes, self.size = {}, {}, 0
 
 
 def _merge_extras(update: ToolCall, known: ToolCall | None) -> None:

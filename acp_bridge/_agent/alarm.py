@@ -1,6 +1,7 @@
 """One timer for a process's deadlines, since setting one for each turn is slow."""
 
 import math
+import time
 from collections.abc import Callable
 
 import anyio
@@ -14,8 +15,10 @@ class Alarm:
         self._due = math.inf
 
     def ring_by(self, when: float) -> None:
+        """`when` is a `time.monotonic()`, which is far quicker to read than anyio's clock."""
         if when < self._due:
-            self._due = self._sleep.deadline = when
+            self._due = when
+            self._sleep.deadline = anyio.current_time() + when - time.monotonic()
 
     async def run(self, ring: Callable[[], None]) -> None:
         while True:

@@ -12,8 +12,9 @@ from acp_bridge._providers.provider import Provider, quirks_of
 
 def own_cap(provider: Provider, budget: Budget | None) -> float | None:
     """The cost at which the provider is to stop itself, where no gateway will."""
-    is_left_to_it = provider.gateway == "off" and quirks_of(provider).caps_cost
-    return budget.cost if budget and is_left_to_it else None
+    if budget and provider.gateway == "off" and quirks_of(provider).caps_cost:
+        return budget.cost
+    return None
 
 
 async def check_budget(provider: Provider, model: str | None, budget: Budget) -> None:

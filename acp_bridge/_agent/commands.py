@@ -30,9 +30,7 @@ class Reading(NamedTuple):
         return quirks.reword(quirks.as_text(blocks) if self.escape else blocks)
 
 
-async def read_prompt(
-    session: AgentSession, prompt: list[Block], *, commands: bool, may_write: bool
-) -> Reading:
+async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
     """Also waits until the agent is quiet, so that nothing old joins the turn."""
     process, quirks = session.process, session.quirks
     agent, router = process.agent, process.router
@@ -45,7 +43,7 @@ async def read_prompt(
     kind = quirks.command_kind(agent, prompt, router.commands or ())
     if kind == "none":  # an agent that we do not know may have commands that it does not list
         return Reading(escape=quirks.knows_commands)
-    if kind == "writes" and may_write:
+    if kind == "writes" and process.permissions == "all":
         return Reading("turn")
     if kind in _REFUSALS:
         text = f"The prompt was sent to {agent.provider} as text. As a command, {_REFUSALS[kind]}."

@@ -22,11 +22,16 @@ class Messages:
 
     @property
     def text(self) -> str:
-        return "".join(chain.from_iterable(self._all()))
+        return "".join(chain(*self._closed, [self._gap], self._joined, self.pieces))
 
     @property
     def answer(self) -> str:
-        return next((message for _, message in reversed(self._all()) if message.strip()), "")
+        if (message := "".join(self._joined + self.pieces)).strip():
+            return message
+        for _, message in reversed(self._closed):
+            if message.strip():
+                return message
+        return ""
 
     def begin(self, message_id: str | None, first_chunk: str) -> str:
         """Go on to a chunk with another id. Returns what is put in front of it.
@@ -61,12 +66,6 @@ class Messages:
             self._joined.append("".join(self.pieces))
             self.size += len(self._joined[-1])
             self.pieces.clear()
-
-    def _open(self) -> tuple[str, str]:
-        return self._gap, "".join([*self._joined, *self.pieces])
-
-    def _all(self) -> list[tuple[str, str]]:
-        return [*self._closed, self._open()]
 
     def _take_open(self) -> tuple[str, str]:
         self.compact()

@@ -1,12 +1,11 @@
 """All that one prompt produces, gathered for its result and passed on to its reader."""
 
 import contextvars
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import TYPE_CHECKING
-
-import anyio
 
 from acp_bridge._acp.updates import announces_call
 from acp_bridge._agent.messages import Messages
@@ -84,7 +83,7 @@ class Output:
         """The gateway's record of the turn, if there is a gateway."""
         self.cancelling = False
         self.finished = False
-        self.heard_at = anyio.current_time()
+        self.heard_at = time.monotonic()
         self._put = sink.put
         self._unpack = unpack
         self._check_size = check_size
@@ -152,7 +151,7 @@ class Output:
                     self.ledger.halt(error)
 
     def restart_silence(self) -> None:
-        self.heard_at = anyio.current_time()
+        self.heard_at = time.monotonic()
 
     def cancel(self, error: Exception | None = None) -> None:
         """Have the prompt end as cancelled, or with `error`."""

@@ -166,7 +166,7 @@ class AgentProcess:
             self.idle = True
             self._pool.idle(self._slot, self.end)
             if seconds := self._host.suspend_after:
-                self._suspend_at = anyio.current_time() + seconds
+                self._suspend_at = time.monotonic() + seconds
                 self.alarm.ring_by(self._suspend_at)
 
     async def _authenticate(self) -> None:
@@ -267,12 +267,12 @@ class AgentProcess:
 
     def _on_blocked(self, blocked: bool) -> None:
         """The process has begun, or ceased, to wait for its caller to answer or to read."""
-        self._lend_at = anyio.current_time() + _LEND_AFTER_SECONDS if blocked else math.inf
+        self._lend_at = time.monotonic() + _LEND_AFTER_SECONDS if blocked else math.inf
         self.alarm.ring_by(self._lend_at)
         self._pool.reclaim(self._slot)
 
     def _on_alarm(self) -> None:
-        now = anyio.current_time()
+        now = time.monotonic()
         self.router.wake_prompt()
         if self._lend_at <= now:
             self._lend_at = now + _LEND_AFTER_SECONDS

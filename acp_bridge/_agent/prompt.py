@@ -1,6 +1,7 @@
 """One prompt on the wire: sending it, its deadlines, and cancelling it."""
 
 import logging
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,7 +83,7 @@ class AgentPrompt:
                 raise self._client.failure(observer.error)
         except BridgeError as failure:
             reply, error = None, failure
-        seconds = anyio.current_time() - self._sent_at
+        seconds = time.monotonic() - self._sent_at
         if output.ledger and (monitor := self._process.monitor):
             await output.ledger.settle()
             monitor.end_turn()
@@ -99,7 +100,7 @@ class AgentPrompt:
             if output.observer.hopeless:
                 await self._abort()
                 raise self._client.failure(output.observer.error)
-            if (deadline := self._deadline(now := anyio.current_time())) > now:
+            if (deadline := self._deadline(now := time.monotonic())) > now:
                 self._process.alarm.ring_by(deadline)
                 await output.changed.wait()
             elif await self._is_overdue():
@@ -114,7 +115,7 @@ class AgentPrompt:
         """The host may have been stopped or blocked: read what is waiting before judging."""
         with anyio.move_on_after(_CATCH_UP_SECONDS):
             await self.output.changed.wait()
-        return not self._call.done and self._deadline(now := anyio.current_time()) <= now
+        return not self._call.done and self._deadline(now := time.monotonic()) <= now
 
     async def _cancel(self) -> Any:
         self._cancelled = True
@@ -160,12 +161,12 @@ class AgentPrompt:
         return min(deadline, self.output.heard_at + self._patience())
 
     def _patience(self) -> float:
-        silence = self._timeouts.silence
-        return silence * _TOOL_PATIENCE if self._client.tools.unfinished else silence
+        silence, tools = self._timeouts.silence, self._client.tools
+        return silence * _TOOL_PATIENCE if tools.calls and tools.unfinished else silence
 
     def _timeout(self) -> BridgeError:
         client, notices = self._client, self.output.notices
-        if anyio.current_time() >= self._sent_at + self._timeouts.turn:
+        if time.monotonic() >= self._sent_at + self._timeouts.turn:
             what, limit = f"took more than {self._timeouts.turn:g} s over a turn", "turn"
         else:
             what, limit = f"was silent for {self._patience():g} s", "silence"

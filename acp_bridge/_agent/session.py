@@ -62,7 +62,7 @@ class AgentSession:
 
     @property
     def alive(self) -> bool:
-        return self.process.alive
+        return self.client.open
 
     @property
     def offered(self) -> Offered:

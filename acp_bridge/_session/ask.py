@@ -5,7 +5,7 @@ nobody can open it, and a crash leaves no record of it.
 """
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -72,7 +72,7 @@ class Aside:
         return cls(source, provider, Stored(copy, offered), transcript, under_way)
 
     async def ask(self, manager: "Manager", prompt: Prompt) -> Result:
-        prompt = replace(prompt, blocks=[*self.under_way, *prompt.blocks])
+        prompt = prompt._replace(blocks=[*self.under_way, *prompt.blocks])
         try:
             return await self.source.start_job(partial(self._answer, manager, prompt)).result()
         except BridgeError as error:

@@ -1,9 +1,8 @@
 """One turn: getting ready, sending the prompt, and saving what came of it."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
@@ -18,6 +17,7 @@ from acp_bridge._budget import Budget
 from acp_bridge._content import Block, Content, as_text, to_blocks
 from acp_bridge._errors import BridgeError
 from acp_bridge._session import preamble, repair
+from acp_bridge._session.record import Edit, as_it_is
 from acp_bridge._session.scheduler import current_request
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.typed_output import Mismatch, OutputFormat
@@ -26,13 +26,15 @@ from acp_bridge._store.protocol import Stored
 from acp_bridge._types import Message, Result
 from acp_bridge.events import HistoryHandedOver, Notice, Text
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
 logger = logging.getLogger("acp_bridge")
 
 _SAVE_AFTER_CANCEL_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     """What a caller asked for, checked."""
 
     blocks: list[Block]
@@ -53,7 +55,7 @@ class Prompt:
     ) -> "Prompt":
         if not isinstance(commands, bool):
             raise BridgeError("invalid_argument", "commands must be True or False.")
-        if not isinstance(budget, Budget | None):
+        if budget is not None and not isinstance(budget, Budget):
             message = "budget must be a Budget, such as Budget(tokens=100_000)."
             raise BridgeError("invalid_argument", message)
         wanted = None if output is None else OutputFormat.of(output)
@@ -67,7 +69,7 @@ class Prompt:
 
     def to_json(self) -> dict[str, Any]:
         """For the host that has the session."""
-        return vars(self) | {"output": self.output and self.output.schema}
+        return self._asdict() | {"output": self.output and self.output.schema}
 
     def never_sent(self) -> Result:
         """The result if the turn is cancelled before this goes out."""
@@ -80,14 +82,17 @@ class _Prepared(NamedTuple):
     preamble: list[Block]
     handover: HistoryHandedOver | None = None
     """Set if the conversation is owed the transcript, which a command does not bring."""
+    is_routine: bool = False
+    """Whether it is a plain prompt in a conversation that the record already has."""
 
 
-async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
-    if not (tracer := spans.tracer()):
-        return await _run_turn(session, prompt, sink)
-    with spans.turn_span(tracer, session.runtime.describe(), prompt.id, prompt.blocks) as span:
-        span.note_result(result := await _run_turn(session, prompt, sink))
-        return result
+def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Awaitable[Result]:
+    async def traced(tracer: "Tracer") -> Result:
+        with spans.turn_span(tracer, session.runtime.describe(), prompt.id, prompt.blocks) as span:
+            span.note_result(result := await _run_turn(session, prompt, sink))
+            return result
+
+    return traced(tracer) if (tracer := spans.tracer()) else _run_turn(session, prompt, sink)
 
 
 async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
@@ -122,7 +127,8 @@ async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
         if runtime.is_ready(prepared.agent):
             break
     async with record.lease():  # the turn is saved under it even if the process dies
-        await anyio.lowlevel.checkpoint_if_cancelled()
+        if current_request().is_cancelled:
+            await anyio.lowlevel.checkpoint()
         result, output = await _send(session, prompt, prepared, sink)
         if prompt.output:
             return await _with_output(session, prompt, prepared.agent, result, output)
@@ -175,7 +181,7 @@ async def _repair(
         first = first.model_copy(
             update={"text": first.text + gap, "notices": (*first.notices, notice)}
         )
-        again = replace(prompt, blocks=repair.request(problem), budget=budget)
+        again = prompt._replace(blocks=repair.request(problem), budget=budget)
         prepared = _Prepared(
             agent, Reading(), preamble.instructions(agent, session.record.snapshot)
         )
@@ -190,14 +196,13 @@ async def _repair(
 async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) -> _Prepared:
     """Save which conversation the prompt goes to, and gather what must ride along."""
     record, runtime = session.record, session.runtime
-    reading = await read_prompt(
-        agent, prompt.blocks, commands=prompt.commands, may_write=runtime.permissions == "all"
-    )
+    reading = await read_prompt(agent, prompt.blocks, commands=prompt.commands)
     if prompt.output and reading.command != "none":
         message = "A slash command takes no output. To send it as text, give commands=False."
         raise BridgeError("invalid_argument", message)
     if runtime.is_saved and steps.is_established(record.snapshot):  # as most turns find it
-        return _Prepared(agent, reading, preamble.instructions(agent, record.snapshot))
+        blocks = preamble.instructions(agent, record.snapshot)
+        return _Prepared(agent, reading, blocks, None, reading.command == "none" and not blocks)
     snapshot = runtime.with_conversation(agent)(record.stored).record
     is_unanswered = steps.is_unanswered(snapshot)
     # Providers do not keep a conversation that has had nothing but local commands.
@@ -225,7 +230,7 @@ async def _send(
     blocks = reading.blocks(agent.quirks, prepared.preamble, asked)
     sent = AgentPrompt.send(agent, blocks, reading.command, sink, prompt.budget)
     session.running.set(prompt.blocks, sent)
-    output, saving = sent.output, anyio.CancelScope()
+    output, request = sent.output, current_request()
     if span := spans.current_turn.get():
         span.note_sent(chosen, agent.secrets)
         output.copy_to(span.on_event)
@@ -233,9 +238,9 @@ async def _send(
     def cancel(reason: Exception | None = None) -> None:
         output.cancel(reason)
         if output.finished:  # a caller that has given up does not wait long for a busy store
-            saving.deadline = anyio.current_time() + _SAVE_AFTER_CANCEL_SECONDS
+            request.interrupt_after(_SAVE_AFTER_CANCEL_SECONDS)
 
-    current_request().on_cancel(cancel)
+    request.on_cancel(cancel)
     handover = prepared.handover if reading.command == "none" else None
     for event in (*agent.take_notices(), reading.notice, handover):
         if event:
@@ -246,15 +251,16 @@ async def _send(
     if output.cancelling:
         cancel()
     try:
-        with saving:
-            for notice in await _save(
-                session, [prompt.blocks, *sent.steering.taken], prepared, outcome
-            ):
-                output.emit(notice)
-                result = result.model_copy(update={"notices": (*result.notices, notice)})
-            await session.totals.save()
+        said = [prompt.blocks, *sent.steering.taken]
+        for notice in await _save(session, said, prepared, outcome):
+            output.emit(notice)
+            result = result.model_copy(update={"notices": (*result.notices, notice)})
+        await session.totals.save()
     except Exception as failure:
         error = error or failure
+    except anyio.get_cancelled_exc_class():
+        if not request.is_cancelled:  # by `cancel`, whose caller still gets the result
+            raise
     if not session.record.held:
         session.totals.forget_unsaved()
     agent.after_command(reading.command)
@@ -282,10 +288,9 @@ async def _save(
     messages = []
     if record.snapshot.keep_transcript:
         mask = agent.secrets.mask
-        messages = [
-            *(Message(role="user", text=mask(as_text(blocks))) for blocks in said),
-            Message(role="assistant", text=mask(result.text), model=result.model),
-        ]
+        for blocks in said:
+            messages.append(Message(role="user", text=mask(as_text(blocks))))
+        messages.append(Message(role="assistant", text=mask(result.text), model=result.model))
     session.running.set([], session.running.sent)
     length = record.messages + len(messages)
     edit = _after_turn(session, prepared, outcome, length)
@@ -302,14 +307,14 @@ async def _save(
     return notices
 
 
-def _after_turn(
-    session: OpenSession, prepared: _Prepared, outcome: Outcome, messages: int
-) -> Callable[[Stored], Stored]:
+def _after_turn(session: OpenSession, prepared: _Prepared, outcome: Outcome, messages: int) -> Edit:
     agent, command = prepared.agent, prepared.reading.command
-    with_conversation = session.runtime.with_conversation(agent)
     # While the transcript is owed the conversation stays new, so that the next prompt brings it.
     if answered := command == "none" or (command == "turn" and not prepared.handover):
         agent.after_answer()
+    if prepared.is_routine and not (outcome.forgot_instructions or session.runtime.has_news(agent)):
+        return as_it_is
+    with_conversation = session.runtime.with_conversation(agent)
 
     def edit(before: Stored) -> Stored:
         snapshot, offered = with_conversation(before)

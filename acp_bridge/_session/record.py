@@ -2,10 +2,10 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import anyio
 
@@ -21,8 +21,15 @@ from acp_bridge._types import Message
 
 logger = logging.getLogger("acp_bridge")
 
+T = TypeVar("T")
+
 Edit = Callable[[Stored], Stored]
 """Is given what the store now holds, and may be asked again if another host wrote meanwhile."""
+
+
+def as_it_is(stored: Stored) -> Stored:
+    return stored
+
 
 _announcements: ContextVar[tuple[object, ...]] = ContextVar("acp_bridge_on_change", default=())
 
@@ -65,7 +72,7 @@ class Record:
         self._store = store
         self._leases = leases
         self._providers = providers
-        self._row = row
+        self._show(row)
         self._on_change = on_change
         self._on_lease: list[Callable[[], None]] = []
         self._lock = anyio.Lock(fast_acquire=True)
@@ -75,19 +82,6 @@ class Record:
         self._unsaved_turn: _Turn | None = None
         self._announcement: object = None
         self.owes_announcement = False
-
-    @property
-    def stored(self) -> Stored:
-        return self._row.stored
-
-    @property
-    def snapshot(self) -> Snapshot:
-        return self._row.stored.record
-
-    @property
-    def messages(self) -> int:
-        """The length of the transcript."""
-        return self._row.messages
 
     @property
     def held(self) -> Lease | None:
@@ -150,7 +144,8 @@ class Record:
                         lambda now: before.stored if now == after.stored else now, after
                     )
                     raise
-                self._row, self.provider = after, owner
+                self.provider = owner
+                self._show(after)
 
     async def ensure(self, edit: Edit) -> None:
         """As `update` under the lease, at no cost if there is nothing to write or to tell."""
@@ -162,6 +157,9 @@ class Record:
 
         If the store fails twice this raises, and `flush` tries again before the next use.
         """
+        if edit is as_it_is and self._store.in_memory and self._lease and not self._lock.locked():
+            await self._append(self._lease.lease, messages)  # which neither waits nor fails
+            return None
         self._unsaved_turn = _Turn(edit, messages, self._row)
         try:
             await self.flush()
@@ -186,8 +184,9 @@ class Record:
             if not self._unsaved_turn:
                 return
             (edit, messages, before), was = self._unsaved_turn, self.snapshot
-            self._row = await self._latest()
-            self.owes_announcement |= self.snapshot is not was and self.snapshot != was
+            if (row := await self._latest()) is not self._row:
+                self._show(row)
+                self.owes_announcement |= self.snapshot != was
             # The write in doubt was saved after all, or another host has gone on from here.
             if self.messages != before.messages or (
                 not messages and self.stored == edit(before.stored)
@@ -195,11 +194,9 @@ class Record:
                 self._unsaved_turn = None
                 return
             if self._lease and edit(self.stored) == self.stored:
-                with self._writing():
-                    await self._store.append(self._lease.lease, messages)
-                self._row = self._row._replace(messages=self.messages + len(messages))
+                await self._write(self._append(self._lease.lease, messages))
             else:
-                _, self._row = await self._commit(edit, messages=messages)
+                self._show((await self._commit(edit, messages=messages))[1])
                 self.owes_announcement |= self.snapshot != was
             self._unsaved_turn = None
 
@@ -226,7 +223,8 @@ class Record:
         if not self.in_on_change:
             async with self._lock:
                 row = await self._store.get(self.id)
-                self._row, self.provider = row, (owner_of or self.owner_of)(row.stored.record)
+                self.provider = (owner_of or self.owner_of)(row.stored.record)
+                self._show(row)
 
     async def refuse_if_live_elsewhere(self) -> None:
         if not self.held:
@@ -269,7 +267,8 @@ class Record:
             if not self._lease:
                 self._lease, row = await self._leases.acquire(self.id, self._tell_of_lease)
                 self._tell_of_lease()
-                self._row, self.provider = row, self.owner_of(row.stored.record)
+                self.provider = self.owner_of(row.stored.record)
+                self._show(row)
 
     async def _release(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -285,17 +284,25 @@ class Record:
         for callback in self._on_lease:
             callback()
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        self.check_lease()
+    def _show(self, row: Row) -> None:
+        self._row, self.stored, self.snapshot = row, row.stored, row.stored.record
+        self.messages = row.messages
+        """The length of the transcript."""
+
+    async def _append(self, lease: Lease, messages: Sequence[Message]) -> None:
+        await self._store.append(lease, messages)
+        self._show(Row(self.stored, self._row.version, self.messages + len(messages)))
+
+    async def _write(self, write: Awaitable[T]) -> T:
         try:
-            yield
+            written = await write
         except BridgeError as error:
             self._in_doubt |= error.kind == "store_failed"
             if self._lease and error.kind == "session_busy":
                 self._leases.lose(self._lease.lease)
             raise
         self._in_doubt = False
+        return written
 
     async def _latest(self) -> Row:
         """Ours may be out of date without the lease, and after a write that failed."""
@@ -313,17 +320,14 @@ class Record:
         row = known or await self._latest()
         while True:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            with self._writing():
-                if (stored := edit(row.stored)) == row.stored and not messages:
-                    await self.refuse_if_live_elsewhere()
-                    return row, row
-                after = await self._store.commit(
-                    self.id,
-                    stored,
-                    version=row.version,
-                    lease=self._lease.lease if self._lease else None,
-                    messages=messages,
-                )
-            if after:
+            self.check_lease()
+            if (stored := edit(row.stored)) == row.stored and not messages:
+                await self._write(self.refuse_if_live_elsewhere())
+                return row, row
+            lease = self._lease.lease if self._lease else None
+            commit = self._store.commit(
+                self.id, stored, version=row.version, lease=lease, messages=messages
+            )
+            if after := await self._write(commit):
                 return row, after
             row = await self._store.get(self.id)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from acp_bridge import _spans as spans
 from acp_bridge._agent.cautions import untested_version
@@ -23,7 +22,7 @@ from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.hosts.carrier import Carrier
 from acp_bridge._session.read_only import check_options
-from acp_bridge._session.record import Edit, Record
+from acp_bridge._session.record import Edit, Record, as_it_is
 from acp_bridge._session.scheduler import Scheduler, current_request
 from acp_bridge._store import record as steps
 from acp_bridge._store.errors import lease_lost
@@ -34,10 +33,6 @@ from acp_bridge._types import ElicitationCallback, Offered, Permissions
 from acp_bridge.events import Event, Notice
 
 logger = logging.getLogger("acp_bridge")
-
-
-def _as_it_is(stored: Stored) -> Stored:
-    return stored
 
 
 def _choices(stored: Stored) -> Choices:
@@ -81,8 +76,8 @@ class Runtime:
         self._callbacks = callbacks
         self._agent: AgentSession | None = None
         self._conversation_is_saved = False
-        self._processes: list[AgentProcess] = []
-        self._listed_tools: WeakKeyDictionary[AgentProcess, Sequence[Tool]] = WeakKeyDictionary()
+        self._processes: dict[AgentProcess, Sequence[Tool]] = {}
+        """Each with the tools that it was told of. Never changed in place: tasks loop over it."""
         self._last_offer: Offered | None = None
         self._on_start: Callable[[AgentSession], None] = lambda agent: None
         self._version_notice: Notice | None = None
@@ -116,7 +111,7 @@ class Runtime:
     async def confirm_lease(self) -> None:
         await self._record.confirm_lease()
 
-    async def ready(self, edit: Edit = _as_it_is, *, borrow: bool = False) -> AgentSession:
+    async def ready(self, edit: Edit = as_it_is, *, borrow: bool = False) -> AgentSession:
         """A process on the record, or on what `edit` makes of it, read back."""
         while True:
             if not (agent := self.live) or not self._is_up_to_date(agent):
@@ -159,7 +154,9 @@ class Runtime:
 
     def is_ready(self, agent: AgentSession) -> bool:
         """Whether no choice or policy has changed since `ready` returned it."""
-        return agent.choices == _choices(self._record.stored) and self._is_up_to_date(agent)
+        snapshot = self._record.snapshot
+        is_on_choices = agent.choices == (snapshot.model, snapshot.config_options)
+        return is_on_choices and self._is_up_to_date(agent)
 
     async def warm_up(self, *, borrow: bool = False) -> None:
         """Get ready with no prompt to send."""
@@ -195,6 +192,15 @@ class Runtime:
 
         return edit
 
+    def has_news(self, agent: AgentSession) -> bool:
+        """Whether `with_conversation` might change the record, or `on_change` is owed a call."""
+        snapshot, offered = self._record.stored
+        return not (
+            self.is_saved
+            and (offered, snapshot.cost_total, snapshot.strayed_mode)
+            == (agent.offered, agent.lasting_cost, agent.strayed_mode)
+        )
+
     @property
     def is_saved(self) -> bool:
         """Whether the record has the current process's conversation, and `on_change` knows."""
@@ -229,9 +235,7 @@ class Runtime:
         if self._agent:
             self._agent.process.set_idle()
 
-    def describe(
-        self, provider: Provider | None = None, edit: Edit = _as_it_is
-    ) -> spans.Attributes:
+    def describe(self, provider: Provider | None = None, edit: Edit = as_it_is) -> spans.Attributes:
         """The session, as its spans name it."""
         provider, model = provider or self._record.provider, edit(self._record.stored).record.model
         return spans.about(provider.name, quirks_of(provider).vendor, self.session_id, model)
@@ -258,7 +262,7 @@ class Runtime:
                 await wait_shielded(process.ended)
         if self._agent and self._agent.process.ended.is_set():
             self._agent = None
-        self._processes = [process for process in self._processes if not process.ended.is_set()]
+        self._processes = {p: tools for p, tools in self._processes.items() if not p.ended.is_set()}
 
     def warn(self, text: str) -> None:
         logger.warning("%s", text)
@@ -276,8 +280,7 @@ class Runtime:
 
     def _is_up_to_date(self, agent: AgentSession) -> bool:
         """Whether it was launched with the tools and the policy that the session now has."""
-        listed = self._listed_tools.get(agent.process, ()) if self._listed_tools else ()
-        if listed != (self._callbacks().tools or ()):
+        if self._processes.get(agent.process, ()) != (self._callbacks().tools or ()):
             return False
         if agent.setup.cost_cap != self._cost_cap:
             return False
@@ -367,14 +370,13 @@ class Runtime:
         self, process: AgentProcess, start: _Start, loss: BridgeError | None
     ) -> AgentSession:
         """Take charge of the process, and give it the session's conversation."""
-        self._processes = [*self._processes, process]
+        self._processes = {**self._processes, process: start.tools.tools if start.tools else ()}
         self._follow_lease()
         try:
             if not process.was_spare:
                 await process.initialize(takes_forms=bool(self.on_elicitation))
             if start.tools:
                 start.tools.serve_for(process)
-                self._listed_tools[process] = start.tools.tools
             with process.starting():
                 agent = await open_conversation(
                     process, self._record, self._carrier, start.stored, loss

@@ -37,7 +37,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._jobs import Job, Workers
 
 T = TypeVar("T")
 
@@ -89,12 +89,9 @@ class Request(Job[T]):
         resets_choices: bool,
         detached: bool,
     ) -> None:
-        async def run() -> T:
-            _running.set((me,) if detached else (*_running.get(), me))
-            return await work()
-
+        super().__init__(work)
         me = ref(self)  # with no cycle, all of a turn is freed at once, and that is quicker
-        super().__init__(run)
+        self.context.run(_running.set, (me,) if detached else (*_running.get(), me))
         self.kind = kind
         self.number = number
         self.queues = queues
@@ -103,9 +100,9 @@ class Request(Job[T]):
         self._on_end = [on_end]
         self._on_cancel: Callable[[Exception | None], None] | None = None
 
-    def run_in(self, tasks: TaskGroup) -> None:
+    def run_in(self, workers: Workers) -> None:
         self.started = True
-        self.start(tasks)
+        self.start(workers)
 
     def latest_in_queue(self) -> int:
         """The number of the last request that was made of its session."""
@@ -128,10 +125,10 @@ class Request(Job[T]):
             return
         super().cancel(reason)
         if not self.started:
-            self._end()
+            self.end()
 
-    def _end(self) -> None:
-        super()._end()
+    def end(self, *outcome: T, error: Exception | None = None) -> None:
+        super().end(*outcome, error=error)
         self._on_cancel = None
         for callback in reversed(self._on_end):  # the scheduler's last: it starts the next
             callback(self)
@@ -148,8 +145,9 @@ class Queue:
     def __iter__(self) -> Iterator[Request[Any]]:
         return itertools.chain(*self._lanes.values())
 
-    def __bool__(self) -> bool:
-        return bool(self._lanes)
+    @property
+    def is_mixed(self) -> bool:
+        return len(self._lanes) > 1
 
     def add(self, request: Request[Any]) -> None:
         self.latest = request.number
@@ -193,7 +191,7 @@ class Scheduler:
         holds_slot: Callable[[set[str]], bool],
         on_idle: Callable[[set[str]], None],
     ) -> None:
-        self._tasks = tasks
+        self._workers = Workers(tasks)
         self._holds_slot = holds_slot
         self._on_idle = on_idle
         self._numbers = itertools.count()
@@ -221,25 +219,25 @@ class Scheduler:
         if self._closed:
             raise not_open()
         urgent = False
-        if not detached and (callers := self._callers()):
+        if not detached and (self._readers or _running.get()) and (callers := self._callers()):
             own = [caller for caller in callers if _is_for(caller, {*keys, *new_keys})]
             kind = self._kind_from_inside(kind, own) if own else kind
             others = (queue for caller in callers if caller not in own for queue in caller.queues)
             urgent = any(self._holds_slot(queue.keys) for queue in others)
+        is_alone = not new_keys and self._queues.keys().isdisjoint(keys)
         queues = [self._queue(keys)]
         if new_keys and (other := self._queue(new_keys)) is not queues[0]:
             queues.append(other)
         number = next(self._numbers)
         request = Request(kind, number, queues, work, self._remove, resets_choices, detached)
         self._unfinished.add(request)
-        is_alone = not any(queues)
         for queue in queues:
             queue.add(request)
         if urgent:
             self._urgent.add(request)
             self._lend_slots()
         if is_alone or self._may_start(request):
-            request.run_in(self._tasks)
+            request.run_in(self._workers)
         return request
 
     def link(self, keys: Collection[str]) -> None:
@@ -282,6 +280,7 @@ class Scheduler:
     def close(self) -> list[Request[Any]]:
         """Refuse new requests and cancel the rest. Returns those that have yet to end."""
         self._closed = True
+        self._workers.close()
         for request in _newest_first(self._unfinished):
             request.cancel(not_open())
         return list(self._unfinished)
@@ -296,8 +295,7 @@ class Scheduler:
     async def wait_for_changes(self) -> None:
         """Rule 1. A change behind a barrier waits for this turn, so it is not waited for."""
         request = current_request()
-        while True:
-            queue = request.queues[0]
+        while (queue := request.queues[0]).is_mixed:
             if nested := queue.lane(Kind.NESTED):
                 await next(iter(nested)).done.wait()
             elif (changes := queue.lane(Kind.CHANGE)) and not self._is_held_up(
@@ -378,11 +376,13 @@ class Scheduler:
                 borrow()
 
     def _queue(self, keys: Collection[str]) -> Queue:
-        queue, *others = {self._queues[key] for key in keys if key in self._queues} or [Queue()]
-        for other in others:
+        found = set(filter(None, map(self._queues.get, keys)))
+        queue = found.pop() if found else Queue()
+        for other in found:
             queue.absorb(other)
         queue.keys.update(keys)
-        self._queues.update(dict.fromkeys(queue.keys, queue))
+        for key in queue.keys:
+            self._queues[key] = queue
         return queue
 
     def _remove(self, request: Request[Any]) -> None:
@@ -394,14 +394,15 @@ class Scheduler:
             self._advance(queue)
 
     def _advance(self, queue: Queue) -> None:
-        heads = queue.heads()
-        for request in heads:
+        is_busy = False
+        for request in (heads := queue.heads()):
             if not request.started and self._may_start(request):
-                request.run_in(self._tasks)
+                request.run_in(self._workers)
+            is_busy |= request.started and request.kind is not Kind.STATUS
         if not heads:
             for key in queue.keys:
                 del self._queues[key]
-        if not any(request.started and request.kind is not Kind.STATUS for request in heads):
+        if not is_busy:
             self._on_idle(queue.keys)
 
 

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from sqlite3 import Connection
 from typing import BinaryIO, TypeVar
@@ -29,6 +30,8 @@ from acp_bridge._types import Message
 logger = logging.getLogger("acp_bridge")
 
 T = TypeVar("T")
+_Said = tuple[str, str, str | None]
+_said: Callable[[Message], _Said] = attrgetter("role", "text", "model")
 
 _ROWS_AT_ONCE = 128  # SQLite before 3.32 takes 999 parameters
 _ERASE_ATTEMPTS = 20
@@ -45,7 +48,7 @@ class SqliteStore:
         self._directory = directory
         self._database = Database(directory)
         self._held: dict[str, tuple[Lease, BinaryIO | None]] = {}
-        self._unwritten: dict[str, list[Message]] = {}
+        self._unwritten: dict[str, list[_Said]] = {}
         self._watchers = Watchers()
 
     async def create(self, stored: Stored, transcript: Transcript, *, replace: bool = False) -> Row:
@@ -130,7 +133,7 @@ class SqliteStore:
             await self._write(append)
         else:  # it can wait for the next call, which speeds a turn
             self._check_held(lease)
-            self._unwritten.setdefault(lease.session_id, []).extend(messages)
+            self._unwritten.setdefault(lease.session_id, []).extend(map(_said, messages))
 
     async def transcript(
         self, session_id: str, *, start: int = 0, chars: int | None = None
@@ -277,7 +280,7 @@ class SqliteStore:
 
     def _transact(self, begin: str, work: Callable[[Connection], T], db: Connection) -> T:
         while self._unwritten:
-            _add_messages(db, *self._unwritten.popitem())
+            _add_rows(db, *self._unwritten.popitem())
         db.execute(begin)
         with db:
             return work(db)
@@ -401,9 +404,13 @@ def _count_messages(db: Connection, session_id: str) -> int:
 
 def _add_messages(db: Connection, session_id: str, messages: Sequence[Message]) -> int:
     """Returns the transcript's new length."""
+    return _add_rows(db, session_id, list(map(_said, messages)))
+
+
+def _add_rows(db: Connection, session_id: str, said: Sequence[_Said]) -> int:
     length = _count_messages(db, session_id)
     db.executemany(
         "INSERT INTO messages VALUES (?, ?, ?, ?, ?)",
-        [(session_id, n, m.role, m.text, m.model) for n, m in enumerate(messages, length)],
+        [(session_id, position, *each) for position, each in enumerate(said, length)],
     )
-    return length + len(messages)
+    return length + len(said)

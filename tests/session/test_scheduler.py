@@ -28,4 +28,5 @@ async def test_a_request_waits_for_these_and_for_no_other_sessions():
             gate.set()
             for request in requests:
                 await request.result()
+        scheduler.close()
     assert found == [[True, cell == ".", True] for cell in "".join(WAITS)]

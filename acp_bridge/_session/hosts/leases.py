@@ -40,7 +40,7 @@ class HeldLease:
         return time.monotonic() >= self.deadline
 
     def check(self) -> None:
-        if self.is_lost:
+        if time.monotonic() >= self.deadline:
             raise lease_lost(self.lease.session_id)
 
     def move_deadline(self, deadline: float) -> None:

@@ -1,6 +1,5 @@
 """Handing a turn over to the session, and coming back for its result."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from acp_bridge._content import as_text
@@ -32,12 +31,12 @@ async def submit(
             return turn_id
 
         policy = cap_of(session.callbacks.permissions) if cap == "all" else cap
-        params = {"prompt": replace(prompt, id=turn_id).to_json(), "cap": policy}
+        params = {"prompt": prompt._replace(id=turn_id).to_json(), "cap": policy}
         return await session.at_holder("submit", params, here, has_text=True)
 
     async def run(session: OpenSession) -> Result:
         turn, output = accepted[0], prompt.output and prompt.output.as_data()
-        return await run_turn(session, replace(prompt, id=turn.id, output=output), turn)
+        return await run_turn(session, prompt._replace(id=turn.id, output=output), turn)
 
     accepting = manager.submit(target, Kind.STATUS, accept)
     request = manager.submit(target, Kind.TURN, run, detached=True)
