@@ -141,9 +141,9 @@ class Bridge:
         if trace:
             in_background(tasks, trace.run)
         host.spares.update({p.name: Spares(host, p, count) for p, count in self._spares if count})
-        self._watching = in_background(tasks, self._store.run)
         leases = Leases(self._store)
-        self._renewing = in_background(tasks, leases.run)
+        chores = host.watchdog.keep_alive, self._store.run, leases.run
+        self._chores = [in_background(tasks, chore) for chore in chores]
         self._manager = Manager(host, self._store, leases, self._providers)
         return self
 
@@ -321,8 +321,8 @@ class Bridge:
                 await spares.wait_for_ending()
             if self._trace:
                 self._trace.close()
-            await self._watching.stop()
-            await self._renewing.stop()
+            for chore in self._chores:
+                await chore.stop()
             await self._store.close()
 
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Protocol
 
 import anyio
+from anyio.abc import TaskGroup
 
 from acp_bridge._acp.failures import AUTH_REQUIRED, METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.questions import Question, read_question
@@ -21,6 +22,7 @@ from acp_bridge._secrets import Secrets
 from acp_bridge._transport.framing import Line
 from acp_bridge._transport.peer import Call, Peer, Tap
 from acp_bridge._transport.process import Child
+from acp_bridge._transport.writer import Writer
 from acp_bridge._types import Limits, Option, OptionValue
 from acp_bridge._values import dig
 from acp_bridge.events import ContextUsage, Event, Notice, Unknown
@@ -41,7 +43,10 @@ class Listener(Protocol):
 
 
 class Client:
-    """Owns the wire to one process, and what the agent has said of its session."""
+    """Owns the wire to one process, and what the agent has said of its session.
+
+    Its `tasks` are to be cancelled once `run` has returned.
+    """
 
     _listener: Listener
 
@@ -49,6 +54,7 @@ class Client:
         self,
         name: str,
         child: Child,
+        tasks: TaskGroup,
         *,
         limits: Limits,
         secrets: Secrets,
@@ -66,7 +72,9 @@ class Client:
         self.open = True
         self._cost: tuple[float, str | None] | None = None
         self._timeout = Timeout(math.inf)
-        self.peer = Peer(self, limits.message_bytes, tap)
+        self._tasks = tasks
+        self._writer = Writer(child.stdin, tasks, self.end)
+        self.peer = Peer(self, self._writer, limits.message_bytes, tap)
         self.decode = Decoder(limits.nesting, self.on_noise).decode
         self._fast_lane = FastLane(None)
         self._login_hint = login_hint
@@ -74,12 +82,12 @@ class Client:
         self._stderr_limit = limits.stderr_bytes
         self._stderr = bytearray()
         self._fault: BridgeError | None = None
-        self._ending = anyio.Event()
+        self._until_ending = anyio.CancelScope()
 
     def end(self) -> None:
         """Begin to end the process; `run` returns once it has gone."""
         self.open = False
-        self._ending.set()
+        self._until_ending.cancel()
 
     def blame(self, error: BridgeError) -> None:
         """What the calls that get no reply raise."""
@@ -106,21 +114,18 @@ class Client:
     async def run(self, listener: Listener, grace: float) -> None:
         """Move messages until the process exits, breaks the protocol, or is told to `end`."""
         self._listener = listener
-        read, drained = anyio.Event(), anyio.Event()
+        read = anyio.Event()
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._read, read)
-                tasks.start_soon(self._drain_stderr, drained)
-                tasks.start_soon(self._write)
-                tasks.start_soon(self.child.keep_guarded)
-                tasks.start_soon(self._notice_exit)
-                await self._ending.wait()
-                self._listener.on_ending()
-                await self.child.end(grace, ask=self.peer.close)
-                with anyio.move_on_after(_LAST_WORDS_SECONDS):
-                    await read.wait()
-                    await drained.wait()
-                tasks.cancel_scope.cancel()
+            self._tasks.start_soon(self._read, read)
+            draining = self._tasks.start_soon(self._drain_stderr)
+            with self._until_ending:  # a grandchild may keep stdout open, so its end proves nothing
+                await self.child.wait()
+            self.end()
+            self._listener.on_ending()
+            await self.child.end(grace, ask=self._writer.close)
+            with anyio.move_on_after(_LAST_WORDS_SECONDS):
+                await read.wait()
+                await draining.wait()
         finally:
             self.end()
             self.peer.abandon()
@@ -233,11 +238,7 @@ class Client:
         async for _ in self.child.stdout:  # blocked in a write, it would not see its input close
             pass
 
-    async def _write(self) -> None:
-        await self.peer.write(self.child.stdin)
-        self.end()
-
-    async def _drain_stderr(self, done: anyio.Event) -> None:
+    async def _drain_stderr(self) -> None:
         log = StderrLog(f"{self.name} (pid {self.child.pid})")
         try:
             async for data in self.child.stderr:
@@ -245,7 +246,6 @@ class Client:
                 log.write(data, self.secrets)
         finally:
             log.write(b"\n", self.secrets)
-        done.set()
 
     def on_noise(self, line: bytes) -> None:
         self._keep(line + b"\n")
@@ -258,10 +258,6 @@ class Client:
     def _keep(self, output: bytes) -> None:
         self._stderr += output
         del self._stderr[: -(self._stderr_limit + self.secrets.longest + 1)]
-
-    async def _notice_exit(self) -> None:
-        await self.child.wait()  # a grandchild may keep stdout open, so its end proves nothing
-        self.end()
 
     def _crash(self) -> BridgeError:
         what = f"ended with {self.child.exit_status}"

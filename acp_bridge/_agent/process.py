@@ -238,27 +238,28 @@ class AgentProcess:
             except OSError as error:
                 raise not_found(provider, launch.command[0], str(error.strerror)) from None
             await anyio.lowlevel.checkpoint_if_cancelled()
+            observer = self.quirks.observer()
+            observer.started(launch, self.plan.setup)
+            tasks = await stack.enter_async_context(anyio.create_task_group())
             self.client = Client(
                 provider.name,
                 child,
+                tasks,
                 limits=host.limits,
                 secrets=secrets,
                 login_hint=self.quirks.login_hint,
                 login_prompt=self.quirks.login_prompt,
                 tap=self._tap(secrets),
             )
-            observer = self.quirks.observer()
-            observer.started(launch, self.plan.setup)
             self.router = Router(self.client, observer, self._owner, host.tasks, self._on_blocked)
             self._running = True
             self.end_at(self._deadline)
             self._launched.set()
             purpose = f"session {session_id}" if session_id else "no session"
             logger.info("Started %s (pid %d) for %s.", provider.name, child.pid, purpose)
-            async with anyio.create_task_group() as timer:
-                timer.start_soon(self.alarm.run, self._on_alarm)
-                await self.client.run(self.router, provider.timeouts.stop)
-                timer.cancel_scope.cancel()
+            tasks.start_soon(self.alarm.run, self._on_alarm)
+            await self.client.run(self.router, provider.timeouts.stop)
+            tasks.cancel_scope.cancel()
             logger.info("%s (pid %d) ended with %s.", provider.name, child.pid, child.exit_status)
 
     def _tap(self, secrets: Secrets) -> Tap | None:

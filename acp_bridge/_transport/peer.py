@@ -4,16 +4,14 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any, Protocol
 
-import anyio
-from anyio.abc import ByteReceiveStream, ByteSendStream
+from anyio.abc import ByteReceiveStream
 from pydantic_core import PydanticSerializationError, to_json
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._transport.framing import Framer, Line, too_large
-from acp_bridge._transport.pipe import Pipe
+from acp_bridge._transport.writer import Writer
 from acp_bridge._values import dig
 
 Tap = Callable[[str, bytes], None]
@@ -58,16 +56,15 @@ class Call:
 class Peer:
     """Sending only queues, so it never waits and a cancelled caller cannot tear a message."""
 
-    def __init__(self, handler: Handler, message_bytes: int, tap: Tap | None) -> None:
+    def __init__(
+        self, handler: Handler, writer: Writer, message_bytes: int, tap: Tap | None
+    ) -> None:
+        self._writer = writer
         self._handler = handler
         self._limit = message_bytes
         self.tap = tap
         self._ids = itertools.count(1)
         self._calls: dict[int, Call] = {}
-        self._outbox = bytearray()
-        self._wake = anyio.Event()
-        self._idle_pipe: Pipe | None = None
-        self._closing = False
         self._gone = False
 
     @property
@@ -92,39 +89,18 @@ class Peer:
     def refuse(self, request_id: Any, code: int, message: str) -> None:
         self._send({"id": request_id, "error": {"code": code, "message": message}})
 
-    def close(self) -> None:
-        """Close our output once all that is queued has been written."""
-        self._closing = True
-        self._wake.set()
-
     def abandon(self) -> None:
         """No reply can come any more."""
-        self._gone = self._closing = True
+        self._gone = True
         while self._calls:
             self._calls.popitem()[1].settle(None)
-
-    async def write(self, stream: ByteSendStream) -> None:
-        """Runs until `close`, or until the other end stops reading."""
-        try:
-            while self._outbox or not self._closing:
-                if self._outbox:
-                    data, self._outbox = bytes(self._outbox), bytearray()
-                    await stream.send(data)
-                else:
-                    self._idle_pipe = stream if isinstance(stream, Pipe) else None
-                    await self._wake.wait()
-                    self._idle_pipe = None
-                    self._wake = anyio.Event()
-            await stream.aclose()
-        except (anyio.BrokenResourceError, anyio.ClosedResourceError, ConnectionError):
-            self._closing = True
 
     async def read(self, stream: ByteReceiveStream) -> None:
         """Runs until the other end closes its output."""
         framer = Framer(self._limit)
         async for data in stream:
             self._dispatch(framer.feed(data))
-            if len(self._outbox) > self._limit + _SPARE_BYTES:
+            if len(self._writer.backlog) > self._limit + _SPARE_BYTES:
                 message = "It keeps asking, and does not read the answers. Record a wire trace."
                 raise BridgeError("limit_exceeded", message, remedy="record_trace")
             await self._handler.after_read(len(data))
@@ -163,16 +139,10 @@ class Peer:
         line = _encode({"jsonrpc": "2.0", **message})
         if len(line) > self._limit:
             raise too_large(self._limit)
-        if not self._closing:
+        if not (self._gone or self._writer.closing):
             if self.tap:
                 self.tap("sent", line)
-            rest = memoryview(line + b"\n")
-            if self._idle_pipe and not self._outbox:  # waking the writer costs a fifth of a turn
-                with suppress(OSError):  # which the writer then meets, and deals with
-                    rest = rest[self._idle_pipe.send_nowait(rest) :]
-            if rest:
-                self._outbox += rest
-                self._wake.set()
+            self._writer.write(line + b"\n")
 
 
 def _encode(message: dict[str, Any]) -> bytes:

@@ -33,15 +33,17 @@ class Child:
         process: Process,
         stdin: ByteSendStream | None,
         stdout: ByteReceiveStream | None,
+        stderr: ByteReceiveStream | None,
         marker: str,
         watchdog: Watchdog,
     ) -> None:
-        stdin, stdout = stdin or process.stdin, stdout or process.stdout
-        assert stdin and stdout and process.stderr
-        self.stdin, self.stdout, self.stderr = stdin, stdout, process.stderr
+        """The streams that are None are those that anyio has made."""
+        stdin = stdin or process.stdin
+        stdout, stderr = stdout or process.stdout, stderr or process.stderr
+        assert stdin and stdout and stderr
+        self.stdin, self.stdout, self.stderr = stdin, stdout, stderr
         self.wait = process.wait
         self.pid = process.pid
-        self.keep_guarded = watchdog.keep_alive
         self.forced = False
         """Whether it outstayed its grace, so that its exit status is of our making."""
         self._process = process
@@ -139,16 +141,18 @@ async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
         with anyio.CancelScope(shield=True), _naming_limits(), ExitStack() as childs_end:
             its_stdin, stdin = _input_pipe(childs_end, own_end)
             its_stdout, stdout = _output_pipe(childs_end, own_end)
+            its_stderr, stderr = _output_pipe(childs_end, own_end)
             process = await anyio.open_process(
                 launch.command,
                 stdin=its_stdin,
                 stdout=its_stdout,
+                stderr=its_stderr,
                 cwd=launch.cwd,
                 env={**launch.env, **inherited, marker: "1"},
                 start_new_session=True,
             )
         watchdog.track(marker, process.pid)
-        child = Child(process, stdin, stdout, marker, watchdog)
+        child = Child(process, stdin, stdout, stderr, marker, watchdog)
         try:
             yield child
         finally:

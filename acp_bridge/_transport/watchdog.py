@@ -15,6 +15,7 @@ import anyio
 from anyio.abc import Process
 
 from acp_bridge._descriptors import close_on_fork
+from acp_bridge._jobs import Signal
 
 logger = logging.getLogger("acp_bridge")
 
@@ -33,6 +34,7 @@ class Watchdog:
         self._deadlines: dict[str, float] = {}
         self._left_to_it: set[str] = set()
         self._lock = anyio.Lock()
+        self._replaced = Signal()
 
     @asynccontextmanager
     async def guard(self) -> AsyncIterator[str]:
@@ -65,13 +67,19 @@ class Watchdog:
         self._left_to_it.add(marker)
 
     async def keep_alive(self) -> None:
-        """Replace the watchdog whenever it is killed. Any number of tasks may run this."""
-        while process := self._process:
-            if (status := await process.wait()) >= 0:
+        """Replace the watchdog whenever it is killed. Runs until it is cancelled."""
+        process = None
+        while True:
+            while not self._process or self._process is process:
+                await self._replaced.wait()
+            status = await (process := self._process).wait()
+            if process is not self._process or not self._pipe:  # we have stopped it
+                continue
+            if status >= 0:
                 logger.warning("The watchdog exited with status %d, and guards nothing.", status)
-                return
-            await self._adjust()
-            await anyio.sleep(_RESTART_PAUSE_SECONDS)
+            else:
+                await self._adjust()
+                await anyio.sleep(_RESTART_PAUSE_SECONDS)
 
     def _tell(self, line: str) -> None:
         if self._pipe:
@@ -109,6 +117,7 @@ class Watchdog:
         for marker, pid in self.roots.items():
             self.track(marker, pid)
         if self._process:
+            self._replaced.wake()
             logger.debug("Started the watchdog (pid %d).", self._process.pid)
 
 
