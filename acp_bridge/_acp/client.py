@@ -175,16 +175,16 @@ class Client:
         return f"\nIts last output:\n{tail}" if tail else ""
 
     def take(self, lines: Iterable[Line]) -> Iterator[Line]:
-        listener = self._listener
-        for line, event in self._fast_lane.read(lines):
-            if event is None:
+        fast_lane, listener = self._fast_lane, self._listener
+        for line in lines:
+            if line is None or (event := fast_lane.read(line)) is None:
                 yield line
-                continue
-            if type(event) is ToolUpdate:
-                event = self.tools.take(event, len(line or ()))
-            elif type(event) is ContextUsage:
-                self._note_cost(event)
-            listener.on_event(event)
+            elif type(event) is ToolUpdate:
+                listener.on_event(self.tools.take(event, len(line)))
+            else:
+                if type(event) is ContextUsage:
+                    self._note_cost(event)
+                listener.on_event(event)
 
     def on_notification(self, method: str, params: Any) -> None:
         if method == "session/update" and type(params) is dict:

@@ -39,11 +39,11 @@ class Tools:
         """Makes the update itself into the whole call: validating again would double its cost."""
         fields = update.__dict__
         if known := self._known.get(call_id := fields["id"]):
-            stated = update.__pydantic_fields_set__
-            for name in known.__pydantic_fields_set__:
-                if name in fields and (name not in stated or fields[name] is None):
-                    fields[name] = known.__dict__[name]
-                    stated.add(name)
+            stated, earlier = update.__pydantic_fields_set__, known.__dict__
+            news = [(name, fields[name]) for name in stated if fields.get(name) is not None]
+            fields.update(earlier)
+            fields.update(news)
+            stated |= known.__pydantic_fields_set__
         if update.__pydantic_extra__ or (known and known.__pydantic_extra__):
             _merge_extras(update, known)
         fields["kind"] = "tool_call"

@@ -1,6 +1,6 @@
 """From a line to a message, or for the commonest lines straight to an event."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -8,7 +8,7 @@ from pydantic import AliasPath, Field, ValidationError
 from pydantic_core import SchemaValidator, core_schema, from_json
 
 from acp_bridge._json import encode
-from acp_bridge._transport.framing import Line, salvage, with_valid_text
+from acp_bridge._transport.framing import salvage, with_valid_text
 from acp_bridge._values import dig
 from acp_bridge.events import Commands, ContextUsage, Event, Notice, Plan, Text, Thought, ToolCall
 
@@ -45,23 +45,23 @@ class FastLane:
     def __init__(self, session_id: str | None) -> None:
         self._session_id = session_id
         self._head = _HEAD % encode(session_id)
+        self._envelope = len(self._head) + len(b"}}")
+        self._parse_update, self._parse_line = _parsers()
 
-    def read(self, lines: Iterable[Line]) -> Iterator[tuple[Line, Event | None]]:
-        """Each line with its event, or with None if it is for the `Decoder`."""
-        head, inside = self._head, slice(len(self._head), -2)
-        longest = len(head) + _SHALLOW_BYTES
-        parse_update, parse_line = _parsers()
-        for line in lines:
-            event = None
-            try:
-                if line and len(line) < longest and line.startswith(head) and line.endswith(b"}}"):
-                    event = parse_update(line[inside])
-                elif line and b"session/update" in line:
-                    parsed = parse_line(line)
-                    event = parsed["update"] if parsed["session"] == self._session_id else None
-            except ValidationError:
-                event = None
-            yield line, event
+    def read(self, line: bytes) -> Event | None:
+        """None for a line that is for the `Decoder`."""
+        event: Event | None = None
+        try:
+            if (size := len(line) - self._envelope) < _SHALLOW_BYTES and size == len(
+                update := line.removeprefix(self._head).removesuffix(b"}}")
+            ):
+                event = self._parse_update(update)
+            elif b"session/update" in line:
+                parsed = self._parse_line(line)
+                event = parsed["update"] if parsed["session"] == self._session_id else None
+        except ValidationError:
+            return None
+        return event
 
 
 @cache

@@ -37,8 +37,8 @@ def wire(data):
     except BridgeError as error:
         assert error.kind == "limit_exceeded"
         return False
-    for line, fast in FastLane("s").read(lines):
-        if fast:  # the fast lane and the slow one agree
+    for line in filter(None, lines):
+        if fast := FastLane("s").read(line):  # the fast lane and the slow one agree
             slow = translate(decoder.decode(line)[0]["params"]["update"], Tools(), settings)
             fast = Tools().take(fast, 1) if type(fast) is ToolUpdate else fast
             said = attrgetter("id", "tool_kind", "status") if fast.kind == "tool_call" else _text
