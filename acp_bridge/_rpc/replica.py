@@ -57,11 +57,9 @@ async def route(
             await public.suspend()
         return await run()
     try:
-        renamed = {"session_id" if k == "id_or_name" else k: v for k, v in named.items()}
-        request = [method, renamed]
         has_text = method in _WITH_TEXT
         return await session.at_holder(
-            "rpc", request, here, has_text=has_text, on_claimed=on_placed
+            "rpc", [method, named], here, has_text=has_text, on_claimed=on_placed
         )
     except BridgeError as error:
         if error.data != UNSERVED:

@@ -11,6 +11,7 @@ from anyio.abc import TaskGroup
 
 from acp_bridge._bridge import Bridge
 from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._json import encode
 from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Connection, SoleConnection
 from acp_bridge._rpc.discover import ALL_METHODS
@@ -116,7 +117,7 @@ class Server:
 
     def _encode(self, reply: Any, request: Any) -> bytes:
         """A prompt's result cannot be asked for again, and turns are held back long before."""
-        encoded, unread = wire.encode(reply), self._outbox.size + self._batched_bytes
+        encoded, unread = encode(reply), self._outbox.size + self._batched_bytes
         is_large = len(encoded) > _SMALL_REPLY_BYTES and dig(request, "method") != "prompt"
         if is_large and unread > _UNREAD_BYTES:
             text = f"{_UNREAD_BYTES:,} bytes of replies are unread. Read them, and ask again."
@@ -171,7 +172,7 @@ def _over_limit(request: Any, message: str) -> bytes:
         return b""
     error = BridgeError("limit_exceeded", message, retryable=True)
     fields = dict(zip(("code", "message", "data"), wire.error_of(error), strict=True))
-    return wire.encode({"jsonrpc": "2.0", "id": request_id, "error": fields})
+    return encode({"jsonrpc": "2.0", "id": request_id, "error": fields})
 
 
 def _is_response(message: Any) -> bool:

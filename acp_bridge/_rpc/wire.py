@@ -1,12 +1,10 @@
-"""Lines to values and back, and the shape of an error."""
+"""Lines to values, and the shape of an error."""
 
 import json
 import math
 from typing import Any
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._json import encode as encode
-from acp_bridge._json import encode_event as encode_event
 from acp_bridge._transport.framing import depth
 from acp_bridge._types import Result
 from acp_bridge._values import Value

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from acp_bridge._errors import BridgeError
 from acp_bridge._session.record import Record
-from acp_bridge._store.protocol import Append, Batch, Store
+from acp_bridge._store.protocol import Append, Batch, Store, write_one
 from acp_bridge._usage import Usage, added
 
 logger = logging.getLogger("acp_bridge")
@@ -65,10 +65,8 @@ class Totals:
                     write = Append(_STREAM, data, at=self._length, keep=0)
                     batch = Batch(self._session_id, [write], self._record.held)
                     self._in_doubt = data, count
-                    [written] = await self._store.write([batch])
+                    written = await write_one(self._store, batch)
                     self._in_doubt = None
-                    if isinstance(written, BridgeError):
-                        raise written
                     if written is None:
                         await self._read()
                     else:

@@ -12,7 +12,7 @@ import anyio
 from pydantic import Field, NonNegativeInt, ValidationError
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._store.protocol import Append, Batch, Drop, Store
+from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
 from acp_bridge._values import Value
 
 _INDEX = "files"
@@ -92,9 +92,7 @@ async def add_copy(store: Store, session_id: str, copy: Copy) -> None:
     files = [change for name, data in copy.files.items() for change in appending(name, data, 0)]
     try:
         with anyio.CancelScope(shield=True):
-            [written] = await store.write([Batch(session_id, [*files, indexing(copy.index)], None)])
-        if isinstance(written, BridgeError):
-            raise written
+            await write_one(store, Batch(session_id, [*files, indexing(copy.index)], None))
     except BridgeError as error:
         message = (
             f"The session was saved without its conversation. {error.message} "

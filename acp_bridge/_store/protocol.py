@@ -176,3 +176,11 @@ class Store(Protocol):
         """Look out for other hosts' writes, until cancelled. Does nothing before a `watch`."""
 
     async def close(self) -> None: ...
+
+
+async def write_one(store: Store, batch: Batch) -> dict[str, int] | None:
+    """As `Store.write` for one batch, whose refusal is raised."""
+    [written] = await store.write([batch])
+    if isinstance(written, BridgeError):
+        raise written
+    return written

@@ -29,7 +29,7 @@ from acp_bridge._session.record import Record
 from acp_bridge._store import files as streams
 from acp_bridge._store import record as steps
 from acp_bridge._store.files import Copy, Entry, Index
-from acp_bridge._store.protocol import Append, Batch, Drop, Store
+from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
 from acp_bridge.events import Notice
 
 logger = logging.getLogger("acp_bridge")
@@ -223,10 +223,8 @@ class Carrier:
     async def _write(self, changes: list[Append | Drop]) -> None:
         if not (lease := self._record.held):
             raise BridgeError("session_busy", "This host no longer holds the session.")
-        [written] = await self._store.write([Batch(self._record.id, changes, lease)])
-        if isinstance(written, BridgeError):
-            raise written
-        if written is None:  # a write that seemed to fail had landed
+        batch = Batch(self._record.id, changes, lease)
+        if await write_one(self._store, batch) is None:  # a write that seemed to fail had landed
             self._index, self._saved = None, {}
             raise BridgeError("store_failed", "It is saved whole after the next turn.")
 

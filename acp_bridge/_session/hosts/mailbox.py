@@ -20,7 +20,7 @@ from acp_bridge._json import encode
 from acp_bridge._session.read_only import read_only
 from acp_bridge._session.record import Record
 from acp_bridge._store.errors import LiveElsewhere
-from acp_bridge._store.protocol import Append, Batch, Drop, Lease, Store
+from acp_bridge._store.protocol import Append, Batch, Drop, Lease, Store, write_one
 from acp_bridge._store.record import new_id
 from acp_bridge.entries import Failure
 
@@ -201,10 +201,7 @@ class Mailbox:
         self, session_id: str, *changes: Append | Drop, lease: Lease | None = None
     ) -> bool:
         """False if a stream was not at its stated place."""
-        (written,) = await self._store.write([Batch(session_id, changes, lease)])
-        if isinstance(written, BridgeError):
-            raise written
-        return written is not None
+        return await write_one(self._store, Batch(session_id, changes, lease)) is not None
 
 
 def _holder_gone(session_id: str) -> BridgeError:

@@ -14,7 +14,7 @@ from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.policy import Ask, Cap
 from acp_bridge._session.session import ByKey
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store.protocol import Append, Batch, Store
+from acp_bridge._store.protocol import Append, Batch, Store, write_one
 from acp_bridge._store.record import new_id
 from acp_bridge._values import Value
 
@@ -114,6 +114,8 @@ class Served:
     async def _write(self, session_id: str, saved: _Saved) -> None:
         saved = saved.model_copy(update={"writer": self._id, "version": new_id()})
         change = Append(_STREAM, saved.model_dump_json().encode(), keep=0)
-        (written,) = await self._store.write([Batch(session_id, [change], None)])
-        if isinstance(written, BridgeError) and written.kind != "session_not_found":
-            raise written
+        try:
+            await write_one(self._store, Batch(session_id, [change], None))
+        except BridgeError as error:
+            if error.kind != "session_not_found":
+                raise

@@ -25,7 +25,7 @@ from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Request
-from acp_bridge._store.protocol import Append, Batch, Drop, Lease, Store
+from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
 from acp_bridge._types import Result
 from acp_bridge.entries import Failure, Question, QuestionEnded, TurnEnded, TurnStarted
 from acp_bridge.events import Event, Text, TextDiscarded, ToolCall
@@ -158,7 +158,8 @@ class Turns:
                 if await self._exists(turn.id):
                     return False
                 stages, index = _STAGES + turn.id, _UNFINISHED + turn.id
-                await self._write(lease, Drop(stages), Append(stages, b""), Append(index, b""))
+                changes = Drop(stages), Append(stages, b""), Append(index, b"")
+                await write_one(self._store, Batch(self._record.id, changes, lease))
                 self._see_through(turn, held.pop_all())
         return True
 
@@ -286,11 +287,6 @@ class Turns:
     async def _stage(self, turn_id: str) -> tuple[int, bytes]:
         chunks = await self._store.read(self._record.id, _STAGES + turn_id)
         return (chunks[-1].end, chunks[-1].data) if chunks else (0, b"")
-
-    async def _write(self, lease: Lease, *changes: Append | Drop) -> None:
-        (written,) = await self._store.write([Batch(self._record.id, changes, lease)])
-        if isinstance(written, BridgeError):
-            raise written
 
 
 def _save_outcome(log: Log, turn_id: str, stage: int, ended: bytes, stored: bytes | None) -> Saving:
