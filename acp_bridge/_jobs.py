@@ -7,12 +7,14 @@ A cancelled caller only asks the job to stop, and the job stops where that is sa
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from inspect import isawaitable
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Generic, NoReturn, Self, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+
+from acp_bridge._workers import Worker, Workers, stray_cancel
 
 logger = logging.getLogger("acp_bridge")
 
@@ -31,8 +33,8 @@ class Job(Generic[T]):
         self._reason: Exception | None = None
         self._scope: anyio.CancelScope | None = None
 
-    def start(self, tasks: "TaskGroup | Workers") -> Self:
-        self._scope = tasks.run(self) if isinstance(tasks, Workers) else _Worker(tasks, self).scope
+    def start(self, tasks: TaskGroup | Workers) -> Self:
+        self._scope = (tasks.run(self) if isinstance(tasks, Workers) else Worker(tasks, self)).scope
         return self
 
     def cancel(self, reason: Exception | None = None) -> None:
@@ -83,80 +85,6 @@ class Job(Generic[T]):
         self._outcome, self._scope = outcome, None
         self.error = None if outcome else error or self._reason
         self.done.set()
-
-
-class Workers:
-    """Keeps the task of a finished job for the next. Starting one is a fifth of an empty turn."""
-
-    def __init__(self, tasks: TaskGroup) -> None:
-        self._tasks = tasks
-        self._idle: _Worker | None = None
-        self._closed = False
-
-    def run(self, job: Job[Any]) -> anyio.CancelScope:
-        """Returns the scope that cancels it."""
-        worker, self._idle = self._idle, None
-        if worker and worker.take(job):
-            return worker.scope
-        return _Worker(self._tasks, job, self._keep).scope
-
-    def close(self) -> None:
-        self._closed = True
-        if self._idle:
-            self._idle.scope.cancel()
-
-    def _keep(self, worker: "_Worker") -> bool:
-        if self._closed or self._idle:
-            return False
-        self._idle = worker
-        return True
-
-
-class _Worker:
-    """A task that runs a job, and another if `keep` agrees and the last has left no trace."""
-
-    def __init__(
-        self, tasks: TaskGroup, job: Job[Any], keep: Callable[["_Worker"], bool] = lambda _: False
-    ) -> None:
-        # Shielded, so that a cancelled host still ends its sessions in good order.
-        self.scope = anyio.CancelScope(shield=True)
-        self._job: Job[Any] | None = job
-        self._keep = keep
-        self._given: anyio.Semaphore | None = None
-        tasks.create_task(self._run(), name="acp_bridge job", context=Context())
-
-    def take(self, job: Job[Any]) -> bool:
-        """False if the task has ended, as at asyncio's `Task.cancel`."""
-        if self._given:
-            self._job = job
-            self._given.release()
-        return bool(self._given)
-
-    async def _run(self) -> None:
-        error = None
-        try:
-            with self.scope:
-                while self._job and await self._work_on(self._job) and self._keep(self):
-                    self._given = self._given or anyio.Semaphore(0, fast_acquire=True)
-                    await self._given.acquire()
-        except Exception as failure:
-            error = failure
-        except anyio.get_cancelled_exc_class():
-            error = stray_cancel()  # the task group would take it for its own cancellation
-        finally:
-            self._given = None
-            if self._job:
-                self._job.end(error=error)
-
-    async def _work_on(self, job: Job[Any]) -> bool:
-        """Whether the task is as it was before."""
-        tokens = [variable.set(value) for variable, value in job.context.items()]
-        outcome = await job.work()
-        self._job = None
-        job.end(outcome)
-        for token in tokens:
-            token.var.reset(token)
-        return not (self.scope.cancel_called or self.scope.deadline < math.inf or copy_context())
 
 
 def in_background(tasks: TaskGroup, work: Callable[[], Awaitable[None]]) -> Job[None]:
@@ -226,7 +154,3 @@ async def maybe_await(value: T | Awaitable[T]) -> T:
         if anyio.current_effective_deadline() == -math.inf:
             raise
         raise stray_cancel() from None
-
-
-def stray_cancel() -> RuntimeError:
-    return RuntimeError("A callback raised CancelledError, as awaiting a cancelled future does.")

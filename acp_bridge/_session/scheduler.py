@@ -37,7 +37,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job, Workers
+from acp_bridge._jobs import Job
+from acp_bridge._workers import Workers
 
 T = TypeVar("T")
 
