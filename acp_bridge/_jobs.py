@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
+from functools import cached_property
 from inspect import isawaitable
 from typing import Generic, NoReturn, Self, TypeVar
 
@@ -137,6 +138,11 @@ class Timeout:
             with anyio.move_on_after(step):
                 await event.wait()
             self._left -= min(anyio.current_time() - began, step)
+
+
+def lazy_lock() -> "cached_property[anyio.Lock]":
+    """A class attribute. Each object's lock is made on first use, as it takes 0.8 KiB."""
+    return cached_property(lambda _: anyio.Lock(fast_acquire=True))
 
 
 async def wait_shielded(event: anyio.Event) -> None:

@@ -11,7 +11,7 @@ import anyio
 
 from acp_bridge._agent.host import Host
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._jobs import Job, lazy_lock
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._secrets import Secrets
@@ -57,6 +57,9 @@ class Shared:
 class OpenSession:
     """Owns the callbacks, as one frozen value, and whether the session is closing."""
 
+    asking = lazy_lock()
+    """Lets one side question at a time have a process."""
+
     def __init__(
         self,
         shared: Shared,
@@ -87,8 +90,6 @@ class OpenSession:
         self.at_holder = partial(shared.mailbox.call, self.record)
         self.running = RunningTurn()
         self.totals = Totals(store, self.record)
-        self.asking = anyio.Lock()
-        """Lets one side question at a time have a process."""
         self.closing: Job[None] | None = None
         self.tasks = host.tasks
         self.closed = False

@@ -3,10 +3,10 @@
 import logging
 from functools import reduce
 
-import anyio
 from pydantic import ValidationError
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._jobs import lazy_lock
 from acp_bridge._session.record import Record
 from acp_bridge._store.protocol import Append, Batch, Store, write_one
 from acp_bridge._usage import Usage, added
@@ -19,14 +19,15 @@ _STREAM = "usage"
 class Totals:
     """Owns the sum. It lies beside the record, so that a turn does not change the snapshot."""
 
+    _lock = lazy_lock()
+
     def __init__(self, store: Store, record: Record) -> None:
         self._store = store
         self._record = record
         self._session_id = record.id
-        self._lock = anyio.Lock(fast_acquire=True)
         self._length = 0
         self._unsaved: list[Usage] = []
-        self._saved = Usage()
+        self._saved: Usage | None = None
         self._sum: Usage | None = None
         self._in_doubt: tuple[bytes, int] | None = None
         """A write that may have landed unanswered, and how many of the unsaved it counted."""

@@ -21,6 +21,7 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._errors import BridgeError
+from acp_bridge._jobs import lazy_lock
 from acp_bridge._providers.files import ConversationFiles, Found, is_log, read_file
 from acp_bridge._providers.launch import Plan
 from acp_bridge._providers.provider import quirks_of
@@ -67,12 +68,13 @@ class _Difference:
 class Carrier:
     """Owns the copy in the store. It writes only under the lease, and reads anew at each start."""
 
+    _lock = lazy_lock()
+
     def __init__(self, store: Store, record: Record, limit: int) -> None:
         self.was_left_behind = False
         """Whether the session has moved without its files, and has had no turn here yet."""
         self._store, self._record, self._limit = store, record, limit
         self._is_shared = store.lease_seconds is not None
-        self._lock = anyio.Lock(fast_acquire=True)
         self._index: Index | None = None
         self._saved: dict[str, _Saved] = {}
         self._files: ConversationFiles | None = None

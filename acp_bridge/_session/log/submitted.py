@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from acp_bridge._agent.output import Sink
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._jobs import Job, Signal
+from acp_bridge._jobs import Job, Signal, lazy_lock
 from acp_bridge._json import encode
 from acp_bridge._secrets import Secrets
 from acp_bridge._session.log.lines import Chunks, read_entry, to_json, to_line
@@ -120,6 +120,8 @@ class SubmittedTurn(Sink):
 class Turns:
     """Owns the session's submitted turns that this host has yet to finish."""
 
+    _lock = lazy_lock()  # against calling a turn lost as it is accepted
+
     def __init__(self, tasks: TaskGroup, store: Store, record: Record, log: Log) -> None:
         self._tasks = tasks
         self._store = store
@@ -129,7 +131,6 @@ class Turns:
         self._mine: dict[str, SubmittedTurn] = {}
         self._jobs: dict[str, Job[bytes | None]] = {}
         self._closed: BridgeError | None = None
-        self._lock = anyio.Lock(fast_acquire=True)  # against calling a turn lost as it is accepted
 
     def __contains__(self, turn_id: str) -> bool:
         return turn_id in self._mine
