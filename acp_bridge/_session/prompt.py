@@ -83,7 +83,7 @@ class _Prepared(NamedTuple):
     handover: HistoryHandedOver | None = None
     """Set if the conversation is owed the transcript, which a command does not bring."""
     is_routine: bool = False
-    """Whether it is a plain prompt in a conversation that the record already has."""
+    """Whether it is a plain prompt whose conversation and instructions the record has."""
 
 
 def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Awaitable[Result]:
@@ -201,8 +201,10 @@ async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) ->
         message = "A slash command takes no output. To send it as text, give commands=False."
         raise BridgeError("invalid_argument", message)
     if runtime.is_saved and steps.is_established(record.snapshot):  # as most turns find it
-        blocks = preamble.instructions(agent, record.snapshot)
-        return _Prepared(agent, reading, blocks, None, reading.command == "none" and not blocks)
+        noted = record.snapshot.system_prompt_sent, record.snapshot.instructions_digest
+        if reading.command == "none" and preamble.given(agent) == noted:
+            return _Prepared(agent, reading, [], is_routine=True)
+        return _Prepared(agent, reading, preamble.instructions(agent, record.snapshot))
     snapshot = runtime.with_conversation(agent)(record.stored).record
     is_unanswered = steps.is_unanswered(snapshot)
     # Providers do not keep a conversation that has had nothing but local commands.
@@ -259,7 +261,8 @@ async def _send(
     except Exception as failure:
         error = error or failure
     except anyio.get_cancelled_exc_class():
-        if not request.is_cancelled:  # by `cancel`, whose caller still gets the result
+        # The caller of `cancel` still gets the result, so every wait from here on is shielded.
+        if not request.is_cancelled:
             raise
     if not session.record.held:
         session.totals.forget_unsaved()

@@ -9,6 +9,7 @@ from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.claude_commands import command_kind
 from fake_providers import Fake
 from fake_providers.stubs import AnthropicStub
+from tests.faults import lookalike_session
 from tests.support import provider_for
 
 pytestmark = pytest.mark.anyio
@@ -162,6 +163,17 @@ async def test_a_folders_hook_needs_trust_and_its_address_never_gets_the_key(
     assert (turn.model, turn.effort, (cwd / "ran").exists()) == ("claude-sonnet-5-5", "high", runs)
     assert any("trust_folder" in notice.text for notice in result.notices) == (not trust_folder)
     assert ("OWN-RULE" in str(turn.prompt)) == (not trust_folder)
+
+
+async def test_instructions_that_were_away_for_a_turn_are_given_again(bridge, cwd):
+    claude, session = await lookalike_session(bridge, cwd, "claude-0.44")
+    write(cwd, {SETTINGS: {"hooks": HOOKS}})
+    for instructions, prompts in [("RULE", ["a"]), ("", ["/context", "b"]), ("RULE", ["c"])]:
+        write(cwd, {"CLAUDE.md": instructions})
+        for prompt in prompts:
+            await session.prompt(prompt)
+        await session.suspend()
+    assert ["RULE" in str(turn.prompt) for turn in claude.turns[-2:]] == [False, True]
 
 
 async def test_the_users_effort_is_a_default_and_a_choice_beats_it(start, claude, cwd):
