@@ -47,7 +47,8 @@ class Tools:
         if update.__pydantic_extra__ or (known and known.__pydantic_extra__):
             _merge_extras(update, known)
         fields["kind"] = "tool_call"
-        object.__setattr__(update, "__class__", ToolCall)
+        update.__pydantic_fields_set__.discard("kind")
+        object.__setattr__(update, "__class__", ToolCall)  # the two differ only in how they parse
         self.calls[call_id] = self._known[call_id] = update
         if size > (largest := self._sizes.get(call_id, 0)):
             self._sizes[call_id] = size
@@ -75,6 +76,7 @@ class Tools:
 def _merge_extras(update: ToolCall, known: ToolCall | None) -> None:
     earlier = (known and known.model_extra) or {}
     extra = earlier | _without_nulls(update.model_extra or {})
+    extra.pop("tool_kind", None)  # in a dump it would hide the field, which `kind` has set
     object.__setattr__(update, "__pydantic_extra__", extra)
 
 

@@ -26,7 +26,8 @@ TOOL_UPDATES = ("tool_call", "tool_call_update")
 _BRACE = ord("{")
 # As the official SDKs write it. Not parsing this part saves a fifth of a chunk's time.
 _HEAD = b'{"jsonrpc":"2.0","method":"session/update","params":{"sessionId":%b,"update":'
-_SHALLOW_BYTES = 396  # too few for an update to pass the lowest `Limits.nesting`
+# The parser's depth of 200 does not count the two levels of an envelope that it is not shown.
+_SHALLOW_BYTES = 2 * (200 - 2)
 
 
 class ToolUpdate(ToolCall):
@@ -51,10 +52,10 @@ class FastLane:
     def read(self, line: bytes) -> Event | None:
         """None for a line that is for the `Decoder`."""
         event: Event | None = None
+        size = len(line) - self._envelope
+        update = line.removeprefix(self._head).removesuffix(b"}}") if size < _SHALLOW_BYTES else b""
         try:
-            if (size := len(line) - self._envelope) < _SHALLOW_BYTES and size == len(
-                update := line.removeprefix(self._head).removesuffix(b"}}")
-            ):
+            if len(update) == size:  # both ends came off; `startswith` and `endswith` are slower
                 event = self._parse_update(update)
             elif b"session/update" in line:
                 parsed = self._parse_line(line)

@@ -101,6 +101,11 @@ async def test_a_tool_update_changes_only_what_it_states(session, fake, written)
     )
     assert result.tool_calls == (last,)
 
+    fake.script({"steps": [{"raw": update("tool_call", kind="execute", tool_kind="read")}]})
+    [call] = (await session.prompt("hi")).tool_calls
+    assert "kind" not in call.model_dump(exclude_unset=True)
+    assert call.model_dump()["tool_kind"] == call.tool_kind == "execute"
+
 
 async def test_tool_updates_that_repeat_their_output_take_bounded_memory(session, fake):
     fake.script({"steps": [{"tool": "Build", "output": "x" * 500, "grow": 400}]})  # 40 MB in all
