@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class Job(Generic[T]):
-    """Owns one piece of work and its outcome. The work runs in the context that made the job."""
+    """Owns one piece of work and its outcome. The work sees its maker's context variables."""
 
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
         self.work = work
@@ -39,7 +39,7 @@ class Job(Generic[T]):
         return self
 
     def cancel(self, reason: Exception | None = None) -> None:
-        """`reason` becomes the job's error, unless the work gets to an outcome of its own."""
+        """Once started. `reason` is the job's error, unless the work gets to an outcome."""
         self._reason = self._reason or reason
         if self._scope:
             self._scope.cancel()

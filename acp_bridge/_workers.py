@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -10,6 +10,8 @@ from anyio.abc import TaskGroup
 
 if TYPE_CHECKING:
     from acp_bridge._jobs import Job
+
+_retired: ContextVar[bool] = ContextVar("acp_bridge_retired")
 
 
 class Workers:
@@ -78,13 +80,19 @@ class Worker:
     async def _work_on(self, job: "Job[Any]") -> bool:
         """Whether the task is as it was before."""
         # A task cannot change its context, so it takes on the values of the job's.
-        tokens = [variable.set(value) for variable, value in job.context.items()]
+        tokens = [var.set(value) for var, value in job.context.items() if var is not _retired]
         outcome = await job.work()
         self._job = None
         job.end(outcome)
         for token in tokens:
             token.var.reset(token)
-        return not (self.scope.cancel_called or self.scope.deadline < math.inf or copy_context())
+        left_set = len(copy_context())
+        return not (left_set or self.scope.cancel_called or self.scope.deadline < math.inf)
+
+
+def retire_worker() -> None:
+    """Have this task end with its job. Call it before a callback, which may keep the task."""
+    _retired.set(True)
 
 
 def stray_cancel() -> RuntimeError:

@@ -18,6 +18,7 @@ from acp_bridge._session.hosts.leases import HeldLease, Leases
 from acp_bridge._store.protocol import Lease, Row, Store, Stored, Transcript
 from acp_bridge._store.record import Snapshot
 from acp_bridge._types import Message
+from acp_bridge._workers import retire_worker
 
 logger = logging.getLogger("acp_bridge")
 
@@ -57,6 +58,11 @@ class _Block(NamedTuple):
 
 class Record:
     """Owns the session's row, its provider and its lease. Nothing else writes them."""
+
+    stored: Stored
+    snapshot: Snapshot
+    messages: int
+    """The length of the transcript."""
 
     def __init__(
         self,
@@ -158,7 +164,8 @@ class Record:
         If the store fails twice this raises, and `flush` tries again before the next use.
         """
         if edit is as_it_is and self._store.in_memory and self._lease and not self._lock.locked():
-            await self._append(self._lease.lease, messages)  # which neither waits nor fails
+            # Memory never waits, so this needs no lock and cannot be left in doubt.
+            await self._append(self._lease.lease, messages)
             return None
         self._unsaved_turn = _Turn(edit, messages, self._row)
         try:
@@ -203,6 +210,7 @@ class Record:
     async def announce(self, snapshot: Snapshot, on_change: OnChange | None = None) -> None:
         if callback := on_change or self._on_change():
             seconds = self.provider.timeouts.call
+            retire_worker()
             self._announcement = object()
             token = _announcements.set((*_announcements.get(), self._announcement))
             try:
@@ -287,7 +295,6 @@ class Record:
     def _show(self, row: Row) -> None:
         self._row, self.stored, self.snapshot = row, row.stored, row.stored.record
         self.messages = row.messages
-        """The length of the transcript."""
 
     async def _append(self, lease: Lease, messages: Sequence[Message]) -> None:
         await self._store.append(lease, messages)

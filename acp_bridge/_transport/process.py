@@ -175,7 +175,9 @@ def _input_pipe(childs_end: ExitStack, own_end: AsyncExitStack) -> tuple[int, Pi
 def _output_pipe(
     childs_end: ExitStack, own_end: AsyncExitStack
 ) -> tuple[int, ByteReceiveStream | None]:
-    if os.name != "posix" or not anyio.get_cancelled_exc_class().__module__.startswith("asyncio"):
+    # anyio has no public way to name the event loop that it is running on.
+    on_asyncio = anyio.get_cancelled_exc_class().__module__.startswith("asyncio")
+    if os.name != "posix" or not on_asyncio:
         return subprocess.PIPE, None
     from acp_bridge._transport.asyncio_pipe import ReadingPipe  # a trio host is spared the import
 

@@ -44,16 +44,27 @@ async def test_leaving_a_finished_stream_cancels_no_later_turn(session):
     assert [result.stop_reason for result in results] == ["end_turn"]
 
 
-async def test_a_call_works_after_the_host_has_cancelled_an_idle_task(
-    bridge, fake, cwd, anyio_backend
-):
+@pytest.fixture
+def on_asyncio(anyio_backend):
     if anyio_backend != "asyncio":
         pytest.skip("only asyncio's tasks can be cancelled from outside")
+
+
+async def test_cancelling_the_task_that_a_callback_ran_in_ends_no_later_call(
+    on_asyncio, bridge, session, fake, cwd
+):
     tasks = []
-    session = await bridge.create_session(
+    await bridge.create_session(
         provider_for(fake), cwd=cwd, on_change=lambda _: tasks.append(asyncio.current_task())
     )
-    for model in ("fake-small", "fake-large"):
-        tasks[-1].cancel()
-        await asyncio.wait(tasks)
-        assert (await session.set_model(model)).model == model
+    tasks[-1].cancel()
+    assert (await session.prompt("hi")).stop_reason == "end_turn"
+
+
+async def test_a_call_works_after_the_host_has_cancelled_an_idle_task(on_asyncio, bridge):
+    before = asyncio.all_tasks()
+    await bridge.list_sessions()
+    [idle] = asyncio.all_tasks() - before
+    idle.cancel()
+    await asyncio.wait([idle])
+    assert await bridge.list_sessions() == []
