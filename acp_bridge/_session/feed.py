@@ -15,7 +15,7 @@ from acp_bridge._types import Limits
 from acp_bridge._values import size_of
 from acp_bridge.events import Commands, Event
 
-_READ_AHEAD_BYTES = 64 * 1024  # one read
+_READ_AHEAD_BYTES = 32 * 1024
 
 
 class TurnQueue(Sink):

@@ -12,6 +12,9 @@ from anyio.abc import ByteReceiveStream
 
 from acp_bridge._descriptors import close_on_fork
 
+# Half a pipe, so that what `serve` makes of one read fits in another, and its client is not idle.
+_READ_BYTES = 32 * 1024
+
 
 class ReadingPipe(ByteReceiveStream):
     """For one task. POSIX only."""
@@ -22,7 +25,7 @@ class ReadingPipe(ByteReceiveStream):
         self._loop = asyncio.get_running_loop()
         self._is_watched = False
 
-    async def receive(self, max_bytes: int = 65536) -> bytes:
+    async def receive(self, max_bytes: int = _READ_BYTES) -> bytes:
         self._max_bytes = max_bytes
         self._next: asyncio.Future[bytes] = self._loop.create_future()
         if not self._is_watched:  # it stays watched between reads, unlike with `wait_readable`
