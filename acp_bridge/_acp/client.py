@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -11,11 +11,12 @@ import anyio
 from anyio.abc import TaskGroup
 
 from acp_bridge._acp.failures import AUTH_REQUIRED, METHOD_NOT_FOUND, classify, printable
+from acp_bridge._acp.fast_lane import EventListener, FastLane
 from acp_bridge._acp.questions import Question, read_question
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.stderr import StderrLog
 from acp_bridge._acp.updates import Tools, translate
-from acp_bridge._acp.wire import Decoder, FastLane, ToolUpdate
+from acp_bridge._acp.wire import Decoder
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import Timeout
 from acp_bridge._secrets import Secrets
@@ -25,16 +26,14 @@ from acp_bridge._transport.process import Child
 from acp_bridge._transport.writer import Writer
 from acp_bridge._types import Limits, Option, OptionValue
 from acp_bridge._values import dig
-from acp_bridge.events import ContextUsage, Event, Notice, Unknown
+from acp_bridge.events import ContextUsage, Notice, Unknown
 
 logger = logging.getLogger("acp_bridge")
 
 _LAST_WORDS_SECONDS = 0.5  # a process outside our reach may hold the pipes open for ever
 
 
-class Listener(Protocol):
-    @property
-    def on_event(self) -> Callable[[Event], None]: ...
+class Listener(EventListener, Protocol):
     def on_question(self, request_id: str | int, question: Question) -> None: ...
     def on_withdrawn(self, request_id: Any) -> None: ...
     async def after_read(self, size: int) -> None: ...
@@ -48,6 +47,7 @@ class Client:
     Its `tasks` are to be cancelled once `run` has returned.
     """
 
+    session_id: str | None
     _listener: Listener
 
     def __init__(
@@ -65,7 +65,6 @@ class Client:
         self.name = name
         self.child = child
         self.secrets = secrets
-        self.session_id: str | None = None
         self.settings = Settings()
         self.tools = Tools()
         self.last_method = ""
@@ -76,7 +75,7 @@ class Client:
         self._writer = Writer(child.stdin, tasks, self.end)
         self.peer = Peer(self, self._writer, limits.message_bytes, tap)
         self.decode = Decoder(limits.nesting, self.on_noise).decode
-        self._fast_lane = FastLane(None)
+        self.follow(None)
         self._login_hint = login_hint
         self._login_prompt = login_prompt
         self._stderr_limit = limits.stderr_bytes
@@ -95,7 +94,8 @@ class Client:
 
     def follow(self, session_id: str | None) -> None:
         """Updates for any other session are not this one's output."""
-        self.session_id, self._fast_lane = session_id, FastLane(session_id)
+        self.session_id = session_id
+        self._fast_lane = FastLane(session_id, self.tools, self._note_cost)
 
     def take_cost(self) -> tuple[float, str | None] | None:
         """The provider's running total and its currency, if stated since the last call."""
@@ -175,16 +175,7 @@ class Client:
         return f"\nIts last output:\n{tail}" if tail else ""
 
     def take(self, lines: Iterable[Line]) -> Iterator[Line]:
-        fast_lane, listener = self._fast_lane, self._listener
-        for line in lines:
-            if line is None or (event := fast_lane.read(line)) is None:
-                yield line
-            elif type(event) is ToolUpdate:
-                listener.on_event(self.tools.take(event, len(line)))
-            else:
-                if type(event) is ContextUsage:
-                    self._note_cost(event)
-                listener.on_event(event)
+        return self._fast_lane.take(lines, self._listener)
 
     def on_notification(self, method: str, params: Any) -> None:
         if method == "session/update" and type(params) is dict:

@@ -1,15 +1,37 @@
-"""Turns the updates that need state or repair into events."""
+"""Which update is which event, and the updates that need state or repair."""
 
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from acp_bridge._acp.settings import Settings
-from acp_bridge._acp.wire import DIRECT, TOOL_UPDATES, ToolUpdate
 from acp_bridge._values import dig, size_of
-from acp_bridge.events import Attachment, Commands, Event, OptionsChanged, Plan, ToolCall, Unknown
+from acp_bridge.events import (
+    Attachment,
+    Commands,
+    ContextUsage,
+    Event,
+    Notice,
+    OptionsChanged,
+    Plan,
+    Text,
+    Thought,
+    ToolCall,
+    Unknown,
+)
 
 E = TypeVar("E", bound=Event)
+
+DIRECT: dict[str, type[Event]] = {
+    "agent_message_chunk": Text,
+    "agent_thought_chunk": Thought,
+    "plan": Plan,
+    "notice": Notice,
+    "usage_update": ContextUsage,
+    "available_commands_update": Commands,
+}
+"""The updates that are an event as they stand."""
+TOOL_UPDATES = ("tool_call", "tool_call_update")
 
 _FINISHED = ("completed", "failed")
 # Without these an event would say something untrue, such as that the plan is empty.
@@ -17,6 +39,13 @@ _SUBSTANCE: dict[type[Event], tuple[str, ...]] = {
     Plan: ("entries",),
     Commands: ("availableCommands",),
 }
+
+
+class ToolUpdate(ToolCall):
+    """What one update says of a call. On the wire, `kind` is the tool's and not the event's."""
+
+    kind: Any = None
+    tool_kind: str = Field(default="other", validation_alias="kind")
 
 
 class Tools:
@@ -37,17 +66,18 @@ class Tools:
 
     def take(self, update: ToolUpdate, size: int) -> ToolCall:
         """Makes the update itself into the whole call: validating again would double its cost."""
-        fields = update.__dict__
+        fields, stated = update.__dict__, update.__pydantic_fields_set__
         if known := self._known.get(call_id := fields["id"]):
-            stated, earlier = update.__pydantic_fields_set__, known.__dict__
-            news = [(name, fields[name]) for name in stated if fields.get(name) is not None]
-            fields.update(earlier)
-            fields.update(news)
+            news = fields.copy()
+            fields.update(known.__dict__)
+            for name in stated:
+                if news.get(name) is not None:
+                    fields[name] = news[name]
             stated |= known.__pydantic_fields_set__
         if update.__pydantic_extra__ or (known and known.__pydantic_extra__):
             _merge_extras(update, known)
         fields["kind"] = "tool_call"
-        update.__pydantic_fields_set__.discard("kind")
+        stated.discard("kind")
         object.__setattr__(update, "__class__", ToolCall)  # the two differ only in how they parse
         self.calls[call_id] = self._known[call_id] = update
         if size > (largest := self._sizes.get(call_id, 0)):

@@ -2,15 +2,17 @@
 
 import json
 from operator import attrgetter
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import anyio
 
 from acp_bridge import Bridge, BridgeError
 from acp_bridge._acp.failures import classify
+from acp_bridge._acp.fast_lane import FastLane
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
-from acp_bridge._acp.wire import Decoder, FastLane, ToolUpdate
+from acp_bridge._acp.wire import Decoder
 from acp_bridge._rpc.server import open_server
 from acp_bridge._store.record import read_record
 from acp_bridge._transport.framing import Framer, depth
@@ -38,9 +40,12 @@ def wire(data):
         assert error.kind == "limit_exceeded"
         return False
     for line in filter(None, lines):
-        if fast := FastLane("s").read(line):  # the fast lane and the slow one agree
+        events = []
+        lane = FastLane("s", Tools(), on_usage=lambda usage: None)
+        left = list(lane.take([line], SimpleNamespace(on_event=events.append)))
+        assert len(left) + len(events) == 1
+        for fast in events:  # the fast lane and the slow one agree
             slow = translate(decoder.decode(line)[0]["params"]["update"], Tools(), settings)
-            fast = Tools().take(fast, 1) if type(fast) is ToolUpdate else fast
             said = attrgetter("id", "tool_kind", "status") if fast.kind == "tool_call" else _text
             assert said(fast) == said(slow) or slow.kind == "attachment"
     for message in messages:
