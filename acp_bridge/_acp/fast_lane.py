@@ -15,7 +15,7 @@ from acp_bridge._json import encode
 from acp_bridge._transport.framing import Line
 from acp_bridge.events import ContextUsage, Event
 
-# As the official SDKs write it. Not parsing this part saves a fifth of a chunk's time.
+# As the official SDKs write it. Leaving this part out saves a tenth of the parsing.
 _HEAD = b'{"jsonrpc":"2.0","method":"session/update","params":{"sessionId":%b,"update":'
 # The parser's depth of 200 does not count the two levels of an envelope that it is not shown.
 _SHALLOW_BYTES = 2 * (200 - 2)

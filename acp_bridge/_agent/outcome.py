@@ -72,7 +72,7 @@ def sum_up(
         output.emit(_no_answer(name))
     if tools.calls and (warning := _acted_unasked(session, output)):
         output.emit(warning)
-    usage: dict[str, Any] = summed(use.usage for use in uses) | cost if uses else cost
+    usage: dict[str, Any] = summed(use.usage for use in uses) | cost
     if context := output.context_usage:
         usage |= {"context_used": context.used, "context_size": context.size}
     result = Result(

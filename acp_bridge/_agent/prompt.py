@@ -161,8 +161,8 @@ class AgentPrompt:
         return min(deadline, self.output.heard_at + self._patience())
 
     def _patience(self) -> float:
-        silence, tools = self._timeouts.silence, self._client.tools
-        return silence * _TOOL_PATIENCE if tools.calls and tools.unfinished else silence
+        silence = self._timeouts.silence
+        return silence * _TOOL_PATIENCE if self._client.tools.unfinished else silence
 
     def _timeout(self) -> BridgeError:
         client, notices = self._client, self.output.notices

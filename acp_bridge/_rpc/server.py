@@ -16,6 +16,7 @@ from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Connection, SoleConnection
 from acp_bridge._rpc.discover import ALL_METHODS
 from acp_bridge._rpc.outbox import Outbox, Write
+from acp_bridge._transport.framing import Line
 from acp_bridge._values import dig
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of its own making
@@ -59,7 +60,7 @@ class Server:
         self._waiting = connection.waiting
         self._batched_bytes = 0
 
-    def receive(self, line: bytes | None) -> None:
+    def receive(self, line: Line) -> None:
         """Take one line; None stands for one that was too long. Never waits and never raises.
 
         asyncio starts tasks in order, and each reaches the scheduler before it first waits.

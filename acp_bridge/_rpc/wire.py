@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._transport.framing import depth
+from acp_bridge._transport.framing import Line, depth
 from acp_bridge._types import Result
 from acp_bridge._values import Value
 
@@ -51,7 +51,7 @@ def error_of(error: BridgeError) -> tuple[int, str, ErrorData]:
     return INVALID_PARAMS if error.kind == "invalid_argument" else BRIDGE_ERROR, error.message, data
 
 
-def decode(line: bytes | None) -> Any:
+def decode(line: Line) -> Any:
     """The JSON in a line. None is what the framer gives for a line that was too long."""
     if line is None:
         message = f"A line is longer than {LINE_BYTES:,} bytes. Link to large files by their URI."

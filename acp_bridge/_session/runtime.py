@@ -154,9 +154,7 @@ class Runtime:
 
     def is_ready(self, agent: AgentSession) -> bool:
         """Whether no choice or policy has changed since `ready` returned it."""
-        snapshot = self._record.snapshot
-        is_on_choices = agent.choices == (snapshot.model, snapshot.config_options)
-        return is_on_choices and self._is_up_to_date(agent)
+        return agent.choices == _choices(self._record.stored) and self._is_up_to_date(agent)
 
     async def warm_up(self, *, borrow: bool = False) -> None:
         """Get ready with no prompt to send."""

@@ -40,7 +40,7 @@ class HeldLease:
         return time.monotonic() >= self.deadline
 
     def check(self) -> None:
-        if time.monotonic() >= self.deadline:
+        if self.is_lost:
             raise lease_lost(self.lease.session_id)
 
     def move_deadline(self, deadline: float) -> None:
