@@ -1,4 +1,4 @@
-"""Work that runs in a task of the bridge's, and the small tools for waiting on it.
+"""Work that runs in a task of the bridge's.
 
 Work does not run in its caller's task, because nothing shields a task from `asyncio.timeout`.
 A cancelled caller only asks the job to stop, and the job stops where that is safe.
@@ -15,6 +15,7 @@ from typing import Generic, NoReturn, Self, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from acp_bridge._waiting import Latch, wait_shielded
 from acp_bridge._workers import Worker, Workers, stray_cancel
 
 logger = logging.getLogger("acp_bridge")
@@ -28,7 +29,7 @@ class Job(Generic[T]):
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
         self.work = work
         self.context = copy_context()
-        self.done = anyio.Event()
+        self.done = Latch()
         self.error: Exception | None = None
         self._outcome: tuple[T, ...] = ()
         self._reason: Exception | None = None
@@ -104,52 +105,9 @@ def _cancelled() -> NoReturn:
     raise RuntimeError("A job was cancelled with no reason while its caller was waiting.")
 
 
-class Signal:
-    """Wakes whoever waits at this moment. Costs nothing when nobody does."""
-
-    def __init__(self) -> None:
-        self._event: anyio.Event | None = None
-
-    def wake(self) -> None:
-        if self._event:
-            self._event.set()
-            self._event = None
-
-    async def wait(self) -> None:
-        self._event = self._event or anyio.Event()
-        await self._event.wait()
-
-
-class Timeout:
-    """Seconds to spend on several waits, not counting time in which the host was stopped.
-
-    It counts in ten steps, so a stopped or blocked host loses at most one of them.
-    """
-
-    def __init__(self, seconds: float) -> None:
-        self._step = seconds / 10
-        self._left = seconds
-
-    async def wait(self, event: anyio.Event) -> None:
-        while not event.is_set():
-            if self._left <= 0:
-                raise TimeoutError
-            began, step = anyio.current_time(), min(self._step, self._left)
-            with anyio.move_on_after(step):
-                await event.wait()
-            self._left -= min(anyio.current_time() - began, step)
-
-
 def lazy_lock() -> "cached_property[anyio.Lock]":
     """A class attribute. Each object's lock is made on first use, as it takes 0.8 KiB."""
     return cached_property(lambda _: anyio.Lock(fast_acquire=True))
-
-
-async def wait_shielded(event: anyio.Event) -> None:
-    """Wait for clean-up, even while being cancelled."""
-    if not event.is_set():
-        with anyio.CancelScope(shield=True):
-            await event.wait()
 
 
 async def maybe_await(value: T | Awaitable[T]) -> T:

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from anyio.abc import TaskGroup
 
+from acp_bridge._waiting import Signal
+
 if TYPE_CHECKING:
     from acp_bridge._jobs import Job
 
@@ -49,14 +51,14 @@ class Worker:
         self.scope = anyio.CancelScope(shield=True)
         self._job: Job[Any] | None = job
         self._keep = keep
-        self._given: anyio.Semaphore | None = None
+        self._given: Signal | None = None
         tasks.create_task(self._run(), name="acp_bridge job", context=Context())
 
     def take(self, job: "Job[Any]") -> bool:
         """False if the task has ended, as it does at asyncio's `Task.cancel`."""
         if self._given:
             self._job = job
-            self._given.release()
+            self._given.wake()
         return bool(self._given)
 
     async def _run(self) -> None:
@@ -64,8 +66,8 @@ class Worker:
         try:
             with self.scope:
                 while self._job and await self._work_on(self._job) and self._keep(self):
-                    self._given = self._given or anyio.Semaphore(0, fast_acquire=True)
-                    await self._given.acquire()
+                    self._given = self._given or Signal()
+                    await self._given.wait()
         except Exception as failure:
             if not self._job:  # so it is not the work's
                 raise

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from acp_bridge._acp.updates import announces_call
 from acp_bridge._agent.messages import Messages
 from acp_bridge._budget import Budget, exceeded
-from acp_bridge._jobs import Signal
 from acp_bridge._providers.quirks import Observer, Sifted
 from acp_bridge._secrets import Secrets
+from acp_bridge._waiting import Signal
 from acp_bridge.events import (
     Attachment,
     Commands,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import anyio
 
-from acp_bridge._jobs import Signal
+from acp_bridge._waiting import Signal
 
 Slot = anyio.Event
 """One process's place in the pool. It is set once granted."""

@@ -21,13 +21,13 @@ from acp_bridge._agent.pool import Slot
 from acp_bridge._agent.router import Router
 from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._http import require_http
-from acp_bridge._jobs import Timeout, wait_shielded
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._secrets import Secrets
 from acp_bridge._transport.peer import Tap
 from acp_bridge._transport.process import spawn
 from acp_bridge._types import Launch, Permissions
+from acp_bridge._waiting import Timeout, wait_shielded
 from acp_bridge._workers import stray_cancel
 from acp_bridge.events import Notice
 

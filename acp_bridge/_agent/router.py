@@ -16,8 +16,9 @@ from acp_bridge._acp.replay import Replay, is_history
 from acp_bridge._agent.host import Owner
 from acp_bridge._agent.output import Output
 from acp_bridge._agent.requests import answer_form, answer_permission
-from acp_bridge._jobs import Job, Signal
+from acp_bridge._jobs import Job
 from acp_bridge._providers.quirks import Observer, Sifted, Stray
+from acp_bridge._waiting import Signal
 from acp_bridge.events import (
     Commands,
     Event,

@@ -9,11 +9,11 @@ from acp_bridge._acp.failures import INVALID_PARAMS, METHOD_NOT_FOUND, cause_of,
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._choices.planner import Planner, Relaunch, Step
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._jobs import Timeout
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._providers.quirks import CommandKind
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Offered, OptionValue
+from acp_bridge._waiting import Timeout
 from acp_bridge.events import Notice
 
 logger = logging.getLogger("acp_bridge")

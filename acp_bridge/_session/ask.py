@@ -19,7 +19,6 @@ from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._content import Block, as_text
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Timeout
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session import preamble
 from acp_bridge._session.arguments import Callbacks
@@ -29,6 +28,7 @@ from acp_bridge._session.state import OpenSession
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored, Transcript
 from acp_bridge._types import Message, Result
+from acp_bridge._waiting import Timeout
 
 if TYPE_CHECKING:
     from acp_bridge._session.manager import Manager

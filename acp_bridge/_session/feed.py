@@ -10,9 +10,9 @@ import anyio
 
 from acp_bridge._agent.output import Sink
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Signal
 from acp_bridge._types import Limits
 from acp_bridge._values import size_of
+from acp_bridge._waiting import Signal
 from acp_bridge.events import Commands, Event
 
 _READ_AHEAD_BYTES = 32 * 1024

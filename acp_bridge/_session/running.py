@@ -2,7 +2,8 @@
 
 from acp_bridge._agent.prompt import AgentPrompt
 from acp_bridge._content import Block
-from acp_bridge._jobs import Signal, lazy_lock
+from acp_bridge._jobs import lazy_lock
+from acp_bridge._waiting import Signal
 
 
 class RunningTurn:

@@ -14,7 +14,6 @@ from acp_bridge._agent.session import AgentSession, Choices
 from acp_bridge._agent.spares import Spares
 from acp_bridge._choices.planner import Planner
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Signal, wait_shielded
 from acp_bridge._providers.launch import Plan, plan_launch
 from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._session.arguments import Callbacks
@@ -30,6 +29,7 @@ from acp_bridge._store.protocol import Stored
 from acp_bridge._tools.function import Tool
 from acp_bridge._tools.server import ToolServer
 from acp_bridge._types import ElicitationCallback, Offered, Permissions
+from acp_bridge._waiting import Signal, wait_shielded
 from acp_bridge.events import Event, Notice
 
 logger = logging.getLogger("acp_bridge")

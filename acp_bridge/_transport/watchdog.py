@@ -15,7 +15,7 @@ import anyio
 from anyio.abc import Process
 
 from acp_bridge._descriptors import close_on_fork
-from acp_bridge._jobs import Signal
+from acp_bridge._waiting import Signal
 
 logger = logging.getLogger("acp_bridge")
 

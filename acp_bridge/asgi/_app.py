@@ -17,13 +17,13 @@ from starlette.websockets import WebSocket
 
 from acp_bridge._bridge import Bridge, manager_of
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Signal
 from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Waiting
 from acp_bridge._rpc.guard import Roots
 from acp_bridge._rpc.shared import Service, stopping
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._values import Input
+from acp_bridge._waiting import Signal
 from acp_bridge.asgi import _calls, _events
 from acp_bridge.asgi._access import TICKET_SECONDS, Access, Authenticate
 from acp_bridge.asgi._refusal import Refusal

@@ -15,9 +15,9 @@ from contextlib import suppress
 import anyio
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Signal
 from acp_bridge._store.errors import lease_lost
 from acp_bridge._store.protocol import Lease, Row, Store
+from acp_bridge._waiting import Signal
 
 logger = logging.getLogger("acp_bridge")
 

@@ -17,7 +17,7 @@ from anyio.abc import TaskGroup
 
 from acp_bridge._agent.output import Sink
 from acp_bridge._errors import BridgeError, quote
-from acp_bridge._jobs import Job, Signal, lazy_lock
+from acp_bridge._jobs import Job, lazy_lock
 from acp_bridge._json import encode
 from acp_bridge._secrets import Secrets
 from acp_bridge._session.log.lines import Chunks, read_entry, to_json, to_line
@@ -27,6 +27,7 @@ from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Request
 from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
 from acp_bridge._types import Result
+from acp_bridge._waiting import Signal
 from acp_bridge.entries import Failure, Question, QuestionEnded, TurnEnded, TurnStarted
 from acp_bridge.events import Event, Text, TextDiscarded, ToolCall
 
