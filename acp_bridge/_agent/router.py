@@ -74,9 +74,17 @@ class Router:
         """Whether the agent is waiting for our caller, so that its silence means nothing."""
         return self._waits_for_caller > 0
 
-    def route_to(self, output: Output | None) -> None:
+    def route_to(self, output: Output) -> None:
         self._output, self._replaying, self._replay = output, False, None
-        self.on_event = output.on_event if output else self._between_turns
+        self.on_event = output.on_event
+
+    def on_reply(self) -> None:
+        """The prompt has ended."""
+        output, self._output, self.on_event = self._output, None, self._between_turns
+        if self._questions:
+            self.withdraw_questions()  # it has stopped waiting for the answers
+        if output:
+            output.changed.wake()
 
     def wake_prompt(self) -> None:
         if self._output:
