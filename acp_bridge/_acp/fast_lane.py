@@ -10,10 +10,11 @@ from typing import Any, Protocol
 from pydantic import AliasPath, ValidationError
 from pydantic_core import SchemaValidator, core_schema
 
+from acp_bridge._acp.template import Template
 from acp_bridge._acp.updates import DIRECT, TOOL_UPDATES, Tools, ToolUpdate
 from acp_bridge._json import encode
 from acp_bridge._transport.framing import Line
-from acp_bridge.events import ContextUsage, Event
+from acp_bridge.events import ContextUsage, Event, Text, Thought
 
 # As the official SDKs write it. Leaving this part out saves a tenth of the parsing.
 _HEAD = b'{"jsonrpc":"2.0","method":"session/update","params":{"sessionId":%b,"update":'
@@ -36,33 +37,46 @@ class FastLane:
         self._tools = tools
         self._on_usage = on_usage
         self._head = _HEAD % encode(session_id)
+        self._envelope = len(self._head) + len(b"}}")
+        self._text: Template | None = None
+        self._thought: Template | None = None
 
     def take(self, lines: Iterable[Line], listener: EventListener) -> Iterator[Line]:
         """Give the listener their events, and yield the lines that are for the `Decoder`."""
-        head, envelope = self._head, len(self._head) + len(b"}}")
-        parse_update, parse_line = _parsers()
         for line in lines:
-            if line is None:
+            if line and (
+                event := (self._text and self._text.fill(line))
+                or (self._thought and self._thought.fill(line))
+                or self._parse(line)
+            ):
+                listener.on_event(event)
+            else:
                 yield line
-                continue
-            size, event = len(line) - envelope, None
-            update = line.removeprefix(head).removesuffix(b"}}") if size < _SHALLOW_BYTES else b""
-            try:
-                if len(update) == size:  # both ends came off; `startswith` is slower
-                    event = parse_update(update)
-                elif b"session/update" in line:
-                    parsed = parse_line(line)
-                    event = parsed["update"] if parsed["session"] == self._session_id else None
-            except ValidationError:
-                event = None
-            if event is None:
-                yield line
-                continue
-            if type(event) is ToolUpdate:
-                event = self._tools.take(event, len(line))
-            elif type(event) is ContextUsage:
-                self._on_usage(event)
-            listener.on_event(event)
+
+    def _parse(self, line: bytes) -> Event | None:
+        parse_update, parse_line = _parsers()
+        size = len(line) - self._envelope
+        update = line.removeprefix(self._head).removesuffix(b"}}") if size < _SHALLOW_BYTES else b""
+        try:
+            if len(update) == size:  # both ends came off; `startswith` is slower
+                event: Event = parse_update(update)
+            elif b"session/update" in line and (
+                (parsed := parse_line(line))["session"] == self._session_id
+            ):
+                event = parsed["update"]
+            else:
+                return None
+        except ValidationError:
+            return None
+        if type(event) is ToolUpdate:
+            return self._tools.take(event, len(line))
+        if type(event) is ContextUsage:
+            self._on_usage(event)
+        elif type(event) is Text:
+            self._text = Template.of(line, event)
+        elif type(event) is Thought:
+            self._thought = Template.of(line, event)
+        return event
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import json
 import tracemalloc
+from functools import partial
 
 import pytest
 
@@ -63,6 +64,45 @@ async def test_results_and_events_are_always_valid_text(session, fake):
         assert result.text == (await session.transcript())[-1].text == text
         assert json.loads(result.model_dump_json())["tool_calls"][0]["title"] == "\ufffd"
         assert all(event.model_dump_json() for event in events)
+
+
+@pytest.mark.parametrize("kind", ["agent_message_chunk", "agent_thought_chunk"])
+@pytest.mark.parametrize("more", [{}, {"messageId": "m"}, {"_meta": {"k": []}}, {"new": []}])
+async def test_a_later_chunk_is_read_as_the_first_was(session, fake, kind, more):
+    texts = ["a", "a", "é", 'b"\n\\', "c"]
+    fake.script({"steps": [{"raw": "".join(_chunk(kind, text, **more) for text in texts)}]})
+    (first, *later), _ = await streamed(session)
+    for event, text in zip(later[: len(texts) - 1], texts[1:], strict=True):
+        assert event == first.model_copy(update={"text": text})
+        assert event.model_dump(exclude_unset=True).keys() == first.model_fields_set - {"origin"}
+        assert event.meta is None or event.meta is not first.meta
+        assert "new" not in more or event.new is not first.new
+
+
+async def test_a_line_that_only_looks_like_the_last_chunk_is_read_for_itself(session, fake):
+    message = partial(_chunk, "agent_message_chunk")
+    tight = message("?").replace('"text": "?"', '"text":"?"')
+    escaped = message("?", messageId="a").replace("?", "\\u0061")
+    for first, second, expected in [
+        (message("text"), message("text").replace('"text", "text"', '"b", "text"'), "text"),
+        (message("a", messageId="a"), message("a", messageId="b"), "a"),
+        (tight.replace("?", ":"), tight.replace('":"?"', '"b":"'), ""),
+        (escaped, escaped.replace('"a"', '"b"'), "a"),
+        (message("a"), '"b"\n', ""),
+        (message("a"), message(7), ""),
+        (message("a"), message("b").replace('"b"', '"b", "more": "c"'), "b"),
+        (message("a"), message("b").replace("${session}", "other"), ""),
+        (message("a"), message("b").replace("message_chunk", "thought_chunk"), ""),
+    ]:
+        fake.script({"steps": [{"raw": first + second}, {"result": {"stopReason": "end_turn"}}]})
+        events, _ = await streamed(session)
+        said = "".join(event.text for event in events[1:] if event.kind == "text")
+        assert said.strip() == expected, second
+
+
+def _chunk(kind, text, **more):
+    update = {"sessionUpdate": kind, **more, "content": {"type": "text", "text": text}}
+    return line(method="session/update", params={"sessionId": "${session}", "update": update})
 
 
 async def test_a_last_line_without_a_line_break_is_read(session, fake):

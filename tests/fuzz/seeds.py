@@ -18,6 +18,7 @@ _OPTIONS = [{"id": "model", "category": "model", "currentValue": "a", "options":
 _MODES = {"currentModeId": "a", "availableModes": [{"id": "a"}]}
 WIRE = [
     _update("agent_message_chunk", content=_TEXT, messageId="m", _meta={}),
+    b"".join(_update("agent_message_chunk", content={"text": text}) for text in ("a", "é", "")),
     b"\x1b[0m" + _update("agent_thought_chunk", content={"text": "\ud83d"}),
     _update("tool_call", toolCallId="t", title="Read", kind="read", locations=[{}])
     + _update("tool_call_update", toolCallId="t", status="completed", content=[_TEXT]),

@@ -39,13 +39,13 @@ def wire(data):
     except BridgeError as error:
         assert error.kind == "limit_exceeded"
         return False
+    lane, slow_tools = FastLane("s", Tools(), on_usage=lambda usage: None), Tools()
     for line in filter(None, lines):
         events = []
-        lane = FastLane("s", Tools(), on_usage=lambda usage: None)
         left = list(lane.take([line], SimpleNamespace(on_event=events.append)))
         assert len(left) + len(events) == 1
         for fast in events:  # the fast lane and the slow one agree
-            slow = translate(decoder.decode(line)[0]["params"]["update"], Tools(), settings)
+            slow = translate(decoder.decode(line)[0]["params"]["update"], slow_tools, settings)
             said = attrgetter("id", "tool_kind", "status") if fast.kind == "tool_call" else _text
             assert said(fast) == said(slow) or slow.kind == "attachment"
     for message in messages:
