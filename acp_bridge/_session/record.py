@@ -43,19 +43,6 @@ class _Turn(NamedTuple):
     before: Row
 
 
-class _Block(NamedTuple):
-    """An `async with` block. Every turn has one, and a generator's costs several times as much."""
-
-    enter: Callable[[], Awaitable[None]]
-    leave: Callable[[], Awaitable[None]]
-
-    async def __aenter__(self) -> None:
-        await self.enter()
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self.leave()
-
-
 class Record:
     """Owns the session's row, its provider and its lease. Nothing else writes them."""
 
@@ -253,19 +240,19 @@ class Record:
 
         One that is lost is not taken again until all of its users have left.
         """
-        return _Block(self._use_lease, self._leave_lease)
+        return self  # every turn takes it, and a generator's block costs several times as much
 
-    async def _use_lease(self) -> None:
+    async def __aenter__(self) -> None:
         self._lease_users += 1
         try:
             if not self._lease:
                 await self._acquire()
             self.check_lease()
         except BaseException:
-            await self._leave_lease()
+            await self.__aexit__()
             raise
 
-    async def _leave_lease(self) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         self._lease_users -= 1
         if not self._lease_users:
             await self._release()
