@@ -30,19 +30,31 @@ class Reading(NamedTuple):
         return quirks.reword(quirks.as_text(blocks) if self.escape else blocks)
 
 
-async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
-    """Also waits until the agent is quiet, so that nothing old joins the turn."""
-    process, quirks = session.process, session.quirks
-    agent, router = process.agent, process.router
-    agent.check_prompt(prompt)
+_ESCAPED, _AS_TYPED = Reading(), Reading(escape=False)
+
+
+async def wait_to_read(session: AgentSession, prompt: list[Block], *, commands: bool) -> None:
+    """Until the agent is quiet, so that nothing old joins the turn, and has listed its commands."""
+    router = session.process.router
     await router.settle()
-    if not commands:
-        return Reading()
-    if router.commands is None and command_name(prompt[0]):
+    if commands and router.commands is None and command_name(prompt[0]):
         await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
-    kind = quirks.command_kind(agent, prompt, router.commands or ())
+
+
+def can_read_now(session: AgentSession, prompt: list[Block]) -> bool:
+    """Whether it is safe to leave out `wait_to_read`."""
+    return session.process.router.is_settled and not command_name(prompt[0])
+
+
+def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
+    process, quirks = session.process, session.quirks
+    agent = process.agent
+    agent.check_prompt(prompt)
+    if not commands:
+        return _ESCAPED
+    kind = quirks.command_kind(agent, prompt, process.router.commands or ())
     if kind == "none":  # an agent that we do not know may have commands that it does not list
-        return Reading(escape=quirks.knows_commands)
+        return _ESCAPED if quirks.knows_commands else _AS_TYPED
     if kind == "writes" and process.permissions == "all":
         return Reading("turn")
     if kind in _REFUSALS:

@@ -3,7 +3,7 @@
 import contextvars
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -38,9 +38,8 @@ class Sink:
 
     put: Callable[[Event], None] = deque[Event](maxlen=0).append
     """Called for each event, so it must not wait or wake anything."""
-
-    async def before_send(self, secrets: Secrets) -> None:
-        """The prompt is about to go to a process that was given these. It may be called again."""
+    before_send: Callable[[Secrets], Awaitable[None]] | None = None
+    """The prompt is about to go to a process that was given these. It may be called again."""
 
     def open(self) -> None:
         """The prompt has been sent."""

@@ -74,6 +74,10 @@ class Router:
         """Whether the agent is waiting for our caller, so that its silence means nothing."""
         return self._waits_for_caller > 0
 
+    @property
+    def is_settled(self) -> bool:
+        return not self._quiet_seconds
+
     def route_to(self, output: Output) -> None:
         self._output, self._replaying, self._replay = output, False, None
         self.on_event = output.on_event

@@ -69,6 +69,11 @@ class AgentSession:
         return self.client.settings.offered
 
     @property
+    def is_settled(self) -> bool:
+        """Whether its settings are known to be as `apply` left them."""
+        return self.offered is self._settled_on
+
+    @property
     def lasting_cost(self) -> float | None:
         """The running total, if a later process would go on from it."""
         return self._cost if self.quirks.cost_survives_resume(self.process.agent) else None
@@ -101,7 +106,7 @@ class AgentSession:
 
     async def apply(self, choices: Choices) -> bool:
         """Make these choices the provider's, and read them back. False if that takes a launch."""
-        if self.offered is self._settled_on and choices == self.choices:
+        if self.is_settled and choices == self.choices:
             return True
         tried: list[str] = []
         self.choices, before, at_launch = None, self.offered, self.quirks.launch_options

@@ -382,7 +382,7 @@ class Quirks:
 def command_name(block: Block, signs: str = "/") -> str | None:
     """The word after the sign that a block of text begins with, white space aside."""
     text = block["text"].lstrip() if block["type"] == "text" else ""
-    return text.split(maxsplit=1)[0][1:] if text.startswith(tuple(signs)) else None
+    return text.split(maxsplit=1)[0][1:] if text and text[0] in signs else None
 
 
 def escaped(block: Block, signs: str = "/") -> Block:

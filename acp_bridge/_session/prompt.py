@@ -1,4 +1,4 @@
-"""One turn: getting ready, sending the prompt, and saving what came of it."""
+"""One turn: sending the prompt, and saving what came of it."""
 
 import logging
 from collections.abc import Awaitable
@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import anyio
 
 from acp_bridge import _spans as spans
-from acp_bridge._agent.budget import check_budget, own_cap
-from acp_bridge._agent.commands import Reading, read_prompt
+from acp_bridge._agent.budget import own_cap
+from acp_bridge._agent.commands import Reading
 from acp_bridge._agent.outcome import Outcome
 from acp_bridge._agent.output import Output, Sink
 from acp_bridge._agent.prompt import AgentPrompt
-from acp_bridge._agent.session import AgentSession, conversation_lost
+from acp_bridge._agent.session import AgentSession
 from acp_bridge._budget import Budget
 from acp_bridge._content import Block, Content, as_text, to_blocks
 from acp_bridge._errors import BridgeError
 from acp_bridge._session import preamble, repair
+from acp_bridge._session.preparation import Prepared, get_ready, routine
 from acp_bridge._session.record import Edit, as_it_is
 from acp_bridge._session.scheduler import current_request
 from acp_bridge._session.state import OpenSession
@@ -24,7 +25,7 @@ from acp_bridge._session.typed_output import Mismatch, OutputFormat
 from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored
 from acp_bridge._types import Message, Result
-from acp_bridge.events import HistoryHandedOver, Notice, Text
+from acp_bridge.events import Notice, Text
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -76,16 +77,6 @@ class Prompt(NamedTuple):
         return Result(stop_reason="cancelled", turn_id=self.id)
 
 
-class _Prepared(NamedTuple):
-    agent: AgentSession
-    reading: Reading
-    preamble: list[Block]
-    handover: HistoryHandedOver | None = None
-    """Set if the conversation is owed the transcript, which a command does not bring."""
-    is_routine: bool = False
-    """Whether it is a plain prompt whose conversation and instructions the record has."""
-
-
 def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Awaitable[Result]:
     async def traced(tracer: "Tracer") -> Result:
         with spans.turn_span(tracer, session.runtime.describe(), prompt.id, prompt.blocks) as span:
@@ -115,18 +106,10 @@ async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
 
 
 async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
-    record, runtime, scheduler = session.record, session.runtime, session.scheduler
-    await record.flush()
-    await scheduler.wait_for_changes()
-    if prompt.budget:
-        await check_budget(record.provider, record.snapshot.model, prompt.budget)
-    while True:  # until no change slips in between the preparations and the prompt
-        prepared = await _prepare(session, await runtime.ready_or_stop(), prompt)
-        await sink.before_send(prepared.agent.secrets)
-        await scheduler.wait_for_changes()
-        if runtime.is_ready(prepared.agent):
-            break
-    async with record.lease():  # the turn is saved under it even if the process dies
+    await session.record.flush()
+    await session.scheduler.wait_for_changes()
+    prepared = routine(session, prompt, sink) or await get_ready(session, prompt, sink)
+    async with session.record.lease():  # the turn is saved under it even if the process dies
         if current_request().is_cancelled:
             await anyio.lowlevel.checkpoint()
         result, output = await _send(session, prompt, prepared, sink)
@@ -182,9 +165,7 @@ async def _repair(
             update={"text": first.text + gap, "notices": (*first.notices, notice)}
         )
         again = prompt._replace(blocks=repair.request(problem), budget=budget)
-        prepared = _Prepared(
-            agent, Reading(), preamble.instructions(agent, session.record.snapshot)
-        )
+        prepared = Prepared(agent, Reading(), preamble.instructions(agent, session.record.snapshot))
         second, output = await _send(session, again, prepared, output.sink)
     except BridgeError as error:
         so_far = repair.joined(first, error.partial) if error.partial else first
@@ -193,37 +174,8 @@ async def _repair(
     return repair.joined(first, second), output
 
 
-async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) -> _Prepared:
-    """Save which conversation the prompt goes to, and gather what must ride along."""
-    record, runtime = session.record, session.runtime
-    reading = await read_prompt(agent, prompt.blocks, commands=prompt.commands)
-    if prompt.output and reading.command != "none":
-        message = "A slash command takes no output. To send it as text, give commands=False."
-        raise BridgeError("invalid_argument", message)
-    if runtime.is_saved and steps.is_established(record.snapshot):  # as most turns find it
-        noted = record.snapshot.system_prompt_sent, record.snapshot.instructions_digest
-        if reading.command == "none" and preamble.given(agent) == noted:
-            return _Prepared(agent, reading, [], is_routine=True)
-        return _Prepared(agent, reading, preamble.instructions(agent, record.snapshot))
-    snapshot = runtime.with_conversation(agent)(record.stored).record
-    is_unanswered = steps.is_unanswered(snapshot)
-    # Providers do not keep a conversation that has had nothing but local commands.
-    if not (is_unanswered and reading.command in ("local", "clear")):
-        await runtime.save_conversation(agent)
-    blocks = preamble.instructions(agent, snapshot)
-    if is_unanswered and reading.command != "clear":
-        if record.messages > snapshot.history_start:
-            chars = session.limits.history_chars
-            transcript = await record.transcript(snapshot.history_start, chars)
-            block, handover = preamble.handover(transcript, chars)
-            return _Prepared(agent, reading, [*blocks, block], handover)
-        if snapshot.has_history:  # restored from a snapshot, without its transcript
-            raise conversation_lost(agent.provider, None)
-    return _Prepared(agent, reading, blocks)
-
-
 async def _send(
-    session: OpenSession, prompt: Prompt, prepared: _Prepared, sink: Sink
+    session: OpenSession, prompt: Prompt, prepared: Prepared, sink: Sink
 ) -> tuple[Result, Output]:
     agent, reading = prepared.agent, prepared.reading
     # Not the record's model, which may have changed by the time of a repair.
@@ -293,7 +245,7 @@ def _user_messages(
 
 
 async def _save(
-    session: OpenSession, messages: list[Message], prepared: _Prepared, outcome: Outcome
+    session: OpenSession, messages: list[Message], prepared: Prepared, outcome: Outcome
 ) -> list[Notice]:
     """What fails here and cannot undo a turn, such as `on_change`, is a notice and no error."""
     record, agent, result = session.record, prepared.agent, outcome.result
@@ -316,7 +268,7 @@ async def _save(
     return notices
 
 
-def _after_turn(session: OpenSession, prepared: _Prepared, outcome: Outcome, messages: int) -> Edit:
+def _after_turn(session: OpenSession, prepared: Prepared, outcome: Outcome, messages: int) -> Edit:
     agent, command = prepared.agent, prepared.reading.command
     # While the transcript is owed the conversation stays new, so that the next prompt brings it.
     if answered := command == "none" or (command == "turn" and not prepared.handover):

@@ -20,7 +20,7 @@ from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.hosts.carrier import Carrier
-from acp_bridge._session.read_only import check_options
+from acp_bridge._session.read_only import check_options, read_only
 from acp_bridge._session.record import Edit, Record, as_it_is
 from acp_bridge._session.scheduler import Scheduler, current_request
 from acp_bridge._store import record as steps
@@ -126,6 +126,13 @@ class Runtime:
                     raise
             agent.process.end()
 
+    def ready_now(self) -> AgentSession | None:
+        """What `ready` would return, if it has nothing to start, set or refuse."""
+        agent = self.live
+        if agent and agent.is_settled and self.is_ready(agent) and not read_only.get():
+            return agent
+        return None
+
     def begin_cap(self, cost: float | None) -> None:
         """A provider's own cap is for a process's life, so the turn gets a process of its own."""
         self._cost_cap = cost
@@ -154,7 +161,8 @@ class Runtime:
 
     def is_ready(self, agent: AgentSession) -> bool:
         """Whether no choice or policy has changed since `ready` returned it."""
-        return agent.choices == _choices(self._record.stored) and self._is_up_to_date(agent)
+        record = self._record.snapshot
+        return agent.choices == (record.model, record.config_options) and self._is_up_to_date(agent)
 
     async def warm_up(self, *, borrow: bool = False) -> None:
         """Get ready with no prompt to send."""

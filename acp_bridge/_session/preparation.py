@@ -1,0 +1,82 @@
+"""Getting a session ready for a prompt, and gathering what must ride along with it."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+from acp_bridge._agent.budget import check_budget
+from acp_bridge._agent.commands import Reading, can_read_now, read_prompt, wait_to_read
+from acp_bridge._agent.output import Sink
+from acp_bridge._agent.session import AgentSession, conversation_lost
+from acp_bridge._content import Block
+from acp_bridge._errors import BridgeError
+from acp_bridge._session import preamble
+from acp_bridge._session.state import OpenSession
+from acp_bridge._store import record as steps
+from acp_bridge.events import HistoryHandedOver
+
+if TYPE_CHECKING:
+    from acp_bridge._session.prompt import Prompt
+
+
+class Prepared(NamedTuple):
+    agent: AgentSession
+    reading: Reading
+    preamble: list[Block]
+    handover: HistoryHandedOver | None = None
+    """Set if the conversation is owed the transcript, which a command does not bring."""
+    is_routine: bool = False
+    """Whether it is a plain prompt whose conversation and instructions the record has."""
+
+
+def routine(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared | None:
+    """Most turns have nothing to wait for, and this spares them `get_ready`."""
+    runtime, snapshot = session.runtime, session.record.snapshot
+    if prompt.budget or sink.before_send or not (agent := runtime.ready_now()):
+        return None
+    if not (runtime.is_saved and steps.is_established(snapshot)):
+        return None
+    if preamble.given(agent) != (snapshot.system_prompt_sent, snapshot.instructions_digest):
+        return None
+    if not can_read_now(agent, prompt.blocks):
+        return None
+    reading = read_prompt(agent, prompt.blocks, commands=prompt.commands)
+    return Prepared(agent, reading, [], is_routine=True) if reading.command == "none" else None
+
+
+async def get_ready(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared:
+    record, runtime = session.record, session.runtime
+    if prompt.budget:
+        await check_budget(record.provider, record.snapshot.model, prompt.budget)
+    while True:  # until no change slips in between the preparations and the prompt
+        prepared = await _prepare(session, await runtime.ready_or_stop(), prompt)
+        if sink.before_send:
+            await sink.before_send(prepared.agent.secrets)
+        await session.scheduler.wait_for_changes()
+        if runtime.is_ready(prepared.agent):
+            return prepared
+
+
+async def _prepare(session: OpenSession, agent: AgentSession, prompt: "Prompt") -> Prepared:
+    """Also saves which conversation the prompt goes to."""
+    record, runtime = session.record, session.runtime
+    await wait_to_read(agent, prompt.blocks, commands=prompt.commands)
+    reading = read_prompt(agent, prompt.blocks, commands=prompt.commands)
+    if prompt.output and reading.command != "none":
+        message = "A slash command takes no output. To send it as text, give commands=False."
+        raise BridgeError("invalid_argument", message)
+    if runtime.is_saved and steps.is_established(record.snapshot):
+        return Prepared(agent, reading, preamble.instructions(agent, record.snapshot))
+    snapshot = runtime.with_conversation(agent)(record.stored).record
+    is_unanswered = steps.is_unanswered(snapshot)
+    # Providers do not keep a conversation that has had nothing but local commands.
+    if not (is_unanswered and reading.command in ("local", "clear")):
+        await runtime.save_conversation(agent)
+    blocks = preamble.instructions(agent, snapshot)
+    if is_unanswered and reading.command != "clear":
+        if record.messages > snapshot.history_start:
+            chars = session.limits.history_chars
+            transcript = await record.transcript(snapshot.history_start, chars)
+            block, handover = preamble.handover(transcript, chars)
+            return Prepared(agent, reading, [*blocks, block], handover)
+        if snapshot.has_history:  # restored from a snapshot, without its transcript
+            raise conversation_lost(agent.provider, None)
+    return Prepared(agent, reading, blocks)
