@@ -6,7 +6,12 @@ from typing import TYPE_CHECKING
 import anyio
 
 if TYPE_CHECKING:
-    from asyncio import Future
+    from asyncio import Future  # a trio host is spared the import
+
+
+def on_asyncio() -> bool:
+    # anyio has no public way to name the event loop that it is running on.
+    return anyio.get_cancelled_exc_class().__module__.startswith("asyncio")
 
 
 class Signal:
@@ -24,14 +29,10 @@ class Signal:
 
     async def wait(self) -> None:
         # An anyio event costs several times what a future does, and every turn waits.
-        try:
-            waiter = woken = sys.modules["asyncio"].current_task().get_loop().create_future()
-        except (KeyError, RuntimeError, AttributeError):  # not imported, no loop or no task: trio
-            waiter = anyio.Event()
-            woken = waiter.wait()
+        waiter = sys.modules["asyncio"].Future() if on_asyncio() else anyio.Event()
         self._waiters.append(waiter)
         try:
-            await woken
+            await (waiter.wait() if isinstance(waiter, anyio.Event) else waiter)
         finally:
             self._waiters.remove(waiter)
 

@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from acp_bridge.events import Text, Thought
 
-_LONGEST_BYTES = 1024  # each session keeps two
+_LONGEST_BYTES = 1024  # a session keeps its templates for as long as it is live
 
 _set_fields = vars(BaseModel)["__dict__"].__set__
 _set_stated = vars(BaseModel)["__pydantic_fields_set__"].__set__
@@ -25,10 +25,10 @@ class Template:
 
     @classmethod
     def of(cls, line: bytes, chunk: Text | Thought) -> Self | None:
-        """None if the place of the text is in doubt, or if events would share a mutable value."""
-        if chunk.meta is not None or chunk.model_extra:
+        """None if the line will not do, or has the text twice, so that its place is in doubt."""
+        if chunk.meta is not None or chunk.model_extra:  # events would share a mutable value
             return None
-        if len(line) > _LONGEST_BYTES or b"\\" in line:
+        if len(line) > _LONGEST_BYTES or b"\\" in line:  # escaped text would not be found
             return None
         before, quoted, after = line.partition(b'"%b"' % chunk.text.encode())
         return cls(before, after, chunk) if line.rindex(quoted) == len(before) else None

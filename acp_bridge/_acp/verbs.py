@@ -1,6 +1,6 @@
 """What we ask of an agent. Each function is one ACP method, and knows its wire form."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
@@ -94,8 +94,8 @@ def replays_history(resume_method: str) -> bool:
     return resume_method == "session/load"
 
 
-def send_prompt(client: Client, blocks: Sequence[Block], on_reply: Callable[[], None]) -> Call:
-    call = Call(on_reply)
+def send_prompt(client: Client, blocks: Sequence[Block]) -> Call:
+    call = Call()
     client.peer.request("session/prompt", {"sessionId": client.session_id, "prompt": blocks}, call)
     return call
 

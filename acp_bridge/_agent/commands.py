@@ -33,25 +33,28 @@ class Reading(NamedTuple):
 _ESCAPED, _AS_TYPED = Reading(), Reading(escape=False)
 
 
-async def wait_to_read(session: AgentSession, prompt: list[Block], *, commands: bool) -> None:
-    """Until the agent is quiet, so that nothing old joins the turn, and has listed its commands."""
+async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
+    """Also waits until the agent is quiet, so that nothing old joins the turn."""
     router = session.process.router
+    session.process.agent.check_prompt(prompt)
     await router.settle()
     if commands and router.commands is None and command_name(prompt[0]):
         await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
+    return _read(session, prompt) if commands else _ESCAPED
 
 
-def can_read_now(session: AgentSession, prompt: list[Block]) -> bool:
-    """Whether it is safe to leave out `wait_to_read`."""
-    return session.process.router.is_settled and not command_name(prompt[0])
+def read_prompt_now(
+    session: AgentSession, prompt: list[Block], *, commands: bool
+) -> Reading | None:
+    """As `read_prompt`, or None if that might have to wait."""
+    if session.process.router.expects_output or command_name(prompt[0]):
+        return None
+    session.process.agent.check_prompt(prompt)
+    return _read(session, prompt) if commands else _ESCAPED
 
 
-def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
-    process, quirks = session.process, session.quirks
-    agent = process.agent
-    agent.check_prompt(prompt)
-    if not commands:
-        return _ESCAPED
+def _read(session: AgentSession, prompt: list[Block]) -> Reading:
+    process, quirks, agent = session.process, session.quirks, session.process.agent
     kind = quirks.command_kind(agent, prompt, process.router.commands or ())
     if kind == "none":  # an agent that we do not know may have commands that it does not list
         return _ESCAPED if quirks.knows_commands else _AS_TYPED

@@ -37,17 +37,18 @@ class AgentPrompt:
         observer: Observer,
         budget: Budget | None = None,
     ) -> None:
+        # First, so that the agent is at work while the rest is set up.
+        self._call = verbs.send_prompt(session.client, blocks)
+        self._session = session
         self._process = process = session.process
         self._client, self._router = process.client, process.router
-        # First, so that the agent is at work while the rest is set up.
-        self._call = verbs.send_prompt(self._client, blocks, self._router.on_reply)
-        self._session = session
         self._name, self._timeouts = process.provider.name, process.provider.timeouts
         self.output = Output(sink, observer, self._router.unpack, self._check_size, budget)
         self._cancelled = False
         self._sent_at = self.output.heard_at
         self.steering = Steering(session, self._call, self.output)
         if not self._call.done:
+            self._call.on_done(self._on_reply)
             self._router.route_to(self.output)
         sink.open()
 
@@ -63,8 +64,8 @@ class AgentPrompt:
         process = session.process
         observer = process.quirks.observer(process.router.observer)
         observer.begin(blocks, command)
-        prompt = cls(session, blocks, sink, observer, budget)
         session.client.tools.forget_finished()
+        prompt = cls(session, blocks, sink, observer, budget)
         if process.monitor:
             output = prompt.output
             output.ledger = process.monitor.begin_turn(output.emit, budget, output.cancel)
@@ -137,6 +138,11 @@ class AgentPrompt:
     def _send_cancel(self) -> None:
         verbs.cancel_prompt(self._client)
         self._router.withdraw_questions()  # some providers wait for these before they stop
+
+    def _on_reply(self) -> None:
+        self._router.route_to(None)
+        self._router.withdraw_questions()  # it has stopped waiting for the answers
+        self.output.changed.wake()
 
     def _check_size(self) -> None:
         """Text and tool calls are kept for the result, so a turn's must have an end."""

@@ -75,20 +75,13 @@ class Router:
         return self._waits_for_caller > 0
 
     @property
-    def is_settled(self) -> bool:
-        return not self._quiet_seconds
+    def expects_output(self) -> bool:
+        """Whether `settle` would wait."""
+        return self._quiet_seconds > 0
 
-    def route_to(self, output: Output) -> None:
+    def route_to(self, output: Output | None) -> None:
         self._output, self._replaying, self._replay = output, False, None
-        self.on_event = output.on_event
-
-    def on_reply(self) -> None:
-        """The prompt has ended."""
-        output, self._output, self.on_event = self._output, None, self._between_turns
-        if self._questions:
-            self.withdraw_questions()  # it has stopped waiting for the answers
-        if output:
-            output.changed.wake()
+        self.on_event = output.on_event if output else self._between_turns
 
     def wake_prompt(self) -> None:
         if self._output:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, NamedTuple
 
 from acp_bridge._agent.budget import check_budget
-from acp_bridge._agent.commands import Reading, can_read_now, read_prompt, wait_to_read
+from acp_bridge._agent.commands import Reading, read_prompt, read_prompt_now
 from acp_bridge._agent.output import Sink
 from acp_bridge._agent.session import AgentSession, conversation_lost
 from acp_bridge._content import Block
@@ -24,7 +24,7 @@ class Prepared(NamedTuple):
     handover: HistoryHandedOver | None = None
     """Set if the conversation is owed the transcript, which a command does not bring."""
     is_routine: bool = False
-    """Whether it is a plain prompt whose conversation and instructions the record has."""
+    """Set by `routine`: a plain prompt, whose conversation and instructions the record has."""
 
 
 def routine(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared | None:
@@ -36,10 +36,10 @@ def routine(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared | No
         return None
     if preamble.given(agent) != (snapshot.system_prompt_sent, snapshot.instructions_digest):
         return None
-    if not can_read_now(agent, prompt.blocks):
+    reading = read_prompt_now(agent, prompt.blocks, commands=prompt.commands)
+    if not reading or reading.command != "none":
         return None
-    reading = read_prompt(agent, prompt.blocks, commands=prompt.commands)
-    return Prepared(agent, reading, [], is_routine=True) if reading.command == "none" else None
+    return Prepared(agent, reading, [], is_routine=True)
 
 
 async def get_ready(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared:
@@ -58,8 +58,7 @@ async def get_ready(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepa
 async def _prepare(session: OpenSession, agent: AgentSession, prompt: "Prompt") -> Prepared:
     """Also saves which conversation the prompt goes to."""
     record, runtime = session.record, session.runtime
-    await wait_to_read(agent, prompt.blocks, commands=prompt.commands)
-    reading = read_prompt(agent, prompt.blocks, commands=prompt.commands)
+    reading = await read_prompt(agent, prompt.blocks, commands=prompt.commands)
     if prompt.output and reading.command != "none":
         message = "A slash command takes no output. To send it as text, give commands=False."
         raise BridgeError("invalid_argument", message)

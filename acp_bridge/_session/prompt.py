@@ -249,7 +249,7 @@ async def _save(
 ) -> list[Notice]:
     """What fails here and cannot undo a turn, such as `on_change`, is a notice and no error."""
     record, agent, result = session.record, prepared.agent, outcome.result
-    if messages:
+    if record.snapshot.keep_transcript:
         text = agent.secrets.mask(result.text)
         messages = [*messages, Message(role="assistant", text=text, model=result.model)]
     session.running.set([], session.running.sent)

@@ -243,6 +243,7 @@ class Record:
         return self  # every turn takes it, and a generator's block costs several times as much
 
     async def __aenter__(self) -> None:
+        """For `lease` alone."""
         self._lease_users += 1
         try:
             if not self._lease:

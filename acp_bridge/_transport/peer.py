@@ -42,10 +42,14 @@ class Call:
     `on_done` runs before any message that follows the reply is handled.
     """
 
-    def __init__(self, on_done: Callable[[], None]) -> None:
+    def __init__(self, on_done: Callable[[], None] = lambda: None) -> None:
         self.reply: dict[str, Any] | None = None
         self.done = False
         self._on_done = on_done
+
+    def on_done(self, callback: Callable[[], None]) -> None:
+        """For a call that is not done yet."""
+        self._on_done = callback
 
     def settle(self, reply: dict[str, Any] | None) -> None:
         self.reply, self.done = reply, True

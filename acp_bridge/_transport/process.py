@@ -18,6 +18,7 @@ from acp_bridge._threads import off_loop
 from acp_bridge._transport.pipe import Pipe
 from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
 from acp_bridge._types import Launch
+from acp_bridge._waiting import on_asyncio
 
 if TYPE_CHECKING:
     from acp_bridge._transport.tree import Trees
@@ -175,9 +176,7 @@ def _input_pipe(childs_end: ExitStack, own_end: AsyncExitStack) -> tuple[int, Pi
 def _output_pipe(
     childs_end: ExitStack, own_end: AsyncExitStack
 ) -> tuple[int, ByteReceiveStream | None]:
-    # anyio has no public way to name the event loop that it is running on.
-    on_asyncio = anyio.get_cancelled_exc_class().__module__.startswith("asyncio")
-    if os.name != "posix" or not on_asyncio:
+    if os.name != "posix" or not on_asyncio():
         return subprocess.PIPE, None
     from acp_bridge._transport.asyncio_pipe import ReadingPipe  # a trio host is spared the import
 
