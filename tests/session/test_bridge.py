@@ -1,10 +1,12 @@
 """The bridge's own life, and its directory of sessions."""
 
+import asyncio
 import subprocess
 import sys
 
 import anyio
 import pytest
+import trio
 
 from acp_bridge import Bridge, Limits
 from fake_providers import Fake
@@ -121,3 +123,15 @@ async def test_a_current_directory_that_is_gone_or_not_text_is_named(bridge, cwd
         await bridge.create_session("fake", cwd=".")
     with raises("invalid_argument", "full path"):
         await Bridge(state_dir="state").__aenter__()
+
+
+def test_trio_may_run_inside_an_asyncio_task_as_in_a_notebook(fake, cwd):
+    async def on_trio():
+        async with Bridge(persist=False) as bridge:
+            session = await bridge.create_session(provider_for(fake), cwd=cwd)
+            return await session.prompt("hi")
+
+    async def cell():
+        return trio.run(on_trio)
+
+    assert asyncio.run(cell()).text == "fake-small heard: hi"
