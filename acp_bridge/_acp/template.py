@@ -7,7 +7,7 @@ from pydantic_core import from_json
 
 from acp_bridge.events import Text, Thought
 
-_LONGEST_BYTES = 1024  # a session keeps its templates for as long as it is live
+_LONGEST_BYTES = 1024  # a longer line costs more to keep or to cut than a template saves
 
 _set_fields = vars(BaseModel)["__dict__"].__set__
 _set_stated = vars(BaseModel)["__pydantic_fields_set__"].__set__
@@ -35,8 +35,10 @@ class Template:
 
     def fill(self, line: bytes) -> Text | Thought | None:
         """The line's event. None unless it is the same line with another string in the gap."""
+        if (size := len(line)) > _LONGEST_BYTES:
+            return None
         quoted = line.removeprefix(self._before).removesuffix(self._after)
-        if len(line) - len(quoted) != self._size:  # `startswith` and `endswith` are slower
+        if size - len(quoted) != self._size:  # `startswith` and `endswith` are slower
             return None
         try:
             text = from_json(quoted)
