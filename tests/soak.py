@@ -17,7 +17,7 @@ import psutil
 
 from acp_bridge import Bridge, BridgeError, Limits
 from fake_providers import Fake
-from tests.support import is_running, provider_for
+from tests.support import is_running, provider_for, until
 
 SESSIONS = 4
 HANG_SECONDS = 60
@@ -78,6 +78,7 @@ class Soak:
                 for session in sessions:
                     await session.suspend()
                 await anyio.wait_all_tasks_blocked()
+                await until(_nothing_is_in_a_thread)
                 samples.append(_measure())
         return samples
 
@@ -124,6 +125,11 @@ def _home_of(pid):
         return psutil.Process(pid).environ().get("FAKE_PROVIDER_HOME")
     except psutil.Error:
         return None
+
+
+def _nothing_is_in_a_thread():
+    """The store polls, and each poll has a task for a moment."""
+    return not any("off_loop" in task.name for task in anyio.get_running_tasks())
 
 
 def _measure():
