@@ -81,9 +81,9 @@ class AgentSession:
     @property
     def strayed_mode(self) -> str | None:
         """The mode that the agent has gone into by itself since `apply`."""
-        if (offered := self.offered) is self._settled_on:
+        if self.is_settled:
             return None
-        mode = offered.option("mode")
+        mode = self.offered.option("mode")
         if not mode or self._left_at.get(mode.id, mode.current) == mode.current:
             return None
         return str(mode.current)

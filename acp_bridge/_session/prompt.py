@@ -199,19 +199,16 @@ async def _send(
     for event in (*agent.take_notices(), reading.notice, handover):
         if event:
             output.emit(event)
-    said = _user_messages(session, agent, [prompt.blocks])  # now, while the agent works
     outcome = await sent.outcome(chosen, prompt.id)
     result, error = outcome.result, outcome.error
     session.totals.add(result.usage)
     if output.cancelling:
         cancel()
     try:
-        if steered := sent.steering.taken:
-            said += _user_messages(session, agent, steered)
-        if outcome.completed or result.text or result.tool_calls or steered:  # it reached a model
-            for notice in await _save(session, said, prepared, outcome):
-                output.emit(notice)
-                result = result.model_copy(update={"notices": (*result.notices, notice)})
+        said = [prompt.blocks, *sent.steering.taken]
+        for notice in await _save(session, said, prepared, outcome):
+            output.emit(notice)
+            result = result.model_copy(update={"notices": (*result.notices, notice)})
         await session.totals.save()
     except Exception as failure:
         error = error or failure
@@ -236,22 +233,19 @@ def _with_partial(error: Exception, agent: AgentSession, result: Result) -> Exce
     return error
 
 
-def _user_messages(
-    session: OpenSession, agent: AgentSession, prompts: list[list[Block]]
-) -> list[Message]:
-    if not session.record.snapshot.keep_transcript:
-        return []
-    return [Message(role="user", text=agent.secrets.mask(as_text(blocks))) for blocks in prompts]
-
-
 async def _save(
-    session: OpenSession, messages: list[Message], prepared: Prepared, outcome: Outcome
+    session: OpenSession, said: list[list[Block]], prepared: Prepared, outcome: Outcome
 ) -> list[Notice]:
     """What fails here and cannot undo a turn, such as `on_change`, is a notice and no error."""
     record, agent, result = session.record, prepared.agent, outcome.result
+    if not (outcome.completed or result.text or result.tool_calls or len(said) > 1):
+        return []  # there is no sign that the prompt reached a model
+    messages = []
     if record.snapshot.keep_transcript:
-        text = agent.secrets.mask(result.text)
-        messages = [*messages, Message(role="assistant", text=text, model=result.model)]
+        mask = agent.secrets.mask
+        for blocks in said:
+            messages.append(Message(role="user", text=mask(as_text(blocks))))
+        messages.append(Message(role="assistant", text=mask(result.text), model=result.model))
     session.running.set([], session.running.sent)
     length = record.messages + len(messages)
     edit = _after_turn(session, prepared, outcome, length)

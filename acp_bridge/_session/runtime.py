@@ -161,8 +161,7 @@ class Runtime:
 
     def is_ready(self, agent: AgentSession) -> bool:
         """Whether no choice or policy has changed since `ready` returned it."""
-        record = self._record.snapshot
-        return agent.choices == (record.model, record.config_options) and self._is_up_to_date(agent)
+        return agent.choices == _choices(self._record.stored) and self._is_up_to_date(agent)
 
     async def warm_up(self, *, borrow: bool = False) -> None:
         """Get ready with no prompt to send."""
