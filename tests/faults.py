@@ -36,8 +36,8 @@ def line(**message):
     return json.dumps({"jsonrpc": "2.0", **message}) + "\n"
 
 
-def chunk(text):
-    update = {"sessionUpdate": "agent_message_chunk", "content": {"type": "text", "text": text}}
+def chunk(text, kind="agent_message_chunk", **more):
+    update = {"sessionUpdate": kind, **more, "content": {"type": "text", "text": text}}
     return line(method="session/update", params={"sessionId": "${session}", "update": update})
 
 

@@ -2,7 +2,6 @@
 
 import json
 import tracemalloc
-from functools import partial
 
 import pytest
 
@@ -70,7 +69,7 @@ async def test_results_and_events_are_always_valid_text(session, fake):
 @pytest.mark.parametrize("more", [{}, {"messageId": "m"}, {"_meta": {"k": []}}, {"new": []}])
 async def test_a_later_chunk_is_read_as_the_first_was(session, fake, kind, more):
     texts = ["a", "a", "é", 'b"\n\\', "c"]
-    fake.script({"steps": [{"raw": "".join(_chunk(kind, text, **more) for text in texts)}]})
+    fake.script({"steps": [{"raw": "".join(chunk(text, kind, **more) for text in texts)}]})
     (first, *later), _ = await streamed(session)
     for event, text in zip(later[: len(texts) - 1], texts[1:], strict=True):
         assert event == first.model_copy(update={"text": text})
@@ -80,29 +79,23 @@ async def test_a_later_chunk_is_read_as_the_first_was(session, fake, kind, more)
 
 
 async def test_a_line_that_only_looks_like_the_last_chunk_is_read_for_itself(session, fake):
-    message = partial(_chunk, "agent_message_chunk")
-    tight = message("?").replace('"text": "?"', '"text":"?"')
-    escaped = message("?", messageId="a").replace("?", "\\u0061")
+    tight = chunk("?").replace('"text": "?"', '"text":"?"')
+    escaped = chunk("?", messageId="a").replace("?", "\\u0061")
     for first, second, expected in [
-        (message("text"), message("text").replace('"text", "text"', '"b", "text"'), "text"),
-        (message("a", messageId="a"), message("a", messageId="b"), "a"),
+        (chunk("text"), chunk("text").replace('"text", "text"', '"b", "text"'), "text"),
+        (chunk("a", messageId="a"), chunk("a", messageId="b"), "a"),
         (tight.replace("?", ":"), tight.replace('":"?"', '"b":"'), ""),
         (escaped, escaped.replace('"a"', '"b"'), "a"),
-        (message("a"), '"b"\n', ""),
-        (message("a"), message(7), ""),
-        (message("a"), message("b").replace('"b"', '"b", "more": "c"'), "b"),
-        (message("a"), message("b").replace("${session}", "other"), ""),
-        (message("a"), message("b").replace("message_chunk", "thought_chunk"), ""),
+        (chunk("a"), '"b"\n', ""),
+        (chunk("a"), chunk(7), ""),
+        (chunk("a"), chunk("b").replace('"b"', '"b", "more": "c"'), "b"),
+        (chunk("a"), chunk("b").replace("${session}", "other"), ""),
+        (chunk("a"), chunk("b").replace("message_chunk", "thought_chunk"), ""),
     ]:
         fake.script({"steps": [{"raw": first + second}, {"result": {"stopReason": "end_turn"}}]})
         events, _ = await streamed(session)
         said = "".join(event.text for event in events[1:] if event.kind == "text")
         assert said.strip() == expected, second
-
-
-def _chunk(kind, text, **more):
-    update = {"sessionUpdate": kind, **more, "content": {"type": "text", "text": text}}
-    return line(method="session/update", params={"sessionId": "${session}", "update": update})
 
 
 async def test_a_last_line_without_a_line_break_is_read(session, fake):
