@@ -31,7 +31,7 @@ FAMILIES = {
 }
 MODES = {"default": "Default", "autoEdit": "Auto Edit", "yolo": "YOLO", "plan": "Plan"}
 STATUS_NAMES: dict[int | str, str] = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED"}
-FRAGILE_SECONDS = 60
+FRAGILE_SECONDS = 60  # The real one goes by the clock's minute, which no test could rely on.
 COMMANDS = ("memory", "extensions", "init", "restore", "about", "help")
 
 
