@@ -5,7 +5,7 @@ That is the permission policy that its clients gave it, and whether they have cl
 
 from collections import OrderedDict
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import anyio
 
@@ -45,27 +45,25 @@ class Served:
         self._taken_in: OrderedDict[str, str] = OrderedDict()
         self._openings: WeakKeyDictionary[OpenSession, str] = WeakKeyDictionary()
         self._saving = anyio.Lock()
+        self._catching_up: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def catch_up(self, key: str) -> OpenSession | None:
         """The session as the store has it. If it cannot be opened, the call itself will say why."""
-        manager, session = self._manager, self._manager.opened(key)
-        is_ours = bool(session and session.record.held)
-        found = session.keys if session and is_ours else await self._store.find(key)
+        session = self._manager.opened(key)
+        found = session.keys if session and session.record.held else await self._store.find(key)
         keys = [each for each in found or () if each]
-        saved = await self._read(keys[0]) if keys else _Saved()
-        is_news = bool(keys) and self._is_news(keys[0], saved)
-        if session and not is_ours:
-            is_ended = is_news and self._openings.get(session, saved.opening) != saved.opening
-            if is_ended or session.record.id not in keys:
-                await session.begin_close().finish()
-        if is_news or not keys:
-            manager.set_closed(keys or [key], saved.closed)
         try:
-            return await self._open(key, saved, is_news) if keys else None
+            # One at a time, or a slow call would put back the policy that it had read.
+            async with self._catching_up.setdefault(keys[0] if keys else key, anyio.Lock()):
+                session = await self._take_in(key, keys, session)
+            if session and not session.record.held:
+                await session.record.refresh()
+                await session.totals.load()
         except BridgeError as error:
             if error.kind not in ("session_closed", "session_not_found", "owner_mismatch"):
                 raise
             return None
+        return session
 
     async def save_opened(
         self, session: OpenSession, permissions: Cap | None, asks_forms: bool, *, is_new: bool
@@ -87,6 +85,27 @@ class Served:
             if found := await self._store.find(key):
                 await self._write(found[0], _Saved(closed=True, opening=new_id()))
 
+    async def _take_in(
+        self, key: str, keys: list[str], session: OpenSession | None
+    ) -> OpenSession | None:
+        """`keys` are what the store has for `key`. `session` was open before it was asked."""
+        manager = self._manager
+        saved = await self._read(keys[0]) if keys else _Saved()
+        is_news = bool(keys) and self._is_news(keys[0], saved)
+        if session and not session.record.held:
+            is_ended = is_news and self._openings.get(session, saved.opening) != saved.opening
+            if is_ended or session.record.id not in keys:
+                await session.begin_close().finish()
+        if is_news or not keys:
+            manager.set_closed(keys or [key], saved.closed)
+        if not keys:
+            return None
+        session = await manager.find(ByKey(key))
+        self._openings[session] = saved.opening
+        hooks = Callbacks(saved.permissions, on_elicitation=Ask() if saved.asks_forms else None)
+        session.attach(hooks if is_news else session.callbacks.over(hooks))
+        return session
+
     def _is_news(self, session_id: str, saved: _Saved) -> bool:
         """Our own changes are none: they took effect in their order, before they were saved."""
         if saved.writer == self._id or self._taken_in.get(session_id) == saved.version:
@@ -96,16 +115,6 @@ class Served:
         if len(self._taken_in) > _REMEMBERED:
             self._taken_in.popitem(last=False)
         return True
-
-    async def _open(self, key: str, saved: _Saved, is_news: bool) -> OpenSession:
-        session = await self._manager.find(ByKey(key))
-        self._openings[session] = saved.opening
-        hooks = Callbacks(saved.permissions, on_elicitation=Ask() if saved.asks_forms else None)
-        session.attach(hooks if is_news else session.callbacks.over(hooks))
-        if not session.record.held:
-            await session.record.refresh()
-            await session.totals.load()
-        return session
 
     async def _read(self, session_id: str) -> _Saved:
         chunks = await self._store.read(session_id, _STREAM)
