@@ -30,12 +30,12 @@ def as_fake(home, profile, version, **env):
 
 @pytest.mark.timeout(300)
 async def test_the_fake_answers_as_the_real_cli_does(cli, tmp_path):
-    subject, minute = Subject(cli.provider, env=SHARED_ENV), time.time() // 60
-    real = await survey(subject)
-    if cli.id == "gemini-0.47" and time.time() // 60 != minute:
-        # It names a session's file by the clock's minute, and a load in another minute ends
-        # otherwise. A survey takes seconds, so the next one fits in the minute that has just begun.
-        real = await survey(subject)
+    while True:
+        minute = time.time() // 60
+        real = await survey(Subject(cli.provider, env=SHARED_ENV))
+        # It names a session's file by the clock's minute, so a load in another ends otherwise.
+        if cli.id != "gemini-0.47" or time.time() // 60 == minute:
+            break
     fake = await survey(
         as_fake(tmp_path, f"fake-{cli.name}", cli.package.version, CLAUDE_CODE_MAX_RETRIES="0")
     )
