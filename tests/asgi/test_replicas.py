@@ -8,7 +8,6 @@ import anyio
 import pytest
 
 from acp_bridge import Bridge
-from acp_bridge._store.sqlite import SqliteStore
 from tests.asgi.support import GATED, WRITE, kind_of, served
 from tests.rpc.test_serve import request
 from tests.session.quirky import Plain, play
@@ -150,35 +149,6 @@ async def test_a_replica_gains_no_rights_from_the_holder(store, cwd, fake):
             await reader.kind("set_config_option", "s", config_id="mode", value="auto")
             == "forbidden"
         )
-    assert not (cwd / "out.txt").exists()
-
-
-@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
-@pytest.mark.parametrize("slow_stream", ["served", "usage"])
-async def test_a_slow_call_brings_back_no_earlier_policy(
-    store, cwd, fake, monkeypatch, slow_stream
-):
-    async def read(self, session_id, stream, **options):
-        chunks = await real_read(self, session_id, stream, **options)
-        if stream == slow_stream and not is_held.is_set():
-            is_held.set()
-            with anyio.move_on_after(0.5):  # the later call may rightly be waiting for this one
-                await is_overtaken.wait()
-        return chunks
-
-    real_read, is_held, is_overtaken = SqliteStore.read, anyio.Event(), anyio.Event()
-    fake.script({"steps": [{"wait": "go"}, *WRITE["steps"]]})
-    async with replicas(store, cwd, True, True) as (a, b):
-        await a.create(permissions="all")
-        monkeypatch.setattr(SqliteStore, "read", read)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(b.call, "get_session", "s")
-            await is_held.wait()
-            await a.call("open_session", "s", permissions="deny")
-            turn_id = await b.submit("write")
-            is_overtaken.set()
-        fake.release("go")
-        assert (await a.call("result", "s", turn_id=turn_id))["denied"]
     assert not (cwd / "out.txt").exists()
 
 

@@ -34,6 +34,10 @@ class _Saved(Value):
     writer: str = ""
     version: str = ""
 
+    @property
+    def hooks(self) -> Callbacks:
+        return Callbacks(self.permissions, on_elicitation=Ask() if self.asks_forms else None)
+
 
 class Served:
     """Owns which of the other replicas' changes this one has taken in."""
@@ -42,21 +46,25 @@ class Served:
         self._manager = manager
         self._store = store
         self._id = new_id()
-        self._taken_in: OrderedDict[str, str] = OrderedDict()
+        self._versions: OrderedDict[str, str] = OrderedDict()  # the last taken in or written
         self._openings: WeakKeyDictionary[OpenSession, str] = WeakKeyDictionary()
+        self._imposed: WeakValueDictionary[str, Callbacks] = WeakValueDictionary()
+        self._taking_in: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._saving = anyio.Lock()
-        self._catching_up: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
 
     async def catch_up(self, key: str) -> OpenSession | None:
         """The session as the store has it. If it cannot be opened, the call itself will say why."""
         session = self._manager.opened(key)
         found = session.keys if session and session.record.held else await self._store.find(key)
         keys = [each for each in found or () if each]
+        if session and session.record.id not in keys:
+            await session.begin_close().finish()
+        if not keys:
+            self._manager.set_closed([key], False)
+            return None
         try:
-            # One at a time, or a slow call would put back the policy that it had read.
-            async with self._catching_up.setdefault(keys[0] if keys else key, anyio.Lock()):
-                session = await self._take_in(key, keys, session)
-            if session and not session.record.held:
+            session = await self._take_in_latest(key, keys)
+            if not session.record.held:
                 await session.record.refresh()
                 await session.totals.load()
         except BridgeError as error:
@@ -76,45 +84,56 @@ class Served:
                 asks_forms=asks_forms or was.asks_forms,
                 opening=was.opening,
             )
-            self._openings[session] = now.opening
             if is_new or now != was.model_copy(update={"writer": "", "version": ""}):
                 await self._write(session.record.id, now)
+            self._openings[session] = now.opening
+            if self._imposed.get(session.record.id) is session.callbacks:
+                self._impose(session, now)  # another replica's had replaced the caller's meanwhile
 
     async def save_closed(self, key: str) -> None:
         async with self._saving:
             if found := await self._store.find(key):
                 await self._write(found[0], _Saved(closed=True, opening=new_id()))
 
-    async def _take_in(
-        self, key: str, keys: list[str], session: OpenSession | None
-    ) -> OpenSession | None:
-        """`keys` are what the store has for `key`. `session` was open before it was asked."""
-        manager = self._manager
-        saved = await self._read(keys[0]) if keys else _Saved()
-        is_news = bool(keys) and self._is_news(keys[0], saved)
-        if session and not session.record.held:
-            is_ended = is_news and self._openings.get(session, saved.opening) != saved.opening
-            if is_ended or session.record.id not in keys:
+    async def _take_in_latest(self, key: str, keys: list[str]) -> OpenSession:
+        """A read that another version has overtaken is repeated, as it may hold an older policy."""
+        session_id = keys[0]
+        while True:
+            before = self._versions.get(session_id)
+            saved = await self._read(session_id)  # outside the lock, so that it delays no cancel
+            async with self._taking_in.setdefault(session_id, anyio.Lock(fast_acquire=True)):
+                if self._versions.get(session_id) in (before, saved.version):
+                    return await self._take_in(key, keys, saved)
+
+    async def _take_in(self, key: str, keys: list[str], saved: _Saved) -> OpenSession:
+        manager, session_id = self._manager, keys[0]
+        # Our own changes are no news: they took effect in their order, before they were saved.
+        is_news = saved.writer != self._id and self._versions.get(session_id) != saved.version
+        if is_news:
+            self._remember(session_id, saved)
+            session = manager.opened(session_id)
+            is_ended = session and self._openings.get(session, saved.opening) != saved.opening
+            if session and is_ended and not session.record.held:
                 await session.begin_close().finish()
-        if is_news or not keys:
-            manager.set_closed(keys or [key], saved.closed)
-        if not keys:
-            return None
+            manager.set_closed(keys, saved.closed)
         session = await manager.find(ByKey(key))
         self._openings[session] = saved.opening
-        hooks = Callbacks(saved.permissions, on_elicitation=Ask() if saved.asks_forms else None)
-        session.attach(hooks if is_news else session.callbacks.over(hooks))
+        if is_news:
+            self._impose(session, saved)
+        elif (filled := session.callbacks.over(saved.hooks)) != session.callbacks:
+            session.attach(filled)
         return session
 
-    def _is_news(self, session_id: str, saved: _Saved) -> bool:
-        """Our own changes are none: they took effect in their order, before they were saved."""
-        if saved.writer == self._id or self._taken_in.get(session_id) == saved.version:
-            return False
-        self._taken_in[session_id] = saved.version
-        self._taken_in.move_to_end(session_id)
-        if len(self._taken_in) > _REMEMBERED:
-            self._taken_in.popitem(last=False)
-        return True
+    def _impose(self, session: OpenSession, saved: _Saved) -> None:
+        """Notes the result, by which `save_opened` sees that no caller has given hooks since."""
+        session.attach(saved.hooks)
+        self._imposed[session.record.id] = session.callbacks
+
+    def _remember(self, session_id: str, saved: _Saved) -> None:
+        self._versions[session_id] = saved.version
+        self._versions.move_to_end(session_id)
+        if len(self._versions) > _REMEMBERED:
+            self._versions.popitem(last=False)
 
     async def _read(self, session_id: str) -> _Saved:
         chunks = await self._store.read(session_id, _STREAM)
@@ -125,6 +144,7 @@ class Served:
         change = Append(_STREAM, saved.model_dump_json().encode(), keep=0)
         try:
             await write_one(self._store, Batch(session_id, [change], None))
+            self._remember(session_id, saved)
         except BridgeError as error:
             if error.kind != "session_not_found":
                 raise

@@ -1,0 +1,145 @@
+"""A call that the store keeps waiting undoes nothing that later calls have done."""
+
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from acp_bridge._store.sqlite import SqliteStore
+from tests.asgi.support import GATED, WRITE
+from tests.asgi.test_replicas import replicas
+from tests.support import until
+
+pytestmark = pytest.mark.anyio
+
+
+class Stall:
+    """Holds up one call, at the store's next read or write of a stream, until `end`."""
+
+    def __init__(self):
+        self._reached, self._ended, self._answered = anyio.Event(), anyio.Event(), anyio.Event()
+
+    async def hold(self):
+        if not self._reached.is_set():
+            self._reached.set()
+            await self._ended.wait()
+
+    async def begin(self, tasks, call):
+        async def run():
+            await call
+            self._answered.set()
+
+        tasks.start_soon(run)
+        await self._reached.wait()
+
+    async def end(self):
+        self._ended.set()
+        await self._answered.wait()
+
+
+class SlowStore:
+    def __init__(self, tasks, monkeypatch):
+        self.tasks, self._monkeypatch = tasks, monkeypatch
+
+    async def after_reading(self, stream, call):
+        async def read(store, session_id, name, **options):
+            chunks = await real(store, session_id, name, **options)
+            if name == stream:
+                await stall.hold()
+            return chunks
+
+        real, stall = SqliteStore.read, Stall()
+        self._monkeypatch.setattr(SqliteStore, "read", read)
+        await stall.begin(self.tasks, call)
+        return stall
+
+    async def before_saving_a_policy(self, call):
+        async def write(store, batches):
+            if any(change.stream == "served" for batch in batches for change in batch.changes):
+                await stall.hold()
+            return await real(store, batches)
+
+        real, stall = SqliteStore.write, Stall()
+        self._monkeypatch.setattr(SqliteStore, "write", write)
+        await stall.begin(self.tasks, call)
+        return stall
+
+
+@pytest.fixture
+def two_replicas(cwd, fake, monkeypatch):
+    @asynccontextmanager
+    async def start():
+        async with replicas(None, cwd, True, True) as (a, b), anyio.create_task_group() as tasks:
+            with anyio.fail_after(30):
+                yield a, b, SlowStore(tasks, monkeypatch)
+
+    fake.script(WRITE, GATED, {"match": "later", "steps": [{"wait": "go"}, *WRITE["steps"]]})
+    return start
+
+
+async def test_a_slow_read_brings_back_no_earlier_policy(two_replicas, fake):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="all")
+        slow = await store.after_reading("served", b.call("get_session", "s"))
+        await a.call("open_session", "s", permissions="deny")
+        turn_id = await b.submit("later")
+        await slow.end()
+        fake.release("go")
+        assert (await a.call("result", "s", turn_id=turn_id))["denied"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [("open_session", {"permissions": "deny"})],
+        [("close", {})],
+        [("close", {}), ("open_session", {})],
+    ],
+    ids=["denied", "closed", "reopened"],
+)
+async def test_a_slow_opening_brings_back_no_earlier_policy(two_replicas, cwd, changes):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="all")
+        slow = await store.after_reading("usage", b.reply("get_session", "s"))
+        for method, params in changes:
+            await a.call(method, "s", **params)
+        later = await store.after_reading("served", b.reply("get_session", "s"))
+        store.tasks.start_soon(later.end)
+        await slow.end()
+        await later.end()
+        kind = await b.kind("prompt", "s", content="write")
+    assert kind == ("session_closed" if changes[-1][0] == "close" else None)
+    assert not (cwd / "out.txt").exists()
+
+
+@pytest.mark.parametrize("ends_first", ["the read", "the save"])
+async def test_of_two_policies_given_at_once_the_last_saved_holds(two_replicas, ends_first):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="read")
+        save = await store.before_saving_a_policy(b.call("open_session", "s", permissions="deny"))
+        await a.call("open_session", "s", permissions="all")
+        read = await store.after_reading("served", b.call("get_session", "s"))
+        for stall in [read, save] if ends_first == "the read" else [save, read]:
+            await stall.end()
+            await b.call("get_session", "s")
+        for client in (b, a):
+            assert (await client.call("prompt", "s", content="write"))["denied"]
+            await client.call("suspend", "s")
+
+
+async def test_a_call_during_a_creation_keeps_its_policy(two_replicas):
+    async with two_replicas() as (a, _, store):
+        creation = await store.before_saving_a_policy(a.create(permissions="all"))
+        assert not (await a.call("prompt", "s", content="write"))["denied"]
+        await creation.end()
+
+
+async def test_a_slow_read_does_not_hold_up_a_cancel(two_replicas, fake):
+    async with two_replicas() as (a, _, store):
+        await a.create()
+        turn_id = await a.submit("gated")
+        await until(lambda: fake.turns)
+        slow = await store.after_reading("served", a.call("get_session", "s"))
+        await a.call("cancel", "s")
+        assert (await a.call("result", "s", turn_id=turn_id))["stop_reason"] == "cancelled"
+        await slow.end()
