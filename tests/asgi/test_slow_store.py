@@ -1,5 +1,6 @@
 """A call that the store keeps waiting undoes nothing that later calls have done."""
 
+import itertools
 from contextlib import asynccontextmanager
 
 import anyio
@@ -41,23 +42,27 @@ class SlowStore:
     def __init__(self, tasks, monkeypatch):
         self.tasks, self._monkeypatch = tasks, monkeypatch
 
-    async def after_reading(self, stream, call):
+    async def after_reading(self, stream, call, *, skip=0):
         async def read(store, session_id, name, **options):
             chunks = await real(store, session_id, name, **options)
-            if name == stream:
+            if name == stream and next(reads) >= skip:
                 await stall.hold()
             return chunks
 
-        real, stall = SqliteStore.read, Stall()
+        real, stall, reads = SqliteStore.read, Stall(), itertools.count()
         self._monkeypatch.setattr(SqliteStore, "read", read)
         await stall.begin(self.tasks, call)
         return stall
 
-    async def before_saving_a_policy(self, call):
+    async def saving_a_policy(self, call, *, committed=False):
         async def write(store, batches):
-            if any(change.stream == "served" for batch in batches for change in batch.changes):
+            streams = {change.stream for batch in batches for change in batch.changes}
+            if "served" in streams and not committed:
                 await stall.hold()
-            return await real(store, batches)
+            written = await real(store, batches)
+            if "served" in streams and committed:
+                await stall.hold()
+            return written
 
         real, stall = SqliteStore.write, Stall()
         self._monkeypatch.setattr(SqliteStore, "write", write)
@@ -116,7 +121,7 @@ async def test_a_slow_opening_brings_back_no_earlier_policy(two_replicas, cwd, c
 async def test_of_two_policies_given_at_once_the_last_saved_holds(two_replicas, ends_first):
     async with two_replicas() as (a, b, store):
         await a.create(permissions="read")
-        save = await store.before_saving_a_policy(b.call("open_session", "s", permissions="deny"))
+        save = await store.saving_a_policy(b.call("open_session", "s", permissions="deny"))
         await a.call("open_session", "s", permissions="all")
         read = await store.after_reading("served", b.call("get_session", "s"))
         for stall in [read, save] if ends_first == "the read" else [save, read]:
@@ -127,9 +132,37 @@ async def test_of_two_policies_given_at_once_the_last_saved_holds(two_replicas, 
             await client.call("suspend", "s")
 
 
+@pytest.mark.parametrize("slow_part", ["read", "write"])
+async def test_a_slow_save_brings_back_no_earlier_policy(two_replicas, fake, slow_part):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="all" if slow_part == "read" else "read")
+        await b.call("get_session", "s")
+        opening = b.call("open_session", "s", permissions="all")
+        if slow_part == "read":  # the call's first read is the one that catches up
+            slow = await store.after_reading("served", opening, skip=1)
+        else:
+            slow = await store.saving_a_policy(opening, committed=True)
+        await a.call("open_session", "s", permissions="deny")
+        turn_id = await b.submit("later")
+        await slow.end()
+        fake.release("go")
+        assert (await a.call("result", "s", turn_id=turn_id))["denied"]
+
+
+async def test_a_deleted_sessions_policy_does_not_pass_to_its_namesake(two_replicas):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="all")
+        slow = await store.after_reading("served", b.reply("get_session", "s"))
+        await a.call("delete_session", "s")
+        await a.create(permissions="deny")
+        await b.call("get_session", "s")
+        await slow.end()
+        assert (await b.call("prompt", "s", content="write"))["denied"]
+
+
 async def test_a_call_during_a_creation_keeps_its_policy(two_replicas):
     async with two_replicas() as (a, _, store):
-        creation = await store.before_saving_a_policy(a.create(permissions="all"))
+        creation = await store.saving_a_policy(a.create(permissions="all"))
         assert not (await a.call("prompt", "s", content="write"))["denied"]
         await creation.end()
 

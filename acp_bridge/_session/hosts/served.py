@@ -4,6 +4,8 @@ That is the permission policy that its clients gave it, and whether they have cl
 """
 
 from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -14,6 +16,7 @@ from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.policy import Ask, Cap
 from acp_bridge._session.session import ByKey
 from acp_bridge._session.state import OpenSession
+from acp_bridge._store.errors import not_found
 from acp_bridge._store.protocol import Append, Batch, Store, write_one
 from acp_bridge._store.record import new_id
 from acp_bridge._values import Value
@@ -63,7 +66,8 @@ class Served:
             self._manager.set_closed([key], False)
             return None
         try:
-            session = await self._take_in_latest(key, keys)
+            async with self._latest(keys[0]) as saved:
+                session = await self._take_in(key, keys, saved)
             if not session.record.held:
                 await session.record.refresh()
                 await session.totals.load()
@@ -87,23 +91,26 @@ class Served:
             if is_new or now != was.model_copy(update={"writer": "", "version": ""}):
                 await self._write(session.record.id, now)
             self._openings[session] = now.opening
-            if self._imposed.get(session.record.id) is session.callbacks:
-                self._impose(session, now)  # another replica's had replaced the caller's meanwhile
+        if self._is_imposed(session):  # another replica's hooks replaced the caller's meanwhile
+            async with self._latest(session.record.id) as saved:
+                if self._is_imposed(session):
+                    self._impose(session, saved)
 
     async def save_closed(self, key: str) -> None:
         async with self._saving:
             if found := await self._store.find(key):
                 await self._write(found[0], _Saved(closed=True, opening=new_id()))
 
-    async def _take_in_latest(self, key: str, keys: list[str]) -> OpenSession:
+    @asynccontextmanager
+    async def _latest(self, session_id: str) -> AsyncIterator[_Saved]:
         """A read that another version has overtaken is repeated, as it may hold an older policy."""
-        session_id = keys[0]
         while True:
             before = self._versions.get(session_id)
             saved = await self._read(session_id)  # outside the lock, so that it delays no cancel
             async with self._taking_in.setdefault(session_id, anyio.Lock(fast_acquire=True)):
                 if self._versions.get(session_id) in (before, saved.version):
-                    return await self._take_in(key, keys, saved)
+                    yield saved
+                    return
 
     async def _take_in(self, key: str, keys: list[str], saved: _Saved) -> OpenSession:
         manager, session_id = self._manager, keys[0]
@@ -117,6 +124,8 @@ class Served:
                 await session.begin_close().finish()
             manager.set_closed(keys, saved.closed)
         session = await manager.find(ByKey(key))
+        if session.record.id != session_id:  # it was deleted, and another has its name
+            raise not_found(session_id)
         self._openings[session] = saved.opening
         if is_news:
             self._impose(session, saved)
@@ -125,9 +134,12 @@ class Served:
         return session
 
     def _impose(self, session: OpenSession, saved: _Saved) -> None:
-        """Notes the result, by which `save_opened` sees that no caller has given hooks since."""
         session.attach(saved.hooks)
         self._imposed[session.record.id] = session.callbacks
+
+    def _is_imposed(self, session: OpenSession) -> bool:
+        """Whether its hooks came from the store, and no caller has given any since."""
+        return self._imposed.get(session.record.id) is session.callbacks
 
     def _remember(self, session_id: str, saved: _Saved) -> None:
         self._versions[session_id] = saved.version
