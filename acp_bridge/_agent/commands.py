@@ -30,9 +30,6 @@ class Reading(NamedTuple):
         return quirks.reword(quirks.as_text(blocks) if self.escape else blocks)
 
 
-_ESCAPED, _AS_TYPED = Reading(), Reading(escape=False)
-
-
 async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
     """Also waits until the agent is quiet, so that nothing old joins the turn."""
     router = session.process.router
@@ -40,7 +37,7 @@ async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: b
     await router.settle()
     if commands and router.commands is None and command_name(prompt[0]):
         await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
-    return _read(session, prompt) if commands else _ESCAPED
+    return _read(session, prompt, commands)
 
 
 def read_prompt_now(
@@ -50,14 +47,16 @@ def read_prompt_now(
     if session.process.router.expects_output or command_name(prompt[0]):
         return None
     session.process.agent.check_prompt(prompt)
-    return _read(session, prompt) if commands else _ESCAPED
+    return _read(session, prompt, commands)
 
 
-def _read(session: AgentSession, prompt: list[Block]) -> Reading:
+def _read(session: AgentSession, prompt: list[Block], commands: bool) -> Reading:
+    if not commands:
+        return Reading()
     process, quirks, agent = session.process, session.quirks, session.process.agent
     kind = quirks.command_kind(agent, prompt, process.router.commands or ())
     if kind == "none":  # an agent that we do not know may have commands that it does not list
-        return _ESCAPED if quirks.knows_commands else _AS_TYPED
+        return Reading(escape=quirks.knows_commands)
     if kind == "writes" and process.permissions == "all":
         return Reading("turn")
     if kind in _REFUSALS:
