@@ -139,7 +139,8 @@ class Client:
             self.settings.absorb(dig(call.reply, "result"))
             done.set()
 
-        call = Call(on_done)
+        call = Call()
+        call.on_done(on_done)
         self.peer.request(method, params, call)
         await self._timeout.wait(done)
         return self.result(call)

@@ -71,7 +71,9 @@ class Steering:
                 verbs.cancel_prompt(client)
                 self._session.process.router.expect_late_output(_LATE_OUTPUT_SECONDS)
 
-        verbs.steer(client, quirks.reword(quirks.as_text(blocks)), call := Call(on_reply))
+        call = Call()
+        call.on_done(on_reply)
+        verbs.steer(client, quirks.reword(quirks.as_text(blocks)), call)
         self._unanswered += 1
         while not call.done:
             await self._output.changed.wait()

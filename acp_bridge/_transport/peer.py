@@ -37,18 +37,15 @@ class Handler(Protocol):
 
 
 class Call:
-    """A request of ours. Once `done`, `reply` is None only if the other end has gone.
+    """A request of ours. Once `done`, `reply` is None only if the other end has gone."""
 
-    `on_done` runs before any message that follows the reply is handled.
-    """
-
-    def __init__(self, on_done: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         self.reply: dict[str, Any] | None = None
         self.done = False
-        self._on_done = on_done
+        self._on_done: Callable[[], None] = lambda: None
 
     def on_done(self, callback: Callable[[], None]) -> None:
-        """For a call that is not done yet."""
+        """For a call that is not done yet. It runs before any message behind the reply."""
         self._on_done = callback
 
     def settle(self, reply: dict[str, Any] | None) -> None:
