@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 
 
 def on_asyncio() -> bool:
+    if "trio" not in sys.modules:  # every wait asks, and anyio is slow to answer
+        return True
     # anyio has no public way to name the event loop that it is running on.
     return anyio.get_cancelled_exc_class().__module__.startswith("asyncio")
 

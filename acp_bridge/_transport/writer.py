@@ -1,7 +1,6 @@
 """Bytes on their way to a child, in order, and without making the sender wait."""
 
 from collections.abc import Callable
-from contextlib import suppress
 
 import anyio
 from anyio.abc import ByteSendStream, TaskGroup
@@ -26,12 +25,14 @@ class Writer:
         self._has_task = False
 
     def write(self, data: bytes) -> None:
-        rest = memoryview(data)
+        sent = 0
         if isinstance(self._stream, Pipe) and not self._has_task:
-            with suppress(OSError):  # which the task then meets, and deals with
-                rest = rest[self._stream.send_nowait(rest) :]
-        if rest:
-            self.backlog += rest
+            try:
+                sent = self._stream.send_nowait(data)
+            except OSError:  # which the task then meets, and deals with
+                sent = 0
+        if sent < len(data):
+            self.backlog += memoryview(data)[sent:]
             self._start_task()
 
     def close(self) -> None:
