@@ -72,6 +72,8 @@ class OpenSession:
         self.scheduler = scheduler
         self.limits = host.limits
         self.callbacks = Callbacks()
+        self.policy_is_from_store = False
+        """Whether a replica put the stored policy in place, and no caller has given one since."""
         self._asks = False
         self.feed = Feed(host.limits)
         self.record = Record(
@@ -98,7 +100,9 @@ class OpenSession:
         self._serving: Job[None] | None = None
         self._on_closed = on_closed
 
-    def attach(self, callbacks: Callbacks) -> None:
+    def attach(self, callbacks: Callbacks, *, from_store: bool = False) -> None:
+        if callbacks.permissions is not None:
+            self.policy_is_from_store = from_store
         self.callbacks = callbacks.over(self.callbacks)
         self._asks = self.callbacks.asks
 

@@ -2,10 +2,12 @@
 
 import itertools
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 import pytest
 
+from acp_bridge._session.hosts.served import Served
 from acp_bridge._store.sqlite import SqliteStore
 from tests.asgi.support import GATED, WRITE
 from tests.asgi.test_replicas import replicas
@@ -82,6 +84,14 @@ def two_replicas(cwd, fake, monkeypatch):
     return start
 
 
+async def are_writes_denied(*clients):
+    denied = []
+    for client in clients:
+        denied.append(bool((await client.call("prompt", "s", content="write"))["denied"]))
+        await client.call("suspend", "s")
+    return denied
+
+
 async def test_a_slow_read_brings_back_no_earlier_policy(two_replicas, fake):
     async with two_replicas() as (a, b, store):
         await a.create(permissions="all")
@@ -127,9 +137,7 @@ async def test_of_two_policies_given_at_once_the_last_saved_holds(two_replicas, 
         for stall in [read, save] if ends_first == "the read" else [save, read]:
             await stall.end()
             await b.call("get_session", "s")
-        for client in (b, a):
-            assert (await client.call("prompt", "s", content="write"))["denied"]
-            await client.call("suspend", "s")
+        assert await are_writes_denied(b, a) == [True, True]
 
 
 @pytest.mark.parametrize("slow_part", ["read", "write"])
@@ -149,6 +157,50 @@ async def test_a_slow_save_brings_back_no_earlier_policy(two_replicas, fake, slo
         assert (await a.call("result", "s", turn_id=turn_id))["denied"]
 
 
+@pytest.mark.parametrize("hooks", [{}, {"on_elicitation": True}], ids=["none", "forms"])
+async def test_an_opening_with_no_policy_does_not_keep_a_slow_save_from_holding(
+    two_replicas, monkeypatch, hooks
+):
+    async def save_opened(*args, **options):
+        opened.set()
+        await real(*args, **options)
+
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="read")
+        save = await store.saving_a_policy(b.call("open_session", "s", permissions="deny"))
+        await a.call("open_session", "s", permissions="all")
+        real, opened = Served.save_opened, anyio.Event()
+        monkeypatch.setattr(Served, "save_opened", save_opened)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(partial(b.call, "open_session", "s", **hooks))
+            await opened.wait()
+            await save.end()
+        assert await are_writes_denied(b, a) == [True, True]
+
+
+@pytest.mark.parametrize("slow_read", [0, 1], ids=["catching up", "saving"])
+@pytest.mark.parametrize("creator", [0, 1], ids=["a", "b"])
+async def test_a_slow_opening_with_no_policy_keeps_the_newest(two_replicas, creator, slow_read):
+    async with two_replicas() as (a, b, store):
+        await (a, b)[creator].create(permissions="all")
+        opening = b.call("open_session", "s", on_elicitation=True)
+        slow = await store.after_reading("served", opening, skip=slow_read)
+        await a.call("open_session", "s", permissions="deny")
+        await slow.end()
+        assert await are_writes_denied(b, a) == [True, True]
+
+
+async def test_a_slow_opening_with_no_policy_undoes_no_close(two_replicas):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="all")
+        opening = b.call("open_session", "s", on_elicitation=True)
+        slow = await store.after_reading("served", opening, skip=1)
+        await a.call("close", "s")
+        await slow.end()
+        for client in (b, a):
+            assert await client.kind("prompt", "s", content="write") == "session_closed"
+
+
 async def test_a_deleted_sessions_policy_does_not_pass_to_its_namesake(two_replicas):
     async with two_replicas() as (a, b, store):
         await a.create(permissions="all")
@@ -158,6 +210,16 @@ async def test_a_deleted_sessions_policy_does_not_pass_to_its_namesake(two_repli
         await b.call("get_session", "s")
         await slow.end()
         assert (await b.call("prompt", "s", content="write"))["denied"]
+
+
+async def test_a_slow_call_that_meets_a_namesake_runs_under_its_policy(two_replicas, cwd):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="deny")
+        slow = await store.after_reading("served", b.call("prompt", "s", content="write"))
+        await a.call("delete_session", "s")
+        await a.create(permissions="all")
+        await slow.end()
+    assert (cwd / "out.txt").exists()
 
 
 async def test_a_call_during_a_creation_keeps_its_policy(two_replicas):

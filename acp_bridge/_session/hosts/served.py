@@ -16,7 +16,6 @@ from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.policy import Ask, Cap
 from acp_bridge._session.session import ByKey
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store.errors import not_found
 from acp_bridge._store.protocol import Append, Batch, Store, write_one
 from acp_bridge._store.record import new_id
 from acp_bridge._values import Value
@@ -51,7 +50,6 @@ class Served:
         self._id = new_id()
         self._versions: OrderedDict[str, str] = OrderedDict()  # the last taken in or written
         self._openings: WeakKeyDictionary[OpenSession, str] = WeakKeyDictionary()
-        self._imposed: WeakValueDictionary[str, Callbacks] = WeakValueDictionary()
         self._taking_in: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._saving = anyio.Lock()
 
@@ -68,6 +66,8 @@ class Served:
         try:
             async with self._latest(keys[0]) as saved:
                 session = await self._take_in(key, keys, saved)
+            if not session:  # it was deleted, and another has its name
+                return await self.catch_up(key)
             if not session.record.held:
                 await session.record.refresh()
                 await session.totals.load()
@@ -81,42 +81,57 @@ class Served:
         self, session: OpenSession, permissions: Cap | None, asks_forms: bool, *, is_new: bool
     ) -> None:
         """A hook that is not given stays as it was."""
+        session_id = session.record.id
         async with self._saving:
-            was = _Saved(opening=new_id()) if is_new else await self._read(session.record.id)
-            now = _Saved(
-                permissions=permissions or was.permissions,
-                asks_forms=asks_forms or was.asks_forms,
-                opening=was.opening,
-            )
-            if is_new or now != was.model_copy(update={"writer": "", "version": ""}):
-                await self._write(session.record.id, now)
-            self._openings[session] = now.opening
-        if self._is_imposed(session):  # another replica's hooks replaced the caller's meanwhile
-            async with self._latest(session.record.id) as saved:
-                if self._is_imposed(session):
-                    self._impose(session, saved)
+            if is_new:
+                saved = _Saved(permissions=permissions, asks_forms=asks_forms, opening=new_id())
+                await self._write(session_id, saved)
+                self._openings[session] = saved.opening
+            else:
+                await self._amend(session, permissions, asks_forms)
+        if session.policy_is_from_store:  # another replica's may have replaced the caller's
+            async with self._latest(session_id) as saved:
+                if session.policy_is_from_store:
+                    session.attach(saved.hooks, from_store=True)
 
     async def save_closed(self, key: str) -> None:
         async with self._saving:
             if found := await self._store.find(key):
                 await self._write(found[0], _Saved(closed=True, opening=new_id()))
 
+    async def _amend(self, session: OpenSession, permissions: Cap | None, asks_forms: bool) -> None:
+        session_id = session.record.id
+        while True:  # until no other replica writes between our read and our write
+            was, length = await self._read(session_id)
+            if not permissions and self._is_news(session_id, was):
+                # Take it in first: as part of our own write it would be no news any more.
+                if await self.catch_up(session_id):
+                    continue
+                return
+            now = _Saved(
+                permissions=permissions or was.permissions,
+                asks_forms=asks_forms or was.asks_forms,
+                opening=was.opening,
+            )
+            is_same = now == was.model_copy(update={"writer": "", "version": ""})
+            if is_same or await self._write(session_id, now, at=length):
+                self._openings[session] = now.opening
+                return
+
     @asynccontextmanager
     async def _latest(self, session_id: str) -> AsyncIterator[_Saved]:
         """A read that another version has overtaken is repeated, as it may hold an older policy."""
         while True:
             before = self._versions.get(session_id)
-            saved = await self._read(session_id)  # outside the lock, so that it delays no cancel
+            saved, _ = await self._read(session_id)  # outside the lock, so it delays no cancel
             async with self._taking_in.setdefault(session_id, anyio.Lock(fast_acquire=True)):
                 if self._versions.get(session_id) in (before, saved.version):
                     yield saved
                     return
 
-    async def _take_in(self, key: str, keys: list[str], saved: _Saved) -> OpenSession:
+    async def _take_in(self, key: str, keys: list[str], saved: _Saved) -> OpenSession | None:
         manager, session_id = self._manager, keys[0]
-        # Our own changes are no news: they took effect in their order, before they were saved.
-        is_news = saved.writer != self._id and self._versions.get(session_id) != saved.version
-        if is_news:
+        if is_news := self._is_news(session_id, saved):
             self._remember(session_id, saved)
             session = manager.opened(session_id)
             is_ended = session and self._openings.get(session, saved.opening) != saved.opening
@@ -124,22 +139,18 @@ class Served:
                 await session.begin_close().finish()
             manager.set_closed(keys, saved.closed)
         session = await manager.find(ByKey(key))
-        if session.record.id != session_id:  # it was deleted, and another has its name
-            raise not_found(session_id)
+        if session.record.id != session_id:
+            return None
         self._openings[session] = saved.opening
         if is_news:
-            self._impose(session, saved)
+            session.attach(saved.hooks, from_store=True)
         elif (filled := session.callbacks.over(saved.hooks)) != session.callbacks:
-            session.attach(filled)
+            session.attach(filled, from_store=session.policy_is_from_store)
         return session
 
-    def _impose(self, session: OpenSession, saved: _Saved) -> None:
-        session.attach(saved.hooks)
-        self._imposed[session.record.id] = session.callbacks
-
-    def _is_imposed(self, session: OpenSession) -> bool:
-        """Whether its hooks came from the store, and no caller has given any since."""
-        return self._imposed.get(session.record.id) is session.callbacks
+    def _is_news(self, session_id: str, saved: _Saved) -> bool:
+        """Our own changes are not: they took effect in their order, before they were saved."""
+        return saved.writer != self._id and self._versions.get(session_id) != saved.version
 
     def _remember(self, session_id: str, saved: _Saved) -> None:
         self._versions[session_id] = saved.version
@@ -147,16 +158,21 @@ class Served:
         if len(self._versions) > _REMEMBERED:
             self._versions.popitem(last=False)
 
-    async def _read(self, session_id: str) -> _Saved:
-        chunks = await self._store.read(session_id, _STREAM)
-        return _Saved.model_validate_json(chunks[-1].data) if chunks else _Saved()
+    async def _read(self, session_id: str) -> tuple[_Saved, int]:
+        """With the stream's length."""
+        if not (chunks := await self._store.read(session_id, _STREAM)):
+            return _Saved(), 0
+        return _Saved.model_validate_json(chunks[-1].data), chunks[-1].end
 
-    async def _write(self, session_id: str, saved: _Saved) -> None:
+    async def _write(self, session_id: str, saved: _Saved, *, at: int | None = None) -> bool:
+        """False if the stream's length is no longer `at`."""
         saved = saved.model_copy(update={"writer": self._id, "version": new_id()})
-        change = Append(_STREAM, saved.model_dump_json().encode(), keep=0)
+        change = Append(_STREAM, saved.model_dump_json().encode(), at=at, keep=0)
         try:
-            await write_one(self._store, Batch(session_id, [change], None))
+            if await write_one(self._store, Batch(session_id, [change], None)) is None:
+                return False
             self._remember(session_id, saved)
         except BridgeError as error:
             if error.kind != "session_not_found":
                 raise
+        return True
