@@ -190,15 +190,47 @@ async def test_a_slow_opening_with_no_policy_keeps_the_newest(two_replicas, crea
         assert await are_writes_denied(b, a) == [True, True]
 
 
-async def test_a_slow_opening_with_no_policy_undoes_no_close(two_replicas):
+@pytest.mark.parametrize("is_seen", [False, True], ids=["unseen", "seen"])
+async def test_a_slow_opening_with_no_policy_undoes_no_close(two_replicas, is_seen):
     async with two_replicas() as (a, b, store):
         await a.create(permissions="all")
-        opening = b.call("open_session", "s", on_elicitation=True)
-        slow = await store.after_reading("served", opening, skip=1)
+        slow = await store.saving_a_policy(b.call("open_session", "s", on_elicitation=True))
         await a.call("close", "s")
+        if is_seen:
+            await b.reply("get_session", "s")
         await slow.end()
         for client in (b, a):
             assert await client.kind("prompt", "s", content="write") == "session_closed"
+
+
+async def test_a_slow_opening_with_no_policy_keeps_that_of_a_restore(two_replicas):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="all")
+        snapshot = await a.call("snapshot", "s")
+        slow = await store.saving_a_policy(b.call("open_session", "s", on_elicitation=True))
+        await a.call("restore_session", snapshot=snapshot, replace=True, permissions="deny")
+        await slow.end()
+        assert await are_writes_denied(b, a) == [True, True]
+
+
+async def test_a_slow_save_holds_for_a_session_that_was_reopened_meanwhile(two_replicas):
+    async with two_replicas() as (a, b, store):
+        await a.create(permissions="read")
+        slow = await store.saving_a_policy(b.call("open_session", "s", permissions="deny"))
+        await a.call("close", "s")
+        await a.call("open_session", "s", permissions="all")
+        await b.call("get_session", "s")
+        await slow.end()
+        assert await are_writes_denied(b, a) == [True, True]
+
+
+async def test_a_deleted_sessions_id_may_become_a_name(two_replicas):
+    async with two_replicas() as (a, b, _):
+        old_id = await a.create()
+        await b.call("get_session", "s")
+        await a.call("delete_session", "s")
+        new_id = await a.create(name=old_id)
+        assert (await b.call("get_session", old_id))["session_id"] == new_id
 
 
 async def test_a_deleted_sessions_policy_does_not_pass_to_its_namesake(two_replicas):

@@ -6,6 +6,7 @@ That is the permission policy that its clients gave it, and whether they have cl
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from secrets import randbelow
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -58,7 +59,7 @@ class Served:
         session = self._manager.opened(key)
         found = session.keys if session and session.record.held else await self._store.find(key)
         keys = [each for each in found or () if each]
-        if session and session.record.id not in keys:
+        if session and session.record.id not in keys[:1]:
             await session.begin_close().finish()
         if not keys:
             self._manager.set_closed([key], False)
@@ -89,10 +90,11 @@ class Served:
                 self._openings[session] = saved.opening
             else:
                 await self._amend(session, permissions, asks_forms)
-        if session.policy_is_from_store:  # another replica's may have replaced the caller's
+        # Another replica's policy may have replaced the caller's meanwhile.
+        if (current := self._manager.opened(session_id)) and current.policy_is_from_store:
             async with self._latest(session_id) as saved:
-                if session.policy_is_from_store:
-                    session.attach(saved.hooks, from_store=True)
+                if current.policy_is_from_store:
+                    current.attach(saved.hooks, from_store=True)
 
     async def save_closed(self, key: str) -> None:
         async with self._saving:
@@ -103,6 +105,8 @@ class Served:
         session_id = session.record.id
         while True:  # until no other replica writes between our read and our write
             was, length = await self._read(session_id)
+            if was.closed and session.closing:  # the close came after this opening
+                return
             if not permissions and self._is_news(session_id, was):
                 # Take it in first: as part of our own write it would be no news any more.
                 if await self.catch_up(session_id):
@@ -145,7 +149,8 @@ class Served:
         if is_news:
             session.attach(saved.hooks, from_store=True)
         elif (filled := session.callbacks.over(saved.hooks)) != session.callbacks:
-            session.attach(filled, from_store=session.policy_is_from_store)
+            had_none = session.callbacks.permissions is None
+            session.attach(filled, from_store=had_none or session.policy_is_from_store)
         return session
 
     def _is_news(self, session_id: str, saved: _Saved) -> bool:
@@ -167,7 +172,9 @@ class Served:
     async def _write(self, session_id: str, saved: _Saved, *, at: int | None = None) -> bool:
         """False if the stream's length is no longer `at`."""
         saved = saved.model_copy(update={"writer": self._id, "version": new_id()})
-        change = Append(_STREAM, saved.model_dump_json().encode(), at=at, keep=0)
+        # A restore begins the stream anew, and with even steps it would reach `at` again.
+        step = 1 + randbelow(2**32)
+        change = Append(_STREAM, saved.model_dump_json().encode(), step, at=at, keep=0)
         try:
             if await write_one(self._store, Batch(session_id, [change], None)) is None:
                 return False
