@@ -181,6 +181,7 @@ async def plan_launch(
             options=options or {},
             system_prompt=provider.system_prompt,
             given=_given_variables(provider).intersection(env),
+            inherit_env=provider.inherit_env,
             needs_mcp_servers=not all(server.optional for server in provider.mcp_servers),
             additional_dirs=tuple(filter(os.path.isdir, additional_dirs)),
             model=model,

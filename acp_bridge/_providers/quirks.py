@@ -98,6 +98,8 @@ class Setup:
     system_prompt: str | None = None
     given: frozenset[str] = frozenset()
     """The variables that the caller set, as against those that are the host's."""
+    inherit_env: Sequence[str] = ()
+    """Globs for the host's variables that the caller passed on, and so means tools to have."""
     needs_mcp_servers: bool = False
     """Whether any of them is not optional."""
     additional_dirs: Sequence[str] = ()
