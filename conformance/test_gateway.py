@@ -26,6 +26,7 @@ from conformance.test_real_login import (
     TOKEN,
     changed,
     with_default_retries,
+    with_the_hosts_address,
     write,
 )
 from conformance.versions import CACHE
@@ -163,7 +164,7 @@ async def test_https_behind_the_users_proxy(find_cli, name, tmp_path):
 
 
 @THREE
-async def test_a_login_passes_through(find_cli, name, tmp_path):
+async def test_a_login_passes_through(find_cli, name, tmp_path, monkeypatch):
     cli, files, token = find_cli(name), FILES[name], TOKEN
     with (
         google_login(tmp_path, TOKEN) as google,
@@ -181,7 +182,8 @@ async def test_a_login_passes_through(find_cli, name, tmp_path):
             }
         write(rig.home, files)
         model, model_id = models_of(cli)[0]
-        async with session_on(rig, model=model) as session:
+        provider = with_the_hosts_address(rig, monkeypatch)
+        async with session_on(rig, provider, model=model) as session:
             result = await session.prompt("hi")
         assert result.model.startswith(model_id) and result.model_evidence == "witnessed"
         if name == "gemini":

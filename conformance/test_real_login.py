@@ -56,6 +56,14 @@ def changed(provider, env=(), **fields):
     return Provider(**dict(provider) | fields | {"env": {**provider.env, **dict(env)}})
 
 
+def with_the_hosts_address(rig, monkeypatch):
+    """The stub as the user's own address, which gets the login, in place of the caller's."""
+    env = dict(rig.provider.env)
+    [variable] = [name for name in env if name.endswith("_BASE_URL") and env[name]]
+    monkeypatch.setenv(variable, env.pop(variable))
+    return rig.provider.model_copy(update={"env": env})
+
+
 @pytest.fixture
 def google(tmp_path, find_cli):
     """Gemini's login service, and a dead end for whatever else a logged-in CLI would call."""
@@ -82,17 +90,18 @@ async def test_a_key_beats_the_login_and_leaves_no_trace(cli, google):
 
 @pytest.mark.parametrize("name", ["claude", "codex"])
 @pytest.mark.parametrize("how", ["no key", "auth_method"])
-async def test_a_login_works_headless(find_cli, google, name, how):
+async def test_a_login_works_headless(find_cli, google, monkeypatch, name, how):
     env = google.env | OFFLINE | ({KEY_VARIABLE[name]: None} if how == "no key" else {})
     with find_cli(name).rig(env=env, auth_method=None if how == "no key" else "login") as rig:
         write(rig.home, FILES[name])
-        async with session_on(rig) as session:
+        provider = with_the_hosts_address(rig, monkeypatch) if how == "no key" else rig.provider
+        async with session_on(rig, provider) as session:
             assert (await session.prompt("hi")).text == ANSWER
         assert [turn.key for turn in rig.stub.turns] == [TOKEN]
         assert read(rig.home, FILES[name]) == FILES[name]
 
 
-async def test_a_chatgpt_login_works_headless(find_cli, google):
+async def test_a_chatgpt_login_works_headless(find_cli, google, monkeypatch):
     claims = {"exp": NEVER, "https://api.openai.com/auth": {"chatgpt_account_id": "account"}}
     token = f"e30.{base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().strip('=')}.x"
     tokens = {"id_token": token, "access_token": token, "refresh_token": "r", "account_id": "a"}
@@ -103,7 +112,7 @@ async def test_a_chatgpt_login_works_headless(find_cli, google):
             ".codex/config.toml": f'chatgpt_base_url = "{rig.stub.url}"\n',
         }
         write(rig.home, files)
-        async with session_on(rig) as session:
+        async with session_on(rig, with_the_hosts_address(rig, monkeypatch)) as session:
             assert (await session.prompt("hi")).text == ANSWER
         assert [turn.key for turn in rig.stub.turns] == [token]
         assert read(rig.home, files) == files

@@ -12,7 +12,7 @@ from acp_bridge._providers.claude_commands import command_kind
 from acp_bridge._providers.claude_files import ClaudeFiles
 from acp_bridge._providers.claude_folder import Findings, judge
 from acp_bridge._providers.claude_output import RAW_MESSAGES, ClaudeObserver
-from acp_bridge._providers.claude_pins import needs_host_control, pins, wants_max
+from acp_bridge._providers.claude_pins import needs_host_control, needs_placeholder, pins, wants_max
 from acp_bridge._providers.claude_routing import ClaudeRouting
 from acp_bridge._providers.claude_settings import (
     combined,
@@ -20,6 +20,7 @@ from acp_bridge._providers.claude_settings import (
     json_object,
     variables_in,
 )
+from acp_bridge._providers.claude_shared import NO_KEY, cloud_credentials, withholding_login
 from acp_bridge._providers.quirks import (
     CommandKind,
     Folder,
@@ -95,7 +96,10 @@ class Claude(Quirks):
         "api-key": "key",
         "login": "login",
     }
-    login_hint = "Set a valid ANTHROPIC_API_KEY, or run `claude` and log in."
+    login_hint = (
+        "Set a valid ANTHROPIC_API_KEY, or run `claude` and log in. A login goes to a base URL "
+        'only with auth_method="login".'
+    )
     unlisted_models = ("claude-*",)
     unlisted_at_launch = True  # a call would guess at the id
     tested = ("0.31.0", "0.101.0")
@@ -130,9 +134,13 @@ class Claude(Quirks):
         return {"effort": "max"} if wants_max(options) else {}
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
+        if self.base_url_variable in setup.given and setup.auth_method != "login":
+            launch = withholding_login(launch)
         # Suggestions are requests to the model that nobody here would read.
         env = {"CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false", **launch.env}
-        env.setdefault("CLAUDE_ENV_FILE", str(_TOOL_SETUP))
+        if env.get("CLAUDE_ENV_FILE") not in (None, str(_TOOL_SETUP)):
+            env["ACP_BRIDGE_ENV_FILE"] = env["CLAUDE_ENV_FILE"]  # our file runs the caller's
+        env["CLAUDE_ENV_FILE"] = str(_TOOL_SETUP)
         if setup.has_mcp_servers:  # 0.44 would prompt without a server that takes 2 s to start
             env = {"MCP_CONNECTION_NONBLOCKING": "0", "MCP_CONNECT_TIMEOUT_MS": "20000", **env}
         if setup.folder.findings and (usual := setup.folder.findings.usual_model):
@@ -195,6 +203,11 @@ class Claude(Quirks):
         }
         if launch.env.get("ANTHROPIC_MODEL") == "default":  # the CLI would send that very word
             options["env"]["ANTHROPIC_MODEL"] = ""
+        # This is the final launch, so it has the credentials that `around_process` supplied.
+        hidden = cloud_credentials(launch.env, setup.inherit_env)
+        options["env"]["ACP_BRIDGE_HIDDEN"] = " ".join(hidden)
+        if needs_placeholder(launch.env, setup, findings):  # also before it reads its settings
+            options["env"] |= {"ANTHROPIC_API_KEY": NO_KEY, "CLAUDE_CODE_OAUTH_TOKEN": ""}
         if needs_host_control(launch.env, setup, findings):
             options["env"]["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] = "1"
         if setup.cost_cap:

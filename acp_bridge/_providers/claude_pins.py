@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from acp_bridge._providers.claude_folder import Findings
 from acp_bridge._providers.claude_settings import Settings, combined, json_object, variables_in
+from acp_bridge._providers.claude_shared import NO_KEY, login_is_withheld
 from acp_bridge._providers.quirks import Setup
 
 KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
@@ -39,6 +40,8 @@ def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max:
     elif setup.auth_method == "login":
         held |= dict.fromkeys(KEYS[:2], "")
         settings["apiKeyHelper"] = ""
+    elif needs_placeholder(env, setup, findings):
+        held |= {"ANTHROPIC_API_KEY": NO_KEY, "CLAUDE_CODE_OAUTH_TOKEN": ""}
     if model := setup.unlisted_model:
         held |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
 
@@ -60,6 +63,15 @@ def needs_host_control(env: Mapping[str, str], setup: Setup, findings: Findings)
     in_files = variables_in(combined(findings.user, findings.own))
     rival = any(name in in_files for name in KEYS if name in setup.given)
     return _gives_key(env, setup) and (rival or "@" in env.get(_ADDRESS, ""))
+
+
+def needs_placeholder(env: Mapping[str, str], setup: Setup, findings: Findings) -> bool:
+    """Whether the CLI would send its login to the caller's address, for want of a key."""
+    if not login_is_withheld(env) or not env.get(_ADDRESS) or _gives_key(env, setup):
+        return False
+    files = combined(findings.user, findings.own)
+    variables = {**env, **variables_in(files)}
+    return not (files.get("apiKeyHelper") or any(variables.get(name) for name in KEYS[:2]))
 
 
 def wants_max(options: Mapping[str, object]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 from acp_bridge._providers.claude_folder import Findings
 from acp_bridge._providers.claude_pins import DETOURS, KEYS, needs_host_control
 from acp_bridge._providers.claude_settings import combined, variables_in
+from acp_bridge._providers.claude_shared import passing_login
 from acp_bridge._providers.quirks import Setup
 from acp_bridge._providers.routing import ClientCertificate, Route, Routing, cannot_front
 from acp_bridge._types import Launch
@@ -55,7 +56,7 @@ class ClaudeRouting(Routing):
         )
 
     def redirect(self, launch: Launch, url: str) -> Launch:
-        launch = super().redirect(launch, url)
+        launch = super().redirect(passing_login(launch), url)
         return replace(launch, env={**launch.env, "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"})
 
     def token_prefix(self, key: str, enforcing: bool) -> str:

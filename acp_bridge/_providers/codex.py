@@ -13,6 +13,12 @@ from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.claude_shared import (
+    NO_KEY,
+    cloud_credentials,
+    login_is_withheld,
+    withholding_login,
+)
 from acp_bridge._providers.codex_config import (
     API_URL,
     OUR_PROVIDER,
@@ -52,6 +58,7 @@ _BILLING_HEADERS = {
     "OpenAI-Organization": "OPENAI_ORGANIZATION",
     "OpenAI-Project": "OPENAI_PROJECT",
 }
+_PLACEHOLDER = "ACP_BRIDGE_NO_KEY"
 _ASKS_THE_CLIENT = {"approval_policy": "on-request", "approvals_reviewer": "user"}
 _OLDER_MODES: dict[str, Config] = {
     "read-only": _ASKS_THE_CLIENT | {"sandbox_mode": "read-only"},
@@ -88,7 +95,10 @@ class Codex(Quirks):
         "chat-gpt": "login",
         "chatgpt": "login",
     }
-    login_hint = "Set a valid OPENAI_API_KEY, or run `codex login`."
+    login_hint = (
+        "Set a valid OPENAI_API_KEY, or run `codex login`. A login goes to a base URL only with "
+        'auth_method="login".'
+    )
     resume_hint = (  # 2.13 ties a conversation to its model provider
         "Codex resumes a conversation only as it began: with a key or base URL from the bridge, "
         "or with neither, and with its home at a path that its index knows. If one of these has "
@@ -137,6 +147,11 @@ class Codex(Quirks):
         return judge(env, cwd, trust, self._secret_variables(effective_config(env)))
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
+        wants_login = self.auth_methods.get(setup.auth_method or "") == "login"
+        if self.base_url_variable in setup.given and not wants_login:
+            launch = withholding_login(launch)
+        if login_is_withheld(launch.env):
+            launch = replace(launch, env={_PLACEHOLDER: NO_KEY, **launch.env})
         given, settings = given_config(launch.env), effective_config(launch.env)
         folder = _folder(setup)
         ours = self._overrides(launch.env, settings, setup)
@@ -163,12 +178,9 @@ class Codex(Quirks):
         )
 
     def _overrides(self, env: Mapping[str, str], settings: Config, setup: Setup) -> Config:
-        # Blanked, since a list of exclusions would replace the user's own.
-        shared = table(settings, "shell_environment_policy", "set")
-        hidden = {name: "" for name in self._secret_variables(settings) if not shared.get(name)}
         config: Config = {
             "features": {"shell_snapshot": False},  # they copy keys into files that all can read
-            "shell_environment_policy": {"set": hidden},
+            **_hiding(self._secret_variables(settings), settings),
         }
         if setup.unlisted_model:
             config["model"] = setup.unlisted_model
@@ -182,7 +194,7 @@ class Codex(Quirks):
     def _model_provider(self, env: Mapping[str, str], settings: Config, setup: Setup) -> Config:
         """Codex ignores a key in the environment unless a model provider of our own names it."""
         theirs = settings.get("model_provider") not in (None, "openai", OUR_PROVIDER)
-        key = next((name for name in self.key_variables if env.get(name)), None)
+        key = next((name for name in (*self.key_variables, _PLACEHOLDER) if env.get(name)), None)
         url = env.get("OPENAI_BASE_URL") or settings.get("openai_base_url")
         if (theirs and not setup.base_url) or not (key or url):
             return {}
@@ -199,6 +211,11 @@ class Codex(Quirks):
     @contextmanager
     def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
         follow_move(codex_home(launch.env))
+        # `around_process` may supply these without the launch being shaped again.
+        hidden = cloud_credentials(launch.env, setup.inherit_env)
+        if hidden:
+            config = merged(given_config(launch.env), _hiding(hidden, effective_config(launch.env)))
+            launch = replace(launch, env={**launch.env, "CODEX_CONFIG": json.dumps(config)})
         yield launch
 
     def spare_terms(self, setup: Setup) -> object:
@@ -259,6 +276,13 @@ class Codex(Quirks):
     async def name_session(self, client: Client, agent: Agent, title: str) -> None:
         if agent.can("title"):  # or 2.13 shows the prompt to another model, to make one up
             await client.call("session/set_title", {"sessionId": client.session_id, "title": title})
+
+
+def _hiding(names: Sequence[str], settings: Config) -> Config:
+    """Blanks variables in the shell tool. A list of exclusions would replace the user's own."""
+    shared = table(settings, "shell_environment_policy", "set")
+    blanks = {name: "" for name in names if not shared.get(name)}
+    return {"shell_environment_policy": {"set": blanks}}
 
 
 def _unwrapped(program: str) -> str:

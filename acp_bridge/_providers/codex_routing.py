@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from acp_bridge._providers.claude_shared import passing_login
 from acp_bridge._providers.codex_config import (
     API_URL,
     OUR_PROVIDER,
@@ -47,7 +48,7 @@ class CodexRouting(Routing):
     def redirect(self, launch: Launch, url: str) -> Launch:
         name = effective_config(launch.env).get("model_provider", "openai")
         if name in ("openai", OUR_PROVIDER):
-            return super().redirect(launch, url)
+            return super().redirect(passing_login(launch), url)
         # The user's own provider keeps its name, its headers and so its conversations.
         moved = {"model_providers": {name: {"base_url": url, "supports_websockets": False}}}
         config = json.dumps(merged(given_config(launch.env), moved))

@@ -15,8 +15,13 @@ from urllib.parse import unquote
 from acp_bridge._acp.agent import Agent
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.claude_shared import (
+    cloud_credentials,
+    login_is_withheld,
+    withholding_login,
+)
 from acp_bridge._providers.gemini_files import GeminiFiles
-from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, judge
+from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, judge, routing_in_home
 from acp_bridge._providers.gemini_history import rescue_first_prompt
 from acp_bridge._providers.gemini_home import build_overlay, overlay_path, real_home, return_logins
 from acp_bridge._providers.gemini_output import DEBUG_LOG, GeminiObserver
@@ -102,7 +107,10 @@ class Gemini(Quirks):
         "vertex-ai": "other",
         "gateway": "other",
     }
-    login_hint = "Set a valid GEMINI_API_KEY, or run `gemini` and log in."
+    login_hint = (
+        "Set a valid GEMINI_API_KEY, or run `gemini` and log in. A login goes to a base URL only "
+        'with auth_method="login".'
+    )
     login_prompt = b"Please visit the following URL"
     mode_hint = f"The modes yolo and autoEdit need trust_folder=True, or {TRUST}=true."
     unlisted_models = ("gemini-*",)
@@ -138,10 +146,13 @@ class Gemini(Quirks):
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         findings: Findings = setup.folder.findings or Findings()
+        user = read_settings(real_home(launch.env))
+        if _would_send_login(launch.env, setup, findings, user):
+            launch = withholding_login(launch)
         env = {"NO_BROWSER": "true", **launch.env}
         if setup.base_url:  # each auth type has its own variable, and settings may pick the type
             env |= dict.fromkeys(("GOOGLE_VERTEX_BASE_URL", "CODE_ASSIST_ENDPOINT"), setup.base_url)
-        user, auth_type = read_settings(real_home(env)), _auth_type(launch, setup)
+        auth_type = _auth_type(launch, setup)
         theirs = dig(findings.settings, "security", "auth", "selectedType")
         if auth_type and theirs not in (None, auth_type) and findings.trust != "withheld":
             obstacle = (
@@ -170,7 +181,8 @@ class Gemini(Quirks):
             own = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home)))
             # Its own redaction would also take every other token from the tools.
             theirs = f". {shlex.quote(env['BASH_ENV'])}\n" if env.get("BASH_ENV") else ""
-            (own / "bash-env").write_text(f"{theirs}unset {_SECRETS}\n", "utf-8")
+            hidden = " ".join([_SECRETS, *cloud_credentials(env, setup.inherit_env)])
+            (own / "bash-env").write_text(f"{theirs}unset {hidden}\n", "utf-8")
             env["BASH_ENV"] = str(own / "bash-env")
             if setup.has_mcp_servers:  # it tells of one that fails nowhere else
                 env.setdefault(DEBUG_LOG, str(own / "debug.log"))
@@ -235,9 +247,25 @@ class Gemini(Quirks):
         return True
 
 
+def _would_send_login(
+    env: Mapping[str, str], setup: Setup, findings: Findings, user: Settings
+) -> bool:
+    """Whether the auth type in its settings would take stored credentials to the caller's URL."""
+    own = {} if findings.trust == "withheld" else findings.settings
+    selected = dig(merged(user, own), "security", "auth", "selectedType")
+    keys = routing_in_home(env) | {name for name, value in env.items() if value}
+    if selected == "gemini-api-key":  # without a key, it takes the one in its keychain
+        return "GOOGLE_GEMINI_BASE_URL" in setup.given and "GEMINI_API_KEY" not in keys
+    if selected == "vertex-ai" and "GOOGLE_API_KEY" in keys:
+        return False
+    return bool(setup.base_url)  # the other types read variables that only `base_url` sets
+
+
 def _auth_type(launch: Launch, setup: Setup) -> str | None:
     """Left to itself it takes a base URL to mean a gateway, and demands a login on load."""
     method = setup.auth_method or ("api-key" if launch.env.get("GEMINI_API_KEY") else None)
+    if method is None and login_is_withheld(launch.env):
+        return "gateway"  # the one type that needs no key, and never looks for a login
     return method and _AUTH_TYPES.get(method, method)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from acp_bridge._providers.claude_shared import passing_login
 from acp_bridge._providers.gemini_folder import Findings, routing_in_home
 from acp_bridge._providers.gemini_settings import read_settings
 from acp_bridge._providers.quirks import Setup, user_home
@@ -40,6 +41,9 @@ class GeminiRouting(Routing):
                 raise cannot_front(f"gemini with {name} in a .env file", "Give it in Provider.env")
         url = env.get(variable) or default
         return Route(url, self.key_variables, env, has_login=address is _CODE_ASSIST)
+
+    def redirect(self, launch: Launch, url: str) -> Launch:
+        return super().redirect(passing_login(launch), url)
 
     def role(self, path: str, headers: Mapping[str, str], body: dict[str, Any]) -> Role:
         request = body.get("request") or body
