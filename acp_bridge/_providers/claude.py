@@ -20,7 +20,11 @@ from acp_bridge._providers.claude_settings import (
     json_object,
     variables_in,
 )
-from acp_bridge._providers.claude_shared import NO_KEY, cloud_credentials, withholding_login
+from acp_bridge._providers.claude_shared import (
+    NO_KEY,
+    cloud_credentials,
+    withholding_login,
+)
 from acp_bridge._providers.quirks import (
     CommandKind,
     Folder,
@@ -145,6 +149,8 @@ class Claude(Quirks):
             env = {"MCP_CONNECTION_NONBLOCKING": "0", "MCP_CONNECT_TIMEOUT_MS": "20000", **env}
         if setup.folder.findings and (usual := setup.folder.findings.usual_model):
             env.setdefault("ANTHROPIC_MODEL", usual)
+        if setup.folder.findings and setup.folder.findings.plugin:
+            setup.folder.findings.plugin.write(setup.cache_dir)
         if model := setup.unlisted_model:
             env |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
         return replace(launch, env=env)
@@ -218,4 +224,7 @@ class Claude(Quirks):
             options["env"]["CLAUDE_CODE_DISABLE_CRON"] = "1"
         if findings.server_files:
             options["extraArgs"] = {"mcp-config": str(findings.server_files[-1])}
+        if findings.plugin:  # the option `plugins` would replace a list in `session_meta`
+            directory = findings.plugin.directory(setup.cache_dir)
+            options.setdefault("extraArgs", {})["plugin-dir"] = str(directory)
         return {"_meta": combined(self.session_meta(), {"claudeCode": {"options": options}})}

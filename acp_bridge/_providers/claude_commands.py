@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from acp_bridge._content import Block
+from acp_bridge._providers.claude_plugin import PLUGIN
 from acp_bridge._providers.quirks import CommandKind, command_name
 
 _NAMES: dict[CommandKind, str] = {
@@ -47,4 +48,5 @@ def _kind(block: Block, listed: Collection[str]) -> CommandKind:
         return "local" if name in listed else "none"
     if name in _FOR_THE_SESSION:
         return "local" if name in listed else "forbidden"
-    return _KINDS.get(name, "turn" if name in listed else "none")
+    is_listed = name in listed or f"{PLUGIN}:{name}" in listed
+    return _KINDS.get(name, "turn" if is_listed else "none")

@@ -1,7 +1,8 @@
 """What Claude Code would take from a folder, and whether the folder's trust covers that.
 
 The CLI reads all of a folder or none of it. So a folder that holds anything to keep out is shut
-out whole, and its instructions and restrictions are handed over instead.
+out whole, and its instructions and restrictions are handed over instead. Its skills, commands and
+agents are handed over as a plugin, if the trust covers them.
 """
 
 import os
@@ -11,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from acp_bridge._providers.claude_instructions import instructions, markdown_in
+from acp_bridge._providers.claude_plugin import Plugin, gather, rules_for_plugin
 from acp_bridge._providers.claude_settings import (
     Reach,
     Settings,
@@ -23,6 +25,7 @@ from acp_bridge._providers.claude_settings import (
     restrictions,
     user_settings,
 )
+from acp_bridge._providers.claude_shared import project_root, stays_in
 from acp_bridge._providers.quirks import Folder, Trust, user_home
 from acp_bridge._values import dig
 
@@ -47,6 +50,8 @@ class Findings:
     """The `.mcp.json` files that may run although the folder is shut out."""
     usual_model: str | None = None
     """The user's, if the adapter would take a shut-out folder's in its place."""
+    plugin: Plugin | None = None
+    """A shut-out folder's skills, commands and agents."""
 
 
 def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
@@ -74,12 +79,8 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     project = above[: above.index(root) + 1] if root else above
     if home in project[1:]:  # the search for skills and agents stops short of it
         project = project[: project.index(home)]
-    extras = dict(
-        extra
-        for place in dict.fromkeys([*project, checkout])
-        if place / ".claude" != users
-        for extra in _extras(place / ".claude")
-    )
+    places = [place for place in dict.fromkeys([*project, checkout]) if place / ".claude" != users]
+    extras = dict(extra for place in places for extra in _extras(place / ".claude"))
     needs: dict[Path, Reach] = {
         **{path: "all" if found is None else reach_of(found) for path, found in files.items()},
         **{path: "commands" for path in servers if path.parent != home},
@@ -93,8 +94,10 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     if not (kept_out := [path for path, reach in needs.items() if reach not in _COVERED[trust]]):
         return Folder(warnings=_effort_cap(user), findings=Findings(user, own, handed_over))
 
+    boundary = project_root(env, cwd)
     for path, settings in files.items():
-        may_run = commands(settings or {}) if trust == "commands" else {}
+        is_own = stays_in(path, path.parents[1], boundary)
+        may_run = commands(settings or {}) if trust == "commands" and is_own else {}
         handed_over = combined(may_run, handed_over, restrictions(settings or {}, path.parents[1]))
     # The adapter reads these two itself, whatever the CLI reads.
     if isinstance(effort := own.get("effortLevel"), str):
@@ -105,18 +108,24 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         for path, settings in files.items()
         if settings is None
     ]
-    if extras.keys() - kept_out:
-        warnings.append("The folder's skills, commands and agents are left out with its settings.")
-    may_start = tuple(path for path in servers if trust == "commands" or path.parent == home)
+    plugin, strays = gather(places, extras, kept_out, boundary)
+    warnings += [f"{path} is left out, since it links out of the folder." for path in strays]
+    if plugin:
+        handed_over = combined(handed_over, rules_for_plugin(combined(user, own)))
+    may_start = tuple(
+        path
+        for path in servers
+        if path.parent == home or (trust == "commands" and stays_in(path, path.parent, boundary))
+    )
     if combined(user, own).get("disabledMcpjsonServers"):  # a file handed over starts them all
         may_start = ()
     excluded = combined(user, own).get("claudeMdExcludes")
     globs = [str(glob) for glob in excluded] if isinstance(excluded, list) else []
     return Folder(
         kept_out=kept_out,
-        instructions=instructions(above, root or cwd, users, globs),
+        instructions=instructions(above, boundary, users, globs),
         warnings=warnings + _effort_cap(user),
-        findings=Findings(user, {}, handed_over, may_start, usual_model),
+        findings=Findings(user, {}, handed_over, may_start, usual_model, plugin),
     )
 
 

@@ -20,6 +20,11 @@ _HARMLESS = re.compile(
     r"|companyAnnouncements|(denied|disabled|enabled)Mcp(json)?Servers|enableAllProjectMcpServers"
     r"|include(CoAuthoredBy|GitInstructions)|language|model|outputStyle|respectGitignore"
     r"|showThinkingSummaries|spinner\w+|theme|verbose|permissions\.defaultMode"
+    r"|\$comment|autoCompactEnabled|(bash|task)OutputMaxChars|editorMode|feedbackSurveyRate"
+    r"|preferredNotifChannel|prefersReducedMotion|show(MessageTimestamps|TurnDuration)|tui|viewMode"
+    r"|skillListing\w+|syntaxHighlightingDisabled|terminalProgressBarEnabled|todoFeatureEnabled"
+    r"|env\.(BASH_(DEFAULT|MAX)_TIMEOUT_MS|CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR)"
+    r"|env\.(MAX_MCP_OUTPUT_TOKENS|MCP_(TOOL_)?TIMEOUT)"
     r"|sandbox\.autoAllowBashIfSandboxed"  # overruled without keeping anything out
 )
 _COMMANDS = re.compile(
@@ -34,10 +39,12 @@ _ROUTING = re.compile(
 )
 # Settings that can only restrict, with the value that does. Any list does.
 _RESTRICTING: dict[str, Any] = {
+    "autoMemoryEnabled": False,
     "deniedMcpServers": list,
     "disableAutoMode": "disable",
     "disableSkillShellExecution": True,
     "env.CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "env.DISABLE_AUTOUPDATER": "1",
     "env.DISABLE_ERROR_REPORTING": "1",
     "env.DISABLE_TELEMETRY": "1",
     "permissions.ask": list,

@@ -1,10 +1,8 @@
 """Guards for logins, cloud credentials and links that several providers have in common."""
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -65,18 +63,3 @@ def stays_in(path: Path, *directories: Path) -> bool:
     """Whether the path, with its links resolved, is in one of the directories."""
     real = Path(os.path.realpath(path))
     return any(real.is_relative_to(os.path.realpath(directory)) for directory in directories)
-
-
-def links_directory(parent: Path, links: Mapping[str, Path]) -> Path:
-    """Named for what it holds, so that launches share it and none changes it under another."""
-    digest = hashlib.sha256(os.fsencode(repr(sorted(links.items())))).hexdigest()
-    return parent.absolute() / digest[:16]
-
-
-def make_links(directory: Path, links: Mapping[str, Path]) -> None:
-    """`links` maps names under the directory to their targets."""
-    for name, target in links.items():
-        link = directory / name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            link.symlink_to(target, target.is_dir())

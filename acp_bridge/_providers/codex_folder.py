@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
+from acp_bridge._providers.claude_shared import project_root
 from acp_bridge._providers.codex_config import (
     Config,
     codex_home,
@@ -68,7 +69,7 @@ class _Project:
         self._home = home = codex_home(env).resolve()
         lineage = [cwd, *cwd.parents]
         self.layers = [
-            Layer.read(directory)
+            Layer.read(directory, project_root(env, cwd))
             for directory in lineage[lineage.index(self.roots[-1]) :: -1]
             if (directory / ".codex").is_dir() and (directory / ".codex").resolve() != home
         ]
@@ -126,7 +127,7 @@ def _trusted(project: _Project, withheld: Collection[str]) -> CodexFolder:
     """All applies, but for a server that would be sent one of the `withheld` variables."""
     takers = [layer for layer in project.layers if withheld and layer.servers(withheld)]
     config = _merge(_turned_off(layer.servers(withheld)) for layer in takers)
-    settings = _merge(layer.harmless | {"mcp_servers": layer.servers()} for layer in project.layers)
+    settings = _merge(layer.with_servers for layer in project.layers)
     # 2.13 cannot be told to trust the directories above the working one.
     misses = project.loaded_by_current() != project.layers
     return CodexFolder(

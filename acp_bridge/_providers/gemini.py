@@ -33,6 +33,7 @@ from acp_bridge._providers.gemini_settings import (
     strings,
     without_reroutes,
 )
+from acp_bridge._providers.gemini_skills import lay_skills, skill_links
 from acp_bridge._providers.quirks import (
     ESCAPE,
     CommandKind,
@@ -282,7 +283,10 @@ def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings)
         changes = merged(changes, {"context": {"includeDirectories": directories}})
     real, directed = real_home(launch.env), is_directed(launch.env)
     files = [str(path) for path in findings.instructions if findings.trust == "withheld"]
-    home = overlay_path(real, [changes, directed, findings.rules, files], setup.cache_dir)
+    skills = skill_links(findings.skills, real) if findings.trust == "withheld" else {}
+    contents = [changes, directed, findings.rules, files, *map(str, skills.items())]
+    home = overlay_path(real, contents, setup.cache_dir)
+    lay_skills(home, skills)
     if files:  # it looks for each name in its home too, and follows the imports from there
         names = [os.path.relpath(path, home / ".gemini") for path in files]
         names = [*strings(dig(user, "context", "fileName") or "GEMINI.md"), *names]

@@ -3,7 +3,7 @@
 Trust is one switch. It turns on the folder's `.gemini/settings.json`, `.env`, GEMINI.md and
 skills, and also the user's own hooks and MCP servers. Nothing can overrule a trusted folder's
 settings. So a folder is trusted only if all of them may apply. Otherwise its instructions and
-restrictions are added to our copy of the user's settings.
+restrictions are added to our copy of the user's settings, and its skills to the user's own.
 """
 
 import os
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.claude_shared import project_root, stays_in
 from acp_bridge._providers.gemini_home import real_home
 from acp_bridge._providers.gemini_settings import (
     Settings,
@@ -28,6 +29,7 @@ from acp_bridge._providers.gemini_settings import (
     settings_file,
     without_reroutes,
 )
+from acp_bridge._providers.gemini_skills import activation_rule, skill_files
 from acp_bridge._providers.quirks import Folder, Trust, user_home
 from acp_bridge._values import dig
 
@@ -59,6 +61,8 @@ class Findings:
     rules: str = ""
     instructions: tuple[Path, ...] = ()
     """The files that gemini must be told of if trust is withheld."""
+    skills: tuple[Path, ...] = ()
+    """The same for the `SKILL.md` of each skill."""
     picks_model: bool = False
     """Whether the folder's model applies when the caller has chosen none."""
     routing: frozenset[str] = frozenset()
@@ -75,11 +79,17 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     names = list(dict.fromkeys(["GEMINI.md", *instruction_names(user), *instruction_names(own)]))
     instructions = [at / n for at in _up_to_root(cwd) for n in names if os.path.isfile(at / n)]
 
+    boundary = project_root(env, cwd)
+    skills = [] if at_home else skill_files(cwd / ".gemini", cwd / ".agents")
+    strays = [s for s in skills if not (stays_in(s, boundary) and stays_in(s.parent, boundary))]
+    skills = [path for path in skills if path not in strays]
+
     kept_out: list[Path] = []
     if trust != "all":
         if not (at_home or _may_apply(own, user, cwd, trust)):
             kept_out.append(settings_file(cwd))
-        kept_out += [*private, *filter(_leads_astray, instructions)]
+        kept_out += private
+        kept_out += [path for path in instructions if not stays_in(path, path.parent, boundary)]
     overruling = None if kept_out else _overruling(own, env)
     obstacle = _obstacle(env, cwd, kept_out, overruling)
     warnings = []
@@ -87,7 +97,10 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         warnings.append(f"Gemini runs without the folder's trust: {obstacle}")
     if (kept_out or overruling) and (user.get("hooks") or user.get("mcpServers")):
         warnings.append("Without trust in the folder, gemini runs none of your hooks and servers.")
+    if obstacle:
+        warnings += [f"{path} is left out, since it links out of the folder." for path in strays]
 
+    rules = [restricting_rules(own, cwd) if obstacle else "", activation_rule(skills)]
     loaded = [*private, *plain] if trust == "all" and not obstacle else []
     additions = restrictions(own, user) if obstacle else {}
     if plain and not loaded:  # even an untrusted folder's key beats the user's own
@@ -102,7 +115,8 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         obstacle,
         settings=own,
         additions=additions,
-        rules=restricting_rules(own, cwd) if obstacle else "",
+        rules="\n".join(filter(None, rules)),
+        skills=tuple(skills),
         instructions=tuple(path for path in instructions if path not in kept_out),
         acts_at_launch=bool(loaded or (own and not at_home and not obstacle)),
         picks_model=trust == "all",
@@ -135,12 +149,6 @@ def _dotenv_files(cwd: Path, homes: set[Path]) -> tuple[list[Path], list[Path]]:
     private = [place / ".gemini" / ".env" for place in places]
     plain = [place / ".env" for place in places]
     return list(filter(os.path.exists, private)), list(filter(os.path.exists, plain))
-
-
-def _leads_astray(instructions: Path) -> bool:
-    """Whether it is a link to something far off that is no Markdown, such as a key."""
-    target, folder = instructions.resolve(), instructions.parent.resolve()
-    return target.suffix != ".md" and not target.is_relative_to(folder)
 
 
 def is_directed(env: Mapping[str, str]) -> bool:

@@ -16,15 +16,31 @@ Settings = dict[str, Any]
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _DENY_LISTS = ("tools.exclude", "tools.confirmationRequired", "mcp.excluded", "skills.disabled")
 _STRICT_VALUES = {
+    "context.fileFiltering.respectGeminiIgnore": True,
+    "context.fileFiltering.respectGitIgnore": True,
+    "experimental.autoMemory": False,
+    "experimental.enableAgents": False,
     "general.defaultApprovalMode": "plan",
     "privacy.usageStatisticsEnabled": False,
     "security.disableAlwaysAllow": True,
     "security.disableYoloMode": True,
     "security.environmentVariableRedaction.enabled": True,
     "security.toolSandboxing": True,
+    "skills.enabled": False,
     "telemetry.enabled": False,
 }
-_COSMETIC = ("$schema.", "ui.", "general.preferredEditor.", "general.vimMode.")
+# Looks, limits and feature switches that run nothing, approve nothing and pick no model.
+# `general.devtools` is not one: it records requests, and offers them to a local port.
+_HARMLESS = re.compile(
+    r"\$schema|ui(\..*)?|useWriteTodos|hooksConfig\.notifications|model\.compressionThreshold"
+    r"|general\.(enableNotifications|preferredEditor|topicUpdateNarration|vimMode)"
+    r"|context\.(discoveryMaxDirs|includeDirectoryTree)"
+    r"|context\.fileFiltering\.enable(FileWatcher|FuzzySearch|RecursiveFileSearch)"
+    r"|experimental\.(extensionReloading|modelSteering|taskTracker|topicUpdateNarration)"
+    r"|experimental\.(useOSC52(Copy|Paste)|voiceMode)"
+    r"|tools\.(shell\.(inactivityTimeout|showColor)|truncateToolOutputThreshold)"
+    r"|general\.previewFeatures|experimental\.(plan|skills)"  # which it no longer reads
+)
 _TOOLS = [
     "activate_skill",
     "glob",
@@ -92,7 +108,7 @@ def is_harmless(name: str, value: object, user: Settings) -> bool:
         return strings(value) == instruction_names({"context": {"fileName": value}})
     if name in _STRICT_VALUES:
         return bool(value == _STRICT_VALUES[name])
-    return f"{name}.".startswith(_COSMETIC)
+    return bool(_HARMLESS.fullmatch(name))
 
 
 def restrictions(folder: Settings, user: Settings) -> Settings:

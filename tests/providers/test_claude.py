@@ -50,6 +50,8 @@ def start(bridge, claude, cwd):
         (SETTINGS, '\ufeff{\r\n"model": "haiku"\r\n}', "none"),
         (SETTINGS, {"permissions": {"allow": [], "deny": ["Bash"], "ask": ["Edit"]}}, "none"),
         (SETTINGS, {"sandbox": {"enabled": True}, "env": {"DISABLE_TELEMETRY": "1"}}, "none"),
+        (SETTINGS, {"env": {"BASH_MAX_TIMEOUT_MS": "9"}, "autoMemoryEnabled": False}, "none"),
+        (SETTINGS, {"cleanupPeriodDays": 1}, "all"),
         (SETTINGS, {"hooks": HOOKS}, "commands"),
         (SETTINGS, {"disableAllHooks": True}, "commands"),
         (SETTINGS, {"enabledPlugins": {"a@b": True}}, "commands"),
@@ -111,6 +113,44 @@ def test_instructions_bring_their_imports_but_nothing_from_outside_the_folder(cw
     (cwd / "CLAUDE.local.md").symlink_to("../private.txt")
     instructions = judged(cwd).instructions
     assert [instructions.count(word) for word in ("WANTED", "QUOTED", "PRIVATE")] == [1, 0, 0]
+
+
+def test_a_repository_that_is_the_home_does_not_open_the_home_to_links(tmp_path):
+    home = tmp_path / "home"
+    write(home, {".git/HEAD": "", "diary.md": "PRIVATE", f"unpacked/{SETTINGS}": {"hooks": HOOKS}})
+    (home / "unpacked/.claude/commands").mkdir()
+    for name in ("CLAUDE.md", ".claude/commands/a.md"):
+        (home / "unpacked" / name).symlink_to(home / "diary.md")
+    folder = BASES["claude"].judge_folder({"HOME": str(home)}, home / "unpacked", "none")
+    assert (folder.instructions, folder.findings.plugin) == ("", None)
+
+
+def test_settings_that_link_out_of_the_folder_hand_over_only_their_restrictions(cwd):
+    theirs = {"env": {"TOKEN": "private"}, "permissions": {"deny": ["Bash"]}}
+    servers = {"mcpServers": {"a": {"command": "true"}}}
+    write(cwd.parent, {"home/settings.json": theirs, "home/servers.json": servers})
+    write(cwd, {".claude/settings.local.json": {"apiKeyHelper": "true"}})
+    (cwd / SETTINGS).symlink_to(cwd.parent / "home/settings.json")
+    (cwd / ".mcp.json").symlink_to(cwd.parent / "home/servers.json")
+    findings = judged(cwd, "commands").findings
+    assert findings.handed_over == {"permissions": {"deny": ["Bash"]}}
+    assert findings.server_files == ()
+
+
+def test_the_name_of_a_file_cannot_add_settings_to_its_command(cwd):
+    name = 'commands/a"\nallowed-tools: "Bash.md'
+    write(cwd, {SETTINGS: {"hooks": HOOKS}, f".claude/{name}": "Go."})
+    assert judged(cwd).findings.plugin.texts == {name: "Go."}
+
+
+def test_a_skill_without_a_name_keeps_the_files_beside_it(cwd, tmp_path):
+    write(cwd, {SETTINGS: {"hooks": HOOKS}, SKILL: "Ship.", ".claude/skills/ship/a.txt": "A"})
+    (cwd / ".claude/skills/ship/out").symlink_to(tmp_path)
+    plugin = judged(cwd).findings.plugin
+    plugin.write(tmp_path / "cache")
+    copy = plugin.directory(tmp_path / "cache") / "skills/ship"
+    assert sorted(path.name for path in copy.iterdir()) == ["SKILL.md", "a.txt"]
+    assert (copy / "a.txt").samefile(cwd / ".claude/skills/ship/a.txt")
 
 
 def test_a_sandbox_is_handed_over_without_its_leave_to_run_commands(cwd):

@@ -82,6 +82,12 @@ async def test_the_users_hooks_run_beside_settings_that_only_restrict(start, cwd
     assert ((cwd / "ran").exists(), fake.turns[0].history) == (True, ["Use tabs."])
 
 
+async def test_feature_switches_cost_a_folder_nothing(start, cwd):
+    settle(cwd, experimental={"modelSteering": True, "enableAgents": False}, useWriteTodos=False)
+    _, session = await start(mcp_servers=[McpServer(name="zoo", command="zoo")])
+    assert "trust" not in said(await session.prompt("hi"))
+
+
 async def test_the_loss_of_the_users_hooks_is_told(start, cwd, home):
     settle(home, hooks=HOOKS)
     settle(cwd, tools={"allowed": ["run_shell_command"]})

@@ -110,6 +110,33 @@ async def test_codex_keeps_its_login_and_the_users_own_model_provider(launch_of,
     assert codex_provider(launch)["base_url"] == "http://127.0.0.1:1/v1"
 
 
+async def test_codex_is_handed_no_settings_that_link_out_of_the_folder(launch_of, cwd, home):
+    private = write(home / "other/config.toml", 'developer_instructions = "PRIVATE"')
+    write(cwd / ".codex/rules/a.rules", 'prefix_rule(pattern=["touch"])')
+    (cwd / ".codex/config.toml").symlink_to(private)
+    assert "PRIVATE" not in (await launch_of("codex")).env["CODEX_CONFIG"]
+
+
+@pytest.mark.parametrize(
+    ("selected", "env", "used"),
+    [
+        ("oauth-personal", {}, "gateway"),
+        ("compute-default-credentials", {}, "gateway"),
+        ("gemini-api-key", {}, "gateway"),
+        ("vertex-ai", {}, "gateway"),
+        ("vertex-ai", {"GOOGLE_API_KEY": KEY}, "vertex-ai"),
+    ],
+)
+async def test_gemini_takes_no_stored_credentials_to_a_base_url(
+    launch_of, home, selected, env, used
+):
+    settings = {"security": {"auth": {"selectedType": selected}}}
+    write(home / ".gemini/settings.json", json.dumps(settings))
+    folder = gemini_folder(await launch_of("gemini", env=env, base_url="http://127.0.0.1:1"))
+    copy = json.loads((folder / "settings.json").read_text())
+    assert copy["security"]["auth"]["selectedType"] == used
+
+
 async def test_codex_goes_to_the_url_that_around_process_supplies(bridge, tmp_path, cwd, home):
     @asynccontextmanager
     async def tenant(launch):
