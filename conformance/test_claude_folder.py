@@ -167,7 +167,7 @@ async def test_a_folder_with_nothing_to_keep_out_is_read_by_claude_itself(cli):
 
 
 @every_claude
-@pytest.mark.skipif(shutil.which("bwrap") or shutil.which("sandbox-exec"), reason="has a sandbox")
+@pytest.mark.skipif(any(map(shutil.which, ["bwrap", "sandbox-exec"])), reason="has a sandbox")
 async def test_the_sandbox_that_a_shut_out_folder_demands_is_still_demanded(cli, marks):
     with cli.rig() as rig:
         sandbox = {"enabled": True, "failIfUnavailable": True}
