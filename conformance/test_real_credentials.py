@@ -2,12 +2,13 @@
 
 import base64
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
 
+from acp_bridge import BridgeError
 from conformance.real import ANSWER, KEY_VARIABLE, session_on
 from conformance.test_real_login import (
     FILES,
@@ -163,3 +164,13 @@ async def test_claude_runs_the_callers_env_file_and_still_hides_the_key(find_cli
     assert "MINE=yes" in shown
     assert "hidden-" not in shown
     assert rig.key not in shown
+
+
+async def test_claude_does_not_fall_back_on_its_login_when_its_helper_fails(find_cli, offline):
+    with find_cli("claude").rig(env=offline | {"ANTHROPIC_API_KEY": None}) as rig:
+        write(rig.home, FILES["claude"] | {".claude/settings.json": '{"apiKeyHelper": "false"}'})
+        async with session_on(rig) as session:
+            with suppress(BridgeError):
+                await session.prompt("hi")
+        assert rig.stub.requests
+        assert TOKEN not in sent(rig.stub)
