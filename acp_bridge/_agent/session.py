@@ -267,6 +267,11 @@ class AgentSession:
         except BridgeError as error:
             if not (self.quirks.already_set and self.quirks.already_set in str(error)):
                 raise
+            if step.option.current != step.value:
+                # The agent has the value but reports another, and a refused call corrects
+                # nothing. So it must leave the value, and then take it again.
+                await self.client.set(step.option, self.quirks.traits.asking_modes[0])
+                await self.client.set(step.option, step.value)
 
     def _refusal(self, step: Step, error: BridgeError) -> BridgeError:
         if error.kind != "provider_error":
