@@ -7,7 +7,7 @@ import pytest
 
 from acp_bridge._providers.bases import BASES
 from conformance.real import ANSWER, files_holding, session_on
-from fake_providers.stubs import HttpError, Shell, Text, WriteFile
+from fake_providers.stubs import HttpError, McpCall, Shell, Text, ToolCall, WriteFile
 from tests.support import raises
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
@@ -58,6 +58,62 @@ async def test_the_gateway_fronts_it_and_its_tools_get_no_key(other_cli):
         assert (result.text, result.model, result.model_evidence) == (ANSWER, "stub-b", "witnessed")
         assert {sent.key for sent in rig.stub.requests} == {rig.key}
         assert rig.key not in (rig.cwd / "variables").read_text()
+
+
+@pytest.mark.parametrize("name", ["opencode", "kimi"])
+async def test_a_host_tool_runs_by_default_and_a_command_cannot_pose_as_one(find_cli, name):
+    def look_up(number: int) -> str:
+        return f"walrus-{number}"
+
+    tool = {"opencode": "acpbridge_look_up", "kimi": "mcp__acpbridge__look_up"}[name]
+    with find_cli(name).rig() as rig:
+        async with session_on(rig, tools=[look_up]) as session:
+            rig.stub.script(McpCall("acpbridge", "look_up", {"number": 7}))
+            assert not (await session.prompt("Look it up.")).denied
+            assert "walrus-7" in rig.stub.turns[-1].text
+
+            # For a path outside the folder, opencode asks a question of the kind `other`.
+            for command in (f"{tool}; touch ran", f"{tool}; touch ran {rig.home}/ran"):
+                arguments = {"command": command, "description": tool}
+                rig.stub.script(ToolCall("bash" if name == "opencode" else "Bash", arguments))
+                async with session.stream("Run it.") as turn:
+                    answers = [e.granted async for e in turn if e.kind == "permission_decided"]
+                assert answers == [False]
+        assert not (rig.cwd / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("in_repository", "mode", "config"),
+    [
+        (True, None, ""),
+        (True, None, 'default_plan_mode = true\ndefault_permission_mode = "yolo"'),
+        (False, None, "default_plan_mode = true"),
+        (False, "plan", "default_plan_mode = true"),
+    ],
+)
+async def test_kimi_resumes_in_its_mode(find_cli, in_repository, mode, config):
+    with find_cli("kimi").rig() as rig:
+        write(rig.home, {".kimi-code/config.toml": config})
+        if in_repository:
+            (rig.cwd / ".git").mkdir()
+        async with session_on(rig, permissions=lambda request: False) as session:
+            await session.set_config_option("mode", mode)
+            await session.prompt("Remember the walrus.")
+            for _ in range(2):
+                await session.suspend()
+                rig.stub.script(WriteFile(rig.cwd / "written"), Shell(f"touch {rig.cwd}/written"))
+                result = await session.prompt("Write it.")
+                assert [call.status for call in result.tool_calls] == ["failed", "failed"]
+            current = (await session.offered()).option("mode").current
+        assert current == ("plan" if in_repository or mode else "default")
+        assert "Remember the walrus." in rig.stub.turns[-1].text
+        assert not (rig.cwd / "written").exists()
+
+
+def write(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
 
 
 def opencode_settings(url, key):

@@ -1,11 +1,12 @@
 """GitHub Copilot CLI. Each quirk was seen on 1.0.102."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from acp_bridge._providers import folders
+from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.quirks import Folder, Package, Quirks, Setup, Trust
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
@@ -96,11 +97,13 @@ class Copilot(Quirks):
         places = [place for place in places if place != home]
         settings = folders.found(places, *_SETTINGS)
         hooks = folders.found(places, ".github/hooks/**/*.json")
-        hooks += [path for path in settings if folders.read_json(path).get("hooks")]
+        hooks = [path for path in hooks if not folders.is_blank(path)]
+        hooks += [path for path in settings if _has_hooks(path)]
         others = folders.found(places, *_IF_TRUSTED)
         listed = folders.read_json(_config(env)).get("trustedFolders") or ()
         if any(cwd.resolve().is_relative_to(Path(str(path)).resolve()) for path in listed):
-            hooks, others = hooks + others, []
+            hooks += [path for path in others if not folders.is_blank(path)]
+            others = []
         if trust == "none" and hooks:
             raise folders.cannot_keep_out("copilot", hooks)
         if trust == "all":
@@ -117,6 +120,23 @@ class Copilot(Quirks):
             env.pop("COPILOT_PROVIDER_WIRE_MODEL", None)
             env.pop("COPILOT_PROVIDER_MODEL_ID", None)
         return replace(launch, env=env)
+
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        # It keeps its own variables from its tools, but not those that it shares with `gh`.
+        env = dict(launch.env)
+        tokens = [env[name] for name in _TOKENS if env.get(name)]
+        # It does not accept classic personal access tokens.
+        usable = [token for token in tokens if not token.startswith("ghp_")]
+        for name in tool_shell.to_hide(_TOKENS[1:], setup):
+            env.pop(name, None)
+        if usable:
+            env[_TOKENS[0]] = usable[0]
+        yield replace(launch, env=env)
+
+
+def _has_hooks(settings: Path) -> bool:
+    return folders.has_content(folders.read_json(settings).get("hooks"))
 
 
 def _config(env: Mapping[str, str]) -> Path:

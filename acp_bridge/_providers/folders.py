@@ -49,9 +49,43 @@ def parse_json(text: str, source: str) -> dict[str, Any]:
         raise BridgeError("invalid_argument", message) from None
 
 
-def instructions_in(paths: Iterable[Path]) -> str:
+def has_content(value: object) -> bool:
+    """Whether a JSON value holds anything but empty objects and arrays."""
+    if isinstance(value, dict):
+        return any(map(has_content, value.values()))
+    return bool(value)
+
+
+def is_blank(path: Path) -> bool:
+    """Whether it is a JSON file that lists nothing, such as `{"version": 1, "hooks": {}}`."""
+    try:
+        content = json.loads(text_of(path))
+        return not has_content({**content, "version": None, "$schema": None})
+    except (ValueError, TypeError, RecursionError):
+        return False
+
+
+def project_root(env: Mapping[str, str], cwd: Path) -> Path:
+    """The folder's repository, or else the folder. A repository round the home does not count."""
+    root, home = up_to_root(cwd)[0], home_of(env, "HOME", "").resolve()
+    return root if in_repository(cwd) and not home.is_relative_to(root) else cwd.resolve()
+
+
+def is_within(path: Path, root: Path) -> bool:
+    """With links resolved. Git's own files do not count, since they may hold a remote's token."""
+    real = Path(os.path.realpath(path))
+    return real.is_relative_to(root) and ".git" not in real.relative_to(root).parts
+
+
+def leads_out(path: Path, root: Path) -> bool:
+    """Whether a link takes it out of the project. A file above that may link to its neighbour."""
+    real = Path(os.path.realpath(path))
+    return real.parent != path.parent and not is_within(path, root)
+
+
+def instructions_in(paths: Iterable[Path], root: Path) -> str:
     """Instruction files as one text, for a CLI that no longer reads them itself."""
-    texts = ((path, text_of(path).strip()) for path in paths)
+    texts = ((path, text_of(path).strip()) for path in paths if not leads_out(path, root))
     return "\n\n".join(f"Instructions from {path}:\n\n{text}" for path, text in texts if text)
 
 

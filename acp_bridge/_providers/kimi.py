@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -12,7 +14,7 @@ import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._content import Block
-from acp_bridge._providers import folders
+from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, Trust
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
@@ -20,12 +22,18 @@ from acp_bridge._providers.traits import CommandKind, declared
 from acp_bridge._types import Launch, ModelUse
 from acp_bridge._usage import Role, by_model, counted
 from acp_bridge._values import dig
-from acp_bridge.events import Event
+from acp_bridge.events import Event, ToolCall
 
 _URL, _KEY = "KIMI_MODEL_BASE_URL", "KIMI_MODEL_API_KEY"
 _FROM_VARIABLES = "__kimi_env_model__"  # its id for the model that KIMI_MODEL_NAME names
 _LOG_SECONDS, _POLL_SECONDS = 2, 0.01
 _COMMANDS = {"local": "help mcp status tasks usage", "turn": "compact"}
+_CREDENTIALS = (
+    *(_KEY, "KIMI_API_KEY", "KIMI_CODE_CUSTOM_HEADERS", "KIMI_CODE_PASSWORD"),
+    *("KIMI_REGISTRY_API_KEY", "KIMI_WEB_FETCH_API_KEY", "KIMI_WEB_SEARCH_API_KEY"),
+    *("ANTHROPIC_API_KEY", "GOOGLE_API_KEY", "OPENAI_API_KEY", "VERTEXAI_API_KEY"),
+)
+_KEY_IN_CONFIG = re.compile(r"""api_key_env["']?\s*=\s*["'](\w+)""")
 
 
 class KimiObserver(TraitObserver):
@@ -172,6 +180,7 @@ class Kimi(Quirks):
             if trust == "all":
                 return Folder(warnings=folders.needs_own_trust("kimi", servers))
             return Folder(kept_out=servers)
+        servers = [path for path in servers if not folders.is_blank(path)]
         if servers and trust == "none":
             raise folders.cannot_keep_out("kimi", servers)
         return Folder()
@@ -179,13 +188,24 @@ class Kimi(Quirks):
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         env = {"KIMI_CODE_NO_AUTO_UPDATE": "1", **launch.env}
         if env.get(_URL):
-            env = {"KIMI_MODEL_PROVIDER_TYPE": "openai", _KEY: "none", **env}
+            env.setdefault("KIMI_MODEL_PROVIDER_TYPE", "openai")
+            if not env.get(_KEY) and setup.auth_method != "api-key":
+                env[_KEY] = "none"  # with no key it ignores the address, and uses its login
         if env.get(_KEY):
             setup = replace(setup, model=None) if setup.model == _FROM_VARIABLES else setup
             env["KIMI_MODEL_NAME"] = setup.endpoint_model(env.get("KIMI_MODEL_NAME"))
         else:  # it does not start with a name and no key
             env.pop("KIMI_MODEL_NAME", None)
         return replace(launch, env=env)
+
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        named = _KEY_IN_CONFIG.findall(folders.text_of(_home(launch.env) / "config.toml"))
+        yield tool_shell.hiding_from_bash(launch, setup, [*_CREDENTIALS, *named])
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        # A permission request has the tool's name for its title, and never the model's words.
+        return call.tool_kind == "other" and call.title.startswith(f"mcp__{server}__")
 
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
         # Only a launch changes what that id stands for. A listed model would go to the address

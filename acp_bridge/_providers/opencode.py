@@ -2,11 +2,14 @@
 
 import json
 import logging
+import os
+import re
 import secrets
+import shutil
 import sqlite3
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -14,8 +17,8 @@ from typing import Any, ClassVar, Literal
 from anyio.to_thread import run_sync
 
 from acp_bridge._content import Block
-from acp_bridge._providers import folders
-from acp_bridge._providers.opencode_folder import asking_rules, judge
+from acp_bridge._providers import folders, tool_shell
+from acp_bridge._providers.opencode_folder import asking_rules, judge, skill_paths
 from acp_bridge._providers.quirks import (
     Ask,
     Folder,
@@ -31,13 +34,16 @@ from acp_bridge._providers.traits import CommandKind, declared
 from acp_bridge._types import Launch, ModelUse
 from acp_bridge._usage import by_model, counted
 from acp_bridge._values import dig
-from acp_bridge.events import Event
+from acp_bridge.events import Event, ToolCall
 
 logger = logging.getLogger("acp_bridge")
 
 # It has no variables for a home, a base URL or a model. `shape` gives these their meaning.
 _HOME, _URL, _MODEL = "OPENCODE_HOME", "OPENCODE_BASE_URL", "OPENCODE_MODEL"
 _KEY, _CONFIG = "OPENCODE_API_KEY", "OPENCODE_CONFIG_CONTENT"
+_PASSWORD = "OPENCODE_SERVER_PASSWORD"
+# It puts the last two into its own environment, from its stored logins.
+_CREDENTIALS = (_CONFIG, "OPENCODE_AUTH_CONTENT", "AWS_BEARER_TOKEN_BEDROCK", "AICORE_SERVICE_KEY")
 _REPLIES = """
     SELECT data, session_id = :id FROM message WHERE time_created >= :since
     AND session_id IN (SELECT id FROM session WHERE :id IN (id, parent_id)) ORDER BY id
@@ -163,7 +169,7 @@ class OpenCode(Quirks):
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         # It also listens on a local port, which would take any user's commands.
-        env = {"OPENCODE_SERVER_PASSWORD": secrets.token_urlsafe(), **_at_home(launch.env)}
+        env = {_PASSWORD: secrets.token_urlsafe(), **_at_home(launch.env)}
         config = merged(folders.parse_json(env.get(_CONFIG, ""), _CONFIG), {"autoupdate": False})
         if url := env.get(_URL):
             model = setup.endpoint_model(env.get(_MODEL))
@@ -177,10 +183,35 @@ class OpenCode(Quirks):
             config["enabled_providers"] = ["endpoint"]
         if setup.folder.kept_out:
             env["OPENCODE_DISABLE_PROJECT_CONFIG"] = "1"
-        env["OPENCODE_PERMISSION"] = asking_rules(setup.folder.findings, setup.allows_all)
+        findings = setup.folder.findings
+        if findings.skills:  # this list replaces the user's own
+            paths = dict.fromkeys([*skill_paths(findings.settings), *findings.skills])
+            config = merged(config, {"skills": {"paths": list(paths)}})
+        env["OPENCODE_PERMISSION"] = asking_rules(findings, setup.allows_all)
         if not setup.allows_all:  # those rules come after its own, by which this mode only reads
             config = merged(config, {"agent": {"plan": {"permission": {"edit": "deny"}}}})
         return replace(launch, env=env | {_CONFIG: json.dumps(config)})
+
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        if os.name == "nt":  # the wrapper is a POSIX script
+            yield launch
+            return
+        env, settings = launch.env, setup.folder.findings.settings
+        # It takes the keys of some hundred vendors, and any variable that a provider's entry names.
+        keys = [name for name in env if name.endswith("_API_KEY")]
+        keys += re.findall(r"\{env:(\w+)\}", json.dumps(settings.get("provider")))
+        # With the password a command could answer the agent's permission requests.
+        hidden = [_PASSWORD, *tool_shell.to_hide([*_CREDENTIALS, *keys], setup)]
+        config = folders.parse_json(env.get(_CONFIG, ""), _CONFIG)
+        config["shell"] = tool_shell.wrapped_shell(_shell(env, settings), hidden, setup)
+        yield replace(launch, env={**env, _CONFIG: json.dumps(config)})
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        # It asks for an MCP tool by name, and with no input. Whenever a request's title is the
+        # model's own words, they are taken from its input.
+        is_named = call.tool_kind == "other" and call.raw_input == {}
+        return is_named and call.title.startswith(f"{server}_")
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         return model.removeprefix("endpoint/") or model, {}
@@ -191,6 +222,15 @@ class OpenCode(Quirks):
 
     def cost_survives_resume(self, agent: object) -> bool:
         return True
+
+
+def _shell(env: Mapping[str, str], settings: Mapping[str, Any]) -> str:
+    """The shell that it would choose for its tool."""
+    wanted = str(settings.get("shell") or env.get("SHELL") or "bash")
+    if Path(wanted).name in ("fish", "nu"):
+        wanted = "bash"
+    path = env.get("PATH")
+    return shutil.which(wanted, path=path) or shutil.which("bash", path=path) or "/bin/sh"
 
 
 def _at_home(env: Mapping[str, str]) -> dict[str, str]:

@@ -1,13 +1,16 @@
 """What OpenCode may take from a folder, and the permission rules that make it ask."""
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from acp_bridge._providers import folders
 from acp_bridge._providers.quirks import Folder, Trust, merged
+from acp_bridge._values import dig
 
 Rule = tuple[str, str, str]
 """A glob for tools, a glob for their argument, and `allow`, `ask` or `deny`."""
@@ -20,11 +23,15 @@ _ASKING = [("edit", "*", "ask"), ("bash", "*", "ask"), ("web*", "*", "ask"), ("*
 
 
 @dataclass(frozen=True)
-class Rules:
-    """Those of the user's and a trusted folder's settings, and those of a folder kept out."""
-
+class Findings:
+    settings: dict[str, Any]
+    """The user's settings and a trusted folder's, merged."""
     trusted: list[Rule]
+    """The rules in those settings."""
     kept_out: list[Rule]
+    """The rules of a folder whose settings are kept out."""
+    skills: Sequence[str] = ()
+    """The directories of that folder's plain skills."""
 
 
 def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
@@ -35,22 +42,71 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     plugins = folders.found((place.parent for place in hidden), *_PLUGINS)
     own = [folders.read_json(path) for path in configs]
     if trust == "all":
-        return Folder(findings=Rules(_rules(_users(env, home, own)), []))
+        return Folder(findings=_findings(_users(env, home, own), []))
     # It imports plugins even with OPENCODE_DISABLE_PROJECT_CONFIG or OPENCODE_PURE.
     plugins += [p for p, c in zip(configs, own, strict=True) if c.get("plugin") or c.get("plugins")]
     if plugins and trust == "none":
         raise folders.cannot_keep_out("opencode", plugins)
-    kept_out = configs + folders.found(hidden, *_EXTRAS)
-    # The switch that keeps them out drops the instructions too. It reads the first kind found.
+    root, users = folders.project_root(env, cwd), _users(env, home, [])
+    # It reads the first kind of instruction file that it finds.
     kinds = (folders.found(places, name) for name in ("AGENTS.md", "CLAUDE.md", "CONTEXT.md"))
+    instructions: list[Path] = next(filter(None, kinds), [])
+    kept_out = configs + folders.found(hidden, *_EXTRAS)
+    kept_out += [path for path in instructions if folders.leads_out(path, root)]
+    if not kept_out:
+        return Folder(findings=_findings(users, []))
+    # The switch that keeps them out drops the instructions and the skills too.
+    own = [c for p, c in zip(configs, own, strict=True) if not folders.leads_out(p, root)]
+    directories = folders.found(hidden, "skill", "skills")
+    directories += [cwd / path for settings in own for path in skill_paths(settings)]
+    paths = [path for directory in directories for path in _walk(directory, root)]
+    unfit = [path for path in paths if not _is_plain(path, root)]
+    skills = [path.parent for path in paths if path.name == "SKILL.md"]
+    # It searches the whole of each directory that it is given.
+    plain = [str(s) for s in skills if all(_is_plain(path, root) for path in _walk(s, root))]
     return Folder(
-        kept_out=kept_out,
-        instructions=folders.instructions_in(next(filter(None, kinds), []) if kept_out else []),
-        findings=Rules(_rules(_users(env, home, [])), _rules(own)),
+        kept_out=kept_out + unfit,
+        instructions=folders.instructions_in(instructions, root),
+        findings=replace(_findings(users, own), skills=plain),
     )
 
 
-def asking_rules(rules: Rules, allows_all: bool) -> str:
+def skill_paths(settings: Mapping[str, Any]) -> list[str]:
+    paths = dig(settings, "skills", "paths")
+    if not isinstance(paths, list):
+        return []
+    return [path for path in paths if isinstance(path, str) and "\0" not in path]
+
+
+def _is_plain(path: Path, root: Path) -> bool:
+    """Whether this part of a skill is the project's own, and runs nothing."""
+    if not folders.is_within(path, root):
+        return False
+    if path.name != "SKILL.md":
+        return True
+    # In its settings, where the path would go, `{file:PATH}` stands for that file's content.
+    return "{" not in str(path) and "!`" not in folders.text_of(path)
+
+
+def _walk(top: Path, root: Path) -> Iterator[Path]:
+    """It and all under it, through links as opencode goes, but never outside the project."""
+    yield top
+    seen = set()
+    for parent, directories, files in os.walk(top, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen or not folders.is_within(Path(parent), root):
+            directories.clear()
+            continue
+        seen.add(real)
+        directories.sort()
+        yield from (Path(parent, name) for name in [*directories, *sorted(files)])
+
+
+def _findings(trusted: list[dict[str, Any]], kept_out: list[dict[str, Any]]) -> Findings:
+    return Findings(reduce(merged, trusted), _rules(trusted), _rules(kept_out))
+
+
+def asking_rules(rules: Findings, allows_all: bool) -> str:
     """The value of OPENCODE_PERMISSION. Of the rules that match a call, the last one holds."""
     ordered: list[Rule] = []
     if not allows_all:

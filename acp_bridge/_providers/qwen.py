@@ -6,13 +6,14 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.usage import read_usage
-from acp_bridge._providers import folders
+from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.quirks import (
     Folder,
     Package,
@@ -27,10 +28,16 @@ from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import declared
 from acp_bridge._types import Launch, ModelUse
 from acp_bridge._usage import Role, by_model
-from acp_bridge._values import dig
+from acp_bridge._values import dig, objects
 from acp_bridge.events import Event, Text, ToolCall
 
-_URL = "OPENAI_BASE_URL"
+_URL, _KEY = "OPENAI_BASE_URL", "OPENAI_API_KEY"
+_NO_KEY = "none"
+_CREDENTIALS = (
+    *(_KEY, "BAILIAN_CODING_PLAN_API_KEY", "BAILIAN_TOKEN_PLAN_API_KEY", "DASHSCOPE_API_KEY"),
+    *("ANTHROPIC_API_KEY", "GEMINI_API_KEY", "GOOGLE_API_KEY"),
+)
+_KEY_IN_SETTINGS = re.compile(r'"(?:envKey|apiKeyEnv)"\s*:\s*"(\w+)"|"apiKey"\s*:\s*"\$\{?(\w+)')
 _SYSTEM_SETTINGS = "QWEN_CODE_SYSTEM_SETTINGS_PATH"  # they beat the user's and the folder's
 _SYSTEM_DIRECTORY = {
     "darwin": "/Library/Application Support/QwenCode",
@@ -76,12 +83,13 @@ class Qwen(Quirks):
     tested = (package.version, package.version)
     primary = False
     variables = (
-        *("BAILIAN_*", "DASHSCOPE_*", "OPENAI_API_KEY", _URL, "OPENAI_MODEL"),
+        *("BAILIAN_*", "DASHSCOPE_*", _KEY, _URL, "OPENAI_MODEL"),
         *("QWEN_CODE_SYSTEM_*", "QWEN_HOME", "QWEN_MODEL", "QWEN_SANDBOX"),
     )
     login_variables = ("BAILIAN_CODING_PLAN_API_KEY", "DASHSCOPE_API_KEY")
     auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
         "api-key": "key",
+        "login": "login",  # the key that /auth has stored
         "openai": "key",
     }
     login_hint = "Run `qwen` and use /auth, or give a base_url and set OPENAI_API_KEY."
@@ -92,7 +100,7 @@ class Qwen(Quirks):
         commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
         home_variable="QWEN_HOME",
         base_url_variable=_URL,
-        key_variables=("OPENAI_API_KEY",),
+        key_variables=(_KEY,),
     )
     endpoint_variables = (_URL,)
     unlisted_at_launch = True
@@ -146,25 +154,29 @@ class Qwen(Quirks):
             return Folder(findings={"security": {"folderTrust": {"enabled": trust != "all"}}})
         above = [place for place in (cwd, *cwd.parents) if not home.is_relative_to(place)]
         extras = folders.found([cwd], ".qwen/*/**/*.md", ".qwen/*/**/*.toml", ".agents/**/*.md")
+        root = folders.project_root(env, cwd)
+        instructions = folders.found(folders.up_to_root(cwd), "QWEN.md", "AGENTS.md")
         kept_out = [
             *folders.found([cwd], ".qwen/settings.json", ".qwen/extensions/*", ".mcp.json"),
             *folders.found(above or [cwd], ".qwen/.env", ".env"),
             *(path for path in extras if _ACTING.search(folders.text_of(path))),
+            *(path for path in instructions if folders.leads_out(path, root)),
         ]
         if not kept_out:
             return Folder()
-        rules = folders.read_json(cwd / ".qwen" / "settings.json")
+        settings = cwd / ".qwen" / "settings.json"
+        rules = {} if folders.leads_out(settings, root) else folders.read_json(settings)
         restrictions = {
             "permissions": {
                 kind: dig(rules, "permissions", kind) or [] for kind in ("deny", "ask")
             },
             "tools": {"exclude": dig(rules, "tools", "exclude") or []},
         }
-        # An untrusted folder loses its instructions too.
-        instructions = folders.found(folders.up_to_root(cwd), "QWEN.md", "AGENTS.md")
+        # An untrusted folder loses its instructions too. It keeps its skills, without their
+        # hooks and allowed tools.
         return Folder(
             kept_out=kept_out,
-            instructions=folders.instructions_in(instructions),
+            instructions=folders.instructions_in(instructions, root),
             findings={"security": {"folderTrust": {"enabled": True}}, **restrictions},
         )
 
@@ -190,10 +202,32 @@ class Qwen(Quirks):
             settings["modelProviders"] = {}
             if setup.model:
                 settings = merged(settings, {"model": {"name": setup.model}})
+            is_keyless = env.get(_KEY, "") in ("", _NO_KEY)
+            if is_keyless and setup.auth_method not in self.auth_methods:
+                # Without a key it would send the stored one, or refuse to start.
+                env[_KEY] = _NO_KEY
+                no_headers = {"model": {"generationConfig": {"customHeaders": None}}}
+                settings = merged(settings, no_headers)
+        elif env.get(_KEY) and _KEY not in setup.given and not tool_shell.is_passed_on(_KEY, setup):
+            # The host's key is OpenAI's, and with no address qwen would send it to DashScope.
+            if address := _address_for_key(env, theirs):
+                settings = merged(settings, {"security": {"auth": {"baseUrl": address}}})
+            else:
+                del env[_KEY]
         if setup.folder.kept_out:
             env["QWEN_CODE_TRUSTED_FOLDERS_PATH"] = _saved({}, ours)
         env[_SYSTEM_SETTINGS] = _saved(settings | {"$version": 4}, ours)
         return replace(launch, env=env)
+
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        # It puts the keys that /auth has stored into its own environment too.
+        files = [_home(launch.env) / "settings.json", Path(launch.env.get(_SYSTEM_SETTINGS, ""))]
+        if not setup.folder.kept_out:
+            files.append(Path(launch.cwd, ".qwen", "settings.json"))
+        matches = _KEY_IN_SETTINGS.findall("".join(map(folders.text_of, files)))
+        named = [variable or reference for variable, reference in matches]
+        yield tool_shell.hiding_from_bash(launch, setup, [*_CREDENTIALS, *named])
 
     def calls_server(self, call: ToolCall, server: str) -> bool:
         return str(dig(call.meta, "toolName")).startswith(f"mcp__{server}__")
@@ -205,6 +239,21 @@ class Qwen(Quirks):
 
 def _home(env: Mapping[str, str]) -> Path:
     return folders.home_of(env, "QWEN_HOME", ".qwen")
+
+
+def _address_for_key(env: Mapping[str, str], system: Mapping[str, Any]) -> str | None:
+    """The address that the user's own settings name for OPENAI_API_KEY."""
+    settings = merged(folders.read_json(_home(env) / "settings.json"), system)
+    dotenv = folders.text_of(_home(env) / ".env")
+    addresses = [
+        *re.findall(rf"""^(?:export )?{_URL} *= *["']?([^\s"']+)""", dotenv, re.MULTILINE),
+        dig(settings, "env", _URL),
+        dig(settings, "security", "auth", "baseUrl"),
+    ]
+    for model in objects(dig(settings, "modelProviders", "openai")):
+        if model.get("envKey", _KEY) == _KEY:
+            addresses.append(model.get("baseUrl"))
+    return next(filter(None, addresses), None)
 
 
 def _saved(content: Mapping[str, Any], directory: Path) -> str:

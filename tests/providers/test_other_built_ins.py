@@ -2,7 +2,9 @@
 
 import json
 import os
+from hashlib import sha256
 
+import anyio
 import pytest
 
 from acp_bridge import Bridge, Provider
@@ -27,11 +29,12 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def plan(fake, cwd):
-    async def plan(name, files=(), base_url=URL, **how):
+    async def plan(name, files=(), base_url=URL, fields=(), **how):
         for path, text in dict(files).items():
             (cwd / path).parent.mkdir(parents=True, exist_ok=True)
             (cwd / path).write_text(text)
-        provider = Provider(name=name, base=name, command=fake.command, base_url=base_url)
+        fields = {"command": fake.command, "base_url": base_url, **dict(fields)}
+        provider = Provider(name=name, base=name, **fields)
         how = {"model": "mine", "may_install": False, "watchdog": None, "report": print} | how
         return await plan_launch(provider, str(cwd), None, **how)
 
@@ -58,7 +61,7 @@ async def test_the_id_that_it_lists_for_a_base_url_is_saved_as_the_apis(cwd, nam
 )
 async def test_what_cannot_be_kept_out_stops_the_start_until_it_is_trusted(plan, name, path):
     with raises("unsupported", f"{path}.*trust_folder"):
-        await plan(name, {path: "{}"})
+        await plan(name, {path: '{"hooks": {"sessionStart": [{"bash": "true"}]}}'})
     assert not (await plan(name, trust="all")).setup.folder.kept_out
 
 
@@ -70,6 +73,132 @@ async def test_a_folder_restricts_opencode_and_approves_nothing(plan):
     assert shell == [{"*": "ask"}, {"rm *": "deny"}]
     assert "walrus" in planned.setup.folder.instructions
     assert planned.launch.env["OPENCODE_DISABLE_PROJECT_CONFIG"] == "1"
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_another_vendors_key_on_the_host_is_withheld(plan, monkeypatch, name):
+    for variable in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY"):
+        monkeypatch.setenv(variable, "the-hosts")
+    assert "the-hosts" not in (await plan(name, base_url=None)).launch.env.values()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"base_url": URL}, {"env": {"OPENAI_API_KEY": "a-key"}}, {"inherit_env": ["OPENAI_API_KEY"]}],
+)
+async def test_qwen_gets_a_key_if_the_caller_names_it_or_an_address(plan, monkeypatch, fields):
+    monkeypatch.setenv("OPENAI_API_KEY", "a-key")
+    planned = await plan("qwen", base_url=None, fields=fields)
+    assert planned.launch.env["OPENAI_API_KEY"] == "a-key"
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_named"),
+    [
+        ({"security": {"auth": {"baseUrl": URL}}}, True),
+        ({"env": {"OPENAI_BASE_URL": URL}}, True),
+        ({"modelProviders": {"openai": [{"envKey": "OPENAI_API_KEY", "baseUrl": URL}]}}, True),
+        ({"modelProviders": {"openai": [{"envKey": "DASHSCOPE_API_KEY", "baseUrl": URL}]}}, False),
+    ],
+)
+async def test_qwen_gets_the_hosts_key_for_an_address_in_the_users_settings(
+    plan, tmp_path, monkeypatch, settings, is_named
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "the-hosts")
+    (tmp_path / "home/.qwen").mkdir(parents=True)
+    (tmp_path / "home/.qwen/settings.json").write_text(json.dumps(settings))
+    env = (await plan("qwen", base_url=None)).launch.env
+    assert ("OPENAI_API_KEY" in env) == is_named
+    # A model that the settings do not list must not fall back on DashScope either.
+    system = await anyio.Path(env["QWEN_CODE_SYSTEM_SETTINGS_PATH"]).read_text()
+    assert (URL in system) == is_named
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_a_base_url_does_not_stand_in_for_a_required_key(plan, name):
+    planned = await plan(name, fields={"auth_method": "api-key"})
+    with raises("auth_required", "has none"):
+        planned.checked()
+
+
+@pytest.mark.parametrize(("gh_token", "used"), [("gho_a", "gho_a"), ("ghp_classic", "gho_b")])
+async def test_copilot_still_has_the_token_that_its_shell_lacks(plan, gh_token, used):
+    planned = await plan("copilot", fields={"env": {"GH_TOKEN": gh_token, "GITHUB_TOKEN": "gho_b"}})
+    async with planned.final() as final:
+        tokens = {name: value for name, value in final.launch.env.items() if "TOKEN" in name}
+    assert tokens == {"COPILOT_GITHUB_TOKEN": used}
+
+
+async def test_empty_hooks_do_not_stop_copilot(plan):
+    files = {
+        ".github/hooks/a.json": '{"version": 1, "hooks": {"sessionStart": []}}',
+        ".claude/settings.json": '{"hooks": {"Stop": []}, "permissions": {"allow": ["Read"]}}',
+    }
+    assert not (await plan("copilot", files)).setup.folder.kept_out
+
+
+async def test_an_empty_list_of_servers_does_not_stop_kimi(plan, tmp_path, cwd):
+    trusted = tmp_path / "home/.kimi-code/workspace-trust"
+    trusted.mkdir(parents=True)
+    (trusted / f"wd_{sha256(bytes(cwd.resolve())).hexdigest()[:12]}").touch()
+    await plan("kimi", {".mcp.json": '{"mcpServers": {}}'})
+    with raises("unsupported", "mcp.json"):
+        await plan("kimi", {".mcp.json": '{"mcpServers": {"a": {"command": "true"}}}'})
+
+
+@pytest.mark.parametrize("name", ["opencode", "qwen"])
+@pytest.mark.parametrize(
+    ("repository", "target", "is_read"),
+    [
+        ("home/repo", "home/repo/docs/rules.md", True),
+        ("home/repo", "home/repo/.git/config", False),
+        ("home/repo", "home/secret", False),
+        ("home", "home/secret", False),
+        ("elsewhere", "home/secret", False),
+    ],
+)
+def test_instructions_are_read_through_a_link_only_within_the_project(
+    tmp_path, name, repository, target, is_read
+):
+    folder = tmp_path / "home/repo/part"
+    for directory in (folder, tmp_path / repository / ".git", (tmp_path / target).parent):
+        directory.mkdir(parents=True, exist_ok=True)
+    (tmp_path / target).write_text("walrus")
+    (folder / "AGENTS.md").symlink_to(tmp_path / target)
+    (folder / "opencode.json").write_text("{}")
+    (folder / ".env").touch()
+    judged = BASES[name].judge_folder({"HOME": str(tmp_path / "home")}, folder, "none")
+    assert ("walrus" in judged.instructions) == is_read
+    assert (folder / "AGENTS.md" in judged.kept_out) != is_read
+
+
+@pytest.mark.parametrize(
+    ("name", "link"), [("opencode", "opencode.json"), ("qwen", ".qwen/settings.json")]
+)
+async def test_rules_are_not_taken_through_a_link_out(plan, tmp_path, cwd, name, link):
+    rules = {"permission": {"walrus": "deny"}, "permissions": {"deny": ["walrus"]}}
+    (tmp_path / "private.json").write_text(json.dumps(rules))
+    (cwd / link).parent.mkdir(exist_ok=True)
+    (cwd / link).symlink_to(tmp_path / "private.json")
+    assert "walrus" not in str((await plan(name)).setup.folder.findings)
+
+
+@pytest.mark.parametrize("link", ["", "/a", "/a/SKILL.md", "/b/nested"])
+async def test_opencode_is_handed_no_skill_with_a_link_out(plan, tmp_path, cwd, link):
+    outside = tmp_path / "outside"
+    (outside / "a").mkdir(parents=True)
+    (outside / "a/SKILL.md").touch()
+    path = cwd / f".opencode/skills{link}"
+    path.parent.mkdir(parents=True)
+    path.symlink_to(f"{outside}{link.replace('/b/nested', '/a')}")
+    files = {"opencode.json": json.dumps({"skills": {"paths": ["mine", str(outside)]}})}
+    files["mine/c/SKILL.md"] = ""
+    if link == "/b/nested":
+        files[".opencode/skills/b/SKILL.md"] = ""
+    planned = await plan("opencode", files)
+    assert path in planned.setup.folder.kept_out
+    config = json.loads(planned.launch.env["OPENCODE_CONFIG_CONTENT"])
+    assert config["skills"] == {"paths": [str(cwd / "mine/c")]}
 
 
 async def test_a_broken_settings_file_is_named(plan):
