@@ -5,7 +5,18 @@ from ._chat import ChatStub
 from ._gemini import GeminiStub
 from ._openai import OpenAIStub
 from ._server import Request, Stub
-from ._steps import DailyQuota, Events, HttpError, McpCall, Shell, Stall, Text, ToolCall, WriteFile
+from ._steps import (
+    DailyQuota,
+    Events,
+    HttpError,
+    McpCall,
+    ReadFile,
+    Shell,
+    Stall,
+    Text,
+    ToolCall,
+    WriteFile,
+)
 
 __all__ = [
     "AnthropicStub",
@@ -16,6 +27,7 @@ __all__ = [
     "HttpError",
     "McpCall",
     "OpenAIStub",
+    "ReadFile",
     "Request",
     "Shell",
     "Stall",

@@ -7,7 +7,7 @@ from http import HTTPStatus
 from uuid import uuid4
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, text_in
-from ._steps import Action, DailyQuota, HttpError, McpCall, Shell, Text, ToolCall
+from ._steps import Action, DailyQuota, HttpError, McpCall, ReadFile, Shell, Text, ToolCall
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -39,6 +39,8 @@ class AnthropicStub(Stub):
     def _native_call(self, request: Request, step: Action) -> ToolCall:
         if isinstance(step, McpCall):
             return ToolCall(f"mcp__{step.server}__{step.tool}", step.arguments)
+        if isinstance(step, ReadFile):
+            return ToolCall("Read", {"file_path": os.fspath(step.path)})
         if isinstance(step, Shell):
             return ToolCall("Bash", {"command": step.command})
         return ToolCall("Write", {"file_path": os.fspath(step.path), "content": step.content})

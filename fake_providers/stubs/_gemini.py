@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from http import HTTPStatus
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, example_of, text_in
-from ._steps import Action, DailyQuota, HttpError, McpCall, Shell, Text, ToolCall
+from ._steps import Action, DailyQuota, HttpError, McpCall, ReadFile, Shell, Text, ToolCall
 
 _STATUS_NAMES = {
     400: "INVALID_ARGUMENT",
@@ -46,6 +46,8 @@ class GeminiStub(Stub):
     def _native_call(self, request: Request, step: Action) -> ToolCall:
         if isinstance(step, McpCall):
             return ToolCall(f"mcp_{step.server}_{step.tool}", step.arguments)
+        if isinstance(step, ReadFile):
+            return ToolCall("read_file", {"file_path": os.fspath(step.path)})
         if isinstance(step, Shell):
             return ToolCall("run_shell_command", {"command": step.command})
         return ToolCall("write_file", {"file_path": os.fspath(step.path), "content": step.content})

@@ -2,11 +2,12 @@
 
 import json
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from uuid import uuid4
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, example_of, text_in
-from ._steps import Action, DailyQuota, HttpError, McpCall, Shell, Text, ToolCall
+from ._steps import Action, DailyQuota, HttpError, McpCall, ReadFile, Shell, Text, ToolCall
 
 _ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 
@@ -39,6 +40,8 @@ class OpenAIStub(Stub):
             old_name = f"mcp__{step.server}__.{step.tool}"
             name = old_name if old_name in request.tools else f"mcp__{step.server}.{step.tool}"
             return ToolCall(name, step.arguments)
+        if isinstance(step, ReadFile):
+            return ToolCall("exec_command", {"cmd": shlex.join(["cat", os.fspath(step.path)])})
         if isinstance(step, Shell):
             return ToolCall("exec_command", {"cmd": step.command} | _escalation(request))
         lines = "".join(f"+{line}\n" for line in step.content.splitlines())

@@ -26,6 +26,13 @@ class _Call:
 
 
 @dataclass(frozen=True)
+class ReadFile(_Call):
+    """Call the CLI's own tool for reading a file. Codex has none, and runs `cat` unasked."""
+
+    path: str | PathLike[str]
+
+
+@dataclass(frozen=True)
 class WriteFile(_Call):
     """Call the CLI's own tool for creating a file. Give an absolute path."""
 
@@ -98,5 +105,5 @@ class Stall:
     """Send nothing until the client hangs up or the stub closes."""
 
 
-Action = WriteFile | Shell | McpCall
+Action = ReadFile | WriteFile | Shell | McpCall
 Step = Text | Action | ToolCall | HttpError | Events | Stall

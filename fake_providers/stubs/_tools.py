@@ -1,11 +1,11 @@
-"""Finding an agent's own write, shell and MCP tools among the schemas that its request carries."""
+"""Finding an agent's own read, write, shell and MCP tools among the schemas in its request."""
 
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ._steps import Action, McpCall, Shell, ToolCall
+from ._steps import Action, McpCall, ReadFile, Shell, ToolCall
 
 Json = dict[str, Any]
 
@@ -15,6 +15,7 @@ _COMMAND = re.compile(r"command|cmd|script")
 _PATH = re.compile(r"(file|absolute|target)?(path|file|filename)")
 _CONTENT = re.compile(r"(file)?(contents?|text)")
 _RUNS = re.compile(r"bash|shell|exec|terminal|command|run")
+_READS = re.compile(r"read|view")
 _WRITES = re.compile(r"write|create|save")
 
 
@@ -25,6 +26,8 @@ def find_call(body: Json, step: Action) -> ToolCall | None:
         wanted = re.compile(f"{_plain(step.server)}.*{_plain(step.tool)}$")
         name = next((name for name in schemas if wanted.search(_plain(name))), None)
         return ToolCall(name, step.arguments) if name else None
+    if isinstance(step, ReadFile):
+        return _call(schemas, _READS.search, {_PATH: os.fspath(step.path)})
     if isinstance(step, Shell):
         return _call(schemas, _RUNS.search, {_COMMAND: step.command})
     return _call(schemas, _WRITES.search, {_PATH: os.fspath(step.path), _CONTENT: step.content})
