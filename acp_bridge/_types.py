@@ -79,6 +79,16 @@ class Launch:
     """The id of the session that the process is for. None if it is for none."""
 
 
+class Confinement(Value):
+    """The sandbox that holds a live process."""
+
+    backend: Literal["bubblewrap", "landlock"]
+    read: tuple[str, ...]
+    """The files and directories that it can only read."""
+    write: tuple[str, ...]
+    """Those that it can also change."""
+
+
 class AgentInfo(Value):
     """What an agent says of itself when it starts."""
 
@@ -216,6 +226,8 @@ class PermissionRequest(Value):
     options: tuple[PermissionOption, ...]
     is_host_tool: bool = False
     """Whether the call is known to be to one of the session's own `tools`."""
+    outside_folder: bool = False
+    """Whether it names a path that "read" does not cover, once links are resolved."""
 
 
 class Elicitation(Value):
@@ -228,6 +240,6 @@ class Elicitation(Value):
 
 
 PermissionCallback = Callable[[PermissionRequest], bool | str | Awaitable[bool | str]]
-Permissions = Literal["deny", "read", "all", "ask"] | PermissionCallback
+Permissions = Literal["deny", "read", "write", "all", "ask"] | PermissionCallback
 _Form = Mapping[str, Any] | None
 ElicitationCallback = Callable[[Elicitation], _Form | Awaitable[_Form]]

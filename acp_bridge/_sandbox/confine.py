@@ -1,0 +1,160 @@
+"""Choosing a back end, and what a confined process needs for as long as it lives."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from acp_bridge._sandbox import bubblewrap, landlock
+from acp_bridge._sandbox.paths import AgentPaths, Paths
+from acp_bridge._sandbox.scope import Scope, inside, real
+from acp_bridge._types import Confinement, Launch
+
+BUS = "DBUS_SESSION_BUS_ADDRESS"
+_CACHES = ("CARGO_HOME", "GOMODCACHE", "NODE_COMPILE_CACHE", "XDG_CACHE_HOME", "npm_config_cache")
+_TEMPORARY = ("TMPDIR", "TMP", "TEMP")
+
+
+@dataclass(frozen=True)
+class Backend:
+    bwrap: str | None
+    """The path of bubblewrap, or None for Landlock."""
+
+
+@dataclass(frozen=True)
+class Confined:
+    launch: Launch
+    """With the back end's command in front."""
+    paths: Paths
+    summary: Confinement
+
+
+def find_backend(scope: Scope, *, nested: bool, bundled: Sequence[Path] = ()) -> Backend | None:
+    """`nested` is for an agent that starts bubblewrap itself, which Landlock forbids."""
+    if sys.platform != "linux":
+        return None
+    # It runs unconfined, so it must not be one that an agent could have put into the folder.
+    search = [entry for entry in os.get_exec_path() if not scope.controls(Path(entry).absolute())]
+    installed = shutil.which("bwrap", path=os.pathsep.join(search))
+    for program in filter(None, [installed, *map(str, bundled)]):
+        if bubblewrap.works(program, nested=nested):
+            return Backend(program)
+    if not nested and landlock.version() >= landlock.OLDEST_VERSION:
+        return Backend(None)
+    return None
+
+
+def caches(
+    env: Mapping[str, str], agent: AgentPaths, cache_dir: Path, agent_name: str
+) -> dict[str, Path]:
+    """Caches hold code, so only the confined processes of one agent may share them."""
+    found = {}
+    for name in (*_CACHES, *agent.cache_variables):
+        parent = Path(env[name]) if os.path.isabs(env.get(name, "")) else cache_dir / "tools" / name
+        found[name] = parent / f"confined-{agent_name}"
+    return found
+
+
+def bus_in(env: Mapping[str, str]) -> list[Path]:
+    """The session bus's socket, unless it is an abstract one."""
+    path = env.get(BUS, "").partition("unix:path=")[2].partition(",")[0]
+    return [Path(path)] if path else []
+
+
+@contextmanager
+def confined(
+    backend: Backend, launch: Launch, scope: Scope, agent: AgentPaths, paths: Paths
+) -> Iterator[Confined]:
+    """Enter it just before the process starts, and leave it once the process has gone."""
+    # Only what exists can be granted.
+    for directory in (*agent.state, *agent.scratch, *agent.expected):
+        if not os.path.lexists(directory):
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        parent = launch.env.get("TMPDIR", "")
+        private = tempfile.TemporaryDirectory(
+            prefix="acp-", dir=parent if os.path.isdir(parent) else None, ignore_cleanup_errors=True
+        )
+        temporary = stack.enter_context(private)
+        paths = replace(paths, write=(*paths.write, Path(temporary)))
+        if backend.bwrap:
+            from acp_bridge._sandbox.placeholders import standing_in  # It needs POSIX to import.
+
+            stack.enter_context(standing_in(_stand_ins(agent, scope, paths)))
+            front = bubblewrap.command(backend.bwrap, paths, launch.cwd, temporary)
+        else:
+            closes_sockets = bool(_services()) and not _sockets_in(paths)
+            front = landlock.command(paths, scope.workplaces, closes_sockets=closes_sockets)
+        env = {**launch.env, **dict.fromkeys(_TEMPORARY, temporary)}
+        launch = replace(launch, command=[*front, *launch.command], env=env)
+        yield Confined(launch, paths, _summary(backend, paths))
+
+
+def gaps(backend: Backend, scope: Scope, paths: Paths) -> list[str]:
+    """What this back end cannot hold here, of all that the user was promised."""
+    if backend.bwrap:
+        return []
+    found = []
+    whole = [*scope.workplaces, *map(real, paths.write)]
+    exposed = [str(path) for path in scope.hidden if inside(path, whole) and os.path.exists(path)]
+    if exposed:
+        found.append(
+            f"Landlock cannot hide {', '.join(exposed)} from the agent, which works in a directory "
+            "that holds it. Move it elsewhere, or install bubblewrap."
+        )
+    if _sockets_in(paths) and (services := _services()):
+        found.append(
+            f"Landlock cannot let the agent use one socket without all the others, such as "
+            f"{services[0]}, through which it could leave the sandbox. Install bubblewrap."
+        )
+    if landlock.version() < landlock.GOVERNS_TRUNCATION:
+        found.append(
+            "Before Linux 6.2, Landlock cannot keep the agent from emptying a file outside the "
+            "sandbox. Install bubblewrap."
+        )
+    return found
+
+
+def _stand_ins(agent: AgentPaths, scope: Scope, paths: Paths) -> dict[Path, str]:
+    """The settings that the agent could make if they are missing, each with a harmless text."""
+    settings = list(agent.settings)
+    if scope.repository and scope.repository.own == scope.repository.common:
+        settings.append(scope.repository.own / "hooks")
+    writable = [real(path) for path in paths.write]
+    exposed = [path for path in settings if inside(real(path.parent), writable)]
+    blank = {path: "{}" if path.suffix in (".json", ".jsonc") else "" for path in exposed}
+    return {**blank, **agent.stand_ins}
+
+
+def _services() -> list[Path]:
+    """The sockets here through which a command could be run outside the sandbox."""
+    runtime = Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}")
+    names = ("bus", "docker.sock", "podman/podman.sock", "systemd/private")
+    sockets = [place / name for place in (runtime, Path("/run")) for name in names]
+    sockets += [*bus_in(os.environ), Path(f"/tmp/tmux-{os.getuid()}/default")]
+    return [path for path in sockets if os.access(path, os.W_OK)]
+
+
+def _sockets_in(paths: Paths) -> list[Path]:
+    return [
+        path for path in (*paths.read, *paths.write) if os.path.exists(path) and path.is_socket()
+    ]
+
+
+def _summary(backend: Backend, paths: Paths) -> Confinement:
+    write = _outermost([*paths.write, *paths.scratch])
+    read = [path for path in _outermost(paths.read) if not inside(path, write)]
+    return Confinement(
+        backend="bubblewrap" if backend.bwrap else "landlock",
+        read=tuple(map(str, read)),
+        write=tuple(map(str, write)),
+    )
+
+
+def _outermost(paths: Sequence[Path]) -> list[Path]:
+    present = {real(path) for path in paths if os.path.exists(path)}
+    return sorted(path for path in present if present.isdisjoint(path.parents))
