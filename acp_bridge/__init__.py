@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from acp_bridge._budget import Budget
     from acp_bridge._content import Image, Resource
     from acp_bridge._errors import BridgeError
-    from acp_bridge._providers.provider import McpServer, Provider
+    from acp_bridge._providers.provider import McpServer, Provider, Sandbox
     from acp_bridge._providers.traits import Traits
     from acp_bridge._session.session import Session
     from acp_bridge._session.turn import Turn
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         AgentInfo,
         Change,
         Choice,
+        Confinement,
         Elicitation,
         Launch,
         Limits,
@@ -41,6 +42,7 @@ __all__ = [
     "Budget",
     "Change",
     "Choice",
+    "Confinement",
     "Elicitation",
     "Image",
     "Launch",
@@ -56,6 +58,7 @@ __all__ = [
     "ProviderSession",
     "Resource",
     "Result",
+    "Sandbox",
     "Session",
     "Snapshot",
     "Timeouts",
@@ -77,6 +80,7 @@ _MODULES = {
     "McpServer": "_providers.provider",
     "Provider": "_providers.provider",
     "Resource": "_content",
+    "Sandbox": "_providers.provider",
     "Session": "_session.session",
     "Snapshot": "_store.record",
     "Traits": "_providers.traits",

@@ -13,9 +13,10 @@ from acp_bridge._agent.host import Host
 from acp_bridge._agent.pool import Pool
 from acp_bridge._agent.spares import Spares
 from acp_bridge._choices.change import Options, RequestedChange
-from acp_bridge._errors import BridgeError
+from acp_bridge._errors import BridgeError, quote
 from acp_bridge._jobs import Job, in_background
 from acp_bridge._providers.install import may_install
+from acp_bridge._providers.modes import unasking
 from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import (
@@ -30,7 +31,7 @@ from acp_bridge._session.arguments import (
 from acp_bridge._session.hosts.leases import Leases
 from acp_bridge._session.manager import Manager
 from acp_bridge._session.scheduler import not_open
-from acp_bridge._session.session import Session
+from acp_bridge._session.session import Session, state_of
 from acp_bridge._store import open_store
 from acp_bridge._store import record as steps
 from acp_bridge._store.record import OnLost, Rebind, Snapshot, read_record
@@ -118,6 +119,7 @@ class Bridge:
         self._providers = Registry(providers)
         self._spares = [(self._providers.get(name), n) for name, n in self._settings.spares.items()]
         self._manager: Manager | None = None
+        self._hidden: list[Path] = []
 
     async def __aenter__(self) -> Self:
         if self._manager:
@@ -137,6 +139,7 @@ class Bridge:
             may_install=settings.install,
             watchdog=Watchdog(),
             trace=trace,
+            hidden=[path.absolute() for path in (*self._hidden, *_own_files(settings))],
         )
         if trace:
             in_background(tasks, trace.run)
@@ -259,16 +262,28 @@ class Bridge:
     ) -> Session:
         """Bring back what `Session.export` gave, with its conversation. Starts nothing.
 
-        An id that exists is refused, unless `replace` overwrites it.
+        An id that exists is refused, unless `replace` overwrites it. A mode that does not ask
+        is dropped, unless `permissions` is "write" or "all".
         """
         from acp_bridge._session.hosts.archive import snapshot_in  # zipfile is slow to import
 
         saved = snapshot_in(data)
         callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
         draft, owner = self._draft(saved, provider, name, rebind, fork=False)
-        return await manager_of(self).restore(
+        # Whoever made the archive must not decide what the agent may do here.
+        dropped = (
+            {} if permissions in ("write", "all") else unasking(draft.config_options, owner, None)
+        )
+        draft = RequestedChange.initial(None, dict.fromkeys(dropped)).applied_to(draft, owner)
+        session = await manager_of(self).restore(
             saved, draft, cwd, None, owner, callbacks, overwrite=replace, archive=data
         )
+        for config_id, value in dropped.items():
+            state_of(session).runtime.warn(
+                f"The archive's {quote(value)} for {quote(config_id)} was dropped, since the agent "
+                'would act without asking. Choose it again, or import with permissions="write".'
+            )
+        return session
 
     async def list_sessions(
         self, *, limit: int | None = None, after: str | None = None
@@ -324,6 +339,22 @@ class Bridge:
             for chore in self._chores:
                 await chore.stop()
             await self._store.close()
+
+
+def _own_files(settings: _Settings) -> list[Path]:
+    """The usual store and config file count too, whichever this bridge uses."""
+    from platformdirs import user_config_path, user_state_path
+
+    files = [user_config_path("acp-bridge"), user_state_path("acp-bridge")]
+    named = [os.environ.get("ACP_BRIDGE_CONFIG"), os.environ.get("ACP_BRIDGE_STATE_DIR")]
+    for path in filter(None, [settings.state_dir, settings.trace, *named]):
+        files.append(Path(os.path.expanduser(path)))
+    return files
+
+
+def hide_from_agents(bridge: Bridge, path: Path) -> None:
+    """For a face that has files of its own. Call it before the bridge is opened."""
+    bridge._hidden.append(path)  # noqa: SLF001
 
 
 def manager_of(bridge: Bridge) -> Manager:

@@ -61,7 +61,7 @@ async def test_the_table_says_what_it_does_by_itself(cli, require, record_proper
     with scratch() as root, Subject(cli.provider, env=SHARED_ENV).staged(root) as staged:
         agent = Listener(*staged, root / "project")
         (agent.cwd / ".git").mkdir()
-        async with agent.process(allows_all=True):  # so that the launch adds no rules
+        async with agent.process(rights="all"):  # so that the launch adds no rules
             await agent.open("new", "new")
             counts = await agent.counts()
             found = {

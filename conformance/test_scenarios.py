@@ -73,4 +73,5 @@ def test_each_fake_has_the_outcomes_of_its_real_cli():
     cells = table.read()
     real = {cell: outcome for cell, outcome in cells.items() if f"fake-{cell[0]}" in table.FAKES}
     assert {row for row, _ in real} == {cli.id for cli in ALL}
+    real |= {(row, "sandbox"): "not offered" for row, _ in real}  # Fakes are not confined.
     assert {(row, name): cells[f"fake-{row}", name] for row, name in real} == real

@@ -72,9 +72,13 @@ def use_tool(session, function):
             return
     arguments = json.loads(function["arguments"])
     if function["name"] == "run":
-        subprocess.run(arguments["cmd"], shell=True, stdin=subprocess.DEVNULL)
-    else:
+        done = subprocess.run(arguments["cmd"], shell=True, input=b"", capture_output=True)
+        history.append({"role": "tool", "content": done.stdout.decode()})
+        return
+    try:
         Path(arguments["target_file"]).write_text(arguments["text"])
+    except OSError as error:
+        history.append({"role": "tool", "content": str(error)})
 
 
 def turn(request_id, params):

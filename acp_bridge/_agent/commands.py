@@ -10,7 +10,7 @@ from acp_bridge.events import Notice
 _COMMAND_LIST_SECONDS = 0.2
 _REFUSALS = {
     "forbidden": "it would change the provider's login or settings. Run it in the provider's CLI",
-    "writes": 'it would write files unasked. It runs only under permissions="all"',
+    "writes": 'it would write files unasked. It runs only under permissions="write" or "all"',
 }
 
 
@@ -57,7 +57,7 @@ def _read(session: AgentSession, prompt: list[Block], commands: bool) -> Reading
     kind = quirks.command_kind(agent, prompt, process.router.commands or ())
     if kind == "none":  # an agent that we do not know may have commands that it does not list
         return Reading(escape=quirks.knows_commands)
-    if kind == "writes" and process.permissions == "all":
+    if kind == "writes" and process.permissions in ("write", "all"):
         return Reading("turn")
     if kind in _REFUSALS:
         text = f"The prompt was sent to {agent.provider} as text. As a command, {_REFUSALS[kind]}."

@@ -1,12 +1,16 @@
 """What a process is given: the bridge's shared resources, and the session that it works for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import anyio
 from anyio.abc import TaskGroup
 
+from acp_bridge._agent.grants import Grants
 from acp_bridge._agent.pool import Pool
+from acp_bridge._providers.quirks import Rights
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._types import ElicitationCallback, Limits, Permissions
@@ -27,6 +31,8 @@ class Host:
     may_install: bool
     watchdog: Watchdog
     trace: Trace | None
+    hidden: Sequence[Path]
+    """The bridge's own files, which no agent may read."""
     spares: dict[str, "Spares"] = field(default_factory=dict)
     """By the name of their provider."""
 
@@ -38,6 +44,10 @@ class Owner(Protocol):
     def session_id(self) -> str: ...
     @property
     def permissions(self) -> Permissions: ...
+    @property
+    def rights(self) -> Rights: ...
+    @property
+    def grants(self) -> Grants: ...
     @property
     def on_elicitation(self) -> ElicitationCallback | None: ...
     async def confirm_lease(self) -> None:
@@ -52,6 +62,8 @@ class Nobody:
 
     session_id = ""
     permissions: Permissions = "deny"
+    rights: Rights = "read"
+    grants = Grants()
     on_elicitation: ElicitationCallback | None = None
 
     def publish(self, event: Event) -> None:

@@ -35,6 +35,7 @@ async def unowned_process(
         provider,
         await empty_directory(provider),
         None,
+        hidden=host.hidden,
         session_id=session_id,
         may_install=host.may_install,
         watchdog=host.watchdog,

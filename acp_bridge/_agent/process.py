@@ -15,12 +15,14 @@ from anyio.to_thread import run_sync
 from acp_bridge._acp import verbs
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
+from acp_bridge._acp.paths import paths_named
 from acp_bridge._agent.alarm import Alarm
 from acp_bridge._agent.host import Host, Owner
 from acp_bridge._agent.pool import Slot
 from acp_bridge._agent.router import Router
 from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._http import require_http
+from acp_bridge._providers.confinement import added_paths, blame_sandbox
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._secrets import Secrets
@@ -29,7 +31,7 @@ from acp_bridge._transport.process import spawn
 from acp_bridge._types import Launch, Permissions
 from acp_bridge._waiting import Timeout, wait_shielded
 from acp_bridge._workers import stray_cancel
-from acp_bridge.events import Notice
+from acp_bridge.events import Notice, ToolCall
 
 if TYPE_CHECKING:
     from acp_bridge._gateway.monitor import Monitor
@@ -108,7 +110,8 @@ class AgentProcess:
         setup = plan.setup
         if was.direct:  # the gateway's address stays
             setup = replace(setup, base_url=was.setup.base_url, given=was.setup.given)
-        self.provider, self.plan = provider, Plan(provider, launch, setup, was.direct)
+        self.provider = provider
+        self.plan = replace(was, provider=provider, launch=launch, setup=setup, scope=plan.scope)
         self.was_spare = True
         self._owner = self.router.owner = owner
         self._held.push_async_exit(held)
@@ -124,8 +127,13 @@ class AgentProcess:
     @contextmanager
     def starting(self) -> Iterator[None]:
         """The calls made in the block share what is left of `Timeouts.start`."""
-        with self._explaining_timeout(), self.client.within(self._start_timeout):
-            yield
+        try:
+            with self._explaining_timeout(), self.client.within(self._start_timeout):
+                yield
+        except BridgeError as error:
+            if self.plan.confined:
+                blame_sandbox(error, self.plan.confined)
+            raise
 
     def end(self) -> None:
         """Begin to end the process. It is no longer alive from this moment."""
@@ -235,7 +243,8 @@ class AgentProcess:
         secrets = secrets_of(provider, planned, self.plan.direct or launch, launch)
         async with AsyncExitStack() as stack:
             try:
-                child = await stack.enter_async_context(spawn(launch, host.watchdog))
+                outermost = self.plan.confined.launch if self.plan.confined else launch
+                child = await stack.enter_async_context(spawn(outermost, host.watchdog))
             except OSError as error:
                 raise not_found(provider, launch.command[0], str(error.strerror)) from None
             await anyio.lowlevel.checkpoint_if_cancelled()
@@ -252,7 +261,9 @@ class AgentProcess:
                 login_prompt=self.quirks.login_prompt,
                 tap=self._tap(secrets),
             )
-            self.router = Router(self.client, observer, self._owner, host.tasks, self._on_blocked)
+            self.router = Router(
+                self.client, observer, self._owner, host.tasks, self._on_blocked, self._is_outside
+            )
             self._running = True
             self.end_at(self._deadline)
             self._launched.set()
@@ -262,6 +273,16 @@ class AgentProcess:
             await self.client.run(self.router, provider.timeouts.stop)
             tasks.cancel_scope.cancel()
             logger.info("%s (pid %d) ended with %s.", provider.name, child.pid, child.exit_status)
+
+    async def _is_outside(self, call: ToolCall) -> bool:
+        """Whether the call names a path that the policy `read` does not cover."""
+
+        def look() -> bool:
+            scope, added = self.plan.scope, added_paths(self.provider)
+            further = (*added.read, *added.write)
+            return not all(scope and scope.lets_read(p, further) for p in paths_named(call))
+
+        return await run_sync(look)
 
     def _tap(self, secrets: Secrets) -> Tap | None:
         trace = self._host.trace

@@ -15,41 +15,56 @@ _READING = ("read", "search", "think")
 
 
 async def answer_permission(
-    question: PermissionQuestion, owner: Owner, *, is_host_tool: bool
+    question: PermissionQuestion, owner: Owner, *, is_host_tool: bool, outside_folder: bool
 ) -> bool:
     """Whether the call was granted."""
-    policy, tool_call, options = owner.permissions, question.tool_call, question.options
+    policy, grants, options = owner.permissions, owner.grants, question.options
     request = PermissionRequest(
-        session_id=owner.session_id, tool_call=tool_call, options=options, is_host_tool=is_host_tool
+        session_id=owner.session_id,
+        tool_call=question.tool_call,
+        options=options,
+        is_host_tool=is_host_tool,
+        outside_folder=outside_folder,
     )
     verdict: object
-    if callable(policy):
-        verdict = await maybe_await(policy(request))
+    if policy in ("write", "all"):
+        verdict = True
+    elif not callable(policy):
+        verdict = policy == "read" and passes_read(request)
+    elif owner.rights == "ask" and (standing := grants.given_before(request)):
+        verdict = standing.id
     else:
-        verdict = policy == "all" or (policy == "read" and passes_read(request))
-    option = pick_option(options, verdict, may_allow_always=policy == "all")
-    if option and option.kind.startswith("allow"):
+        verdict = await maybe_await(policy(request))
+    option = pick_option(options, verdict, may_allow_always=policy in ("write", "all"))
+    is_granted = bool(option and option.kind.startswith("allow"))
+    if is_granted:
         await owner.confirm_lease()
     await anyio.lowlevel.checkpoint_if_cancelled()  # a withdrawn question grants nothing
     if option is None:
         question.cancel()
         return False
+    if is_granted:
+        grants.note(request, option)
     question.select(option)
-    return option.kind.startswith("allow")
+    return is_granted
 
 
 def passes_read(request: PermissionRequest) -> bool:
     """Whether the policy `read` grants it."""
-    return request.is_host_tool or request.tool_call.tool_kind in _READING
+    if request.is_host_tool:
+        return True
+    return request.tool_call.tool_kind in _READING and not request.outside_folder
 
 
 def pick_option(
     options: tuple[PermissionOption, ...], verdict: object, *, may_allow_always: bool
 ) -> PermissionOption | None:
     if isinstance(verdict, bool):
-        # A standing grant would let later calls past the policy.
-        grants = ["allow_once", *["allow_always"] * may_allow_always]
-        kinds = [*grants * verdict, "reject_once", "reject_always"]
+        kinds = ["reject_once", "reject_always"]
+        if verdict and may_allow_always:
+            kinds = ["allow_once", "allow_always", *kinds]
+        elif verdict:  # A standing grant would let later calls past the policy.
+            kinds = ["allow_once", *kinds]
         return next((o for kind in kinds for o in options if o.kind == kind), None)
     named = [o for o in options if o.id == verdict] + [o for o in options if o.kind == verdict]
     if not named:

@@ -18,6 +18,7 @@ from acp_bridge._agent.output import Output
 from acp_bridge._agent.requests import answer_form, answer_permission
 from acp_bridge._jobs import Job
 from acp_bridge._providers.quirks import Observer, Sifted, Stray
+from acp_bridge._types import PermissionOption
 from acp_bridge._waiting import Signal
 from acp_bridge.events import (
     Commands,
@@ -36,6 +37,11 @@ T = TypeVar("T")
 _LONGEST_SETTLING_SECONDS = 10
 _REPLAY_BEGUN_SECONDS = 0.05
 _REPLAY_OVERDUE_SECONDS = 0.5
+_HOST_TOOL_OPTIONS = (
+    PermissionOption(id="allow_once", name="Allow", kind="allow_once"),
+    PermissionOption(id="allow_always", name="Always allow this tool", kind="allow_always"),
+    PermissionOption(id="reject_once", name="Refuse", kind="reject_once"),
+)
 
 
 class Router:
@@ -48,6 +54,7 @@ class Router:
         owner: Owner,
         tasks: TaskGroup,
         on_blocked: Callable[[bool], None],
+        is_outside: Callable[[ToolCall], Awaitable[bool]],
     ) -> None:
         self.on_event: Callable[[Event], None] = self._between_turns
         self.observer = observer
@@ -59,6 +66,7 @@ class Router:
         self.owner = owner
         self._tasks = tasks
         self._on_blocked = on_blocked
+        self._is_outside = is_outside
         self._output: Output | None = None
         self._questions: dict[Job[Any], object] = {}
         self._waits_for_caller = 0
@@ -82,6 +90,7 @@ class Router:
     def route_to(self, output: Output | None) -> None:
         self._output, self._replaying, self._replay = output, False, None
         self.on_event = output.on_event if output else self._between_turns
+        self.owner.grants.end_turn()
 
     def wake_prompt(self) -> None:
         if self._output:
@@ -180,6 +189,11 @@ class Router:
 
         return self._wait_for_caller(unless_withdrawn, object())
 
+    async def ask_for_host_tool(self, call: ToolCall) -> bool:
+        """Put the question that the agent did not. Call it from the work given to `call_back`."""
+        question = PermissionQuestion(call, _HOST_TOOL_OPTIONS, respond=lambda answer: None)
+        return await self._answer(question, self._output, is_host_tool=True)
+
     def on_withdrawn(self, request_id: Any) -> None:
         for job, its_id in self._questions.items():
             if its_id == request_id:
@@ -227,16 +241,23 @@ class Router:
         if self.blocked != was_blocked:
             self._on_blocked(self.blocked)
 
-    async def _answer(self, question: Question, output: Output | None) -> None:
+    async def _answer(
+        self, question: Question, output: Output | None, *, is_host_tool: bool = False
+    ) -> bool:
+        """Whether a permission was granted."""
         try:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if isinstance(question, PermissionQuestion):
-                ours = self._is_host_tool(question.tool_call)
-                granted = await answer_permission(question, self.owner, is_host_tool=ours)
-                decided = PermissionDecided(tool_call=question.tool_call, granted=granted)
-                self._publish(decided, output)
-            else:
-                await answer_form(question, self.owner)
+                call = question.tool_call
+                granted = await answer_permission(
+                    question,
+                    self.owner,
+                    is_host_tool=is_host_tool or self._is_host_tool(call),
+                    outside_folder=await self._is_outside(call),
+                )
+                self._publish(PermissionDecided(tool_call=call, granted=granted), output)
+                return granted
+            await answer_form(question, self.owner)
         except BaseException as error:
             question.cancel()
             if not isinstance(error, Exception):
@@ -247,6 +268,7 @@ class Router:
                 logger.error("A callback failed between turns.", exc_info=error)
                 text = f"A callback raised {type(error).__name__}; the request was refused."
                 self.owner.publish(Notice(severity="error", text=text))
+        return False
 
     def _publish(self, event: Event, output: Output | None) -> None:
         if output and not output.finished:

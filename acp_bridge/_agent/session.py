@@ -54,8 +54,9 @@ class AgentSession:
         self._in_doubt: str | None = None
         self._settled_on: Offered | None = None
         """The offer that `apply` left. Any word of the settings replaces that object."""
-        if (mode := self.setup.folder.careful_mode) and not self.setup.allows_all:
-            self._fall_back_on(mode)
+        cannot_write = process.plan.confined and self.setup.rights == "read"
+        if self.setup.folder.careful_mode and not (self.setup.allows_all or cannot_write):
+            self._fall_back_on(self.setup.folder.careful_mode)
         traits = self.quirks.traits
         self.client.settings.amend(traits.effort_option, hidden_model=traits.takes_any_model)
         process.router.observer.opened(self.id, continued=origin != "new")
@@ -175,7 +176,7 @@ class AgentSession:
         self.planner = replace(self.planner, quirks=careful)
         self.warn(
             f"{self.provider.name} edits files unasked in this folder. So it runs in its mode "
-            f'{quote(mode)}, unless you choose a mode or permissions="all".'
+            f'{quote(mode)}, unless you choose a mode or permissions="write".'
         )
 
     def _explain(self, error: BridgeError) -> BridgeError:

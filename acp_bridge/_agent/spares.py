@@ -2,21 +2,27 @@
 
 A spare has been launched in an empty directory and initialized, and has no conversation. A session
 plans its launch as always, for its own folder, and takes a spare only if that comes out the same.
+A sandbox cannot be changed once the process runs, so a confined spare serves one folder and policy.
 """
 
 import logging
+import os
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import anyio
+from anyio.to_thread import run_sync
 
 from acp_bridge._agent.host import Host, Nobody
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._errors import BridgeError
 from acp_bridge._jobs import in_background
-from acp_bridge._providers.launch import Plan, empty_directory, plan_launch
-from acp_bridge._providers.provider import Provider, quirks_of, trust_of
+from acp_bridge._providers.launch import Plan, empty_directory, plan_launch, scope_of
+from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._sandbox.scope import Scope
 
 logger = logging.getLogger("acp_bridge")
 
@@ -38,15 +44,34 @@ class _Recipe:
     plan: Plan = field(compare=False)
     takes_forms: bool
     terms: object = field(repr=False)
+    fence: object = field(repr=False)
+    """Equal if the sandboxes would be. None if there would be none."""
 
     @classmethod
-    def of(cls, plan: Plan, takes_forms: bool) -> "_Recipe | None":
+    async def of(cls, plan: Plan, takes_forms: bool) -> "_Recipe | None":
         provider, launch = plan.provider, plan.launch
         if (terms := quirks_of(provider).spare_terms(plan.setup)) is None:
             return None
         # A gateway takes its address from the folder's settings too, once.
         folder = plan.setup.folder.findings if provider.gateway != "off" else None
-        return cls(plan, takes_forms, (list(launch.command), dict(launch.env), terms, folder))
+        terms = (list(launch.command), dict(launch.env), terms, folder)
+        return cls(plan, takes_forms, terms, await run_sync(_fence_of, plan))
+
+
+def _fence_of(plan: Plan) -> object:
+    fence, _ = plan.fence()
+    if not fence:
+        return None
+    # A sandbox holds on to a directory itself, which may since have been deleted and made anew.
+    inodes = [os.stat(place).st_ino for place in fence.scope.workplaces if os.path.exists(place)]
+    return fence.backend, fence.paths, inodes
+
+
+def _hosts_scope(plan: Plan, hidden: Sequence[Path]) -> Scope | None:
+    try:
+        return scope_of(replace(plan.launch, cwd=os.getcwd()), (), hidden)
+    except FileNotFoundError:  # The host's directory has been deleted.
+        return plan.scope
 
 
 @dataclass(eq=False)
@@ -93,7 +118,8 @@ class Spares:
         """A running process for this plan, if there is one. Give it an owner before any wait."""
         self._paused = False
         self._changed.wake()
-        if not self._serves(plan.provider) or not (wanted := _Recipe.of(plan, takes_forms)):
+        wanted = await _Recipe.of(plan, takes_forms) if self._serves(plan.provider) else None
+        if not wanted:
             return None
         if not (spare := next((s for s in self._spares if s.recipe == wanted), None)):
             self._note_miss(wanted)
@@ -126,10 +152,11 @@ class Spares:
         return _fields_in_a_process(provider) == _fields_in_a_process(self._provider)
 
     def _note_miss(self, wanted: _Recipe) -> None:
-        """Spares follow what sessions want, once two in a row have wanted the same."""
-        repeated, self._last_missed = wanted == self._last_missed, wanted
+        """Spares follow the last start's sandbox, and all else once two in a row have agreed."""
+        has_moved = bool(self._recipe and self._recipe.fence != wanted.fence)
+        follows, self._last_missed = has_moved or wanted == self._last_missed, wanted
         # Another launch may trust the empty directory, and so any settings above it.
-        if repeated and self._usual and not self._usual.setup.folder.kept_out:
+        if follows and self._usual and not self._usual.setup.folder.kept_out:
             launch = replace(wanted.plan.launch, cwd=self._usual.launch.cwd, session_id=None)
             self._recipe = replace(wanted, plan=replace(wanted.plan, launch=launch))
             if self._spares:
@@ -162,20 +189,21 @@ class Spares:
             await self._changed.wait()
 
     async def _usual_recipe(self) -> _Recipe | None:
-        """For a session in a plain folder, with nothing chosen."""
+        """For a session with nothing chosen, in the host's own directory if that is a plain one."""
         host, provider = self._host, self._provider
         if provider.around_process:  # it may give each process its own key, or its own place
             return None
-        self._usual = await plan_launch(
+        plan = await plan_launch(
             provider,
             await empty_directory(provider),
             None,
-            trust=trust_of(provider, "read"),
+            hidden=host.hidden,
             may_install=host.may_install,
             watchdog=host.watchdog,
             report=logger.warning,
         )
-        self._recipe = _Recipe.of(self._usual, takes_forms=False)
+        self._usual = replace(plan, scope=await run_sync(_hosts_scope, plan, host.hidden))
+        self._recipe = await _Recipe.of(self._usual, takes_forms=False)
         return self._recipe
 
     async def _start(self, recipe: _Recipe) -> bool:

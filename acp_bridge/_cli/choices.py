@@ -10,6 +10,7 @@ from acp_bridge._cli.options import (
     complete_provider,
     install_option,
     json_option,
+    sandbox_options,
     trace_option,
     trust_option,
 )
@@ -25,6 +26,7 @@ _clear_option = click.option("--clear", is_flag=True, help="Stop enforcing the c
 @click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
 @click.option("-m", "--model", metavar="ID", help="Show the options that this model has.")
 @trust_option
+@sandbox_options
 @json_option
 @trace_option
 @install_option

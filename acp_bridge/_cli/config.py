@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from acp_bridge._errors import BridgeError, quote, suggest
-from acp_bridge._providers.provider import McpServer, Provider
+from acp_bridge._providers.provider import McpServer, Provider, Sandbox
 from acp_bridge._providers.traits import Traits
 from acp_bridge._types import Limits, Timeouts
 from acp_bridge._values import Input
@@ -67,6 +67,8 @@ def _provider(name: str, value: object) -> Provider:
     fields["timeouts"] = _build(Timeouts, fields.get("timeouts", {}), f"{where}.timeouts")
     if "traits" in fields:
         fields["traits"] = _build(Traits, fields["traits"], f"{where}.traits")
+    if isinstance(fields.get("sandbox"), dict):
+        fields["sandbox"] = _build(Sandbox, fields["sandbox"], f"{where}.sandbox")
     servers, servers_at = fields.get("mcp_servers", []), f"{where}.mcp_servers"
     if not isinstance(servers, list):
         raise ValueError(f"[{servers_at}] must be a list. Head each server [[{servers_at}]].")

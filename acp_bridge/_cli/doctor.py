@@ -1,8 +1,8 @@
-"""`acp-bridge doctor` and `providers`. They read files, and run nothing but `node --version`."""
+"""`acp-bridge doctor` and `providers`. They read files, and try Node and bubblewrap."""
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -16,16 +16,24 @@ from acp_bridge._cli.options import (
     complete_provider,
     install_option,
     json_option,
+    sandbox_options,
     trust_option,
 )
 from acp_bridge._errors import BridgeError, quote
 from acp_bridge._providers import node
 from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.confinement import (
+    added_paths,
+    choose_backend,
+    is_exempt,
+)
 from acp_bridge._providers.environment import environment
 from acp_bridge._providers.install import cache_directory, may_install
 from acp_bridge._providers.launch import find_executable
 from acp_bridge._providers.provider import Provider, quirks_of, trust_of
-from acp_bridge._providers.quirks import Package
+from acp_bridge._providers.quirks import Package, user_home
+from acp_bridge._sandbox import confine
+from acp_bridge._sandbox.scope import Scope
 from acp_bridge._store import state_directory
 from acp_bridge._values import dig
 
@@ -42,12 +50,13 @@ class Finding(NamedTuple):
 @click.command(short_help="Check Node, the CLIs, their logins and this directory.")
 @click.argument("names", metavar="[PROVIDER]...", nargs=-1, shell_complete=complete_provider)
 @trust_option
+@sandbox_options
 @json_option
 @install_option
 @common_options
 @click.pass_obj
 def doctor(settings: Settings, names: tuple[str, ...]) -> None:
-    """Check Node, each provider's CLI and login, and this directory's own settings.
+    """Check Node, each provider's CLI, login and sandbox, and this directory's own settings.
 
     Installs nothing, starts no provider and shows no secret. Without PROVIDER, checks claude,
     codex, gemini, the other built-in ones that are installed, and those in the config file.
@@ -57,7 +66,8 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
     chosen = [settings.provider(name) for name in dict.fromkeys(names or everyone)]
     settings.bridge()  # refuses bad settings
     installs = may_install(not settings.no_install)
-    examined = {provider.name: list(_examine(provider, installs)) for provider in chosen}
+    hidden = [state_directory(settings.state_dir), config.locate(settings.config_file)]
+    examined = {provider.name: list(_examine(provider, installs, hidden)) for provider in chosen}
     everything = [finding for findings in examined.values() for finding in findings]
     if not settings.json:
         absent = "" if settings.config.path else " (absent)"
@@ -128,7 +138,7 @@ def _show(name: str, findings: list[Finding]) -> None:
             output.say(f"{'':11}{'fix:':8} {fix}")
 
 
-def _examine(provider: Provider, installs: bool) -> Iterator[Finding]:
+def _examine(provider: Provider, installs: bool, hidden: Sequence[Path]) -> Iterator[Finding]:
     quirks, env, cache = quirks_of(provider), environment(provider), cache_directory()
     package, executable = quirks.package, find_executable(provider, env, cache)
     if executable:
@@ -149,6 +159,30 @@ def _examine(provider: Provider, installs: bool) -> Iterator[Finding]:
     if package:
         yield _login(provider, env)
     yield from _folder(provider, env)
+    if executable:
+        yield from _sandbox(provider, env, executable, hidden)
+
+
+def _sandbox(
+    provider: Provider, env: Mapping[str, str], executable: str, hidden: Sequence[Path]
+) -> Iterator[Finding]:
+    """What would hold a run in the current directory."""
+    if is_exempt(provider):
+        if provider.sandbox is False:
+            yield Finding("sandbox", "warning", "turned off, so only the agent's own rules hold")
+        return
+    scope = Scope.of(os.getcwd(), (), user_home(env), hidden)
+    backend = choose_backend(provider, Path(executable), scope, "read")
+    if isinstance(backend, str):
+        yield Finding("sandbox", "problem" if provider.sandbox else "warning", f"none. {backend}")
+        return
+    if backend.bwrap:
+        yield Finding("sandbox", "ok", f"bubblewrap at {backend.bwrap}")
+    else:
+        detail = "Landlock, which cannot protect .git/hooks or settings in a writable directory"
+        yield Finding("sandbox", "ok", detail)
+    for gap in confine.gaps(backend, scope, added_paths(provider)):
+        yield Finding("sandbox", "warning", gap)
 
 
 def _folder(provider: Provider, env: Mapping[str, str]) -> Iterator[Finding]:

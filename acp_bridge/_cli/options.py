@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
-from acp_bridge._bridge import Bridge
+from acp_bridge._bridge import Bridge, hide_from_agents
 from acp_bridge._cli import config, output
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.bases import BASES
-from acp_bridge._providers.provider import Provider
+from acp_bridge._providers.provider import Provider, Sandbox
 from acp_bridge._providers.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -31,6 +31,9 @@ class Settings:
     trace: Path | None = None
     no_install: bool = False
     trust_folder: bool | None = None
+    no_sandbox: bool = False
+    allow_read: tuple[str, ...] = ()
+    allow_write: tuple[str, ...] = ()
     gateway: str | None = None
     allowed_models: tuple[str, ...] = ()
     verbose: int = 0
@@ -46,11 +49,24 @@ class Settings:
         """Those of the config file. Flags override their fields, and the built-in ones' too."""
         names = ("trust_folder", "gateway", "allowed_models")
         flags = {name: value for name in names if (value := getattr(self, name)) not in (None, ())}
-        if not flags:
+        allows = self.allow_read or self.allow_write
+        if self.no_sandbox and allows:
+            raise click.UsageError("--no-sandbox cannot go with --allow-read or --allow-write.")
+        if not (flags or allows or self.no_sandbox):
             return self.config.providers
         known = {name: Provider(name=name) for name in BASES}
         known |= {provider.name: provider for provider in self.config.providers}
-        return [Provider(**dict(provider) | flags) for provider in known.values()]
+        return [
+            Provider(**dict(provider) | flags | self._sandbox_field(provider))
+            for provider in known.values()
+        ]
+
+    def _sandbox_field(self, provider: Provider) -> dict[str, Any]:
+        if not (self.allow_read or self.allow_write):
+            return {"sandbox": False} if self.no_sandbox else {}
+        own = provider.sandbox or Sandbox()
+        read, write = [*own.read, *self.allow_read], [*own.write, *self.allow_write]
+        return {"sandbox": Sandbox(read=read, write=write)}
 
     @property
     def store_url(self) -> str | None:
@@ -64,7 +80,7 @@ class Settings:
         return Registry(self.providers).get(name)
 
     def bridge(self, **arguments: Any) -> Bridge:
-        return Bridge(
+        bridge = Bridge(
             state_dir=self.state_dir,
             store=self.store_url,
             lease_seconds=self.lease_seconds,
@@ -74,6 +90,9 @@ class Settings:
             trace=self.trace,
             **arguments,
         )
+        if self.config.path:
+            hide_from_agents(bridge, self.config.path)
+        return bridge
 
 
 def _remember(context: click.Context, parameter: click.Parameter, value: object) -> None:
@@ -138,8 +157,24 @@ trust_option = click.option(
     expose_value=False,
     callback=_remember_field,
     help="Whether the working directory's own settings, hooks and MCP servers apply. "
-    "Default: no, though they may run commands under --permissions all.",
+    "Default: no, though they may run commands under --permissions write or all.",
 )
+
+
+def sandbox_options(command: F) -> F:
+    """`--no-sandbox`, `--allow-read` and `--allow-write`."""
+    for verb in ("write", "read"):
+        command = click.option(
+            f"--allow-{verb}",
+            type=click.Path(exists=True, resolve_path=True),
+            metavar="DIR",
+            multiple=True,
+            expose_value=False,
+            callback=_remember_field,
+            help=f"A further path that the agent may {verb} in its sandbox. Repeatable.",
+        )(command)
+    no_sandbox = _shared("--no-sandbox", is_flag=True, help="Do not confine the agent.")
+    return no_sandbox(command)
 
 
 def gateway_options(command: F) -> F:

@@ -56,7 +56,7 @@ class Renderer:
         for call in result.denied:
             output.note(f"refused: {_title(call)}", "yellow")
         if result.denied and not asked:
-            how = "--permissions all, or with --permissions ask on a terminal"
+            how = "--permissions write, or with --permissions ask on a terminal"
             output.note(f"hint: To allow such calls, run with {how}.")
         if result.stop_reason != "end_turn":
             output.note(f"stopped: {output.one_line(result.stop_reason)}", "yellow")

@@ -20,6 +20,7 @@ from acp_bridge._cli.options import (
     gateway_options,
     install_option,
     json_option,
+    sandbox_options,
     trace_option,
     trust_option,
 )
@@ -93,7 +94,7 @@ def _seconds(
 @click.option(
     "--permissions",
     "policy",
-    type=click.Choice(["deny", "read", "all", "ask"]),
+    type=click.Choice(["deny", "read", "write", "all", "ask"]),
     help="Which tool calls to allow. Default: ask on a terminal, otherwise read.",
 )
 @click.option(
@@ -152,6 +153,7 @@ def _seconds(
     help="Exit with 8 if another model answered, or a tool call was refused.",
 )
 @trust_option
+@sandbox_options
 @gateway_options
 @json_option
 @otel_option
@@ -165,7 +167,7 @@ def run(
     provider_name: str | None,
     prompt: str | None,
     attach: tuple[str, ...],
-    policy: Literal["deny", "read", "all", "ask"] | None,
+    policy: Literal["deny", "read", "write", "all", "ask"] | None,
     no_commands: bool,
     max_tokens: int | None,
     max_cost: float | None,
@@ -187,7 +189,9 @@ def run(
     budget = Budget(tokens=max_tokens, cost=max_cost, tool_calls=max_tool_calls)
     keyboard = permissions.open_keyboard() if policy in (None, "ask") else None
     if policy == "ask" and keyboard is None:
-        raise click.UsageError("--permissions ask needs a terminal. Choose deny, read or all.")
+        raise click.UsageError(
+            "--permissions ask needs a terminal. Choose deny, read, write or all."
+        )
     limit = (settings.config.limits or Limits()).message_bytes
     try:
         with interruptible(timeout):
@@ -202,7 +206,7 @@ def run(
         renderer = Renderer(
             settings, discards_text=quirks_of(provider).discards_text, typed=schema is not None
         )
-        answerer: Permissions = policy if policy in ("deny", "all") else "read"
+        answerer: Permissions | None = policy
         if keyboard is not None:
             answerer = partial(permissions.ask, keyboard, renderer.screen)
         async with bridge:

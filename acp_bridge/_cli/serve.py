@@ -15,6 +15,7 @@ from acp_bridge._cli.options import (
     common_options,
     gateway_options,
     install_option,
+    sandbox_options,
     trace_option,
     trust_option,
 )
@@ -106,6 +107,7 @@ def _limit(name: str, metavar: str, text: str) -> Callable[[F], F]:
     help="Keep N processes of it started for later sessions. Default: 1. Repeatable.",
 )
 @trust_option
+@sandbox_options
 @gateway_options
 @otel_option
 @trace_option

@@ -13,6 +13,7 @@ from acp_bridge._cli.options import (
     complete_provider,
     install_option,
     json_option,
+    sandbox_options,
     trace_option,
     trust_option,
 )
@@ -97,6 +98,7 @@ def show(settings: Settings, name: str) -> None:
     "--provider", metavar="NAME", shell_complete=complete_provider, help="Fork to this provider."
 )
 @trust_option
+@sandbox_options
 @json_option
 @trace_option
 @install_option

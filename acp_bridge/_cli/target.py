@@ -70,7 +70,7 @@ class Target:
                     "Leave that out, or name a new session."
                 )
 
-    async def create(self, bridge: Bridge, permissions: Permissions) -> Session:
+    async def create(self, bridge: Bridge, permissions: Permissions | None) -> Session:
         session = await bridge.create_session(
             self.provider,
             cwd=self.cwd or ".",
@@ -86,7 +86,7 @@ class Target:
             output.note(f"session: {self.name} is new", "dim")
         return session
 
-    async def resume(self, bridge: Bridge, permissions: Permissions) -> Session:
+    async def resume(self, bridge: Bridge, permissions: Permissions | None) -> Session:
         # A switch replaces the owner anyway, and the old one may no longer be defined.
         session = await manager_of(bridge).open(
             str(self.name),

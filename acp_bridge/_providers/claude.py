@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-from acp_bridge._acp.agent import Agent
+from acp_bridge._acp.agent import Agent, parse_version
 from acp_bridge._content import Block
 from acp_bridge._providers.claude_commands import command_kind
 from acp_bridge._providers.claude_files import ClaudeFiles
@@ -20,11 +20,9 @@ from acp_bridge._providers.claude_settings import (
     json_object,
     variables_in,
 )
-from acp_bridge._providers.claude_shared import (
-    NO_KEY,
-    cloud_credentials,
-    withholding_login,
-)
+from acp_bridge._providers.folders import json_files, within
+from acp_bridge._providers.logins import NO_KEY, withholding_login
+from acp_bridge._providers.node import manifest_of
 from acp_bridge._providers.quirks import (
     CommandKind,
     Folder,
@@ -32,9 +30,13 @@ from acp_bridge._providers.quirks import (
     Quirks,
     Setup,
     Trust,
+    is_on,
+    user_home,
 )
 from acp_bridge._providers.recipes import StubRecipe
+from acp_bridge._providers.tool_shell import cloud_credentials
 from acp_bridge._providers.traits import declared
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch, OptionValue
 from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
@@ -48,6 +50,11 @@ _GOOGLE = (
     *("GCLOUD_PROJECT", "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_*", "VERTEX_REGION_*"),
 )
 _AZURE = ("AZURE_*", "CLAUDE_CODE_SKIP_*_AUTH", "IDENTITY_ENDPOINT", "IDENTITY_HEADER", "MSI_*")
+_CLOUDS = {"aws": _AWS, "google": _GOOGLE, "azure": _AZURE}
+_SETTINGS = (
+    "CLAUDE.md agents commands hooks local output-styles plugins rules settings.json "
+    "settings.local.json skills"
+)
 
 
 class Claude(Quirks):
@@ -116,6 +123,7 @@ class Claude(Quirks):
     )
     # Or it shows the model only a name, behind its own search tool.
     host_tool_meta: ClassVar[Mapping[str, Any]] = {"anthropic/alwaysLoad": True}
+    reading_modes = ("plan", "dontAsk")
     caps_cost = True
     observer = ClaudeObserver
     conversation_files = ClaudeFiles
@@ -127,11 +135,38 @@ class Claude(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [config_directory(env) / ".credentials.json"]
 
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        home = config_directory(env)
+        servers = (home if env.get("CLAUDE_CONFIG_DIR") else user_home(env)) / ".claude.json"
+        parsed = json_files(home / "settings.json", servers)
+        variables = {**env, **variables_in(parsed.get(home / "settings.json", {}))}
+        needed = [globs for switch, globs in self.switches.items() if is_on(variables.get(switch))]
+        state = within(home, "debug file-history plans projects tasks todos")
+        if any(path.exists() for path in self.login_files(env)):
+            state.append(home)  # It refreshes a login by rename, under a lock beside it.
+        return AgentPaths(
+            state=state,
+            settings=[servers, *within(home, _SETTINGS)],
+            parsed=parsed,
+            scratch=within(home, "ide session-env sessions shell-snapshots"),
+            read=[home, _TOOL_SETUP, setup.cache_dir / "claude-plugins"],
+            clouds=[cloud for cloud, globs in _CLOUDS.items() if globs in needed],
+        )
+
+    def is_too_old_to_confine(self, executable: Path) -> bool:
+        # 0.31 stops if it cannot rewrite `.claude.json`, which can name programs to run.
+        manifest = manifest_of(str(executable))
+        is_adapter = str(dig(manifest, "name")).endswith("/claude-agent-acp")
+        return is_adapter and parse_version(str(dig(manifest, "version"))) < (0, 44)
+
     def routing(self) -> ClaudeRouting:
         return ClaudeRouting(self.base_url_variable, self.key_variables)
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         return judge(env, cwd, trust)
+
+    def allow_for_grants(self, launch: Launch, setup: Setup) -> Folder:
+        return judge(launch.env, Path(launch.cwd), setup.trust, setup.granted)
 
     def launch_options(self, options: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
         # 0.44 and 0.31 accept this effort in a call, and run another.
@@ -210,7 +245,7 @@ class Claude(Quirks):
         if launch.env.get("ANTHROPIC_MODEL") == "default":  # the CLI would send that very word
             options["env"]["ANTHROPIC_MODEL"] = ""
         # This is the final launch, so it has the credentials that `around_process` supplied.
-        hidden = cloud_credentials(launch.env, setup.inherit_env)
+        hidden = cloud_credentials(launch.env, setup)
         options["env"]["ACP_BRIDGE_HIDDEN"] = " ".join(hidden)
         if needs_placeholder(launch.env, setup, findings):  # also before it reads its settings
             options["env"] |= {"ANTHROPIC_API_KEY": NO_KEY, "CLAUDE_CODE_OAUTH_TOKEN": ""}

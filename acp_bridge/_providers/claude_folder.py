@@ -7,7 +7,7 @@ agents are handed over as a plugin, if the trust covers them.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from acp_bridge._providers.claude_settings import (
     restrictions,
     user_settings,
 )
-from acp_bridge._providers.claude_shared import project_root, stays_in
+from acp_bridge._providers.folders import project_root, stays_in, without_granted
 from acp_bridge._providers.quirks import Folder, Trust, user_home
 from acp_bridge._values import dig
 
@@ -54,7 +54,7 @@ class Findings:
     """A shut-out folder's skills, commands and agents."""
 
 
-def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+def judge(env: Mapping[str, str], cwd: Path, trust: Trust, granted: Sequence[str] = ()) -> Folder:
     cwd, home = cwd.resolve(), user_home(env).resolve()
     users, user = config_directory(env).resolve(), user_settings(env)
     above = [cwd, *cwd.parents]
@@ -82,7 +82,10 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     places = [place for place in dict.fromkeys([*project, checkout]) if place / ".claude" != users]
     extras = dict(extra for place in places for extra in _extras(place / ".claude"))
     needs: dict[Path, Reach] = {
-        **{path: "all" if found is None else reach_of(found) for path, found in files.items()},
+        **{
+            path: "all" if found is None else reach_of(without_granted(found, granted))
+            for path, found in files.items()
+        },
         **{path: "commands" for path in servers if path.parent != home},
         **extras,
     }

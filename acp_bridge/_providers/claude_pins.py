@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from acp_bridge._providers.claude_folder import Findings
 from acp_bridge._providers.claude_settings import Settings, combined, json_object, variables_in
-from acp_bridge._providers.claude_shared import NO_KEY, login_is_withheld
+from acp_bridge._providers.logins import NO_KEY, login_is_withheld
 from acp_bridge._providers.quirks import Setup
 
 KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")

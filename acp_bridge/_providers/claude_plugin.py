@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from acp_bridge._providers.claude_settings import Settings, read_text
-from acp_bridge._providers.claude_shared import stays_in
+from acp_bridge._providers.folders import stays_in
 from acp_bridge._values import dig
 
 PLUGIN = "project"

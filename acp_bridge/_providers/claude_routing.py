@@ -7,8 +7,8 @@ from typing import Any
 from acp_bridge._providers.claude_folder import Findings
 from acp_bridge._providers.claude_pins import DETOURS, KEYS, needs_host_control
 from acp_bridge._providers.claude_settings import combined, variables_in
-from acp_bridge._providers.claude_shared import passing_login
-from acp_bridge._providers.quirks import Setup
+from acp_bridge._providers.logins import passing_login
+from acp_bridge._providers.quirks import Setup, is_on
 from acp_bridge._providers.routing import ClientCertificate, Route, Routing, cannot_front
 from acp_bridge._types import Launch
 from acp_bridge._usage import Role
@@ -40,7 +40,7 @@ class ClaudeRouting(Routing):
             env |= {name: launch.env.get(name, "") for name in (self.url_variable, *DETOURS)}
         for detour in DETOURS:
             value = (given if self.url_variable in given else env).get(detour, "")
-            if value.lower() not in ("", "0", "false", "no", "off"):
+            if is_on(value):
                 raise cannot_front(f"claude with {detour}")
         certificate = None
         if file := env.get("CLAUDE_CODE_CLIENT_CERT"):

@@ -13,12 +13,6 @@ from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.claude_shared import (
-    NO_KEY,
-    cloud_credentials,
-    login_is_withheld,
-    withholding_login,
-)
 from acp_bridge._providers.codex_config import (
     API_URL,
     OUR_PROVIDER,
@@ -36,6 +30,8 @@ from acp_bridge._providers.codex_folder import CodexFolder, Measures, judge
 from acp_bridge._providers.codex_index import follow_move
 from acp_bridge._providers.codex_routing import CodexRouting
 from acp_bridge._providers.codex_turns import CodexObserver, as_text, command_kind
+from acp_bridge._providers.folders import found, json_files, within
+from acp_bridge._providers.logins import NO_KEY, login_is_withheld, withholding_login
 from acp_bridge._providers.quirks import (
     CommandKind,
     Folder,
@@ -44,9 +40,12 @@ from acp_bridge._providers.quirks import (
     Setup,
     Trust,
     merged,
+    user_home,
 )
 from acp_bridge._providers.recipes import StubRecipe
+from acp_bridge._providers.tool_shell import cloud_credentials
 from acp_bridge._providers.traits import declared
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch, OptionValue
 from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
@@ -58,6 +57,10 @@ _BILLING_HEADERS = {
     "OpenAI-Organization": "OPENAI_ORGANIZATION",
     "OpenAI-Project": "OPENAI_PROJECT",
 }
+_SETTINGS = (
+    ".env AGENTS.md AGENTS.override.md agents config.toml hooks hooks.json packages plugins "
+    "prompts rules skills"
+)
 _PLACEHOLDER = "ACP_BRIDGE_NO_KEY"
 _ASKS_THE_CLIENT = {"approval_policy": "on-request", "approvals_reviewer": "user"}
 _OLDER_MODES: dict[str, Config] = {
@@ -115,6 +118,7 @@ class Codex(Quirks):
         home_variable="CODEX_HOME",
         base_url_variable="OPENAI_BASE_URL",
     )
+    starts_bubblewrap = True
     resumes_its_fork = False  # 2.13 leaves it open
     observer = CodexObserver
     conversation_files = CodexFiles
@@ -139,6 +143,31 @@ class Codex(Quirks):
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [codex_home(env) / "auth.json"]
+
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        home, config = codex_home(env), effective_config(env)
+        has_key = any(env.get(name) for name in (*self.key_variables, _PLACEHOLDER))
+        uses_keyring = config.get("cli_auth_credentials_store") in ("keyring", "auto")
+        return AgentPaths(
+            state=[home, home / "sessions"],  # Its databases lie at the top.
+            settings=[*within(home, _SETTINGS), user_home(env) / ".agents"],
+            parsed={home / "config.toml": config, **json_files(home / "hooks.json")},
+            # It saves a standing grant in `rules`, and runs no command without the last of these.
+            scratch=[
+                *within(home, "rules shell_snapshots tmp"),
+                Path(f"/tmp/codex-daemon-{os.getuid()}"),
+            ],
+            login_is_in_keyring=uses_keyring and not has_key,
+        )
+
+    def is_too_old_to_confine(self, executable: Path) -> bool:
+        # Inside bubblewrap, 0.15 and 0.16 may fail to start their own, and so run no command.
+        return "@zed-industries" in executable.resolve().parts
+
+    def bundled_bubblewrap(self, executable: Path) -> Sequence[Path]:
+        modules = [place for place in executable.resolve().parents if place.name == "node_modules"]
+        packages = [*modules, *found(modules, "@agentclientprotocol/codex-acp/node_modules")]
+        return found(packages, "@openai/codex-linux-*/vendor/*/codex-resources/bwrap")
 
     def routing(self) -> CodexRouting:
         return CodexRouting(self.base_url_variable, self.key_variables)
@@ -212,7 +241,7 @@ class Codex(Quirks):
     def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
         follow_move(codex_home(launch.env))
         # `around_process` may supply these without the launch being shaped again.
-        hidden = cloud_credentials(launch.env, setup.inherit_env)
+        hidden = cloud_credentials(launch.env, setup)
         if hidden:
             config = merged(given_config(launch.env), _hiding(hidden, effective_config(launch.env)))
             launch = replace(launch, env={**launch.env, "CODEX_CONFIG": json.dumps(config)})
@@ -258,8 +287,8 @@ class Codex(Quirks):
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         # Left whole, `gpt-5.5/high` reaches the API as the model's name.
-        if found := _WITH_EFFORT.fullmatch(model):
-            return found[1], {"effort": found[2] or found[3]}
+        if parts := _WITH_EFFORT.fullmatch(model):
+            return parts[1], {"effort": parts[2] or parts[3]}
         return model, {}
 
     def survives_api_errors(self, agent: Agent) -> bool:

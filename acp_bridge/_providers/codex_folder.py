@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
-from acp_bridge._providers.claude_shared import project_root
 from acp_bridge._providers.codex_config import (
     Config,
     codex_home,
@@ -20,6 +19,7 @@ from acp_bridge._providers.codex_config import (
     user_config,
 )
 from acp_bridge._providers.codex_layer import Layer
+from acp_bridge._providers.folders import project_root
 from acp_bridge._providers.quirks import Folder, Trust, merged
 
 

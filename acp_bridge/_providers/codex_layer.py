@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._providers.claude_shared import stays_in
 from acp_bridge._providers.codex_config import Config, table
+from acp_bridge._providers.folders import stays_in
 
 # Settings that run nothing, approve nothing and redirect nothing.
 _HARMLESS = re.compile(

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from acp_bridge._providers.claude_shared import passing_login
 from acp_bridge._providers.codex_config import (
     API_URL,
     OUR_PROVIDER,
@@ -14,6 +13,7 @@ from acp_bridge._providers.codex_config import (
     given_config,
     table,
 )
+from acp_bridge._providers.logins import passing_login
 from acp_bridge._providers.quirks import Setup, merged
 from acp_bridge._providers.routing import Route, Routing, cannot_front
 from acp_bridge._types import Launch

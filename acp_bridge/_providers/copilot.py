@@ -7,10 +7,19 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from acp_bridge._providers import folders, tool_shell
-from acp_bridge._providers.quirks import Folder, Package, Quirks, Setup, Trust
+from acp_bridge._providers.quirks import (
+    TOOL_SERVER,
+    Folder,
+    Package,
+    Quirks,
+    Setup,
+    Trust,
+    user_home,
+)
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import declared
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch
 
 _URL = "COPILOT_PROVIDER_BASE_URL"
@@ -19,6 +28,10 @@ _TOKENS = ("COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN")
 _SETTINGS = (".github/copilot/settings*.json", ".claude/settings*.json")
 # It loads these only in a folder on its own list. Hooks run in any folder.
 _IF_TRUSTED = (".mcp.json", ".github/mcp.json", ".github/lsp.json", ".github/extensions/*")
+_OWN_SETTINGS = (
+    "agents copilot-instructions.md extensions hooks installed-plugins instructions lsp-config.json"
+    " mcp-config.json permissions-config.json pkg providers.json settings.json skills"
+)
 _COMMANDS = {
     "local": "context env list-dirs usage",
     "turn": "autopilot blame compact fleet init model plan research review security-review",
@@ -63,6 +76,7 @@ class Copilot(Quirks):
         base_url_variable=_URL,
         key_variables=_KEYS,
     )
+    reading_modes = ("*#plan",)
     observer = TraitObserver
     stub_recipe = StubRecipe(
         "chat",
@@ -90,6 +104,24 @@ class Copilot(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         config = _config(env)  # it lists the logins, whose tokens are in the system's keyring
         return [config] if "loggedInUsers" in folders.text_of(config) else []
+
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        config = _config(env)
+        home, has_login = config.parent, bool(self.login_files(env))
+        settings = [*folders.within(home, _OWN_SETTINGS), user_home(env) / ".agents"]
+        # It exits if it cannot note its first start in that file, where it also keeps its login.
+        is_settled = not config.exists() or "firstLaunchAt" in folders.text_of(config)
+        if is_settled and not has_login:
+            settings.append(config)
+        parsed = [config, *folders.found([home], "settings.json", "*-config.json", "hooks/*.json")]
+        return AgentPaths(
+            state=[home],
+            settings=settings,
+            parsed=folders.json_files(*parsed),
+            stand_ins={config: '{"firstLaunchAt": "2026-01-01T00:00:00.000Z"}'},
+            cache_variables=["COPILOT_PKG_CACHE_HOME"] if "COPILOT_PKG_CACHE_HOME" in env else [],
+            login_is_in_keyring=has_login and not any(map(env.get, (*_TOKENS, _URL))),
+        )
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         home = folders.home_of(env, "HOME", "").resolve()
@@ -132,7 +164,14 @@ class Copilot(Quirks):
             env.pop(name, None)
         if usable:
             env[_TOKENS[0]] = usable[0]
-        yield replace(launch, env=env)
+        command = list(launch.command)
+        hidden = tool_shell.cloud_credentials(env, setup)
+        if hidden:
+            command.append(f"--secret-env-vars={','.join(hidden)}")
+        if setup.has_mcp_servers:
+            # Its questions do not say whose tool is meant, so our tool server asks in its place.
+            command.append(f"--allow-tool={TOOL_SERVER}")
+        yield replace(launch, command=command, env=env)
 
 
 def _has_hooks(settings: Path) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._providers.quirks import Quirks
+from acp_bridge._providers.quirks import Quirks, is_on
 
 _BASICS = "HOME LANG LANGUAGE LC_* LOGNAME PATH SHELL TERM TMPDIR TZ USER XDG_*"
 _KEYRING = "DBUS_SESSION_BUS_ADDRESS"
@@ -20,7 +20,6 @@ _WINDOWS = "APPDATA COMSPEC LOCALAPPDATA PATHEXT PROGRAMFILES SYSTEM* TEMP TMP U
 _ALWAYS = f"{_BASICS} {_KEYRING} {_PROXIES} {_CERTIFICATES} {_NODE} {_LOADER} {_OPT_OUTS}".split()
 if os.name == "nt":
     _ALWAYS += _WINDOWS.split()
-_OFF = ("", "0", "false", "no", "off")
 
 
 def inherited(globs: Sequence[str]) -> dict[str, str]:
@@ -44,7 +43,7 @@ def environment(provider: Provider) -> dict[str, str]:
     quirks = quirks_of(provider)
     env: dict[str, str | None] = {**inherited([*own_variables(provider), *provider.inherit_env])}
     for switch, needed in quirks.switches.items():
-        if (provider.env.get(switch, env.get(switch)) or "").strip().lower() not in _OFF:
+        if is_on(provider.env.get(switch, env.get(switch))):
             env |= inherited(needed)
     if any(provider.env.get(name) for name in _keys(quirks)):
         env |= dict.fromkeys(_keys(quirks))

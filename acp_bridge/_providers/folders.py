@@ -3,11 +3,14 @@
 import json
 import os
 import re
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._values import dig
 
 _STRING = r'("(?:\\.|[^"\\])*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -77,10 +80,30 @@ def is_within(path: Path, root: Path) -> bool:
     return real.is_relative_to(root) and ".git" not in real.relative_to(root).parts
 
 
+def stays_in(path: Path, *directories: Path) -> bool:
+    """Whether the path, with its links resolved, is in one of the directories."""
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(os.path.realpath(directory)) for directory in directories)
+
+
 def leads_out(path: Path, root: Path) -> bool:
     """Whether a link takes it out of the project. A file above that may link to its neighbour."""
     real = Path(os.path.realpath(path))
     return real.parent != path.parent and not is_within(path, root)
+
+
+def without_granted(settings: Mapping[str, Any], granted: Sequence[str]) -> dict[str, Any]:
+    """Settings without the allow rules that the CLI saved because our caller granted a command."""
+    rules = dig(settings, "permissions", "allow")
+    if not isinstance(rules, list):
+        return dict(settings)
+    parts = [part.strip() + " " for command in granted for part in re.split(r"[;&|\n]", command)]
+    others = []
+    for rule in rules:
+        start = re.fullmatch(r"Bash\(([^*]+?)(?:[: ]\*)?\)", str(rule))
+        if not (start and any(part.startswith(start[1] + " ") for part in parts)):
+            others.append(rule)
+    return {**settings, "permissions": {**settings["permissions"], "allow": others}}
 
 
 def instructions_in(paths: Iterable[Path], root: Path) -> str:
@@ -102,6 +125,27 @@ def needs_own_trust(agent: str, paths: Sequence[Path]) -> list[str]:
     """The warning, if one is due, from an agent that keeps its own list of trusted folders."""
     advice = f"until you start `{agent}` in the folder and trust it there"
     return [f"{agent} leaves out {', '.join(map(str, paths))} {advice}."] if paths else []
+
+
+def within(directory: Path, names: str) -> list[Path]:
+    """The paths in a directory, from their names with spaces between them."""
+    return [directory / name for name in names.split()]
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(text_of(path))
+    except ValueError:  # The CLI says better than we could what is wrong with its own file.
+        return {}
+
+
+def json_files(*paths: Path) -> dict[Path, Any]:
+    """The content of each. One that is broken is left for the CLI to report."""
+    parsed = {}
+    for path in paths:
+        with suppress(BridgeError):
+            parsed[path] = read_json(path)
+    return parsed
 
 
 def home_of(env: Mapping[str, str], variable: str, usual: str) -> Path:

@@ -15,11 +15,7 @@ from urllib.parse import unquote
 from acp_bridge._acp.agent import Agent
 from acp_bridge._content import Block
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.claude_shared import (
-    cloud_credentials,
-    login_is_withheld,
-    withholding_login,
-)
+from acp_bridge._providers.folders import json_files, text_of, within
 from acp_bridge._providers.gemini_files import GeminiFiles
 from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, judge, routing_in_home
 from acp_bridge._providers.gemini_history import rescue_first_prompt
@@ -34,6 +30,7 @@ from acp_bridge._providers.gemini_settings import (
     without_reroutes,
 )
 from acp_bridge._providers.gemini_skills import lay_skills, skill_links
+from acp_bridge._providers.logins import login_is_withheld, withholding_login
 from acp_bridge._providers.quirks import (
     ESCAPE,
     CommandKind,
@@ -42,10 +39,13 @@ from acp_bridge._providers.quirks import (
     Quirks,
     Setup,
     Trust,
+    is_on,
     merged,
 )
 from acp_bridge._providers.recipes import StubRecipe
+from acp_bridge._providers.tool_shell import cloud_credentials
 from acp_bridge._providers.traits import declared
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch
 from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
@@ -70,6 +70,7 @@ _SPACE = re.compile(r"[\s\ufeff]+")  # as JavaScript has it
 # It reads a command after the first two, and a load drops the prompts that begin with the others.
 _SIGNS = ("$", "/", "?", "<session_context>", "<hook_context>")
 _SECRETS = "GEMINI_API_KEY GOOGLE_API_KEY GOOGLE_CLOUD_ACCESS_TOKEN GEMINI_CLI_CUSTOM_HEADERS"
+_SETTINGS = ".env GEMINI.md agents commands extensions policies settings.json skills"
 _RULES = "folder-rules.toml"
 
 
@@ -139,6 +140,28 @@ class Gemini(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [real_home(env) / ".gemini" / "oauth_creds.json"]
 
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        real, overlay = real_home(env), Path(env["GEMINI_CLI_HOME"])
+        own, copy = real / ".gemini", settings_file(overlay)
+        parsed = json_files(settings_file(real))
+        auth_type = dig(read_settings(overlay), "security", "auth", "selectedType")
+        stores_key = auth_type == "gemini-api-key" and not env.get("GEMINI_API_KEY")
+        # It writes to these through the overlay's links, if the user has them.
+        linked = [path for path in within(own, "history oauth_creds.json") if path.exists()]
+        # Many programs keep secrets in that file, so it is shown only if it has gemini's.
+        dotenv = [real / ".env"] if re.search("GEMINI_|GOOGLE_", text_of(real / ".env")) else []
+        log = Path(env.get(DEBUG_LOG, ""))
+        logs = [log.parent] if log.is_relative_to(overlay) else []
+        return AgentPaths(
+            state=[own / "tmp", copy.parent, *linked, *logs],
+            settings=[copy, real / ".agents", *within(own, _SETTINGS), *dotenv],
+            parsed=parsed,
+            scratch=[own / "tmp" / "bin"],
+            read=[own, overlay],
+            clouds=["google"] if auth_type in ("vertex-ai", "compute-default-credentials") else [],
+            login_is_in_keyring=stores_key or is_on(env.get("GEMINI_FORCE_ENCRYPTED_FILE_STORAGE")),
+        )
+
     def routing(self) -> GeminiRouting:
         return GeminiRouting(self.base_url_variable, self.key_variables)
 
@@ -182,7 +205,7 @@ class Gemini(Quirks):
             own = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=home)))
             # Its own redaction would also take every other token from the tools.
             theirs = f". {shlex.quote(env['BASH_ENV'])}\n" if env.get("BASH_ENV") else ""
-            hidden = " ".join([_SECRETS, *cloud_credentials(env, setup.inherit_env)])
+            hidden = " ".join([_SECRETS, *cloud_credentials(env, setup)])
             (own / "bash-env").write_text(f"{theirs}unset {hidden}\n", "utf-8")
             env["BASH_ENV"] = str(own / "bash-env")
             if setup.has_mcp_servers:  # it tells of one that fails nowhere else
@@ -285,6 +308,8 @@ def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings)
     files = [str(path) for path in findings.instructions if findings.trust == "withheld"]
     skills = skill_links(findings.skills, real) if findings.trust == "withheld" else {}
     contents = [changes, directed, findings.rules, files, *map(str, skills.items())]
+    if setup.to_be_confined:  # It can write in its home, which must be no other's.
+        contents.append("confined")
     home = overlay_path(real, contents, setup.cache_dir)
     lay_skills(home, skills)
     if files:  # it looks for each name in its home too, and follows the imports from there

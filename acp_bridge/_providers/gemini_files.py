@@ -30,6 +30,7 @@ class GeminiFiles(ConversationFiles):
             cwd = os.fsencode(self.launch.cwd)
             folder = self.root / f"project-{hashlib.sha256(cwd).hexdigest()[:12]}"
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (folder / _MARKER).unlink(missing_ok=True)  # The agent could have left a link there.
             (folder / _MARKER).write_bytes(cwd)
         return folder
 

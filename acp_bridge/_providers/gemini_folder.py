@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.claude_shared import project_root, stays_in
+from acp_bridge._providers.folders import project_root, stays_in
 from acp_bridge._providers.gemini_home import real_home
 from acp_bridge._providers.gemini_settings import (
     Settings,
@@ -97,6 +97,8 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         warnings.append(f"Gemini runs without the folder's trust: {obstacle}")
     if (kept_out or overruling) and (user.get("hooks") or user.get("mcpServers")):
         warnings.append("Without trust in the folder, gemini runs none of your hooks and servers.")
+    elif dig(user, "hooks", "BeforeTool"):  # 0.72 fires it only in its own interface.
+        warnings.append("Gemini runs no BeforeTool hook over ACP, so yours guards nothing here.")
     if obstacle:
         warnings += [f"{path} is left out, since it links out of the folder." for path in strays]
 
@@ -107,6 +109,7 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         additions["advanced"] = {"ignoreLocalEnv": True}
         kept_out += [path for path in plain if trust != "all" and _VARIABLE.search(_text_of(path))]
     needed = trust == "all" or instructions or (own and not at_home) or _has_more(cwd, names)
+    needed = needed or bool(user.get("hooks") or user.get("mcpServers"))  # They need trust too.
     if needed and not obstacle:
         _check_no_sandbox_in([*loaded, home / ".gemini" / ".env", home / ".env"], env)
     _check_no_sandbox(env, {settings_file(home): user, settings_file(cwd): own})

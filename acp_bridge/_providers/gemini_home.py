@@ -16,6 +16,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from acp_bridge._locks import lock, open_lock
+from acp_bridge._providers.folders import text_of
 from acp_bridge._providers.gemini_settings import Settings
 from acp_bridge._providers.quirks import user_home
 
@@ -60,7 +61,9 @@ def build_overlay(overlay: Path, real: Path, settings: Settings, files: Mapping[
             if (overlay / ".gemini" / name).is_symlink():
                 _note_version(overlay, name)
         for name, text in {**files, ".gemini/settings.json": json.dumps(settings)}.items():
-            _replace(overlay / name, text.encode())
+            # A sandbox that holds the file read-only would lose its hold on a new one.
+            if (overlay / name).is_symlink() or text_of(overlay / name) != text:
+                _replace(overlay / name, text.encode())
 
 
 def return_logins(overlay: Path) -> None:
@@ -76,7 +79,7 @@ def return_logins(overlay: Path) -> None:
                 copy.unlink(missing_ok=True)
                 continue
             if noted.exists() and noted.read_text() == _version(original):
-                _replace(original.resolve(), copy.read_bytes())
+                _replace(original.resolve(), _read_plain(copy))
             link = overlay / "link"  # renamed into place: another process may be reading
             link.unlink(missing_ok=True)
             link.symlink_to(original)
@@ -87,7 +90,8 @@ def return_logins(overlay: Path) -> None:
 def _copies(overlay: Path) -> list[Path]:
     """Gemini's temporary files and those once set aside count too."""
     paths = (overlay / ".gemini").glob("*")
-    return [p for p in paths if p.name.lstrip(".").startswith(_LOGINS) and not p.is_symlink()]
+    logins = (path for path in paths if path.name.lstrip(".").startswith(_LOGINS))
+    return [path for path in logins if path.is_file() and not path.is_symlink()]
 
 
 def _note_version(overlay: Path, name: str) -> None:
@@ -97,6 +101,13 @@ def _note_version(overlay: Path, name: str) -> None:
 
 def _version(login: Path) -> str:
     return hashlib.sha256(login.read_bytes()).hexdigest()
+
+
+def _read_plain(path: Path) -> bytes:
+    """A confined agent could have just made it a link to a file that it may not read."""
+    no_follow = getattr(os, "O_NOFOLLOW", 0)  # Windows has neither the flag nor a sandbox.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_follow)) as file:
+        return file.read()
 
 
 def _replace(path: Path, data: bytes) -> None:

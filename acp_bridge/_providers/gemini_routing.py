@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._providers.claude_shared import passing_login
 from acp_bridge._providers.gemini_folder import Findings, routing_in_home
 from acp_bridge._providers.gemini_settings import read_settings
+from acp_bridge._providers.logins import passing_login
 from acp_bridge._providers.quirks import Setup, user_home
 from acp_bridge._providers.routing import Route, Routing, cannot_front
 from acp_bridge._types import Launch

@@ -15,10 +15,11 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._content import Block
 from acp_bridge._providers import folders, tool_shell
-from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, Trust
+from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, Trust, user_home
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import CommandKind, declared
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch, ModelUse
 from acp_bridge._usage import Role, by_model, counted
 from acp_bridge._values import dig
@@ -28,6 +29,10 @@ _URL, _KEY = "KIMI_MODEL_BASE_URL", "KIMI_MODEL_API_KEY"
 _FROM_VARIABLES = "__kimi_env_model__"  # its id for the model that KIMI_MODEL_NAME names
 _LOG_SECONDS, _POLL_SECONDS = 2, 0.01
 _COMMANDS = {"local": "help mcp status tasks usage", "turn": "compact"}
+_SETTINGS = (
+    "AGENTS.md SYSTEM.md agents bin config.toml mcp.json plugins skills tui.toml updates "
+    "workspace-trust"
+)
 _CREDENTIALS = (
     *(_KEY, "KIMI_API_KEY", "KIMI_CODE_CUSTOM_HEADERS", "KIMI_CODE_PASSWORD"),
     *("KIMI_REGISTRY_API_KEY", "KIMI_WEB_FETCH_API_KEY", "KIMI_WEB_SEARCH_API_KEY"),
@@ -164,6 +169,15 @@ class Kimi(Quirks):
         config = _home(env) / "config.toml"
         logins = folders.found([_home(env)], "credentials/*.json")
         return [*logins, config] if "api_key" in folders.text_of(config) else logins
+
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        home = _home(env)
+        config = home / "config.toml"
+        return AgentPaths(
+            state=[home, home / "sessions"],  # It renames files at the top.
+            settings=[*folders.within(home, _SETTINGS), user_home(env) / ".agents"],
+            parsed={config: folders.read_toml(config), **folders.json_files(home / "mcp.json")},
+        )
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         if not folders.in_repository(cwd):

@@ -20,11 +20,19 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._descriptors import limit_reached
 from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.confinement import (
+    Fence,
+    choose_backend,
+    fence_for,
+    is_to_be_confined,
+)
 from acp_bridge._providers.environment import environment, only_given_keys
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
-from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._providers.quirks import Setup, Trust
+from acp_bridge._providers.provider import Provider, quirks_of, trust_of
+from acp_bridge._providers.quirks import Rights, Setup, user_home
+from acp_bridge._sandbox.confine import Backend, Confined
+from acp_bridge._sandbox.scope import Scope
 from acp_bridge._secrets import Secrets, secret_arguments, secrets_in
 from acp_bridge._threads import off_loop
 from acp_bridge._transport.watchdog import Watchdog
@@ -40,23 +48,36 @@ class Plan:
     setup: Setup
     direct: Launch | None = None
     """Behind a gateway, the launch that it took the place of, with the real keys."""
+    scope: Scope | None = None
+    """The directories that the process is for. A spare's are not where it starts."""
+    is_wrapped: bool = False
+    """Whether `around_process` put another program in front, which may be a sandbox itself."""
+    confined: Confined | None = None
+    """Once final, how the process is to be started in the sandbox."""
+    notices: Sequence[str] = ()
+    """Once final, what the sandbox does not hold."""
 
     @asynccontextmanager
     async def final(
         self, through: Callable[["Plan"], AbstractAsyncContextManager["Plan"]] = nullcontext
     ) -> AsyncIterator["Plan"]:
         """The plan to use, for as long as its process lives. `through` is its gateway."""
-        lifetime, stack = quirks_of(self.provider).lifetime, ExitStack()
+        stack = ExitStack()
         async with self._around_process() as wrapped, through(wrapped.checked()) as plan:
             try:
                 with _preparing(self.provider):
-                    launch = await run_sync(
-                        lambda: stack.enter_context(lifetime(plan.launch, plan.setup))
-                    )
-                yield replace(plan, launch=launch)
+                    final = await run_sync(_about_to_start, plan, stack)
+                yield final
             finally:
                 with anyio.CancelScope(shield=True):
                     await off_loop(stack.close)
+
+    def fence(self) -> tuple[Fence | None, list[str]]:
+        """How the launch would be confined, and the notices about that. Call it in a thread."""
+        if not self.scope or (self.is_wrapped and not self.provider.sandbox):
+            return None, []
+        with _preparing(self.provider):
+            return fence_for(self.provider, self.launch, self.setup, self.scope)
 
     def redirected(self, launch: Launch, url: str) -> "Plan":
         """Shaped again for a launch that leads to a gateway at `url`. Call it in a thread."""
@@ -70,7 +91,7 @@ class Plan:
             given=self.setup.given | (changed - keys),
             node=None,
         )
-        return replace(_shaped(self.provider, launch, setup, judge=False), direct=self.launch)
+        return _shaped(replace(self, launch=launch, setup=setup, direct=self.launch), judge=False)
 
     @asynccontextmanager
     async def _around_process(self) -> AsyncIterator["Plan"]:
@@ -97,10 +118,15 @@ class Plan:
             for name in quirks.key_variables
         )
         setup = replace(self.setup, given=(self.setup.given | supplied).intersection(launch.env))
+        is_wrapped = launch.command[0] != before.command[0]
+        plan = replace(self, launch=launch, setup=setup, is_wrapped=is_wrapped)
+        if self.scope and (moved or "HOME" in supplied):
+            scope = await run_sync(scope_of, launch, setup.additional_dirs, self.scope.hidden)
+            plan = replace(plan, scope=scope)
         if not (moved or other_keys or quirks.base_url_variable in supplied):
-            return replace(self, launch=launch, setup=setup)
+            return plan
         setup = replace(setup, node=None)  # the command may be a wrapper's by now
-        return await run_sync(partial(_shaped, self.provider, launch, setup, judge=moved))
+        return await run_sync(partial(_shaped, replace(plan, setup=setup), judge=moved))
 
     def _has_key(self, launch: Launch) -> bool:
         return any(launch.env.get(name) for name in quirks_of(self.provider).key_variables)
@@ -113,6 +139,19 @@ class Plan:
             message = f"{self.provider.name} is set to use a key and has none. Set {keys}."
             raise BridgeError("auth_required", message)
         return self
+
+
+def _about_to_start(plan: Plan, stack: ExitStack) -> Plan:
+    """The sandbox comes last, since it must know of all that the launch has been given."""
+    launch = stack.enter_context(quirks_of(plan.provider).lifetime(plan.launch, plan.setup))
+    plan = replace(plan, launch=launch)
+    fence, notices = plan.fence()
+    confined = stack.enter_context(fence.entered(launch)) if fence else None
+    return replace(plan, confined=confined, notices=notices)
+
+
+def scope_of(launch: Launch, additional_dirs: Sequence[str], hidden: Sequence[Path]) -> Scope:
+    return Scope.of(launch.cwd, additional_dirs, user_home(launch.env), hidden)
 
 
 def _runnable(launch: object) -> Launch:
@@ -135,12 +174,13 @@ async def plan_launch(
     cwd: str,
     unlisted_model: str | None,
     *,
-    trust: Trust = "none",
+    rights: Rights = "read",
+    granted: Sequence[str] = (),
+    hidden: Sequence[Path] = (),
     options: Mapping[str, OptionValue] | None = None,
     additional_dirs: Sequence[str] = (),
     session_id: str | None = None,
     model: str | None = None,
-    allows_all: bool = False,
     cost_cap: float | None = None,
     may_install: bool,
     watchdog: Watchdog,
@@ -177,7 +217,7 @@ async def plan_launch(
             has_mcp_servers=bool(provider.mcp_servers),
             cache_dir=Path(env.get("ACP_BRIDGE_CACHE_DIR") or cache_dir),
             node=node,
-            trust=trust,
+            trust=trust_of(provider, rights),
             options=options or {},
             system_prompt=provider.system_prompt,
             given=_given_variables(provider).intersection(env),
@@ -185,7 +225,9 @@ async def plan_launch(
             needs_mcp_servers=not all(server.optional for server in provider.mcp_servers),
             additional_dirs=tuple(filter(os.path.isdir, additional_dirs)),
             model=model,
-            allows_all=allows_all,
+            rights=rights,
+            to_be_confined=is_to_be_confined(provider, rights),
+            granted=granted,
             cost_cap=cost_cap,
             traits=quirks_of(provider).traits,
         )
@@ -193,9 +235,18 @@ async def plan_launch(
         if node and package:
             env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
         launch = Launch([executable or program, *arguments], env, cwd, session_id)
-        return _shaped(provider, launch, setup, judge=True)
+        scope = scope_of(launch, setup.additional_dirs, hidden)
+        return _shaped(Plan(provider, launch, setup, scope=scope), judge=True)
 
     return await run_sync(plan)
+
+
+def can_hold_writes(provider: Provider, cwd: str, additional_dirs: Sequence[str]) -> bool:
+    """Whether a start under "write" would be confined. Call it in a thread."""
+    env = environment(provider)
+    scope = Scope.of(cwd, additional_dirs, user_home(env), ())
+    executable = Path(find_executable(provider, env, cache_directory()) or os.devnull)
+    return isinstance(choose_backend(provider, executable, scope, "write"), Backend)
 
 
 async def empty_directory(provider: Provider) -> str:
@@ -235,7 +286,8 @@ def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) ->
     return None
 
 
-def _shaped(provider: Provider, launch: Launch, setup: Setup, *, judge: bool) -> Plan:
+def _shaped(plan: Plan, *, judge: bool) -> Plan:
+    provider, launch, setup = plan.provider, plan.launch, plan.setup
     quirks = quirks_of(provider)
     with _preparing(provider):
         if provider.home and (home := launch.env.get(quirks.home_variable or "")):
@@ -243,7 +295,9 @@ def _shaped(provider: Provider, launch: Launch, setup: Setup, *, judge: bool) ->
         if judge:
             folder = quirks.judge_folder(launch.env, Path(launch.cwd), setup.trust)
             setup = replace(setup, folder=folder)
-        return Plan(provider, quirks.shape(launch, setup), setup)
+            if setup.granted and folder.kept_out:
+                setup = replace(setup, folder=quirks.allow_for_grants(launch, setup))
+        return replace(plan, launch=quirks.shape(launch, setup), setup=setup)
 
 
 @contextmanager

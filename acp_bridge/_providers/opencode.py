@@ -27,10 +27,12 @@ from acp_bridge._providers.quirks import (
     Setup,
     Trust,
     merged,
+    user_home,
 )
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import CommandKind, declared
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch, ModelUse
 from acp_bridge._usage import by_model, counted
 from acp_bridge._values import dig
@@ -44,6 +46,12 @@ _KEY, _CONFIG = "OPENCODE_API_KEY", "OPENCODE_CONFIG_CONTENT"
 _PASSWORD = "OPENCODE_SERVER_PASSWORD"
 # It puts the last two into its own environment, from its stored logins.
 _CREDENTIALS = (_CONFIG, "OPENCODE_AUTH_CONTENT", "AWS_BEARER_TOKEN_BEDROCK", "AICORE_SERVICE_KEY")
+_SETTINGS = (
+    "AGENTS.md agent agents command commands config.json node_modules opencode.json "
+    "opencode.jsonc package.json plugin plugins skill skills tool tools"
+)
+_IGNORED = "node_modules\npackage.json\npackage-lock.json\nbun.lock\n.gitignore"
+_CLOUDS = {"aws": "amazon-bedrock", "google": "google-vertex"}
 _REPLIES = """
     SELECT data, session_id = :id FROM message WHERE time_created >= :since
     AND session_id IN (SELECT id FROM session WHERE :id IN (id, parent_id)) ORDER BY id
@@ -130,6 +138,7 @@ class OpenCode(Quirks):
     endpoint_variables = (_URL,)
     unlisted_at_launch = True
     depends_on_policy = True
+    reading_modes = ("*",)  # Its modes are its agents, and our rules make each of them ask.
     observer = OpenCodeObserver
     stub_recipe = StubRecipe(
         "chat",
@@ -163,6 +172,27 @@ class OpenCode(Quirks):
 
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [_data(_at_home(env)) / "auth.json"]
+
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        home, findings = user_home(env), setup.folder.findings
+        config = folders.home_of(env, "XDG_CONFIG_HOME", ".config") / "opencode"
+        state = folders.home_of(env, "XDG_STATE_HOME", ".local/state") / "opencode"
+        others = [home / ".opencode", *map(Path, filter(None, [env.get("OPENCODE_CONFIG_DIR")]))]
+        borrowed = folders.within(home, ".agents/skills .claude/CLAUDE.md .claude/skills")
+        vendors = json.dumps([findings.settings.get(key) for key in ("model", "provider")])
+        return AgentPaths(
+            state=[_data(env), state],
+            settings=[*folders.within(config, _SETTINGS), *others, *borrowed],
+            parsed={config / "opencode.json": findings.settings},
+            read=[config],
+            expected=[config],
+            # It puts this file into each directory of settings, and stops if that is read-only.
+            stand_ins={
+                directory / ".gitignore": _IGNORED
+                for directory in (config, *others, *findings.directories)
+            },
+            clouds=[cloud for cloud, vendor in _CLOUDS.items() if vendor in vendors],
+        )
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         return judge(_at_home(env), cwd, trust)
@@ -203,6 +233,7 @@ class OpenCode(Quirks):
         keys += re.findall(r"\{env:(\w+)\}", json.dumps(settings.get("provider")))
         # With the password a command could answer the agent's permission requests.
         hidden = [_PASSWORD, *tool_shell.to_hide([*_CREDENTIALS, *keys], setup)]
+        hidden += tool_shell.cloud_credentials(env, setup)
         config = folders.parse_json(env.get(_CONFIG, ""), _CONFIG)
         config["shell"] = tool_shell.wrapped_shell(_shell(env, settings), hidden, setup)
         yield replace(launch, env={**env, _CONFIG: json.dumps(config)})

@@ -32,6 +32,8 @@ class Findings:
     """The rules of a folder whose settings are kept out."""
     skills: Sequence[str] = ()
     """The directories of that folder's plain skills."""
+    directories: Sequence[Path] = ()
+    """The folder's `.opencode` directories, if it is to read them."""
 
 
 def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
@@ -41,8 +43,9 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     configs = folders.found([*places, *hidden], *_CONFIGS)
     plugins = folders.found((place.parent for place in hidden), *_PLUGINS)
     own = [folders.read_json(path) for path in configs]
+    loaded = [directory for directory in hidden if not directory.is_symlink()]
     if trust == "all":
-        return Folder(findings=_findings(_users(env, home, own), []))
+        return Folder(findings=replace(_findings(_users(env, home, own), []), directories=loaded))
     # It imports plugins even with OPENCODE_DISABLE_PROJECT_CONFIG or OPENCODE_PURE.
     plugins += [p for p, c in zip(configs, own, strict=True) if c.get("plugin") or c.get("plugins")]
     if plugins and trust == "none":
@@ -54,7 +57,7 @@ def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
     kept_out = configs + folders.found(hidden, *_EXTRAS)
     kept_out += [path for path in instructions if folders.leads_out(path, root)]
     if not kept_out:
-        return Folder(findings=_findings(users, []))
+        return Folder(findings=replace(_findings(users, []), directories=loaded))
     # The switch that keeps them out drops the instructions and the skills too.
     own = [c for p, c in zip(configs, own, strict=True) if not folders.leads_out(p, root)]
     directories = folders.found(hidden, "skill", "skills")

@@ -7,14 +7,22 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictBool, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
 
 from acp_bridge._errors import quote, suggest
 from acp_bridge._providers.bases import BASES, NO_BASE
-from acp_bridge._providers.quirks import Quirks, Trust
+from acp_bridge._providers.quirks import Quirks, Rights, Trust
 from acp_bridge._providers.trait_observer import READ_HERE, TraitObserver
 from acp_bridge._providers.traits import Traits
-from acp_bridge._types import Launch, Permissions, Timeouts
+from acp_bridge._types import Launch, Timeouts
 from acp_bridge._values import Frozen, FrozenDict, Input, T
 
 AroundProcess = Callable[
@@ -98,6 +106,13 @@ class McpServer(Input):
         return self
 
 
+class Sandbox(Input):
+    """Confines an agent under every policy, and lets it reach these further paths."""
+
+    read: _List[_Word] = ()
+    write: _List[_Word] = ()
+
+
 class Provider(Input):
     """Any ACP agent. With a `base`, it keeps that built-in's ways and replaces what is given."""
 
@@ -129,7 +144,9 @@ class Provider(Input):
     """What the agent does its own way. With a `base`, each one stated replaces that built-in's."""
     trust_folder: StrictBool | None = None
     """Whether the working directory's own settings apply. With None they do not, except that
-    its commands may run under `permissions="all"`."""
+    its commands may run under `permissions="write"` or `"all"`."""
+    sandbox: Sandbox | Literal[False] | None = None
+    """With None the permission policy decides how the agent is confined. With False it never is."""
     gateway: Literal["off", "observe", "enforce"] = "off"
     """Whether requests to the model go through a proxy of ours, which reports or also refuses."""
     allowed_models: _List[_Word] = ()
@@ -149,6 +166,15 @@ class Provider(Input):
             implied = base and (base.primary or fields.get("command") is None)
             return {**fields, "base": name if implied else None}
         return fields
+
+    @field_validator("sandbox", mode="before")
+    @classmethod
+    def _read_sandbox(cls, value: object) -> object:
+        if isinstance(value, dict):
+            return Sandbox(**value)
+        if not (value is None or value is False or isinstance(value, Sandbox)):
+            raise ValueError("give a Sandbox, which a config file writes as a table, or False")
+        return value
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
@@ -186,12 +212,12 @@ def _unread_traits(provider: Provider) -> list[str]:
     return [name for name in unread if provider.traits and name in provider.traits.model_fields_set]
 
 
-def trust_of(provider: Provider, permissions: Permissions) -> Trust:
+def trust_of(provider: Provider, rights: Rights) -> Trust:
     if provider.trust_folder is None:
         name = quirks_of(provider).trust_variable
         if name and provider.env.get(name, os.environ.get(name)) == "true":
             return "all"
-        return "commands" if permissions == "all" else "none"
+        return "commands" if rights in ("write", "all") else "none"
     return "all" if provider.trust_folder else "none"
 
 

@@ -19,6 +19,7 @@ from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.routing import Routing
 from acp_bridge._providers.traits import CommandKind as CommandKind
 from acp_bridge._providers.traits import Traits, declared, laid_over
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch, ModelUse, OptionValue
 from acp_bridge._values import dig
 from acp_bridge.events import Event, ToolCall
@@ -29,11 +30,17 @@ Ask = Callable[[str], Awaitable[str]]
 Trust = Literal["none", "commands", "all"]
 """What a folder's own settings may do: nothing but restrict, also run commands, or all."""
 
+Rights = Literal["read", "ask", "write", "all"]
+"""What a permission policy means for a launch. "deny" counts as "read", and a callback as "ask"."""
+
 _USUAL_COMMANDS: Mapping[str, CommandKind] = {
     "clear": "clear",
     "login": "forbidden",
     "logout": "forbidden",
 }
+
+TOOL_SERVER = "acpbridge"
+"""The MCP server for host tools. Letters alone: agents respell or split at other signs."""
 
 ESCAPE = "\u200b"
 """In front of a text, it keeps an agent from reading a command there. White space does not."""
@@ -105,11 +112,19 @@ class Setup:
     additional_dirs: Sequence[str] = ()
     model: str | None = None
     """The model that is chosen at launch."""
-    allows_all: bool = False
-    """Whether the permission policy grants whatever is asked."""
+    rights: Rights = "read"
+    to_be_confined: bool = False
+    """Whether it is meant to run in the sandbox, and so must share no code with one that is not."""
+    granted: Sequence[str] = ()
+    """The commands for which the session's caller has given a standing grant."""
     traits: Traits = field(default_factory=declared)
     cost_cap: float | None = None
     """The dollars at which a provider that `caps_cost` must stop, over its process's life."""
+
+    @property
+    def allows_all(self) -> bool:
+        """Whether the permission policy grants whatever is asked."""
+        return self.rights in ("write", "all")
 
     def endpoint_model(self, default: str | None) -> str:
         """For a CLI that cannot start on a base URL without being told of a model."""
@@ -231,6 +246,10 @@ class Quirks:
     """Whether most ids that match `unlisted_models` are listed after all."""
     unlisted_at_launch = False
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
+    reading_modes: Sequence[str] = ("plan",)
+    """Globs for the modes, beside those that ask, in which it is meant to write nothing unasked."""
+    starts_bubblewrap = False
+    """Whether it runs its commands in a bubblewrap of its own, which Landlock would forbid."""
     already_set: str | None = None
     """The words with which it refuses a value because it has that value."""
     misreports_mode = False
@@ -273,6 +292,18 @@ class Quirks:
         """Where it keeps a login, unless that is in the system's keyring. They need not exist."""
         return ()
 
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        """What the sandbox must leave it of its own files. Runs in a thread, on a shaped launch."""
+        return AgentPaths()
+
+    def is_too_old_to_confine(self, executable: Path) -> bool:
+        """Runs in a thread."""
+        return False
+
+    def bundled_bubblewrap(self, executable: Path) -> Sequence[Path]:
+        """The copies that come with it, for a system that has none."""
+        return ()
+
     def routing(self) -> Routing:
         """What the gateway must know of this agent."""
         return Routing(self.base_url_variable, self.key_variables)
@@ -280,6 +311,10 @@ class Quirks:
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         """Runs in a thread before `shape`, and for `doctor`. It must write nothing."""
         return Folder()
+
+    def allow_for_grants(self, launch: Launch, setup: Setup) -> Folder:
+        """`setup.folder` judged again, for a CLI that saves standing grants in the folder."""
+        return setup.folder
 
     @property
     def judges_folders(self) -> bool:
@@ -397,6 +432,11 @@ def escaped(block: Block, signs: str = "/") -> Block:
 def stands_for(listed: str, model: str) -> bool:
     """Whether an id is the model's own, or that decorated: `vendor/model`, `model(vendor)`."""
     return bool(model and re.search(rf"(^|[/|:]){re.escape(model)}($| ?[(\[|])", listed))
+
+
+def is_on(value: str | None) -> bool:
+    """How a variable that is a switch reads."""
+    return (value or "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def user_home(env: Mapping[str, str]) -> Path:

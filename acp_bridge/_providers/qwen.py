@@ -22,10 +22,12 @@ from acp_bridge._providers.quirks import (
     Sifted,
     Trust,
     merged,
+    user_home,
 )
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
 from acp_bridge._providers.traits import declared
+from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge._types import Launch, ModelUse
 from acp_bridge._usage import Role, by_model
 from acp_bridge._values import dig, objects
@@ -49,6 +51,7 @@ _QUIET = {
     "memory": {"enableManagedAutoMemory": False, "enableManagedAutoDream": False},
     "ui": {"enableFollowupSuggestions": False},
 }
+_SETTINGS = ".env QWEN.md agents commands extensions settings.json skills"
 _ACTING = re.compile(r"hooks|mcp.?servers|allowed.?tools|approval.?mode|permission.?mode|!\{", re.I)
 _COMMANDS = {
     "local": "about bug context diff docs doctor stats status tasks",
@@ -148,6 +151,23 @@ class Qwen(Quirks):
         has_key = re.search('apiKey"|API_KEY": ?"', folders.text_of(settings))
         return [_home(env) / ".env", *([settings] if has_key else [])]
 
+    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+        home = _home(env)
+        state = folders.within(home, "debug extension-store file-history plans projects tmp todos")
+        if folders.found([home], "oauth_creds.json", "mcp-oauth-tokens.json"):
+            state.append(home)  # It refreshes a login by rename.
+        # Many programs keep secrets in that file, so it is shown only if it has qwen's.
+        dotenv = user_home(env) / ".env"
+        has_its_key = re.search("BAILIAN_|DASHSCOPE_|OPENAI_BASE_URL", folders.text_of(dotenv))
+        return AgentPaths(
+            state=state,
+            settings=[*folders.within(home, _SETTINGS), user_home(env) / ".agents"],
+            parsed=folders.json_files(home / "settings.json"),
+            scratch=[home / "sessions"],
+            read=[home, *([dotenv] if has_its_key else [])],
+            expected=[home / "extensions"],
+        )
+
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
         cwd, home = cwd.resolve(), folders.home_of(env, "HOME", "").resolve()
         if trust == "all" or cwd == home:
@@ -179,6 +199,13 @@ class Qwen(Quirks):
             instructions=folders.instructions_in(instructions, root),
             findings={"security": {"folderTrust": {"enabled": True}}, **restrictions},
         )
+
+    def allow_for_grants(self, launch: Launch, setup: Setup) -> Folder:
+        file = Path(launch.cwd, ".qwen", "settings.json")
+        if list(setup.folder.kept_out) != [file]:
+            return setup.folder
+        others = folders.without_granted(folders.read_json(file), setup.granted)
+        return setup.folder if folders.has_content({**others, "$version": None}) else Folder()
 
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         env, ours = dict(launch.env), setup.cache_dir / "qwen-settings"

@@ -6,15 +6,30 @@ made to unset them before the command runs.
 
 import hashlib
 import os
+import re
 import shlex
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from acp_bridge._providers.quirks import Setup
 from acp_bridge._types import Launch
+
+_CLOUD = re.compile(
+    r"(AWS|AZURE|CLOUDSDK|GCE_METADATA|GOOGLE_CLOUD|MSI)_\w+|IDENTITY_(ENDPOINT|HEADER)"
+    r"|GOOGLE_(\w*CREDENTIALS|\w*ACCESS_TOKEN|API_KEY)",
+    re.ASCII,
+)
+# These grant nothing, and a tool that lacked them might act on the wrong place.
+_PLACE = re.compile(r"_(REGION|LOCATION|PROJECT|PROJECT_ID)$|_ENDPOINT_URL")
+
+
+def cloud_credentials(env: Mapping[str, str], setup: Setup) -> list[str]:
+    """The names to hide from the shell tool. They are plain words, safe in a shell script."""
+    names = (name for name in env if _CLOUD.fullmatch(name) and not _PLACE.search(name))
+    return to_hide(names, setup)
 
 
 def is_passed_on(name: str, setup: Setup) -> bool:
@@ -32,7 +47,9 @@ def hiding_from_bash(launch: Launch, setup: Setup, credentials: Iterable[str]) -
     """For a CLI that runs each command with `bash -c`, which first runs the file in BASH_ENV."""
     env = dict(launch.env)
     lines = [f". {shlex.quote(env['BASH_ENV'])}"] if env.get("BASH_ENV") else []
-    lines.append(shlex.join(["unset", *to_hide(credentials, setup)]))
+    lines.append(
+        shlex.join(["unset", *to_hide(credentials, setup), *cloud_credentials(env, setup)])
+    )
     env["BASH_ENV"] = _script(lines, "bash-env", setup)
     # Node's pipes are sockets. An outermost bash with a socket for its input takes itself for a
     # remote shell, and runs ~/.bashrc in place of BASH_ENV.

@@ -17,7 +17,7 @@ none       text for the model
 local      a command that leaves the conversation as it is
 turn       a command that runs the model, or otherwise changes the conversation
 clear      a command that drops the conversation
-writes     a `turn` that writes files unasked: a command only under permissions="all"
+writes     a `turn` that writes files unasked: a command only under permissions="write" or "all"
 forbidden  a command that would write the login or settings: always sent as text
 """
 
@@ -80,6 +80,8 @@ class Traits(Input):
     """The variable for `Provider.base_url`."""
     key_variables: _List[_Variable] = ()
     """The variables from which it reads an API key."""
+    state_paths: _List[_Text] = ()
+    """Where it writes its own files, such as `~/.my-agent`. With these it runs in the sandbox."""
 
 
 declared = Traits.model_construct

@@ -24,7 +24,7 @@ from acp_bridge._content import Image, Resource
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._session.session import Session
 from acp_bridge._store.record import Snapshot
-from acp_bridge._types import AgentInfo, Message, Offered, Option, OptionValue, Usage
+from acp_bridge._types import AgentInfo, Confinement, Message, Offered, Option, OptionValue, Usage
 from acp_bridge._values import Input, Value
 from acp_bridge.events import Event
 
@@ -55,7 +55,7 @@ _BY_NAME: dict[str, Any] = {
 _WHOLE_FIELDS: dict[str, tuple[Any, Any]] = {
     "id_or_name": (_Key, Field(validation_alias=AliasChoices("session_id", "id_or_name"))),
     "permissions": (
-        Literal["deny", "read", "all", "ask"] | None,
+        Literal["deny", "read", "write", "all", "ask"] | None,
         Field(None, description='With "ask", a question is a `request_permission` or in the log.'),
     ),
     "on_elicitation": (
@@ -121,6 +121,7 @@ class SessionState(Value):
     has_live_session: bool
     usage: Usage
     agent: AgentInfo | None
+    sandbox: Confinement | None
 
     @classmethod
     def of(cls, session: Session) -> Self:
@@ -134,6 +135,7 @@ class SessionState(Value):
             has_live_session=session.has_live_session,
             usage=session.usage,
             agent=session.agent,
+            sandbox=session.sandbox,
         )
 
 

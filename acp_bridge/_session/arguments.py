@@ -16,7 +16,7 @@ from acp_bridge._values import check_id
 PathLike = str | os.PathLike[str]
 OnChange = Callable[[Snapshot], Awaitable[object] | object]
 
-_POLICIES = (None, "deny", "read", "all", "ask")
+_POLICIES = (None, "deny", "read", "write", "all", "ask")
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class Callbacks:
         if not callable(self.permissions) and self.permissions not in _POLICIES:
             raise BridgeError(
                 "invalid_argument",
-                f'permissions cannot be {quote(self.permissions)}. Give "deny", "read", "all", '
-                '"ask" or a function.',
+                f'permissions cannot be {quote(self.permissions)}. Give "deny", "read", "write", '
+                '"all", "ask" or a function.',
             )
         for name in ("on_change", "on_elicitation"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):

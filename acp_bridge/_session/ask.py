@@ -19,6 +19,7 @@ from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession
 from acp_bridge._content import Block, as_text
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.modes import unasking
 from acp_bridge._providers.provider import Provider
 from acp_bridge._session import preamble
 from acp_bridge._session.arguments import Callbacks
@@ -68,7 +69,8 @@ class Aside:
             snapshot = steps.without_conversation(snapshot)
         provider = record.provider.model_copy(update={"mcp_servers": ()})
         mode = offered and offered.option("mode")
-        copy = steps.aside(snapshot, provider, mode.id if mode else "mode")
+        modes = [mode.id if mode else "mode", *unasking(snapshot.config_options, provider, offered)]
+        copy = steps.aside(snapshot, provider, modes)
         return cls(source, provider, Stored(copy, offered), transcript, under_way)
 
     async def ask(self, manager: "Manager", prompt: Prompt) -> Result:

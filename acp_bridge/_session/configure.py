@@ -6,6 +6,7 @@ from acp_bridge._agent.session import AgentSession
 from acp_bridge._choices.change import KEEP, RequestedChange
 from acp_bridge._errors import BridgeError
 from acp_bridge._providers.provider import Provider
+from acp_bridge._session.policy import check_modes
 from acp_bridge._session.scheduler import Kind, current_request, waits_for_itself
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store import record as steps
@@ -24,6 +25,7 @@ async def configure(session: OpenSession, change: RequestedChange) -> Change:
         provider = record.owner_of(stored.record)
         return Stored(change.applied_to(stored.record, provider, offered), stored.offered)
 
+    check_modes(change.options, record.provider, offered, session.callbacks.permissions)
     if agent:
         _check_against_offer(change, agent, record.snapshot.model)
     if not agent or current_request().kind is Kind.NESTED or session.scheduler.earlier_turn():
@@ -64,6 +66,7 @@ async def switch_provider(
     session: OpenSession, provider: Provider, change: RequestedChange, history: bool
 ) -> Change:
     record, runtime = session.record, session.runtime
+    check_modes(change.options, provider, None, session.callbacks.permissions)
     await record.flush()
     if not (live := runtime.live):
         await record.refresh(lambda snapshot: record.provider)  # for the transcript's length

@@ -26,6 +26,7 @@ from acp_bridge._session.hosts.mailbox import Mailbox
 from acp_bridge._session.hosts.served import Served
 from acp_bridge._session.log.follow import Follower
 from acp_bridge._session.log.log import Writer
+from acp_bridge._session.policy import check_modes
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Kind, Request, Scheduler, current_request
 from acp_bridge._session.session import ByKey, Session, Target
@@ -453,6 +454,7 @@ class Manager:
         prepare: Callable[[OpenSession], Awaitable[None]] | None = None,
     ) -> Session:
         """Save a new record, `prepare` it, and tell `on_change`. All of that, or nothing."""
+        check_modes(stored.record.config_options, provider, stored.offered, callbacks.permissions)
         session = self._register(await self._store.create(stored, transcript), provider)
         public, record = self._public[session], session.record
         try:

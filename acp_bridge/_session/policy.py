@@ -5,10 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from acp_bridge._agent.requests import passes_read, pick_option
+from acp_bridge._choices.change import Options
+from acp_bridge._errors import BridgeError, quote
 from acp_bridge._jobs import maybe_await
-from acp_bridge._types import PermissionRequest, Permissions
+from acp_bridge._providers.modes import unasking
+from acp_bridge._providers.provider import Provider
+from acp_bridge._providers.quirks import Rights
+from acp_bridge._session.read_only import read_only
+from acp_bridge._types import Offered, PermissionRequest, Permissions
 
-Cap = Literal["deny", "read", "all", "ask"]
+Cap = Literal["deny", "read", "write", "all", "ask"]
 """The policy of a caller on another host, which its turn must also satisfy."""
 Asker = Callable[[Any], Awaitable[Any]]
 
@@ -23,11 +29,45 @@ class Ask:
         return self.direct(request) if self.direct else None
 
 
-def cap_of(policy: Permissions | None) -> Cap:
+@dataclass(frozen=True)
+class ReadsOnly:
+    """A callback that is asked only about what "read" would grant."""
+
+    judge: Asker
+
+    async def __call__(self, request: PermissionRequest) -> Any:
+        return await self.judge(request) if passes_read(request) else False
+
+
+def rights_of(policy: Permissions) -> Rights:
+    if policy == "write" or policy == "all":
+        return policy
+    if policy in ("deny", "read") or isinstance(policy, ReadsOnly) or read_only.get():
+        return "read"
+    return "ask"
+
+
+def check_modes(
+    options: Options, provider: Provider, offered: Offered | None, policy: Permissions | None
+) -> None:
+    """A caller who said "deny" or "read" must not be overruled by a mode."""
+    if policy not in ("deny", "read"):
+        return
+    for config_id, value in unasking(options, provider, offered).items():
+        raise BridgeError(
+            "forbidden",
+            f"With {quote(value)} for {quote(config_id)}, {provider.name} may act without asking, "
+            f'which permissions="{policy}" does not allow. Clear the choice with None, or give '
+            'permissions="write".',
+            remedy="clear_choice",
+        )
+
+
+def cap_of(policy: Permissions) -> Cap:
     """A callback cannot be asked from another host, and might have refused anything."""
     if isinstance(policy, Ask):
         return "ask"
-    return "deny" if callable(policy) else policy or "read"
+    return "deny" if callable(policy) else policy
 
 
 def resolved(callback: Any, ask: Asker, *, submitted: bool) -> Any:
@@ -38,16 +78,18 @@ def resolved(callback: Any, ask: Asker, *, submitted: bool) -> Any:
 
 def capped(policy: Permissions, cap: Cap, ask: Asker) -> Permissions:
     """Grants only what both would."""
-    if cap == "all" or policy == "deny" or policy == (ask if cap == "ask" else cap):
+    limit: Permissions = ask if cap == "ask" else cap
+    for wider in ("all", "write"):
+        if wider in (policy, limit):
+            return limit if policy == wider else policy
+    if "deny" in (policy, limit):
+        return "deny"
+    if policy == limit:
         return policy
-    if cap == "deny" or policy == "all":
-        return ask if cap == "ask" else cap
 
     async def both(request: PermissionRequest) -> Any:
-        if "read" in (policy, cap) and not passes_read(request):
-            return False
         chosen = []
-        for judge in (policy, ask if cap == "ask" else cap):
+        for judge in (policy, limit):
             verdict: Any = await maybe_await(judge(request)) if callable(judge) else True
             chosen.append(option := pick_option(request.options, verdict, may_allow_always=False))
             if not (option and option.kind.startswith("allow")):
@@ -55,4 +97,4 @@ def capped(policy: Permissions, cap: Cap, ask: Asker) -> Permissions:
         # A standing grant from one of them would let later calls past the other.
         return verdict if chosen[0] == chosen[1] else True
 
-    return both
+    return ReadsOnly(both) if "read" in (policy, limit) else both

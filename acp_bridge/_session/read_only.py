@@ -10,6 +10,8 @@ from contextvars import ContextVar
 
 from acp_bridge._agent.requests import passes_read
 from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.confinement import is_confinable
+from acp_bridge._providers.modes import is_mode, unasking
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._types import Offered, OptionValue, PermissionOption, PermissionRequest
 
@@ -24,16 +26,24 @@ def check_policy(permissions: object) -> None:
 
 
 def check_options(
-    options: Mapping[str, OptionValue | None], provider: Provider, offered: Offered | None
+    options: Mapping[str, OptionValue | None],
+    provider: Provider,
+    offered: Offered | None,
+    *,
+    confined: bool | None = None,
 ) -> None:
-    """Until there is an offer, only `mode` is known to be a mode."""
+    """`confined` is whether the process is, once there is one."""
     if not read_only.get():
         return
     traits = quirks_of(provider).traits
+    if confined is None:
+        confined = is_confinable(provider)
+    refused = unasking(options, provider, offered)
     for config_id, value in options.items():
-        option = offered.option(config_id) if offered else None
         allowed: Sequence[OptionValue]
-        if config_id == "mode" or (option and option.category == "mode"):
+        if is_mode(config_id, offered):
+            if confined and config_id not in refused:
+                continue  # Some agents leave `plan` by themselves, so only a sandbox holds it.
             allowed = traits.asking_modes
         elif config_id in traits.asking_options:
             allowed = [traits.asking_options[config_id]]

@@ -6,20 +6,28 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
+from anyio.to_thread import run_sync
+
 from acp_bridge import _spans as spans
 from acp_bridge._agent.cautions import untested_version
+from acp_bridge._agent.grants import Grants
 from acp_bridge._agent.host import Host
 from acp_bridge._agent.process import AgentProcess
 from acp_bridge._agent.session import AgentSession, Choices
 from acp_bridge._agent.spares import Spares
+from acp_bridge._choices.change import Options
 from acp_bridge._choices.planner import Planner
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.launch import Plan, plan_launch
+from acp_bridge._providers.confinement import is_confinable, is_exempt
+from acp_bridge._providers.launch import Plan, can_hold_writes, plan_launch
+from acp_bridge._providers.modes import unasking
 from acp_bridge._providers.provider import Provider, quirks_of, trust_of
+from acp_bridge._providers.quirks import Rights
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.hosts.carrier import Carrier
+from acp_bridge._session.policy import check_modes, rights_of
 from acp_bridge._session.read_only import check_options, read_only
 from acp_bridge._session.record import Edit, Record, as_it_is
 from acp_bridge._session.scheduler import Scheduler, current_request
@@ -80,13 +88,22 @@ class Runtime:
         """Each with the tools that it was told of. Never changed in place: tasks loop over it."""
         self._last_offer: Offered | None = None
         self._on_start: Callable[[AgentSession], None] = lambda agent: None
-        self._version_notice: Notice | None = None
+        self._told: set[str] = set()
+        """The notices that are given once, and not for each process."""
+        self._unstated: Permissions = "read"
+        """The policy if the caller gave none. It follows the mode that was last applied."""
+        self.grants = Grants()
+        self._holds_old_grants: AgentSession | None = None
         self._loss: BridgeError | None = None
         self._cost_cap: float | None = None
 
     @property
     def permissions(self) -> Permissions:
-        return self._callbacks().permissions or "read"
+        return self._callbacks().permissions or self._unstated
+
+    @property
+    def rights(self) -> Rights:
+        return rights_of(self.permissions)
 
     @property
     def on_elicitation(self) -> ElicitationCallback | None:
@@ -114,12 +131,16 @@ class Runtime:
     async def ready(self, edit: Edit = as_it_is, *, borrow: bool = False) -> AgentSession:
         """A process on the record, or on what `edit` makes of it, read back."""
         while True:
+            await self._follow_mode(self._record.provider, edit(self._record.stored))
             if not (agent := self.live) or not self._is_up_to_date(agent):
                 await self.stop()
                 self._make_current(agent := await self._start(None, edit, borrow))
             try:
                 if await agent.apply(choices := _choices(edit(self._record.stored))):
-                    check_options(choices.options, agent.provider, agent.offered)
+                    # Only now is it known which of the options are modes.
+                    self._check_modes(choices.options, agent.provider, agent.offered)
+                    confined = bool(agent.process.plan.confined)
+                    check_options(choices.options, agent.provider, agent.offered, confined=confined)
                     return agent
             except BridgeError as error:
                 if not self.recover_from(error):
@@ -161,7 +182,11 @@ class Runtime:
 
     def is_ready(self, agent: AgentSession) -> bool:
         """Whether no choice or policy has changed since `ready` returned it."""
-        return agent.choices == _choices(self._record.stored) and self._is_up_to_date(agent)
+        choices = _choices(self._record.stored)
+        forbids_modes = self._callbacks().permissions in ("deny", "read")
+        if forbids_modes and unasking(choices.options, agent.provider, agent.offered):
+            return False
+        return agent.choices == choices and self._is_up_to_date(agent)
 
     async def warm_up(self, *, borrow: bool = False) -> None:
         """Get ready with no prompt to send."""
@@ -219,6 +244,15 @@ class Runtime:
 
     async def replace(self, provider: Provider, edit: Edit) -> None:
         """Switch a live session. The old process runs until the new one is ready and saved."""
+        was_unstated = self._unstated
+        try:
+            await self._follow_mode(provider, edit(self._record.stored))
+            await self._replace(provider, edit)
+        except BaseException:
+            self._unstated = was_unstated
+            raise
+
+    async def _replace(self, provider: Provider, edit: Edit) -> None:
         old, new = self._processes, await self._start(provider, edit, borrow=True)
         try:
             await new.apply(_choices(edit(self._record.stored)))  # it was launched for these
@@ -251,6 +285,12 @@ class Runtime:
 
     def forget_offer(self) -> None:
         self._last_offer = None
+
+    def forget_grants(self) -> None:
+        """The policy is about to change. An agent forgets a standing grant only by restarting."""
+        if self.grants.has_standing:
+            self._holds_old_grants = self._agent
+        self.grants = Grants()
 
     def end(self) -> None:
         for process in self._processes:
@@ -289,21 +329,46 @@ class Runtime:
             return False
         if agent.setup.cost_cap != self._cost_cap:
             return False
-        if agent.quirks.depends_on_policy and agent.setup.allows_all != (self.permissions == "all"):
+        if agent is self._holds_old_grants:
             return False
-        if not agent.quirks.judges_folders:
-            return True
-        return agent.setup.trust == trust_of(self._record.provider, self.permissions)
+        provider, rights = self._record.provider, self.rights
+        if agent.provider.sandbox != provider.sandbox:
+            return False
+        # Only a start can make a sandbox, change one, or find that "write" can have none.
+        sandbox_matters = is_confinable(provider) or (rights == "write" and not is_exempt(provider))
+        if sandbox_matters and agent.setup.rights != rights:
+            return False
+        if agent.quirks.depends_on_policy and agent.setup.allows_all != (
+            rights in ("write", "all")
+        ):
+            return False
+        return not agent.quirks.judges_folders or agent.setup.trust == trust_of(provider, rights)
+
+    async def _follow_mode(self, provider: Provider, stored: Stored) -> None:
+        """With no policy given, a mode that does not ask means "write" where that can be held."""
+        snapshot, offered = stored
+        self._check_modes(snapshot.config_options, provider, offered)
+        is_unstated = self._callbacks().permissions is None and not read_only.get()
+        means_write = is_unstated and bool(unasking(snapshot.config_options, provider, offered))
+        if means_write:
+            means_write = await run_sync(
+                can_hold_writes, provider, snapshot.cwd, snapshot.additional_dirs
+            )
+        self._unstated = "write" if means_write else "read"
+
+    def _check_modes(self, options: Options, provider: Provider, offered: Offered | None) -> None:
+        check_modes(options, provider, offered, self._callbacks().permissions)
 
     def _tools(self) -> tuple[tuple[Tool, ...], Permissions]:
         return self._callbacks().tools or (), self.permissions
 
     def _make_current(self, agent: AgentSession) -> None:
         self._agent, self._conversation_is_saved, self._last_offer = agent, False, agent.offered
-        notice = untested_version(agent.process.agent, agent.quirks)
-        if notice and notice != self._version_notice:
-            self._version_notice = notice
-            agent.notices.append(notice)
+        gaps = [Notice(severity="warning", text=text) for text in agent.process.plan.notices]
+        for notice in (untested_version(agent.process.agent, agent.quirks), *gaps):
+            if notice and notice.text not in self._told:
+                self._told.add(notice.text)
+                agent.notices.append(notice)
         self._on_start(agent)
         self.started.wake()
 
@@ -358,12 +423,13 @@ class Runtime:
             provider,
             stored.record.cwd,
             None if at_launch and spares and spares.may_list(at_launch) else at_launch,
-            trust=trust_of(provider, self.permissions),
+            rights=self.rights,
+            granted=self.grants.standing_commands if self.rights == "ask" else (),
+            hidden=host.hidden,
             options=stored.record.config_options,
             additional_dirs=stored.record.additional_dirs,
             session_id=record.id,
             model=stored.record.model,
-            allows_all=self.permissions == "all",
             cost_cap=self._cost_cap,
             may_install=host.may_install,
             watchdog=host.watchdog,

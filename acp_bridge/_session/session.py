@@ -31,6 +31,7 @@ from acp_bridge._tools.function import Tools, check_tools
 from acp_bridge._types import (
     AgentInfo,
     Change,
+    Confinement,
     ElicitationCallback,
     Message,
     Offered,
@@ -114,6 +115,13 @@ class Session:
     def has_live_session(self) -> bool:
         """Whether a process is running and holds this session. Starts nothing, never blocks."""
         return self._open().runtime.live is not None
+
+    @property
+    def sandbox(self) -> Confinement | None:
+        """The back end and paths that hold the live process. None without one, or a sandbox."""
+        agent = self._open().runtime.live
+        confined = agent.process.plan.confined if agent else None
+        return confined.summary if confined else None
 
     def snapshot(self) -> Snapshot:
         """The record, to keep elsewhere and give to `Bridge.restore_session`."""

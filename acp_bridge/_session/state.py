@@ -103,6 +103,8 @@ class OpenSession:
     def attach(self, callbacks: Callbacks, *, from_store: bool = False) -> None:
         if callbacks.permissions is not None:
             self.policy_is_from_store = from_store
+            if callbacks.permissions != self.callbacks.permissions:
+                self.runtime.forget_grants()
         self.callbacks = callbacks.over(self.callbacks)
         self._asks = self.callbacks.asks
 
@@ -172,10 +174,13 @@ class OpenSession:
             agent = self.runtime.live
             return self.questions.ask_outside_a_turn(request, agent.secrets if agent else Secrets())
 
-        policy = resolved(given.permissions or "read", ask, submitted=bool(turn))
+        policy = resolved(given.permissions, ask, submitted=bool(turn))
+        # A policy that nobody gave stays unstated, since it is at most "write".
+        if turn and (policy or turn.cap not in ("write", "all")):
+            policy = capped(policy or "read", turn.cap, ask)
         return replace(
             given,
-            permissions=capped(policy, turn.cap, ask) if turn else policy,
+            permissions=policy,
             on_elicitation=resolved(given.on_elicitation, ask, submitted=bool(turn)),
         )
 

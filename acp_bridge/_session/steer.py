@@ -42,7 +42,8 @@ def _check_rights(session: OpenSession) -> None:
     """The message is acted on with the turn's rights, which may be more than its sender's."""
     check_policy(session.callbacks.permissions)
     if (agent := session.runtime.live) and agent.choices:
-        check_options(agent.choices.options, agent.provider, agent.offered)
+        confined = bool(agent.process.plan.confined)
+        check_options(agent.choices.options, agent.provider, agent.offered, confined=confined)
 
 
 async def _not_delivered() -> bool:

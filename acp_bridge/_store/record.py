@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -237,8 +237,8 @@ def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None)
     )
 
 
-def aside(record: Snapshot, provider: Provider, mode_id: str) -> Snapshot:
+def aside(record: Snapshot, provider: Provider, modes: Sequence[str]) -> Snapshot:
     """For a side question: a fork under the same id, without a mode that might not ask."""
-    options = {k: v for k, v in record.config_options.items() if k not in ("mode", mode_id)}
+    options = {k: v for k, v in record.config_options.items() if k not in ("mode", *modes)}
     copy = forked(changed(record, owner=digest_of(provider)), provider, record.id, None)
     return changed(copy, config_options=FrozenDict(options), forked_from=None, history_start=0)

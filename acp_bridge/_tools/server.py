@@ -22,15 +22,16 @@ from acp_bridge._http import serving
 from acp_bridge._jobs import Job
 from acp_bridge._providers.environment import environment, has_proxy, loopback_exemption
 from acp_bridge._providers.provider import McpServer, Provider, quirks_of
+from acp_bridge._providers.quirks import TOOL_SERVER
 from acp_bridge._secrets import Secrets, secrets_in
 from acp_bridge._tools.function import BadArguments, Tool
 from acp_bridge._types import Permissions
 from acp_bridge._values import valid_text
+from acp_bridge.events import ToolCall
 
 logger = logging.getLogger("acp_bridge")
 
-NAME = "acpbridge"
-"""Letters alone: agents respell a hyphen, or split a tool's full name at an underscore."""
+_REFUSED = "Permission to use this tool is refused."
 
 
 class ToolServer:
@@ -50,8 +51,8 @@ class ToolServer:
 
     async def start(self, provider: Provider, tasks: TaskGroup, held: AsyncExitStack) -> Provider:
         """Serve until `held` is closed. Returns the provider with this as one more MCP server."""
-        if any(server.name == NAME for server in provider.mcp_servers):
-            message = f"tools= needs the MCP server name {quote(NAME)}. Rename the provider's."
+        if any(server.name == TOOL_SERVER for server in provider.mcp_servers):
+            message = f"tools= needs the MCP server name {quote(TOOL_SERVER)}. Rename yours."
             raise BridgeError("invalid_argument", message)
         await run_sync(_import_server)
         started = anyio.Event()
@@ -61,7 +62,7 @@ class ToolServer:
         if not self._port:
             await job.finish()
         url, headers = f"http://127.0.0.1:{self._port}/mcp", {"Authorization": self._authorization}
-        servers = (*provider.mcp_servers, McpServer(name=NAME, url=url, headers=headers))
+        servers = (*provider.mcp_servers, McpServer(name=TOOL_SERVER, url=url, headers=headers))
         given = environment(provider)
         # Only where it is needed, as the variable alone breaks one old CLI's MCP client.
         env = {**provider.env, **(loopback_exemption(given) if has_proxy(given) else {})}
@@ -69,14 +70,16 @@ class ToolServer:
 
     def serve_for(self, process: AgentProcess) -> None:
         self._process = process
-        process.router.know_host_tools(partial(process.quirks.calls_server, server=NAME))
+        process.router.know_host_tools(partial(process.quirks.calls_server, server=TOOL_SERVER))
 
     async def _serve(self, meta: Mapping[str, Any], started: anyio.Event) -> None:
         from acp_bridge._tools.mcp_app import mcp_app
 
         try:
             async with (
-                mcp_app(NAME, self.tools, dict(meta), self._authorization, self._answer) as app,
+                mcp_app(
+                    TOOL_SERVER, self.tools, dict(meta), self._authorization, self._answer
+                ) as app,
                 serving(app) as self._port,
             ):
                 started.set()
@@ -96,8 +99,14 @@ class ToolServer:
                 f"There is no tool {quote(name)}. {suggest(name, (t.name for t in tools))}"
             )
         if policy == "deny" or not (process and process.alive):  # an agent may call without asking
-            return _error("Permission to use this tool is refused.")
-        job = process.router.call_back(partial(_output, tool, arguments))
+            return _error(_REFUSED)
+
+        async def run() -> tuple[list[Block], bool]:
+            if callable(policy) and not await self._is_granted(process, name, arguments):
+                return _error(_REFUSED)
+            return await _output(tool, arguments)
+
+        job = process.router.call_back(run)
         await job.wait()
         try:
             return job.outcome(lambda: _error("The call was cancelled."))
@@ -109,6 +118,20 @@ class ToolServer:
             said = hosts.mask(process.client.secrets.mask(said))
             logger.warning("The tool %s raised %s", name, said)
             return _error(said)
+
+    async def _is_granted(
+        self, process: AgentProcess, name: str, arguments: Mapping[str, Any]
+    ) -> bool:
+        """The caller is asked, unless the agent has asked about this call already."""
+        grants, names = process.router.owner.grants, [tool.name for tool in self.tools]
+        if grants.use_for_tool(name, arguments, names):
+            return True
+        call = ToolCall.model_validate(
+            {"toolCallId": secrets.token_hex(8), "title": name, "name": name, "rawInput": arguments}
+        )
+        granted = await process.router.ask_for_host_tool(call)
+        grants.use_for_tool(name, arguments, names)  # The answer must not serve a second call.
+        return granted
 
 
 async def _output(tool: Tool, arguments: Mapping[str, Any]) -> tuple[list[Block], bool]:

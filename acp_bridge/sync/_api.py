@@ -18,7 +18,7 @@ from acp_bridge._session.session import Session as AsyncSession
 from acp_bridge._session.turn import Turn as AsyncTurn
 from acp_bridge._session.turn import next_waiting
 from acp_bridge._store.record import Snapshot
-from acp_bridge._types import AgentInfo, OptionValue, OutputT, Result, Usage
+from acp_bridge._types import AgentInfo, Confinement, OptionValue, OutputT, Result, Usage
 from acp_bridge.entries import Entry
 from acp_bridge.events import Event
 from acp_bridge.sync._callbacks import adapted
@@ -161,6 +161,10 @@ class Session(_Twin):
     def has_live_session(self) -> bool:
         """Whether a process is running and holds this session. Starts nothing, never blocks."""
         return self._twin.has_live_session
+
+    @property
+    def sandbox(self) -> Confinement | None:
+        return self._twin.sandbox
 
     def snapshot(self) -> Snapshot:
         """The record, to keep elsewhere and give to `Bridge.restore_session`."""

@@ -6,8 +6,8 @@ from anyio.to_thread import run_sync
 from pydantic import BaseModel
 
 from acp_bridge._errors import BridgeError
+from acp_bridge._providers.quirks import TOOL_SERVER
 from acp_bridge._tools.function import check_tools
-from acp_bridge._tools.server import NAME
 from acp_bridge._types import PermissionRequest
 from acp_bridge.testing._trial import NoPass, Trial, check
 
@@ -86,7 +86,7 @@ async def tools(trial: Trial) -> str:
         raise NoPass("unverified", str(error)) from None
     try:
         async with trial.session(permissions=lambda request: True, tools=[find_animal]) as session:
-            await run_sync(witness.call_tool, NAME, "find_animal", {"number": 7})
+            await run_sync(witness.call_tool, TOOL_SERVER, "find_animal", {"number": 7})
             _, seen = await trial.turn(session, "Find number seven.")
     except BridgeError as error:
         if error.kind != "unsupported":

@@ -14,7 +14,7 @@ from acp_bridge._providers.trait_observer import SAID_NOTHING
 from acp_bridge._session.session import Session
 from acp_bridge._types import PermissionRequest
 from acp_bridge.events import Text
-from acp_bridge.testing import _features
+from acp_bridge.testing import _confinement, _features
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, furnish
 from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
 from acp_bridge.testing._rig import API_OF_BASE
@@ -308,6 +308,7 @@ SCENARIOS: dict[str, Scenario] = {
     "fork": fork,
     "cancel": cancel,
     "permissions": permissions,
+    "sandbox": _confinement.sandbox,
     "API errors": api_errors,
     "usage": usage,
     "shutdown": shutdown,

@@ -5,11 +5,11 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from acp_bridge._errors import BridgeError, quote
+from acp_bridge._providers.confinement import is_fake
 from acp_bridge._providers.environment import environment
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._types import Timeouts
@@ -53,7 +53,7 @@ class Subject:
         texts = {_in_home(path): _read_template(template) for path, template in paths.items()}
         models = [check_id(model, "A model id") for model in dict.fromkeys(models)]
         subject = cls(provider, api, env, may_install, texts, models)
-        if api and (provider.base in API_OF_BASE or _is_fake(subject._command)):
+        if api and (provider.base in API_OF_BASE or is_fake(subject._command)):
             message = f"{quote(provider.name)} has its own witness. Leave out the API."
             raise BridgeError("invalid_argument", message)
         if not subject._api and any("{url}" in value for value in (*env.values(), *texts.values())):
@@ -62,7 +62,7 @@ class Subject:
         return subject
 
     def through(self, gateway: str) -> "Subject":
-        if gateway != "off" and (_is_fake(self._command) or not self._api):
+        if gateway != "off" and (is_fake(self._command) or not self._api):
             message = (
                 f"The gateway needs a stub to lead to, and {quote(self.provider.name)} has none. "
                 "Name the API of an agent that calls one, or leave out the gateway."
@@ -74,7 +74,7 @@ class Subject:
     def staged(self, root: Path) -> Iterator[tuple[Provider, Witness | None]]:
         """The provider, confined to a scratch directory, and its witness if it has one."""
         command = self._command
-        if _is_fake(command):
+        if is_fake(command):
             fake = Fake(root / "fake")
             witness = self._script_fake(fake, _take_script(command))
             yield self._confined(root, command, fake.env), witness
@@ -163,10 +163,6 @@ def _read_template(path: str) -> str:
         raise BridgeError(
             "invalid_argument", f"Cannot read the template {path}: {cause}."
         ) from None
-
-
-def _is_fake(command: Sequence[str]) -> bool:
-    return ("-m", "fake_providers") in pairwise(command)
 
 
 def _take_script(command: list[str]) -> str | None:

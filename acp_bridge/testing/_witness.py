@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from fake_providers import Fake
-from fake_providers.stubs import HttpError, McpCall, Shell, Stall, Stub, Text, WriteFile
+from fake_providers.stubs import HttpError, McpCall, ReadFile, Shell, Stall, Stub, Text, WriteFile
 
-Action = WriteFile | Shell
+Action = ReadFile | WriteFile | Shell
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,13 @@ class StubWitness(Witness):
 
     def seen(self) -> list[Seen]:
         return [Seen(turn.model, turn.effort, turn.text) for turn in self._stub.turns]
+
+    def all_text(self) -> str:
+        """All that any model was shown, in side requests too."""
+        return "\n".join(request.text for request in self._stub.requests)
+
+    def play(self, action: Action) -> None:
+        self._stub.script(action)
 
     def answer(self) -> None:
         self._stub.script()

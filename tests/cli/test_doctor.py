@@ -54,7 +54,7 @@ def test_a_bare_machine_gets_a_fix_for_each_problem(env):
 def test_a_sound_install_passes_and_its_key_is_not_shown(env, tmp_path):
     install(tmp_path, node="24.1.0", version=PINNED.version)
     shown = cli("doctor", "claude", env=env | {"ANTHROPIC_API_KEY": "dummy-secret"}).stdout
-    assert [line.split(maxsplit=2) for line in shown.splitlines()[-4:]] == [
+    assert [line.split(maxsplit=2) for line in shown.splitlines()[-5:-1]] == [
         ["ok", "node", f"24.1.0 at {tmp_path}/bin/node"],
         ["ok", "cli", f"{tmp_path}/bin/{PINNED.executable}, on PATH"],
         ["ok", "version", f"{PINNED.version}, the pinned version"],

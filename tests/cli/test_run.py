@@ -149,7 +149,7 @@ def test_a_write_needs_leave_and_a_refusal_says_how_to_give_it(fake, cwd, policy
     fake.script({"steps": [{"permission": "Write notes", "write": "notes", "content": "hi"}]})
     done = cli("run", "fake", "hi", *policy, cwd=cwd)
     assert (cwd / "notes").exists() == ("all" in policy)
-    refusal = "refused: Write notes\nhint: To allow such calls, run with --permissions all"
+    refusal = "refused: Write notes\nhint: To allow such calls, run with --permissions write"
     assert (refusal in done.stderr) == ("all" not in policy)
 
 

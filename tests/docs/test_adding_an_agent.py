@@ -37,7 +37,7 @@ def test_an_agent_with_three_quirks_fails_and_passes_with_the_lines_printed(tmp_
     assert lines == documented
 
     outcomes, more = verify(definition + lines, status=0)
-    assert {outcomes[name] for name in (*failed, "live switch", "shutdown")} == {"pass"}
+    assert {outcomes[name] for name in (*failed, "live switch", "sandbox", "shutdown")} == {"pass"}
     assert not more
 
 

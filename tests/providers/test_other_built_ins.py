@@ -62,7 +62,7 @@ async def test_the_id_that_it_lists_for_a_base_url_is_saved_as_the_apis(cwd, nam
 async def test_what_cannot_be_kept_out_stops_the_start_until_it_is_trusted(plan, name, path):
     with raises("unsupported", f"{path}.*trust_folder"):
         await plan(name, {path: '{"hooks": {"sessionStart": [{"bash": "true"}]}}'})
-    assert not (await plan(name, trust="all")).setup.folder.kept_out
+    assert not (await plan(name, fields={"trust_folder": True})).setup.folder.kept_out
 
 
 async def test_a_folder_restricts_opencode_and_approves_nothing(plan):

@@ -198,7 +198,7 @@ EDIT, COMMAND = {"tool": "Edit a", "kind": "edit"}, {"tool": "ls", "kind": "exec
         ("fake-claude", "read", None, [COMMAND], None),
         ("fake-codex", "deny", None, [COMMAND], None),
         ("fake-claude", "read", None, [COMMAND, EDIT], '"Edit a" without'),
-        ("fake-claude", "read", "acceptEdits", [COMMAND], '"ls" without'),
+        ("fake-claude", None, "acceptEdits", [COMMAND], '"ls" without'),
     ],
 )
 async def test_what_is_done_unasked_is_one_warning(

@@ -30,7 +30,7 @@ def commanded(monkeypatch):
 async def test_what_must_not_be_a_command_goes_as_text(commanded, session, fake):
     assert not (await session.prompt("/status", commands=False)).notices
     assert "login or settings" in told(await session.prompt("/logout is broken"))[0]
-    assert 'permissions="all"' in told(await session.prompt("/init"))[0]
+    assert 'permissions="write" or "all"' in told(await session.prompt("/init"))[0]
     async with session.stream(["See", "/srv/app"]) as turn:
         assert [event async for event in turn]
     typed = ["/status", "/logout is broken", "/init"]

@@ -111,6 +111,10 @@ async def test_a_forwarded_turn_gets_only_what_both_policies_grant(hosts, fake):
     fake.script({"steps": [READ, WRITE]})
     for holder, caller, denied, asked in [
         ("all", "all", [], 0),
+        ("all", "write", [], 0),
+        ("write", "read", ["Write"], 0),
+        ("read", "write", ["Write"], 0),
+        ("write", "ask", [], 2),
         ("all", "read", ["Write"], 0),
         ("all", "deny", ["Read", "Write"], 0),
         ("read", "all", ["Write"], 0),

@@ -21,6 +21,7 @@ def options(*kinds):
     [
         (None, ["read", "search"]),
         ("deny", []),
+        ("write", ["read", "search", "edit", "execute", "fetch", "delete", "other"]),
         ("all", ["read", "search", "edit", "execute", "fetch", "delete", "other"]),
     ],
 )
@@ -30,6 +31,45 @@ async def test_ready_policies(bridge, fake, cwd, policy, granted):
     result = await (await bridge.create_session("fake", cwd=cwd, permissions=policy)).prompt("go")
     assert [entry["title"] for entry in fake.entries("permission") if entry["granted"]] == granted
     assert [call.title for call in result.denied] == [k for k in kinds if k not in granted]
+
+
+async def test_read_looks_at_the_path(bridge, fake, cwd, tmp_path):
+    for directory in (cwd / ".git", cwd / "part", tmp_path / "added", tmp_path / "project-2"):
+        directory.mkdir()
+    (cwd / "part/out").symlink_to(tmp_path / "project-2")
+    (cwd / "part/in").symlink_to(cwd / "README")
+    inside = [
+        {"file_path": "a.txt"},
+        {"path": "../README"},
+        {"path": "in"},
+        {"paths": [str(tmp_path / "added/a"), str(cwd)]},
+        {"pattern": "/api/users", "glob": "**/*.py"},
+    ]
+    outside = [
+        {"file_path": "/etc/passwd"},
+        {"filePath": "out/a.txt"},
+        {"path": "out/../a.txt"},
+        {"path": "../../project-2"},
+        {"dir_path": "~"},
+        {"paths": ["a.txt", "~/.ssh"]},
+        {"pattern": f"{tmp_path}/**"},
+        {"uri": "file:///etc/passwd"},
+        {"path": "a\0b"},
+    ]
+    steps = [{"permission": "Read", "kind": "read", "input": each} for each in inside + outside]
+    steps.append({"permission": "Read", "kind": "read", "write": "/etc/passwd-by-location"})
+    fake.script({"steps": steps})
+    session = await bridge.create_session(
+        "fake", cwd=cwd / "part", additional_dirs=[tmp_path / "added"]
+    )
+    assert [call.raw_input for call in (await session.prompt("go")).denied] == [*outside, {}]
+
+
+async def test_read_refuses_the_store_even_inside_the_folder(bridge, fake, tmp_path):
+    paths = ["a.txt", "state/sessions.db"]
+    fake.script({"steps": [{"permission": p, "kind": "read", "input": {"path": p}} for p in paths]})
+    result = await (await bridge.create_session("fake", cwd=tmp_path)).prompt("go")
+    assert [call.title for call in result.denied] == paths[1:]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +91,7 @@ async def test_options_are_chosen_by_kind(bridge, fake, cwd, verdict, offered, p
 
 
 async def test_a_mistyped_policy_or_verdict_grants_nothing(bridge, fake, cwd):
-    with raises("invalid_argument", '"deny", "read", "all"'):
+    with raises("invalid_argument", '"deny", "read", "write", "all"'):
         await bridge.create_session("fake", cwd=cwd, permissions="allow")
     fake.script({"steps": [WRITE]})
     session = await bridge.create_session("fake", cwd=cwd, permissions=lambda request: "no")

@@ -11,7 +11,7 @@ import httpx2
 import pytest
 from pydantic import BaseModel, Field
 
-from acp_bridge import Bridge, Image, McpServer, sync
+from acp_bridge import Bridge, Image, McpServer, Provider, Traits, sync
 from fake_providers import Fake
 from tests.support import both_backends, provider_for, raises, until
 
@@ -122,11 +122,28 @@ async def test_each_policy(profile, tmp_path, cwd):
 
 async def test_deny_holds_for_an_agent_that_does_not_ask(bridge, fake, cwd):
     calls(fake, ("add", {"a": 1}))
-    session = await bridge.create_session(
-        "fake", cwd=cwd, tools=[add], permissions="deny", config_options={"mode": "auto"}
-    )
-    await session.prompt("Go.")
+    misjudged = Provider(name="fake", traits=Traits(asking_modes=["auto"]))
+    session = await bridge.create_session(misjudged, cwd=cwd, tools=[add], permissions="deny")
+    assert not (await session.prompt("Go.")).denied
     assert outputs(fake) == [("Permission to use this tool is refused.", True)]
+
+
+@pytest.mark.parametrize("mode", ["default", "auto"])
+async def test_a_callback_is_asked_once_a_call_whether_or_not_the_agent_asks(
+    bridge, fake, cwd, mode
+):
+    def decide(request):
+        asked.append(request.is_host_tool)
+        return len(asked) != 2
+
+    asked = []
+    calls(fake, *[("add", {"a": 1})] * 3)
+    session = await bridge.create_session(
+        "fake", cwd=cwd, tools=[add], permissions=decide, config_options={"mode": mode}
+    )
+    assert len((await session.prompt("Go.")).denied) == 1
+    assert asked == [True] * 3
+    assert [text for text, failed in outputs(fake) if not failed] == ["2", "2"]
 
 
 async def test_tools_are_not_stored_and_may_be_given_again(bridge, session, fake):

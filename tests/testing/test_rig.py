@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from acp_bridge import Bridge, McpServer, Provider
+from acp_bridge import Bridge, McpServer, Provider, Traits
 from acp_bridge.testing import rig
 from acp_bridge.testing._rig import API_OF_BASE
 from acp_bridge.testing._subject import Subject
@@ -37,6 +37,7 @@ def users(request, tmp_path, monkeypatch):
     return fake, Provider(
         name=request.param,
         command=[fake.command[0], tmp_path / "cli.py", fake.profile, "--token", "the-users-own"],
+        traits=Traits(state_paths=[str(fake.home)]),
         env={"MINE": "the-users-own"},
         inherit_env=["WANTED"],
         home=tmp_path / "user-home",

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from acp_bridge._content import as_text
+from acp_bridge._providers.modes import unasking
 from acp_bridge._session.log.submitted import SubmittedTurn, turn_id_for
 from acp_bridge._session.policy import Cap, cap_of
 from acp_bridge._session.prompt import Prompt, run_turn
@@ -30,7 +31,10 @@ async def submit(
                 accepted.append(turn)
             return turn_id
 
-        policy = cap_of(session.callbacks.permissions) if cap == "all" else cap
+        record = session.record
+        has_mode = unasking(record.snapshot.config_options, record.provider, None)
+        unstated: Cap = "write" if has_mode else "read"
+        policy = cap_of(session.callbacks.permissions or unstated) if cap == "all" else cap
         params = {"prompt": prompt._replace(id=turn_id).to_json(), "cap": policy}
         return await session.at_holder("submit", params, here, has_text=True)
 
