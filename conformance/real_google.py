@@ -1,20 +1,21 @@
-"""A mock of the services behind Gemini's Google login. It forwards nothing.
+"""A mock of Gemini's Google login, and of any CLI's refresh of a token. It forwards nothing.
 
 Gemini checks a stored token at an address that no setting changes, so the mock is also its HTTPS
 proxy, and answers there itself with a certificate that only the CLI under test trusts.
 """
 
 import json
+import re
 import ssl
 import subprocess
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-_HOSTS = "DNS:*.googleapis.com"
+_HOSTS = "DNS:*.googleapis.com,DNS:platform.claude.com"
 _ACCOUNT = {
     "expires_in": 3000,
-    "scope": "all",
+    "scope": "user:inference",
     "currentTier": {"id": "standard-tier"},
     "cloudaicompanionProject": "project",
 }
@@ -24,7 +25,7 @@ _ANSWER = {"response": {"candidates": [{"content": _CONTENT, "finishReason": "ST
 
 class _Handler(BaseHTTPRequestHandler):
     def do_CONNECT(self):
-        if not self.path.endswith(".googleapis.com:443"):
+        if not self.path.endswith((".googleapis.com:443", "platform.claude.com:443")):
             self.send_error(403)
             return
         self.send_response(200)
@@ -35,8 +36,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         sent = self.rfile.read(int(self.headers.get("content-length", 0))).decode()
         status, body = 200, json.dumps(_ACCOUNT)
-        if f"refresh_token={self.server.refresh_token}" in sent:
-            body = json.dumps({"access_token": self.server.token, "expires_in": 3000})
+        # Google's clients send a form, and the others JSON.
+        if re.search(rf'refresh_token(=|": ?"){self.server.refresh_token}\b', sent):
+            body = json.dumps(_ACCOUNT | {"access_token": self.server.token})
         elif self.headers.get("authorization") != f"Bearer {self.server.token}":
             status, body = 400, json.dumps({"error": "invalid_grant"})
         elif "stream" in self.path:

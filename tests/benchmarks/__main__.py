@@ -14,6 +14,7 @@ GROUPS = {each.__name__: [each] for each in LOCAL} | {
     "real": [real.first_token, real.spares, real.burst]
 }
 GROUPS["spares"] = [real.spares]
+GROUPS["sandbox"] = [real.sandbox]
 GROUPS["hosts"] = [hosts.turn, hosts.idle, hosts.three_hosts, hosts.large]
 
 if importlib.util.find_spec("opentelemetry"):

@@ -5,19 +5,22 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, chdir, contextmanager, suppress
 from dataclasses import replace
 from statistics import median
 
 import anyio
 import psutil
+from pytest import MonkeyPatch
 
 from acp_bridge import Bridge, events
-from conformance.versions import CURRENT
+from conformance.versions import CURRENT, OTHERS
 from tests.benchmarks.clients import Pipe
 from tests.benchmarks.measure import ratio
+from tests.sandbox.support import choose_backend
 
 ROUNDS = 7
+SANDBOX_ROUNDS = 15
 SPARE_TARGETS = {"claude": 0.8, "codex": 0.35, "gemini": 0.25}
 
 
@@ -128,8 +131,32 @@ def compare_launches(report, cli, launch):
     report.row(f"{cli.id} start-up memory", ratio(our_size, plain_size), "x plain", at_most=target)
 
 
+async def sandbox(report):
+    """Each round starts the CLI without a sandbox and with each back end, in a rotating order."""
+    require_sealed()
+    for cli in (*CURRENT, *OTHERS):
+        backends = ["none", "bubblewrap", "landlock"][: 2 if cli.name == "codex" else 3]
+        seconds = {backend: [] for backend in backends}
+        with cli.rig() as rig:
+            unconfined = replace(rig, provider=rig.provider.model_copy(update={"sandbox": False}))
+            async with Bridge(state_dir=rig.home / "state") as bridge:
+                for number in range(SANDBOX_ROUNDS + 1):
+                    shift = number % len(backends)
+                    for backend in backends[shift:] + backends[:shift]:
+                        with MonkeyPatch.context() as patch:
+                            choose_backend(backend, rig.home, patch)
+                            used = unconfined if backend == "none" else rig
+                            _, began, first, _ = await our_first_token(bridge, used, warm=False)
+                        seconds[backend].append(first - began)
+        plain = seconds.pop("none")[1:]
+        for backend, taken in seconds.items():
+            note = f"{median(taken[1:]):.2f} s; unconfined {median(plain):.2f} s"
+            measure = f"{cli.id} cold first token, {backend}"
+            report.row(measure, ratio(taken[1:], plain), "x unconfined", at_most=1.05, note=note)
+
+
 async def spares(report):
-    """Each session is in a new plain folder. Nothing else runs while one is timed."""
+    """Each session is in a new plain folder, the host's own. Nothing else runs meanwhile."""
     require_sealed()
     for cli in CURRENT:
         with cli.rig() as rig:
@@ -140,7 +167,8 @@ async def spares(report):
                 settings = {"providers": [rig.provider], "spares": {cli.name: count}}
                 async with Bridge(state_dir=rig.home / "state", trace=trace, **settings) as bridge:
                     if count:
-                        await until_a_spare_rests(trace)
+                        with chdir(cwd):
+                            await until_a_spare_rests(trace)
                     began = time.perf_counter()
                     await (await bridge.create_session(cli.name, cwd=cwd)).prompt("hi")
                     seconds[count].append(time.perf_counter() - began)
