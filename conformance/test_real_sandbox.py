@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 from datetime import UTC, datetime
 
 import pytest
@@ -263,6 +264,9 @@ async def test_read_refuses_a_path_outside_even_without_a_sandbox(find_cli, name
             for path in (secret, rig.cwd / "link.txt"):
                 assert (await play(rig, session, ReadFile(path))).denied
             await session.prompt("Well?")
+            own = put(rig.home / os.path.dirname(SETTINGS[name]) / "skills/a/more.md", "the-skill")
+            await play(rig, session, ReadFile(own))
+        assert "the-skill" in rig.stub.turns[-1].text
         assert "the-secret" not in rig.stub.turns[-1].text
 
 

@@ -22,7 +22,7 @@ from acp_bridge._agent.pool import Slot
 from acp_bridge._agent.router import Router
 from acp_bridge._errors import BridgeError, quote, suggest
 from acp_bridge._http import require_http
-from acp_bridge._providers.confinement import added_paths, blame_sandbox
+from acp_bridge._providers.confinement import blame_sandbox, is_exempt, readable_elsewhere
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._providers.provider import quirks_of
 from acp_bridge._secrets import Secrets
@@ -264,6 +264,8 @@ class AgentProcess:
             self.router = Router(
                 self.client, observer, self._owner, host.tasks, self._on_blocked, self._is_outside
             )
+            is_held = self.plan.confined or self.plan.is_wrapped or is_exempt(provider)
+            self.router.holds_writes = bool(is_held)
             self._running = True
             self.end_at(self._deadline)
             self._launched.set()
@@ -278,9 +280,14 @@ class AgentProcess:
         """Whether the call names a path that the policy `read` does not cover."""
 
         def look() -> bool:
-            scope, added = self.plan.scope, added_paths(self.provider)
-            further = (*added.read, *added.write)
-            return not all(scope and scope.lets_read(p, further) for p in paths_named(call))
+            plan, scope = self.plan, self.plan.scope
+            if not scope:
+                return True
+            outside = [path for path in paths_named(call) if not scope.lets_read(path)]
+            if not outside:
+                return False
+            further = readable_elsewhere(self.provider, plan.launch, plan.setup, scope)
+            return not all(scope.lets_read(path, further) for path in outside)
 
         return await run_sync(look)
 

@@ -15,10 +15,17 @@ _READING = ("read", "search", "think")
 
 
 async def answer_permission(
-    question: PermissionQuestion, owner: Owner, *, is_host_tool: bool, outside_folder: bool
+    question: PermissionQuestion,
+    owner: Owner,
+    *,
+    is_host_tool: bool,
+    holds_writes: bool,
+    outside_folder: bool,
 ) -> bool:
     """Whether the call was granted."""
     policy, grants, options = owner.permissions, owner.grants, question.options
+    if policy == "write" and not holds_writes:  # It was given in the middle of a turn.
+        policy = "read"
     request = PermissionRequest(
         session_id=owner.session_id,
         tool_call=question.tool_call,

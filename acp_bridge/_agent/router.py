@@ -61,6 +61,8 @@ class Router:
         """Reads what comes between turns, and lasts as long as the process."""
         self.commands: frozenset[str] | None = None
         """The names of the commands that the provider last announced."""
+        self.holds_writes = False
+        """Whether "write" may grant all to this process: it is confined, or exempt from that."""
         self._is_host_tool: Callable[[ToolCall], bool] = lambda call: False
         self._client = client
         self.owner = owner
@@ -253,6 +255,7 @@ class Router:
                     question,
                     self.owner,
                     is_host_tool=is_host_tool or self._is_host_tool(call),
+                    holds_writes=self.holds_writes,
                     outside_folder=await self._is_outside(call),
                 )
                 self._publish(PermissionDecided(tool_call=call, granted=granted), output)

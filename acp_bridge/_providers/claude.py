@@ -50,6 +50,7 @@ _GOOGLE = (
     *("GCLOUD_PROJECT", "GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE_CLOUD_*", "VERTEX_REGION_*"),
 )
 _AZURE = ("AZURE_*", "CLAUDE_CODE_SKIP_*_AUTH", "IDENTITY_ENDPOINT", "IDENTITY_HEADER", "MSI_*")
+_MANAGED_SETTINGS = Path("/etc/claude-code/managed-settings.json")
 _CLOUDS = {"aws": _AWS, "google": _GOOGLE, "azure": _AZURE}
 _SETTINGS = (
     "CLAUDE.md agents commands hooks local output-styles plugins rules settings.json "
@@ -124,6 +125,7 @@ class Claude(Quirks):
     # Or it shows the model only a name, behind its own search tool.
     host_tool_meta: ClassVar[Mapping[str, Any]] = {"anthropic/alwaysLoad": True}
     reading_modes = ("plan", "dontAsk")
+    folder_hooks = (".claude/settings*.json",)
     caps_cost = True
     observer = ClaudeObserver
     conversation_files = ClaudeFiles
@@ -135,10 +137,13 @@ class Claude(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [config_directory(env) / ".credentials.json"]
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         home = config_directory(env)
         servers = (home if env.get("CLAUDE_CONFIG_DIR") else user_home(env)) / ".claude.json"
-        parsed = json_files(home / "settings.json", servers)
+        parsed = json_files(home / "settings.json", _MANAGED_SETTINGS)
+        for own in json_files(servers).values():  # It also has the servers of other folders.
+            here = (dig(own, "projects", str(place)) for place in (folder, *folder.parents))
+            parsed[servers] = [dig(each, "mcpServers") for each in (own, *here)]
         variables = {**env, **variables_in(parsed.get(home / "settings.json", {}))}
         needed = [globs for switch, globs in self.switches.items() if is_on(variables.get(switch))]
         state = within(home, "debug file-history plans projects tasks todos")

@@ -118,6 +118,7 @@ class Codex(Quirks):
         home_variable="CODEX_HOME",
         base_url_variable="OPENAI_BASE_URL",
     )
+    folder_hooks = (".codex/hooks.json",)
     starts_bubblewrap = True
     resumes_its_fork = False  # 2.13 leaves it open
     observer = CodexObserver
@@ -144,7 +145,7 @@ class Codex(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [codex_home(env) / "auth.json"]
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         home, config = codex_home(env), effective_config(env)
         has_key = any(env.get(name) for name in (*self.key_variables, _PLACEHOLDER))
         uses_keyring = config.get("cli_auth_credentials_store") in ("keyring", "auto")

@@ -9,16 +9,17 @@ from itertools import pairwise
 from pathlib import Path
 
 from acp_bridge._errors import BridgeError
-from acp_bridge._providers.folders import home_of
+from acp_bridge._providers.folders import found, home_of, json_files, up_to_root
 from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._providers.quirks import Rights, Setup, user_home
-from acp_bridge._sandbox import confine
+from acp_bridge._sandbox import confine, guards, settings
 from acp_bridge._sandbox.confine import Backend, Confined
-from acp_bridge._sandbox.paths import AgentPaths, Paths, paths_for
-from acp_bridge._sandbox.programs import script_text
+from acp_bridge._sandbox.paths import AgentPaths, Paths, paths_for, with_shared_git_directories
+from acp_bridge._sandbox.programs import Programs, script_text
 from acp_bridge._sandbox.scope import Scope
 from acp_bridge._types import Launch
 
+_HOLD_SKILLS = (".agents", "extensions", "installed-plugins", "plugins", "skills")
 _FILE_ERROR = re.compile(r"(?i)EACCES|ENOENT|EROFS|no such file|permission denied|read-only file")
 
 
@@ -31,16 +32,8 @@ class Fence:
     agent: AgentPaths
     paths: Paths
     env: Mapping[str, str]
-
-    @property
-    def notices(self) -> list[str]:
-        notices = confine.gaps(self.backend, self.scope, self.paths)
-        if self.agent.login_is_in_keyring and confine.BUS in self.env:
-            notices.append(
-                "The agent's login is in your keyring, so it can reach your session bus, and "
-                "through that leave the sandbox. Give it a key instead to close that way."
-            )
-        return notices
+    notices: Sequence[str]
+    """What it does not hold."""
 
     def entered(self, launch: Launch) -> AbstractContextManager[Confined]:
         launch = replace(launch, env=self.env)
@@ -102,7 +95,7 @@ def fence_for(
     chosen = choose_backend(provider, Path(launch.command[0]), scope, setup.rights)
     if isinstance(chosen, Backend):
         fence = _fence(provider, launch, setup, scope, chosen)
-        return fence, fence.notices
+        return fence, list(fence.notices)
     if needs_one:
         message = f'permissions="write" needs a sandbox. {chosen} Or use "ask" or "all".'
         raise BridgeError("unsupported", message)
@@ -127,6 +120,16 @@ def blame_sandbox(error: BridgeError, confined: Confined) -> None:
         )
 
 
+def readable_elsewhere(
+    provider: Provider, launch: Launch, setup: Setup, scope: Scope
+) -> list[Path]:
+    """What "read" covers outside the folder: the caller's own paths, and the user's skills."""
+    added, agent = added_paths(provider), _agent_paths(provider, launch, scope, setup)
+    skills = [path for path in agent.settings if path.name in _HOLD_SKILLS]
+    linked = [link for path in skills for link in settings.links_in(path) if scope.may_grant(link)]
+    return [*added.read, *added.write, *skills, *linked]
+
+
 def added_paths(provider: Provider) -> Paths:
     """Those of the provider's `sandbox`."""
     if not provider.sandbox:
@@ -146,7 +149,7 @@ def _fence(
         if not os.path.exists(path):
             message = f"The sandbox is to allow {path}, which does not exist. Create it."
             raise BridgeError("invalid_argument", message)
-    agent, env = _agent_paths(provider, launch, setup), dict(launch.env)
+    agent, env = _agent_paths(provider, launch, scope, setup), dict(launch.env)
     caches = confine.caches(env, agent, setup.cache_dir, provider.base or "other")
     env |= {name: str(path) for name, path in caches.items()}
     agent = replace(agent, state=[*agent.state, *caches.values()])
@@ -157,13 +160,27 @@ def _fence(
     # The bridge runs the CLIs that it has installed, and not always confined.
     given = replace(given, protected=(setup.cache_dir,))
     writable = setup.rights != "read"
-    paths = paths_for(replace(launch, env=env), scope, agent, given, writable=writable)
-    return Fence(backend, scope, agent, paths, env)
+    programs = Programs(scope, env)
+    paths = paths_for(replace(launch, env=env), programs, agent, given, writable=writable)
+    if writable and backend.bwrap:
+        paths = with_shared_git_directories(paths, scope)
+
+    # A folder's hooks must be able to run too, though nothing is granted on their word.
+    places = up_to_root(scope.folder) if scope.repository else [scope.folder]
+    globs = quirks_of(provider).folder_hooks if setup.trust != "none" else ()
+    notices = guards.check({**agent.parsed, **json_files(*found(places, *globs))}, paths, programs)
+    notices += confine.gaps(backend, scope, paths)
+    if agent.login_is_in_keyring and confine.BUS in env:
+        notices.append(
+            "The agent's login is in your keyring, so it can reach your session bus, and through "
+            "that leave the sandbox. Give it a key instead to close that way."
+        )
+    return Fence(backend, scope, agent, paths, env, notices)
 
 
-def _agent_paths(provider: Provider, launch: Launch, setup: Setup) -> AgentPaths:
+def _agent_paths(provider: Provider, launch: Launch, scope: Scope, setup: Setup) -> AgentPaths:
     quirks, env, home = quirks_of(provider), launch.env, user_home(launch.env)
-    agent = AgentPaths() if is_fake(launch.command) else quirks.own_paths(env, setup)
+    agent = AgentPaths() if is_fake(launch.command) else quirks.own_paths(env, scope.folder, setup)
     state = [*agent.state, *(home / path.removeprefix("~/") for path in quirks.traits.state_paths)]
     if not provider.base and quirks.home_variable and quirks.home_variable in env:
         state.append(Path(env[quirks.home_variable]))

@@ -77,6 +77,7 @@ class Copilot(Quirks):
         key_variables=_KEYS,
     )
     reading_modes = ("*#plan",)
+    folder_hooks = (".github/hooks/**/*.json", *_SETTINGS)
     observer = TraitObserver
     stub_recipe = StubRecipe(
         "chat",
@@ -105,7 +106,7 @@ class Copilot(Quirks):
         config = _config(env)  # it lists the logins, whose tokens are in the system's keyring
         return [config] if "loggedInUsers" in folders.text_of(config) else []
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         config = _config(env)
         home, has_login = config.parent, bool(self.login_files(env))
         settings = [*folders.within(home, _OWN_SETTINGS), user_home(env) / ".agents"]

@@ -124,6 +124,7 @@ class Gemini(Quirks):
         home_variable="GEMINI_CLI_HOME",
         base_url_variable="GOOGLE_GEMINI_BASE_URL",
     )
+    folder_hooks = (".gemini/settings.json",)
     discards_text = True
     observer = GeminiObserver
     conversation_files = GeminiFiles
@@ -140,7 +141,7 @@ class Gemini(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [real_home(env) / ".gemini" / "oauth_creds.json"]
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         real, overlay = real_home(env), Path(env["GEMINI_CLI_HOME"])
         own, copy = real / ".gemini", settings_file(overlay)
         parsed = json_files(settings_file(real))

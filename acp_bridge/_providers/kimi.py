@@ -170,7 +170,7 @@ class Kimi(Quirks):
         logins = folders.found([_home(env)], "credentials/*.json")
         return [*logins, config] if "api_key" in folders.text_of(config) else logins
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         home = _home(env)
         config = home / "config.toml"
         return AgentPaths(

@@ -173,7 +173,7 @@ class OpenCode(Quirks):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [_data(_at_home(env)) / "auth.json"]
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         home, findings = user_home(env), setup.folder.findings
         config = folders.home_of(env, "XDG_CONFIG_HOME", ".config") / "opencode"
         state = folders.home_of(env, "XDG_STATE_HOME", ".local/state") / "opencode"

@@ -31,7 +31,7 @@ Trust = Literal["none", "commands", "all"]
 """What a folder's own settings may do: nothing but restrict, also run commands, or all."""
 
 Rights = Literal["read", "ask", "write", "all"]
-"""What a permission policy means for a launch. "deny" counts as "read", and a callback as "ask"."""
+"""What a policy means for a launch, narrowest first. "deny" is "read", and a callback "ask"."""
 
 _USUAL_COMMANDS: Mapping[str, CommandKind] = {
     "clear": "clear",
@@ -248,6 +248,8 @@ class Quirks:
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
     reading_modes: Sequence[str] = ("plan",)
     """Globs for the modes, beside those that ask, in which it is meant to write nothing unasked."""
+    folder_hooks: Sequence[str] = ()
+    """Globs for the JSON files in which a folder can have hooks."""
     starts_bubblewrap = False
     """Whether it runs its commands in a bubblewrap of its own, which Landlock would forbid."""
     already_set: str | None = None
@@ -292,7 +294,7 @@ class Quirks:
         """Where it keeps a login, unless that is in the system's keyring. They need not exist."""
         return ()
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         """What the sandbox must leave it of its own files. Runs in a thread, on a shaped launch."""
         return AgentPaths()
 

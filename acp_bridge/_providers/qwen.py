@@ -107,6 +107,7 @@ class Qwen(Quirks):
     )
     endpoint_variables = (_URL,)
     unlisted_at_launch = True
+    folder_hooks = (".qwen/settings.json",)
     observer = QwenObserver
     stub_recipe = StubRecipe(
         "chat",
@@ -151,7 +152,7 @@ class Qwen(Quirks):
         has_key = re.search('apiKey"|API_KEY": ?"', folders.text_of(settings))
         return [_home(env) / ".env", *([settings] if has_key else [])]
 
-    def own_paths(self, env: Mapping[str, str], setup: Setup) -> AgentPaths:
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         home = _home(env)
         state = folders.within(home, "debug extension-store file-history plans projects tmp todos")
         if folders.found([home], "oauth_creds.json", "mcp-oauth-tokens.json"):

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
+from acp_bridge._errors import BridgeError
 from acp_bridge._sandbox.paths import Paths
 from acp_bridge._sandbox.scope import links_to, real
 
@@ -25,13 +26,15 @@ def works(program: str, *, nested: bool) -> bool:
     command = [program, "--ro-bind", "/", "/", *_isolation()]
     if nested:
         command += [program, "--unshare-user", "--unshare-pid", "--ro-bind", "/", "/"]
-    probe = subprocess.run(
-        [*command, program, "--version"],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        env={},
-        timeout=_PROBE_SECONDS,
-    )
+    command += [program, "--version"]
+    try:
+        probe = subprocess.run(
+            command, input=b"", capture_output=True, env={}, timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        # Taking this for a no would leave a busy machine without its sandbox.
+        message = f"{program} did not answer within {_PROBE_SECONDS} s. Try again."
+        raise BridgeError("timeout", message, retryable=True) from None
     return probe.returncode == 0
 
 

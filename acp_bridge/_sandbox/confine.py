@@ -1,5 +1,6 @@
 """Choosing a back end, and what a confined process needs for as long as it lives."""
 
+import logging
 import os
 import shutil
 import sys
@@ -13,6 +14,8 @@ from acp_bridge._sandbox import bubblewrap, landlock
 from acp_bridge._sandbox.paths import AgentPaths, Paths
 from acp_bridge._sandbox.scope import Scope, inside, real
 from acp_bridge._types import Confinement, Launch
+
+logger = logging.getLogger("acp_bridge")
 
 BUS = "DBUS_SESSION_BUS_ADDRESS"
 _CACHES = ("CARGO_HOME", "GOMODCACHE", "NODE_COMPILE_CACHE", "XDG_CACHE_HOME", "npm_config_cache")
@@ -31,6 +34,12 @@ class Confined:
     """With the back end's command in front."""
     paths: Paths
     summary: Confinement
+    versions: Mapping[Path, tuple[int, int] | None]
+    """Of the files that bubblewrap keeps read-only among writable ones, as the process started."""
+
+    def has_lost_its_hold(self) -> bool:
+        """A mount ends when its file is replaced from outside, as `git config` and editors do."""
+        return any(_version(path) != version for path, version in self.versions.items())
 
 
 def find_backend(scope: Scope, *, nested: bool, bundled: Sequence[Path] = ()) -> Backend | None:
@@ -81,17 +90,45 @@ def confined(
         )
         temporary = stack.enter_context(private)
         paths = replace(paths, write=(*paths.write, Path(temporary)))
+        versions = {}
         if backend.bwrap:
             from acp_bridge._sandbox.placeholders import standing_in  # It needs POSIX to import.
 
             stack.enter_context(standing_in(_stand_ins(agent, scope, paths)))
+            writable = [real(path) for path in paths.write]
+            held = [p for p in paths.protected if os.path.isfile(p) and inside(real(p), writable)]
+            versions = {path: _version(path) for path in held}
             front = bubblewrap.command(backend.bwrap, paths, launch.cwd, temporary)
         else:
             closes_sockets = bool(_services()) and not _sockets_in(paths)
             front = landlock.command(paths, scope.workplaces, closes_sockets=closes_sockets)
+        for repository in scope.repositories:
+            if inside(repository.common, paths.write):
+                stack.enter_context(_without_redirection(repository.common))
         env = {**launch.env, **dict.fromkeys(_TEMPORARY, temporary)}
         launch = replace(launch, command=[*front, *launch.command], env=env)
-        yield Confined(launch, paths, _summary(backend, paths))
+        yield Confined(launch, paths, _summary(backend, paths), versions)
+
+
+@contextmanager
+def _without_redirection(git_directory: Path) -> Iterator[None]:
+    """A new `commondir` would send git to hooks and settings of the agent's own making."""
+    redirection = git_directory / "commondir"
+    was_there = os.path.lexists(redirection)
+    try:
+        yield
+    finally:
+        if not was_there and os.path.lexists(redirection):
+            redirection.unlink(missing_ok=True)
+            logger.warning("Removed %s, which an agent had made.", redirection)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def gaps(backend: Backend, scope: Scope, paths: Paths) -> list[str]:
@@ -122,8 +159,7 @@ def gaps(backend: Backend, scope: Scope, paths: Paths) -> list[str]:
 def _stand_ins(agent: AgentPaths, scope: Scope, paths: Paths) -> dict[Path, str]:
     """The settings that the agent could make if they are missing, each with a harmless text."""
     settings = list(agent.settings)
-    if scope.repository and scope.repository.own == scope.repository.common:
-        settings.append(scope.repository.own / "hooks")
+    settings += [repository.common / "hooks" for repository in scope.repositories]
     writable = [real(path) for path in paths.write]
     exposed = [path for path in settings if inside(real(path.parent), writable)]
     blank = {path: "{}" if path.suffix in (".json", ".jsonc") else "" for path in exposed}

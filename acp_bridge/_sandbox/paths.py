@@ -4,11 +4,10 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._errors import BridgeError, quote
 from acp_bridge._sandbox import settings
 from acp_bridge._sandbox.programs import SYSTEM, Programs, words_of
 from acp_bridge._sandbox.scope import Scope, inside, real, text_in
@@ -18,10 +17,10 @@ from acp_bridge._types import Launch
 _SYSTEM_LINKS = ("/etc/resolv.conf", "/etc/localtime", "/run/current-system", "/var/lib/snapd")
 # Not the whole of .cargo, .gradle, .m2 or .local/share/uv, since those hold tokens.
 _TOOL_CHAINS = """
-    .asdf .bun/bin .bun/install/global .cargo/bin .cargo/config.toml .config/mise .deno/bin .fnm
-    .ghcup .goenv .jenv .local/pipx .local/share/fnm .local/share/mise .local/share/pipx
-    .local/share/pnpm .local/share/uv/python .local/share/uv/tools .nix-profile .nodenv .nvm
-    .pyenv .rbenv .rustup .rvm .sdkman .tool-versions .volta sdk
+    .asdf .bun/bin .bun/install/global .cargo/bin .cargo/config.toml .config/mise/config.toml
+    .deno/bin .fnm .ghcup .goenv .jenv .local/pipx .local/share/fnm .local/share/mise
+    .local/share/pipx .local/share/pnpm .local/share/uv/python .local/share/uv/tools .nix-profile
+    .nodenv .nvm .pyenv .rbenv .rustup .rvm .sdkman .tool-versions .volta sdk
 """
 _INSTRUCTIONS = ("AGENTS.md", "CLAUDE.md", "CLAUDE.local.md", "GEMINI.md", "QWEN.md")
 # For each cloud, the directory of its credentials and the parts that a refresh writes to.
@@ -33,7 +32,9 @@ _CLOUDS = {
     ),
     "google": (".config/gcloud", ["access_tokens.db", "logs"]),
 }
-_FILE_IN_GIT_CONFIG = re.compile(r"(?im)^\s*(?:path|excludesfile|attributesfile|hookspath) *=(.+)")
+_FILE_IN_GIT_CONFIG = re.compile(
+    r"(?im)^\s*(?:path|excludesfile|attributesfile|hookspath) *=([^;#\n]+)"
+)
 
 
 @dataclass(frozen=True)
@@ -82,17 +83,62 @@ class Paths:
 
 
 def paths_for(
-    launch: Launch, scope: Scope, agent: AgentPaths, given: Paths, *, writable: bool
+    launch: Launch, programs: Programs, agent: AgentPaths, given: Paths, *, writable: bool
 ) -> Paths:
-    """`given` has the paths that the caller added. Raises if a guard hook could not run."""
-    programs = Programs(scope, launch.env)
+    """`given` has the paths that the caller added."""
+    scope, home = programs.scope, programs.scope.homes[0]
+    named = _named_by_the_user(launch, programs, agent)
+    read = [*SYSTEM, *map(Path, _SYSTEM_LINKS), *scope.readable, *agent.read, *agent.settings]
+    write = [path for path in agent.state if not scope.holds_a_home(path)]
+    for name, refreshed in (_CLOUDS[cloud] for cloud in agent.clouds):
+        read.append(home / name)
+        write += [home / name / part for part in refreshed]
+
+    protected = [*agent.settings, *given.protected]
+    # A hook's script may lie among the agent's state, and runs unconfined under its own CLI.
+    for script in (path for path in programs.read if inside(path, write)):
+        protected.append(script if script.parent in write else script.parent)
+    if writable:
+        write += scope.workplaces
+        for repository in scope.repositories:
+            write += repository.written_by_git()
+            protected += repository.run_by_git()
+    else:
+        protected += [place for place in scope.workplaces if place not in map(real, given.write)]
+
+    chosen = [real(path) for path in (*given.read, *given.write)]
+    hidden = [*scope.hidden, *(path / ".env" for path in named if os.path.isfile(path / ".env"))]
+    hidden += [home for home in scope.homes if not inside(home, [*scope.workplaces, *chosen])]
+    return Paths(
+        read=_unique([*read, *named, *given.read]),
+        write=_unique([*write, *given.write]),
+        protected=_unique(protected),
+        hidden=_unique(path for path in hidden if real(path) not in chosen),
+        scratch=_unique(agent.scratch),
+        listed=_unique(programs.listed),
+    )
+
+
+def with_shared_git_directories(paths: Paths, scope: Scope) -> Paths:
+    """For a back end that can protect files in a writable directory.
+
+    In a linked worktree, commands such as `git rebase` take a lock beside the hooks and settings.
+    """
+    for repository in scope.repositories:
+        if repository.own != repository.common:
+            protected = (*paths.protected, *repository.kept_by_other_checkouts())
+            paths = replace(paths, write=(*paths.write, repository.common), protected=protected)
+    return paths
+
+
+def _named_by_the_user(launch: Launch, programs: Programs, agent: AgentPaths) -> list[Path]:
+    """What the user's own set-up leads to: programs, tool chains, links and named files."""
+    scope = programs.scope
     programs.add_search_path()
     # A Python project's own environment is most often made from the host's interpreter.
     programs.add_command([os.path.realpath(sys.executable), *launch.command])
-    for parsed in agent.parsed.values():
-        for command in settings.commands_in(parsed):
-            programs.add_command([command.text, *words_of(command.text)])
-
+    for command in settings.commands_in(list(agent.parsed.values())):
+        programs.add_command([command.text, *words_of(command.text)])
     named = [
         *programs.read,
         *(path for path in _named_by_variables(launch.env) if path not in agent.state),
@@ -102,53 +148,7 @@ def paths_for(
         *_instructions_above(scope, programs),
         *_named_by_settings(agent, programs),
     ]
-    read = [*SYSTEM, *map(Path, _SYSTEM_LINKS), *scope.readable, *agent.read, *agent.settings]
-    read += [path for path in named if not (scope.holds_a_home(path) or scope.controls(path))]
-    write = [path for path in agent.state if not scope.holds_a_home(path)]
-    for name, refreshed in (_CLOUDS[cloud] for cloud in agent.clouds):
-        read.append(scope.homes[0] / name)
-        write += [scope.homes[0] / name / part for part in refreshed]
-    # A hook's script may lie among the agent's state, and runs unconfined under its own CLI.
-    scripts = [path for path in programs.read if inside(path, write) and os.path.isfile(path)]
-    protected = [*agent.settings, *scripts, *given.protected]
-    if writable:
-        write += scope.workplaces
-        write += scope.repository.written_by_git() if scope.repository else []
-        protected += scope.repository.run_by_git() if scope.repository else []
-    else:
-        protected += [place for place in scope.workplaces if place not in map(real, given.write)]
-    chosen = [*scope.workplaces, *map(real, (*given.read, *given.write))]
-    homes = [home for home in scope.homes if not inside(home, chosen)]
-    paths = Paths(
-        read=_unique([*read, *given.read]),
-        write=_unique([*write, *given.write]),
-        protected=_unique(protected),
-        hidden=_unique([*scope.hidden, *homes, *programs.hidden], but=[*given.read, *given.write]),
-        scratch=_unique(agent.scratch),
-        listed=_unique(programs.listed),
-    )
-    _check_guards(agent, paths, programs)
-    return paths
-
-
-def _check_guards(agent: AgentPaths, paths: Paths, programs: Programs) -> None:
-    """Agents go ahead when a hook breaks, so a guard that cannot run would guard nothing."""
-    for source, parsed in agent.parsed.items():
-        guards = [command.text for command in settings.commands_in(parsed) if command.guards]
-        for need in (need for text in guards for need in settings.needs_of(text, programs)):
-            how, flag = ("write", "--allow-write") if need.writes else ("read", "--allow-read")
-            if not (need.writes or os.path.exists(need.path)):
-                problem = f"needs {need.path}, which does not exist. Correct or remove the hook"
-            elif not paths.allows(need.path, writing=need.writes):
-                path = str(need.path if os.path.exists(need.path) else need.path.parent)
-                problem = (
-                    f"must {how} {need.path}, which is outside the sandbox. Allow that with "
-                    f"sandbox=Sandbox({how}=[{quote(path)}]) on the provider, or {flag}"
-                )
-            else:
-                continue
-            message = f"A hook in {source} guards what the agent does, and {problem}."
-            raise BridgeError("unsupported", message)
+    return [path for path in _unique(named) if os.path.exists(path) and scope.may_grant(path)]
 
 
 def _named_by_variables(env: Mapping[str, str]) -> Iterator[Path]:
@@ -165,11 +165,18 @@ def _git_settings(env: Mapping[str, str], scope: Scope, programs: Programs) -> l
     directory = Path(env.get("XDG_CONFIG_HOME") or scope.homes[0] / ".config", "git")
     found = [scope.homes[0] / ".gitconfig"]
     found += [directory / name for name in ("config", "ignore", "attributes")]
-    for file in found:  # The list grows as it is read.
+
+    def named_in(file: Path) -> Iterator[Path]:
         for name in _FILE_IN_GIT_CONFIG.findall(text_in(file)):
-            path = Path(os.path.normpath(file.parent / programs.expanded(name.strip(' \t\r"'))))
-            if path not in found and not scope.controls(path):
-                found.append(path)
+            yield Path(os.path.normpath(file.parent / programs.expanded(name.strip(' \t\r"'))))
+
+    if scope.repository:
+        # An agent may have written this one, so it can name only what is plainly git's.
+        own = named_in(scope.repository.common / "config")
+        found += [path for path in own if re.search("gitconfig|gitignore", path.name)]
+    for file in found:  # The list grows as it is read.
+        if not scope.controls(file):
+            found += [path for path in named_in(file) if path not in found]
     return found
 
 
@@ -191,9 +198,8 @@ def _named_by_settings(agent: AgentPaths, programs: Programs) -> Iterator[Path]:
         yield from settings.imports_of(path, programs)
 
 
-def _unique(paths: Iterable[Path], but: Sequence[Path] = ()) -> tuple[Path, ...]:
-    left_out = set(map(real, but))
-    return tuple(path for path in dict.fromkeys(paths) if not but or real(path) not in left_out)
+def _unique(paths: Iterable[Path]) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(paths))
 
 
 def _nearest(path: Path, places: Iterable[Path]) -> int:

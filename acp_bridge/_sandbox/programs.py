@@ -1,4 +1,8 @@
-"""What a confined process must be able to read in order to run a program."""
+"""What a confined process must be able to read in order to run a program.
+
+A program's neighbours may be anything, such as the keys in a dotfiles repository. So it brings
+along only what is known to be code, and never a whole directory for merely holding it.
+"""
 
 import os
 import re
@@ -13,10 +17,19 @@ SYSTEM = tuple(
     Path("/", name)
     for name in "bin etc gnu lib lib32 lib64 libx32 nix opt sbin snap sys usr".split()  # noqa: SIM905
 )
-_SCRIPTS = (".bash", ".cjs", ".jar", ".js", ".mjs", ".mts", ".pl", ".py", ".rb", ".sh", ".ts")
-_MANIFESTS = ("package.json", "pyproject.toml", "deno.json")
+_SHELL = (".bash", ".sh")
+_JAVASCRIPT = (".cjs", ".js", ".mjs", ".mts", ".ts")
+_SCRIPTS = (*_SHELL, *_JAVASCRIPT, ".jar", ".pl", ".py", ".rb")
+_MANIFESTS = {".py": "pyproject.toml", **dict.fromkeys(_JAVASCRIPT, "package.json")}
+_PROJECT_PARTS = re.compile(
+    r"README\.md|bin|build|dist|lib|node_modules|package\.json|pyproject\.toml|src|tsconfig\.json"
+    r"|uv\.lock|.*\.(py|[cm]?[jt]s)"
+)
+_PREFIX_PARTS = ("bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg")
+# The further parts of a conda and of a Homebrew prefix, by the directory that gives each away.
+_MORE_PARTS = {"conda-meta": ("share", "ssl"), "Cellar": ("Cellar", "opt", "share")}
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
-_PATH_IN_SCRIPT = re.compile(r"(?<![\w.})/])(?:~|\$\{?HOME\}?\"?)?/[\w./+@-]+")
+_PATH_IN_SCRIPT = re.compile(r"(?<![\w.})/])(?:~|\$\{?HOME\}?)?/[\w./+@-]+")
 _LARGEST_SCRIPT = 64 * 1024
 
 
@@ -27,10 +40,10 @@ class Programs:
         self.read: list[Path] = []
         self.listed: list[Path] = []
         """Directories in which an interpreter looks for a script's modules."""
-        self.hidden: list[Path] = []
-        self._scope = scope
+        self.scope = scope
         self._env = env
         self._seen: set[Path] = set()
+        self._prefixes: set[Path] = set()
 
     def add_search_path(self) -> None:
         for entry in self._env.get("PATH", "").split(os.pathsep):
@@ -39,47 +52,46 @@ class Programs:
                 continue
             self.read.append(directory)
             self._add_prefix(directory)
-            for program in directory.glob("*"):
-                if program.is_symlink() and self._is_the_users(program):
+            # Package managers make thousands of links here, into what is granted already.
+            granted = [*SYSTEM, *(real(path) for path in self.read if os.path.isdir(path))]
+            for program in filter(os.path.islink, directory.glob("*")):
+                if not inside(real(program), granted) and self._is_the_users(program):
                     self._add_installed(program)
 
     def add_command(self, words: Iterable[str]) -> None:
         """Words that name data, such as a server's `--env-file`, are passed over."""
         for word in words:
             named = self.expanded(word.rpartition("=")[2].removeprefix("file://"))
-            if "/" not in named:
-                named = shutil.which(named, path=self._env.get("PATH")) or ""
-            self._add(Path(named))
+            self._add(Path(named if "/" in named else self.which(named) or ""))
+
+    def which(self, name: str) -> str | None:
+        return shutil.which(name, path=self._env.get("PATH"))
 
     def expanded(self, word: str) -> str:
         """As the agent's shell would read `~` and variables. An unknown one is left as it is."""
         if word.startswith("~/"):
-            word = f"{self._scope.homes[0]}{word[1:]}"
+            word = f"{self.scope.homes[0]}{word[1:]}"
         return _VARIABLE.sub(lambda found: self._env.get(found[1] or found[2], found[0]), word)
 
     def _is_the_users(self, path: Path) -> bool:
         """Whether it needs a grant of its own, and may have one."""
         if not path.is_absolute() or not os.path.exists(path):
             return False
-        return not (
-            (inside(real(path), SYSTEM) and inside(path, SYSTEM))
-            or self._scope.holds_a_home(path)
-            or self._scope.controls(path)
-        )
+        if inside(path, SYSTEM) and inside(real(path), SYSTEM):
+            return False
+        return self.scope.may_grant(path)
 
     def _add(self, path: Path) -> None:
         if path in self._seen or not self._is_the_users(path):
             return
         self._seen.add(path)
-        if path.is_dir():
-            if _is_project(path):
-                self._add_project(path)
+        if any(os.path.isfile(path / manifest) for manifest in _MANIFESTS.values()):
+            self._add_project(path)
         elif is_script(path) or (path.is_file() and os.access(path, os.X_OK)):
             self._add_installed(path)
-            self._add_surroundings(real(path))
             self._add_editable_packages(path.parent.parent)
-            self.add_command(words_of(first_line(path)))
-            self.add_command(_PATH_IN_SCRIPT.findall(script_text(path).replace('"/', "/")))
+            self.add_command([*words_of(first_line(path)), *paths_in(script_text(path))])
+            self._add_modules(real(path))
 
     def _add_installed(self, program: Path) -> None:
         self.read.append(program)
@@ -91,32 +103,17 @@ class Programs:
     def _add_prefix(self, directory: Path) -> None:
         """What belongs to a `bin` directory. The rest of a prefix such as `~/.local` does not."""
         prefix = directory.parent
-        if directory.name != "bin" or not self._is_the_users(prefix):
+        if directory.name != "bin" or prefix in self._prefixes:
             return
-        names = ["bin", "include", "lib", "lib64", "libexec", "pyvenv.cfg"]
-        if os.path.isdir(prefix / "conda-meta"):
-            names += ["etc", "share", "ssl"]
-        self.read += [prefix / name for name in names]
+        self._prefixes.add(prefix)
+        if not self._is_the_users(prefix):
+            return
+        self.read += [prefix / name for name in _PREFIX_PARTS]
+        for sign, names in _MORE_PARTS.items():
+            if os.path.isdir(prefix / sign):
+                self.read += [prefix / name for name in names]
         for base in re.findall(r"^home *= *(.+)", text_in(prefix / "pyvenv.cfg"), re.MULTILINE):
-            if Path(base) not in self._seen:
-                self._seen.add(Path(base))
-                self._add_prefix(Path(base))
-
-    def _add_surroundings(self, program: Path) -> None:
-        """The project that a script is part of, or else the scripts beside it."""
-        if "node_modules" in program.parts:
-            return
-        places = [place for place in program.parents if not self._scope.holds_a_home(place)]
-        if program.parent.name != "bin":
-            for place in places:
-                if _is_project(place):
-                    self._add_project(place)
-                    return
-        if places and is_script(program):
-            self.listed.append(program.parent)
-            for beside in (*program.parent.glob("*"), *program.parent.glob("*/*")):
-                if is_script(beside) and not beside.is_symlink():
-                    self.read.append(beside)
+            self._add_prefix(Path(base))
 
     def _add_editable_packages(self, environment: Path) -> None:
         """A Python environment only points at the packages that were installed with `pip -e`."""
@@ -125,14 +122,39 @@ class Programs:
                 if self._is_the_users(Path(line)):
                     self._add_project(Path(line))
 
+    def _add_modules(self, script: Path) -> None:
+        """The code of the project that a script is part of, and the scripts that it mentions."""
+        places = [place for place in script.parents if not self.scope.holds_a_home(place)]
+        if not places or "node_modules" in script.parts:
+            return
+        manifest = _MANIFESTS.get(script.suffix)
+        if manifest:
+            self.listed.append(script.parent)
+            for root in [place for place in places if os.path.isfile(place / manifest)][:1]:
+                self._add_project(root)
+        words = set(re.findall(r"[\w-]+", script_text(script)))
+        below = [path for path in script.parent.glob("*") if path.name in words]
+        for directory in (script.parent, *below):
+            for path in directory.glob("*") if words else ():
+                is_meant = path.stem in words or path.name == "__init__.py"
+                if is_meant and is_script(path) and not path.is_symlink():
+                    self._add(path)
+
     def _add_project(self, root: Path) -> None:
-        self.read.append(root)
-        self.hidden += root.glob(".env*")
+        self.listed.append(root)
         self._add_prefix(root / ".venv" / "bin")
+        for entry in root.glob("*"):
+            is_package = os.path.isfile(entry / "__init__.py")
+            if (is_package or _PROJECT_PARTS.fullmatch(entry.name)) and not entry.is_symlink():
+                self.read.append(entry)
 
 
 def is_script(path: Path) -> bool:
     return path.suffix in _SCRIPTS and os.path.isfile(path)
+
+
+def is_shell_script(path: Path) -> bool:
+    return path.suffix in _SHELL or bool(re.search(r"\b(ba|da|z)?sh\b", first_line(path)))
 
 
 def script_text(path: Path) -> str:
@@ -140,6 +162,11 @@ def script_text(path: Path) -> str:
     if not (is_script(path) or first_line(path)) or path.stat().st_size > _LARGEST_SCRIPT:
         return ""
     return text_in(path)
+
+
+def paths_in(text: str) -> list[str]:
+    """What looks like a whole path, or one from the home, in a script of any language."""
+    return _PATH_IN_SCRIPT.findall(re.sub(r"(HOME\}?)\"/", r"\1/", text))
 
 
 def first_line(path: Path) -> str:
@@ -159,7 +186,3 @@ def words_of(command: str) -> list[str]:
         return list(lexer)
     except ValueError:  # An odd quotation mark is no reason to miss the program.
         return command.split()
-
-
-def _is_project(directory: Path) -> bool:
-    return any(os.path.isfile(directory / name) for name in _MANIFESTS)

@@ -6,7 +6,7 @@ such as a link or a `.git` file, is taken at its word about what else belongs to
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,10 +33,21 @@ class Repository:
     def run_by_git(self) -> list[Path]:
         """The files that name, or lead to, programs which the user's next git command would run."""
         found = [self.root / ".git"] if self.own != self.root / ".git" else []
-        for directory in (self.own, *self.own.glob("modules/*"), *self.own.glob("worktrees/*")):
+        for directory in (self.own, self.common, *self._further_git_directories()):
             names = ("hooks", "config", "config.worktree", "commondir", "gitdir")
             found += [directory / name for name in names]
         return found
+
+    def kept_by_other_checkouts(self) -> list[Path]:
+        return [self.common / name for name in ("HEAD", "index", "worktrees")]
+
+    def _further_git_directories(self) -> Iterator[Path]:
+        """Those of its worktrees, and of its submodules, whose names may have slashes."""
+        yield from self.own.glob("worktrees/*")
+        for parent, directories, files in os.walk(self.common / "modules"):
+            if "HEAD" in files:
+                directories[:] = ["modules"]
+                yield Path(parent)
 
 
 @dataclass(frozen=True)
@@ -74,8 +85,21 @@ class Scope:
             return self.workplaces
         return *self.workplaces, self.repository.root, self.repository.common
 
+    @property
+    def repositories(self) -> list[Repository]:
+        """The folder's, and each one that is itself an additional directory."""
+        tops = [place for place in self.additional_dirs if os.path.exists(place / ".git")]
+        return list(
+            filter(None, [self.repository, *(_repository(top, self.homes) for top in tops)])
+        )
+
     def holds_a_home(self, path: Path) -> bool:
-        return any(home.is_relative_to(real(path)) for home in self.homes)
+        place = [real(path)]
+        return any(inside(home, place) for home in self.homes)
+
+    def may_grant(self, path: Path) -> bool:
+        """Whether a path that the user's set-up names can be shown without showing too much."""
+        return not (self.holds_a_home(path) or self.controls(path))
 
     def lets_read(self, path: str, further: Iterable[Path] = ()) -> bool:
         """Whether a path, as an agent spells it, is one that the policy `read` covers."""
@@ -90,7 +114,7 @@ class Scope:
 
     def controls(self, path: Path) -> bool:
         """Whether the session's own files decide what this path leads to."""
-        places = [place for place in self.readable if not self.holds_a_home(place)]
+        places = [p for p in self.readable if not any(inside(home, [p]) for home in self.homes)]
         return any(inside(step, places) for step in (*links_to(path), real(path)))
 
     def _hides(self, path: Path) -> bool:
@@ -104,7 +128,9 @@ def real(path: str | Path) -> Path:
 
 
 def inside(path: Path, places: Iterable[Path]) -> bool:
-    return any(path.is_relative_to(place) for place in places)
+    # This runs thousands of times a start, and `is_relative_to` would take most of that time.
+    parts = path.parts
+    return any(parts[: len(place.parts)] == place.parts for place in places)
 
 
 def links_to(path: Path) -> list[Path]:

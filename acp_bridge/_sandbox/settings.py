@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acp_bridge._sandbox.programs import Programs, first_line, script_text, words_of
+from acp_bridge._sandbox.programs import Programs
 from acp_bridge._sandbox.scope import real, text_in
 
 _RUNS = re.compile(r"args|bash|command|notify|plugins?|\w+(Helper|AuthRefresh|CredentialExport)")
@@ -23,8 +23,6 @@ NAMES_NO_FILE = re.compile(r"ACP_BRIDGE_CACHE_DIR|HOME|PATH|PWD|TE?MP(DIR)?|USER
 # The events at which a hook can stop something, in all the agents' spellings.
 _GUARDING = re.compile(r"(pre|before)(tool|agent|model)\w*|permissionrequest|userprompt\w+", re.I)
 _IMPORT = re.compile(r"(?<!\S)@([^\s`]+\.md)\b")
-_REDIRECTION = re.compile(r"(?<![\w<=-])\d?(>>?|<) *((?:~|\$\{?HOME\}?)?/[\w./+@-]+)")
-_INTERPRETER = re.compile(r"(ba|z)?sh|node|python[\d.]*")
 _DEEPEST_LINK = 3  # as in skills/GROUP/NAME/SKILL.md
 
 
@@ -32,11 +30,6 @@ class Command(NamedTuple):
     text: str
     guards: bool
     """Whether it is a hook that can block what the agent is about to do."""
-
-
-class Need(NamedTuple):
-    path: Path
-    writes: bool = False
 
 
 def links_in(directory: Path) -> Iterator[Path]:
@@ -83,19 +76,3 @@ def files_in(settings: Any, key: str = "") -> Iterator[str]:
         for name, value in settings.items():
             is_variable = key in ("env", "environment") and not NAMES_NO_FILE.fullmatch(name)
             yield from files_in(value, "paths" if is_variable else name)
-
-
-def needs_of(command: str, programs: Programs) -> Iterator[Need]:
-    """The files without which a shell command cannot run, as far as its text shows them."""
-    words = [Path(programs.expanded(word)) for word in words_of(command)]
-    is_interpreted = words and _INTERPRETER.fullmatch(words[0].name)
-    scripts = [word for word in words[: 2 if is_interpreted else 1] if word.is_absolute()]
-    for script in scripts:
-        yield Need(script)
-        yield from (Need(Path(word)) for word in words_of(first_line(script))[:1])
-    for text in (command, *map(script_text, scripts)):
-        code = re.sub(r"(?m)^\s*#.*", "", text).replace('"', "")
-        for direction, name in _REDIRECTION.findall(code):
-            path = Path(programs.expanded(name))
-            if not path.is_relative_to("/dev") and os.path.isdir(path.parent):
-                yield Need(path, writes=direction != "<")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
 
 from anyio.to_thread import run_sync
 
@@ -132,6 +133,7 @@ class Runtime:
         """A process on the record, or on what `edit` makes of it, read back."""
         while True:
             await self._follow_mode(self._record.provider, edit(self._record.stored))
+            await self._end_if_sandbox_is_stale()
             if not (agent := self.live) or not self._is_up_to_date(agent):
                 await self.stop()
                 self._make_current(agent := await self._start(None, edit, borrow))
@@ -150,6 +152,8 @@ class Runtime:
     def ready_now(self) -> AgentSession | None:
         """What `ready` would return, if it has nothing to start, set or refuse."""
         agent = self.live
+        if agent and agent.process.plan.confined:
+            return None  # Its sandbox must be looked at, in a thread.
         if agent and agent.is_settled and self.is_ready(agent) and not read_only.get():
             return agent
         return None
@@ -273,6 +277,15 @@ class Runtime:
     def set_idle(self) -> None:
         if self._agent:
             self._agent.process.set_idle()
+            self.end_if_too_free()
+
+    def end_if_too_free(self) -> None:
+        """A narrower policy must also stop the commands that run on between turns."""
+        agent, order = self._agent, get_args(Rights)
+        if not (agent and agent.process.idle and is_confinable(agent.provider)):
+            return
+        if order.index(self.rights) < order.index(agent.setup.rights):
+            agent.process.end()
 
     def describe(self, provider: Provider | None = None, edit: Edit = as_it_is) -> spans.Attributes:
         """The session, as its spans name it."""
@@ -343,6 +356,14 @@ class Runtime:
         ):
             return False
         return not agent.quirks.judges_folders or agent.setup.trust == trust_of(provider, rights)
+
+    async def _end_if_sandbox_is_stale(self) -> None:
+        agent = self.live
+        confined = agent.process.plan.confined if agent else None
+        if not (confined and confined.versions):
+            return
+        if await run_sync(confined.has_lost_its_hold):
+            self.end()
 
     async def _follow_mode(self, provider: Provider, stored: Stored) -> None:
         """With no policy given, a mode that does not ask means "write" where that can be held."""

@@ -107,6 +107,7 @@ class OpenSession:
                 self.runtime.forget_grants()
         self.callbacks = callbacks.over(self.callbacks)
         self._asks = self.callbacks.asks
+        self.runtime.end_if_too_free()
 
     def check_open(self) -> None:
         if self.closing:

@@ -149,6 +149,20 @@ async def test_what_git_would_run_later_cannot_be_changed(bwrap, shell, cwd):
     assert not (cwd / ".git/hooks").exists()
 
 
+async def test_nor_in_a_submodule_an_added_repository_or_after_the_user_saves_it(
+    bwrap, shell, cwd, tmp_path
+):
+    other = make_repository(tmp_path / "other")
+    git(make_repository(cwd), "-c", "protocol.file.allow=always", "submodule", "add", other, "a/b")
+    async with shell("write", additional_dirs=[other]) as run:
+        for directory in (".git/modules/a/b", other / ".git"):
+            assert failed(await run(f"touch {directory}/hooks/pre-commit"))
+        git(cwd, "config", "user.name", "Another")
+        assert failed(await run("echo >> .git/config"))
+        assert await run("echo ../mine > .git/commondir") == "[0]"
+    assert not (cwd / ".git/commondir").exists()
+
+
 async def test_its_caches_are_not_the_users(backend, shell, home, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(put(home / ".cache/code.py", "").parent))
     async with shell() as run:

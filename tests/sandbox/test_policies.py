@@ -6,7 +6,7 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from acp_bridge import Provider, Sandbox
+from acp_bridge import Provider, Sandbox, Traits
 from tests.support import raises
 
 pytestmark = pytest.mark.anyio
@@ -27,6 +27,28 @@ async def test_a_change_of_policy_holds_from_the_next_turn(backend, shell, home)
         await run.bridge.open_session(run.session.id, permissions="deny")
         await run("true")
     assert (home / ".shell-agent/log").read_text().count("initialize") == 4
+
+
+async def test_a_narrower_policy_ends_the_commands_that_run_on(backend, shell):
+    async with shell("write") as run:
+        await run("true")
+        await run.bridge.open_session(run.session.id, permissions="all")
+        assert run.session.has_live_session
+        await run.bridge.open_session(run.session.id, permissions="deny")
+        assert not run.session.has_live_session
+
+
+async def test_write_grants_nothing_to_a_running_turn_that_has_no_sandbox(
+    no_backend, bridge, fake, cwd
+):
+    async def widen(request):
+        await bridge.open_session(session.id, permissions="write")
+        return False
+
+    fake.script({"steps": [{"permission": "First"}, {"permission": "Second"}]})
+    provider = Provider(name="fake", traits=Traits(state_paths=["~/.fake"]))
+    session = await bridge.create_session(provider, cwd=cwd, permissions=widen)
+    assert [call.title for call in (await session.prompt("Go.")).denied] == ["First", "Second"]
 
 
 async def test_a_change_of_the_providers_sandbox_holds_too(backend, shell, shell_agent):

@@ -17,15 +17,17 @@ COMMIT = "touch new && git add new && git commit -qm Second && git status -s"
 
 async def test_git_in_a_subfolder(backend, shell, cwd, home):
     put(
-        home / ".gitconfig", "[include]\npath = ~/dotfiles/git\n[core]\nexcludesFile = ~/.ignored\n"
+        home / ".gitconfig",
+        "[include]\npath = ~/dotfiles/git ; mine\n[core]\nexcludesFile = ~/.ignored\n",
     )
     put(home / "dotfiles/git", "[user]\nname = Included\nemail = test@example.invalid\n")
     put(home / ".ignored", "*.log\n")
     put(make_repository(cwd) / "part/build.log", "")
+    git(cwd, "config", "include.path", str(put(home / ".gitconfig-work", "[user]\nemail = w@a.b")))
     async with shell("write", cwd=cwd / "part") as run:
         assert await run(COMMIT) == "[0]"
         await run("touch ../above")
-    assert git(cwd, "log", "-1", "--format=%s by %an") == "Second by Included"
+    assert git(cwd, "log", "-1", "--format=%s by %an %ae") == "Second by Included w@a.b"
     assert not (cwd / "above").exists()
 
 
@@ -34,6 +36,8 @@ async def test_git_in_a_linked_worktree(backend, shell, home, tmp_path):
     git(main, "worktree", "add", "-b", "side", tree)
     async with shell("write", cwd=tree) as run:
         assert await run(COMMIT) == "[0]"
+        if backend == "bubblewrap":
+            assert (await run("git branch old && git branch -D old")).endswith("[0]")
         await run(f"touch {main}/new {main}/.git/hooks/pre-commit; git config core.pager evil")
     assert git(main, "log", "-1", "--format=%s", "side") == "Second"
     assert not (main / "new").exists()
