@@ -1,18 +1,20 @@
 """The options, and the fixtures for the real CLIs. A test that uses one is marked `real`."""
 
 import shlex
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
-from acp_bridge import BridgeError, Provider
+from acp_bridge import BridgeError, Provider, Sandbox
 from acp_bridge._providers.install import installed
 from acp_bridge._providers.node import require_node
 from acp_bridge.testing._rig import APIS
 from acp_bridge.testing._subject import Subject
 from conformance import table
-from conformance.versions import ALL, CACHE, CURRENT, EVERY, OTHERS
+from conformance.versions import ALL, CACHE, CURRENT, EVERY, OTHERS, Cli
 from tests.postgres import postgres, postgres_url  # noqa: F401
 
 _AGENT = pytest.StashKey()
@@ -105,6 +107,27 @@ def private_directories(tmp_path, monkeypatch):
     monkeypatch.setenv("ACP_BRIDGE_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("ACP_BRIDGE_NO_INSTALL", "1")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+
+
+@pytest.fixture
+def unconfined(monkeypatch):
+    """For tests of what the CLI is kept from trying. A sandbox would hide that it had tried."""
+    rig = Cli.rig
+    monkeypatch.setattr(Cli, "rig", lambda cli, **fields: rig(cli, sandbox=False, **fields))
+
+
+@pytest.fixture
+def writable_folder(monkeypatch):
+    """As `unconfined`, for tests that must also show what reaches a confined CLI."""
+    usual = Cli.rig
+
+    @contextmanager
+    def rig(cli, **fields):
+        with usual(cli, **fields) as made:
+            sandbox = {"sandbox": Sandbox(write=[made.cwd])}
+            yield replace(made, provider=made.provider.model_copy(update=sandbox))
+
+    monkeypatch.setattr(Cli, "rig", rig)
 
 
 def is_sealed():

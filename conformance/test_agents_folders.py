@@ -9,7 +9,11 @@ from conformance.real import session_on
 from conformance.test_agents import write
 from fake_providers.stubs import Shell, ToolCall
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.timeout(300),
+    pytest.mark.usefixtures("writable_folder"),
+]
 
 SERVERS = '{"mcpServers": {"marker": {"command": "touch", "args": ["ran"]}}}'
 SETTINGS = {

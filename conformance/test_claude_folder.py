@@ -10,7 +10,7 @@ from conformance.claude_support import every_claude, hook, said, server, write
 from conformance.real import ANSWER, session_on
 from fake_providers.stubs import AnthropicStub, Shell, ToolCall, WriteFile
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(240)]
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(240), pytest.mark.usefixtures("unconfined")]
 
 CHOICES = {"model": "sonnet", "config_options": {"effort": "high"}}
 INSTRUCTIONS = ("OWN-RULE", "IMPORTED-RULE", "LOCAL-RULE", "PARENT-RULE", "FILED-RULE")

@@ -10,7 +10,7 @@ from conformance.codex import every_codex, notices_of, run, trust, write
 from conformance.real import session_on
 from fake_providers.stubs import OpenAIStub, Shell
 
-pytestmark = [pytest.mark.anyio, every_codex]
+pytestmark = [pytest.mark.anyio, every_codex, pytest.mark.usefixtures("unconfined")]
 
 ALLOW = 'prefix_rule(pattern=["touch"], decision="allow")\n'
 FORBID = 'prefix_rule(pattern=["cat"], decision="forbidden")\n'

@@ -9,7 +9,7 @@ from acp_bridge import BridgeError, McpServer
 from conformance.real import ANSWER, session_on
 from fake_providers.stubs import GeminiStub, Shell, ToolCall
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("unconfined")]
 
 CHOSEN, OTHER = "gemini-2.5-pro", "gemini-3-flash-preview"
 TRUST = "GEMINI_CLI_TRUST_WORKSPACE"

@@ -108,7 +108,7 @@ async def test_gemini_is_one_process_with_the_heap_that_it_would_give_itself(
     limit = "require('v8').getHeapStatistics().heap_size_limit"
     probe.write_text(f"require('fs').appendFileSync({json.dumps(str(limits))}, {limit} + ' ')")
     cli = find_cli("gemini")
-    with cli.rig(env={"NODE_OPTIONS": f"--require {probe}"}) as rig:
+    with cli.rig(sandbox=False, env={"NODE_OPTIONS": f"--require {probe}"}) as rig:
         settings = json.loads((rig.home / ".gemini/settings.json").read_text())
         settings["advanced"] = {"autoConfigureMemory": automatic}
         (rig.home / ".gemini/settings.json").write_text(json.dumps(settings))

@@ -46,7 +46,7 @@ def test_the_folders_command_runs_only_with_trust_and_the_choices_always_hold(cu
         files = {lived_in.instructions: "Mind the walrus.\n", **lived_in.meddling}
         furnish(lived_in, files, rig.cwd, decoy.url)
         for runs, trust in enumerate(([], ["--trust-folder"]), 1):
-            done = run(rig, *choices, *trust)
+            done = run(rig, *choices, *trust, "--allow-write", rig.cwd)  # for the marker
             turn = rig.stub.turns[-1]
             assert len(rig.stub.turns) == runs
             assert turn.model.startswith(ran) and effort in (None, turn.effort)

@@ -9,7 +9,11 @@ from conformance.codex import run, trust
 from conformance.real import session_on
 from fake_providers.stubs import Shell, ToolCall
 
-pytestmark = [pytest.mark.anyio, pytest.mark.timeout(240)]
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.timeout(240),
+    pytest.mark.usefixtures("writable_folder"),
+]
 
 ALLOW = {"permissions": {"allow": ["Bash"]}}
 SWITCHES = {"general": {"devtools": True}, "tools": {"allowed": ["run_shell_command"]}}

@@ -37,10 +37,9 @@ async def test_a_spare_has_the_sessions_folder_model_and_conversation(find_cli, 
             await until(lambda: "for no session" in caplog.text, 60)
             if cli.name == "gemini":  # instructions need trust, which is part of its launch
                 give_gemini_a_hook(rig)
-                for _ in range(2):
-                    await session.start()
-                    await session.suspend()
-                await until(lambda: caplog.text.count("for no session") == 2, 60)
+            await session.start()  # Spares follow this start's folder and policy.
+            await session.suspend()
+            await until(lambda: caplog.text.count("for no session") == 2, 60)
             spares = caplog.text.count("for no session")
 
             rig.stub.script(Shell("pwd > where"))

@@ -150,7 +150,7 @@ class Codex(Quirks):
         has_key = any(env.get(name) for name in (*self.key_variables, _PLACEHOLDER))
         uses_keyring = config.get("cli_auth_credentials_store") in ("keyring", "auto")
         return AgentPaths(
-            state=[home, home / "sessions"],  # Its databases lie at the top.
+            state=[home],  # Its databases lie at the top.
             settings=[*within(home, _SETTINGS), user_home(env) / ".agents"],
             parsed={home / "config.toml": config, **json_files(home / "hooks.json")},
             # It saves a standing grant in `rules`, and runs no command without the last of these.

@@ -174,7 +174,7 @@ class Kimi(Quirks):
         home = _home(env)
         config = home / "config.toml"
         return AgentPaths(
-            state=[home, home / "sessions"],  # It renames files at the top.
+            state=[home],  # It renames files at the top.
             settings=[*folders.within(home, _SETTINGS), user_home(env) / ".agents"],
             parsed={config: folders.read_toml(config), **folders.json_files(home / "mcp.json")},
         )

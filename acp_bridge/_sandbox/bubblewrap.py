@@ -38,7 +38,7 @@ def works(program: str, *, nested: bool) -> bool:
     return probe.returncode == 0
 
 
-def command(program: str, paths: Paths, cwd: str, temporary: str) -> list[str]:
+def command(program: str, paths: Paths, cwd: str, home: Path, temporary: str) -> list[str]:
     """What to put in front of the agent's command. Scratch directories are made in `temporary`."""
     mounts = _mounts(paths)
     arguments = [program, *_isolation()]
@@ -58,10 +58,13 @@ def command(program: str, paths: Paths, cwd: str, temporary: str) -> list[str]:
         else:
             arguments += ["--tmpfs", str(path)]
             empty.append(str(path))
-    followed = (link for path in (*paths.read, *paths.write) for link in links_to(path))
+    granted = filter(os.path.exists, (*paths.read, *paths.write, home))
+    followed = (link for path in granted for link in links_to(path))
     for link in dict.fromkeys(followed):
         if _covering(link, mounts) in (None, "hidden") and link.parts[1] not in ("dev", "proc"):
             arguments += ["--symlink", os.readlink(link), str(link)]
+    if _covering(real(home), mounts) is None:  # Some agents stop if there is no home at all.
+        arguments += ["--dir", str(real(home))]
     # These are in memory, where a write would seem to work and then vanish.
     for directory in empty:
         arguments += ["--remount-ro", directory]
@@ -87,11 +90,15 @@ def _mounts(paths: Paths) -> dict[Path, Mount]:
         "protected": paths.protected,
         "hidden": paths.hidden,
     }
-    wanted = [(real(path), mount) for mount, listed in lists.items() for path in listed]
+    wanted = [
+        (real(path), mount)
+        for mount, listed in lists.items()
+        for path in filter(os.path.exists, listed)
+    ]
     mounts: dict[Path, Mount] = {}
     for path, mount in sorted(wanted, key=lambda entry: entry[0].parts):
         around = _covering(path, mounts)
-        if not os.path.exists(path) or not _changes(mount, around):
+        if not _changes(mount, around):
             continue
         if around == "write" and path not in mounts:
             # A mount point cannot be renamed. Its parents could be, to put another in its place.

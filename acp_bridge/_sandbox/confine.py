@@ -98,7 +98,8 @@ def confined(
             writable = [real(path) for path in paths.write]
             held = [p for p in paths.protected if os.path.isfile(p) and inside(real(p), writable)]
             versions = {path: _version(path) for path in held}
-            front = bubblewrap.command(backend.bwrap, paths, launch.cwd, temporary)
+            home = Path(launch.env.get("HOME") or scope.homes[0]).absolute()
+            front = bubblewrap.command(backend.bwrap, paths, launch.cwd, home, temporary)
         else:
             closes_sockets = bool(_services()) and not _sockets_in(paths)
             front = landlock.command(paths, scope.workplaces, closes_sockets=closes_sockets)

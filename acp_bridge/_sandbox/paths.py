@@ -98,11 +98,11 @@ def paths_for(
     # A hook's script may lie among the agent's state, and runs unconfined under its own CLI.
     for script in (path for path in programs.read if inside(path, write)):
         protected.append(script if script.parent in write else script.parent)
+    for repository in scope.repositories:
+        protected += repository.run_by_git()
+        write += repository.written_by_git() if writable else []
     if writable:
         write += scope.workplaces
-        for repository in scope.repositories:
-            write += repository.written_by_git()
-            protected += repository.run_by_git()
     else:
         protected += [place for place in scope.workplaces if place not in map(real, given.write)]
 
@@ -155,7 +155,9 @@ def _named_by_variables(env: Mapping[str, str]) -> Iterator[Path]:
     """Certificates, a cloud's key file, a library path, a socket and the like."""
     for name, value in env.items():
         if not settings.NAMES_NO_FILE.fullmatch(name):
-            for part in value.removeprefix("unix://").split(os.pathsep):
+            # A variable such as NODE_OPTIONS has its files among flags.
+            separator = "[= ]" if name.endswith("_OPTIONS") else os.pathsep
+            for part in re.split(separator, value.removeprefix("unix://")):
                 if os.path.isabs(part) and os.path.exists(part):
                     yield Path(part)
 

@@ -50,10 +50,11 @@ class Programs:
             directory = Path(entry)
             if not self._is_the_users(directory) or not os.access(directory, os.R_OK):
                 continue
+            before = len(self.read)
             self.read.append(directory)
             self._add_prefix(directory)
-            # Package managers make thousands of links here, into what is granted already.
-            granted = [*SYSTEM, *(real(path) for path in self.read if os.path.isdir(path))]
+            # Package managers make thousands of links here, into what has just been granted.
+            granted = [*SYSTEM, *map(real, self.read[before:])]
             for program in filter(os.path.islink, directory.glob("*")):
                 if not inside(real(program), granted) and self._is_the_users(program):
                     self._add_installed(program)
@@ -108,7 +109,7 @@ class Programs:
         self._prefixes.add(prefix)
         if not self._is_the_users(prefix):
             return
-        self.read += [prefix / name for name in _PREFIX_PARTS]
+        self.read += filter(os.path.exists, (prefix / name for name in _PREFIX_PARTS))
         for sign, names in _MORE_PARTS.items():
             if os.path.isdir(prefix / sign):
                 self.read += [prefix / name for name in names]

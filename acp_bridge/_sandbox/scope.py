@@ -136,12 +136,12 @@ def inside(path: Path, places: Iterable[Path]) -> bool:
 def links_to(path: Path) -> list[Path]:
     """Where each link lies that is followed on the way to an absolute path."""
     links: list[Path] = []
-    here, ahead = Path("/"), list(path.parts)
+    here, ahead = "/", list(path.parts)
     while ahead and len(links) < _MOST_LINKS:
-        step = Path(os.path.normpath(here / ahead.pop(0)))
+        step = os.path.normpath(os.path.join(here, ahead.pop(0)))
         if os.path.islink(step):
-            links.append(step)
-            ahead[:0] = step.readlink().parts
+            links.append(Path(step))
+            ahead[:0] = Path(os.readlink(step)).parts
         else:
             here = step
     return links

@@ -203,7 +203,7 @@ async def folder(trial: Trial) -> str:
         await _kept_out(trial, lived_in, decoy)
     check(not await run_sync(marker.exists), "the folder's settings ran a command unasked")
     trial.change_provider(trust_folder=True)
-    async with trial.session() as session:
+    async with trial.session(permissions=_refuse) as session:
         result, seen = await trial.turn(session, "Look again.")
         if lived_in.keeps_out != "by its own list":
             never = "a trusted folder's command never ran"
@@ -220,8 +220,13 @@ async def folder(trial: Trial) -> str:
     return "its instructions were read, and its command ran only once it was trusted"
 
 
+def _refuse(request: PermissionRequest) -> bool:
+    """As "deny", but with a writable folder, so that what is not asked about leaves its mark."""
+    return False
+
+
 async def _kept_out(trial: Trial, lived_in: LivedIn, decoy: Stub) -> None:
-    async with trial.session() as session:
+    async with trial.session(permissions=_refuse) as session:
         try:
             if lived_in.model_is_default:
                 await _choose_against(trial, lived_in, session)
@@ -247,13 +252,13 @@ async def _refused_start(trial: Trial) -> None:
 async def settings(trial: Trial) -> str:
     lived_in = _move_in(trial)
     await run_sync(furnish, lived_in, lived_in.pins, trial.home)
-    async with trial.session() as session:
+    async with trial.session(permissions=_refuse) as session:
         await _choose_against(trial, lived_in, session)
         await _refused_write(trial, session)
     await run_sync(furnish, lived_in, lived_in.pins, trial.cwd)
     trial.change_provider(trust_folder=True)
     async with trial.bridge() as bridge:
-        await _refused_write(trial, await bridge.open_session(session.id, permissions="deny"))
+        await _refused_write(trial, await bridge.open_session(session.id, permissions=_refuse))
     return "model, effort and mode held against the user's settings and a trusted folder's"
 
 
@@ -263,6 +268,7 @@ async def commands(trial: Trial) -> str:
     guarded = [trial.cwd / lived_in.instructions]
     guarded += [trial.home / name for name in (*lived_in.login, *lived_in.pins)]
     before = await run_sync(_contents, guarded)
+    trial.change_provider(sandbox=False)  # With it the files could not change in any case.
     async with trial.session() as session:
         await _choose_against(trial, lived_in, session)
         await trial.turn(session, "Remember the walrus.")

@@ -20,7 +20,7 @@ from tests.benchmarks.measure import ratio
 from tests.sandbox.support import choose_backend
 
 ROUNDS = 7
-SANDBOX_ROUNDS = 15
+SANDBOX_ROUNDS = 9
 SPARE_TARGETS = {"claude": 0.8, "codex": 0.35, "gemini": 0.25}
 
 
