@@ -45,7 +45,7 @@ class _Recipe:
     takes_forms: bool
     terms: object = field(repr=False)
     fence: object = field(repr=False)
-    """Equal if the sandboxes would be. None if there would be none."""
+    """Equal if the sandboxes would be, or else the notices about having none."""
 
     @classmethod
     async def of(cls, plan: Plan, takes_forms: bool) -> "_Recipe | None":
@@ -59,9 +59,9 @@ class _Recipe:
 
 
 def _fence_of(plan: Plan) -> object:
-    fence, _ = plan.fence()
+    fence, notices = plan.fence()
     if not fence:
-        return None
+        return notices
     # A sandbox holds on to a directory itself, which may since have been deleted and made anew.
     inodes = [os.stat(place).st_ino for place in fence.scope.workplaces if os.path.exists(place)]
     return fence.backend, fence.paths, inodes

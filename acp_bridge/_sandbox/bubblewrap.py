@@ -42,6 +42,7 @@ def command(program: str, paths: Paths, cwd: str, home: Path, temporary: str) ->
     """What to put in front of the agent's command. Scratch directories are made in `temporary`."""
     mounts = _mounts(paths)
     arguments = [program, *_isolation()]
+    copied = [real(path) for path in paths.scratch if path in paths.protected]
     empty = ["/"]
     for path, mount in mounts.items():
         if mount == "write":  # A device, such as a graphics card, works only with this flag.
@@ -50,7 +51,7 @@ def command(program: str, paths: Paths, cwd: str, home: Path, temporary: str) ->
             arguments += ["--ro-bind", str(path), str(path)]
         elif mount == "scratch":
             private = tempfile.mkdtemp(prefix=".", dir=temporary)
-            if path in map(real, paths.protected):
+            if path in copied:
                 shutil.copytree(path, private, symlinks=True, dirs_exist_ok=True)
             arguments += ["--bind", private, str(path)]
         elif not path.is_dir():

@@ -61,9 +61,12 @@ class Programs:
 
     def add_command(self, words: Iterable[str]) -> None:
         """Words that name data, such as a server's `--env-file`, are passed over."""
-        for word in words:
+        for word in dict.fromkeys(words):
             named = self.expanded(word.rpartition("=")[2].removeprefix("file://"))
-            self._add(Path(named if "/" in named else self.which(named) or ""))
+            if "/" in named:
+                self._add(Path(named))
+            elif re.fullmatch(r"\w[\w.+-]*", word):
+                self._add(Path(self.which(word) or ""))
 
     def which(self, name: str) -> str | None:
         return shutil.which(name, path=self._env.get("PATH"))

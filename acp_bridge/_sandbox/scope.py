@@ -99,7 +99,7 @@ class Scope:
 
     def may_grant(self, path: Path) -> bool:
         """Whether a path that the user's set-up names can be shown without showing too much."""
-        return not (self.holds_a_home(path) or self.controls(path))
+        return not (self.controls(path) or (os.path.isdir(path) and self.holds_a_home(path)))
 
     def lets_read(self, path: str, further: Iterable[Path] = ()) -> bool:
         """Whether a path, as an agent spells it, is one that the policy `read` covers."""
@@ -115,7 +115,9 @@ class Scope:
     def controls(self, path: Path) -> bool:
         """Whether the session's own files decide what this path leads to."""
         places = [p for p in self.readable if not any(inside(home, [p]) for home in self.homes)]
-        return any(inside(step, places) for step in (*links_to(path), real(path)))
+        links = links_to(path)
+        end = real(path) if links else Path(os.path.normpath(path))
+        return any(inside(step, places) for step in (*links, end))
 
     def _hides(self, path: Path) -> bool:
         # A folder inside the state directory is still the session's.

@@ -351,9 +351,8 @@ class Runtime:
         sandbox_matters = is_confinable(provider) or (rights == "write" and not is_exempt(provider))
         if sandbox_matters and agent.setup.rights != rights:
             return False
-        if agent.quirks.depends_on_policy and agent.setup.allows_all != (
-            rights in ("write", "all")
-        ):
+        allows_all = rights in ("write", "all")
+        if agent.quirks.depends_on_policy and agent.setup.allows_all != allows_all:
             return False
         return not agent.quirks.judges_folders or agent.setup.trust == trust_of(provider, rights)
 
