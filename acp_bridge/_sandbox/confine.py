@@ -49,7 +49,8 @@ def find_backend(scope: Scope, *, nested: bool, bundled: Sequence[Path] = ()) ->
     # It runs unconfined, so it must not be one that an agent could have put into the folder.
     search = [entry for entry in os.get_exec_path() if not scope.controls(Path(entry).absolute())]
     installed = shutil.which("bwrap", path=os.pathsep.join(search))
-    for program in filter(None, [installed, *map(str, bundled)]):
+    copies = [str(path) for path in bundled if not scope.controls(path)]
+    for program in filter(None, [installed, *copies]):
         if bubblewrap.works(program, nested=nested):
             return Backend(program)
     if not nested and landlock.version() >= landlock.OLDEST_VERSION:

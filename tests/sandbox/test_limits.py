@@ -1,6 +1,7 @@
 """What a confined agent cannot reach, on both back ends."""
 
 import os
+import shlex
 import shutil
 import socket
 
@@ -134,6 +135,19 @@ async def test_a_bubblewrap_in_the_folder_is_not_run(bwrap, shell, cwd, monkeypa
     monkeypatch.setenv("PATH", str(cwd / "bin"), prepend=os.pathsep)
     async with shell() as run:
         assert await run("true") == "[0]"
+    assert not (cwd / "ran").exists()
+
+
+async def test_nor_is_the_copy_of_a_codex_that_is_installed_in_the_folder(
+    no_backend, shell, shell_agent, cwd
+):
+    modules = cwd / "node_modules"
+    bundled = modules / "@openai/codex-linux-x64/vendor/any/codex-resources/bwrap"
+    put(bundled, f"#!/bin/sh\n: > {cwd}/ran\n")
+    codex = put(modules / "codex-acp", f"#!/bin/sh\nexec {shlex.join(shell_agent().command)}\n")
+    async with shell("write", provider=shell_agent(name="codex", command=[codex])) as run:
+        with raises("unsupported", "only by bubblewrap"):
+            await run("true")
     assert not (cwd / "ran").exists()
 
 
