@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from acp_bridge import entries, events
-    from acp_bridge._bridge import Bridge
-    from acp_bridge._budget import Budget
-    from acp_bridge._content import Image, Resource
-    from acp_bridge._errors import BridgeError
-    from acp_bridge._providers.provider import McpServer, Provider, Sandbox
-    from acp_bridge._providers.traits import Traits
-    from acp_bridge._session.session import Session
-    from acp_bridge._session.turn import Turn
-    from acp_bridge._store.record import Snapshot
-    from acp_bridge._types import (
+    from acp_bridge._api.bridge import Bridge
+    from acp_bridge._api.session import Session
+    from acp_bridge._api.turn import Turn
+    from acp_bridge._model.budget import Budget
+    from acp_bridge._model.content import Image, Resource
+    from acp_bridge._model.errors import BridgeError
+    from acp_bridge._model.provider import McpServer, Provider, Sandbox
+    from acp_bridge._model.snapshot import Snapshot
+    from acp_bridge._model.traits import Traits
+    from acp_bridge._model.types import (
         AgentInfo,
         Change,
         Choice,
@@ -71,20 +71,20 @@ __all__ = [
 ]
 
 # pytest imports this package for the plugin on every run, so each name is loaded on first use.
-# Those that are not listed here come from `_types`.
+# Those that are not listed here come from `_model.types`.
 _MODULES = {
-    "Bridge": "_bridge",
-    "BridgeError": "_errors",
-    "Budget": "_budget",
-    "Image": "_content",
-    "McpServer": "_providers.provider",
-    "Provider": "_providers.provider",
-    "Resource": "_content",
-    "Sandbox": "_providers.provider",
-    "Session": "_session.session",
-    "Snapshot": "_store.record",
-    "Traits": "_providers.traits",
-    "Turn": "_session.turn",
+    "Bridge": "_api.bridge",
+    "BridgeError": "_model.errors",
+    "Budget": "_model.budget",
+    "Image": "_model.content",
+    "McpServer": "_model.provider",
+    "Provider": "_model.provider",
+    "Resource": "_model.content",
+    "Sandbox": "_model.provider",
+    "Session": "_api.session",
+    "Snapshot": "_model.snapshot",
+    "Traits": "_model.traits",
+    "Turn": "_api.turn",
     "__version__": "_version",
 }
 
@@ -95,7 +95,7 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of 
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if name in ("entries", "events"):
             return import_module(f"{__name__}.{name}")
-        module = import_module(f"{__name__}.{_MODULES.get(name, '_types')}")
+        module = import_module(f"{__name__}.{_MODULES.get(name, '_model.types')}")
         return globals().setdefault(name, getattr(module, name))
 
 

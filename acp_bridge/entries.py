@@ -4,9 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import SerializeAsAny
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._types import PermissionOption, Result
-from acp_bridge._values import Value
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import PermissionOption, Result
+from acp_bridge._model.values import Value
 from acp_bridge.events import Event, ToolCall
 
 __all__ = ["Entry", "Failure", "Question", "QuestionEnded", "TurnEnded", "TurnStarted"]

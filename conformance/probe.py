@@ -7,11 +7,11 @@ import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from acp_bridge._acp.agent import greeting
+from acp_bridge._model.provider import quirks_of
+from acp_bridge._model.values import dig
 from acp_bridge._providers.launch import plan_launch
-from acp_bridge._providers.provider import quirks_of
 from acp_bridge._transport.process import spawn
 from acp_bridge._transport.watchdog import Watchdog
-from acp_bridge._values import dig
 from acp_bridge.testing._rig import scratch
 
 UNKNOWN_SESSION = "00000000-0000-4000-8000-000000000000"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from acp_bridge._values import dig
+from acp_bridge._model.values import dig
 from acp_bridge.testing._rig import scratch
 from acp_bridge.testing._subject import Subject
 from conformance import table

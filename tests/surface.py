@@ -62,7 +62,9 @@ def python():
                 yield from members(name, value)
             elif inspect.isfunction(value):
                 yield from parameters(name, value)
-    yield from (f"error {kind}" for kind in get_args(import_module("acp_bridge._errors").ErrorKind))
+    yield from (
+        f"error {kind}" for kind in get_args(import_module("acp_bridge._model.errors").ErrorKind)
+    )
 
 
 def flags(name, command):

@@ -9,7 +9,8 @@ from starlette.applications import Starlette
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
-from acp_bridge import BridgeError, _http
+from acp_bridge import BridgeError
+from acp_bridge._util import http as _http
 from tests.support import both_backends
 
 pytestmark = both_backends

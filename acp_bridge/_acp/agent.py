@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError
-from acp_bridge._types import AgentInfo
-from acp_bridge._values import dig, objects
+from acp_bridge._model.content import Block
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import AgentInfo
+from acp_bridge._model.values import dig, objects
 from acp_bridge._version import __version__
 
 PROTOCOL_VERSION = 1

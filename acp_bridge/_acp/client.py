@@ -17,15 +17,15 @@ from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.stderr import StderrLog
 from acp_bridge._acp.updates import Tools, translate
 from acp_bridge._acp.wire import Decoder
-from acp_bridge._errors import BridgeError
-from acp_bridge._secrets import Secrets
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Limits, Option, OptionValue
+from acp_bridge._model.values import dig
 from acp_bridge._transport.framing import Line
 from acp_bridge._transport.peer import Call, Peer, Tap
 from acp_bridge._transport.process import Child
 from acp_bridge._transport.writer import Writer
-from acp_bridge._types import Limits, Option, OptionValue
-from acp_bridge._values import dig
-from acp_bridge._waiting import Timeout
+from acp_bridge._util.secrets import Secrets
+from acp_bridge._util.waiting import Timeout
 from acp_bridge.events import ContextUsage, Notice, Unknown
 
 logger = logging.getLogger("acp_bridge")

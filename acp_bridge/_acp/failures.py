@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from acp_bridge._errors import BridgeError, ErrorKind, Remedy
-from acp_bridge._values import dig
+from acp_bridge._model.errors import BridgeError, ErrorKind, Remedy
+from acp_bridge._model.values import dig
 
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602

@@ -12,8 +12,8 @@ from pydantic_core import SchemaValidator, core_schema
 
 from acp_bridge._acp.template import Template
 from acp_bridge._acp.updates import DIRECT, TOOL_UPDATES, Tools, ToolUpdate
-from acp_bridge._json import encode
 from acp_bridge._transport.framing import Line
+from acp_bridge._util.json import encode
 from acp_bridge.events import ContextUsage, Event, Text, Thought
 
 # As the official SDKs write it. Leaving this part out saves a tenth of the parsing.

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from acp_bridge._acp.updates import Tools
-from acp_bridge._types import PermissionOption
-from acp_bridge._values import dig, objects
+from acp_bridge._model.types import PermissionOption
+from acp_bridge._model.values import dig, objects
 from acp_bridge.events import ToolCall
 
 Respond = Callable[[Any], None]

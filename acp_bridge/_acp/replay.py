@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from acp_bridge._types import Message
-from acp_bridge._values import dig
+from acp_bridge._model.types import Message
+from acp_bridge._model.values import dig
 from acp_bridge.events import Commands, ContextUsage, Event, Notice, Unknown
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from acp_bridge._types import AgentInfo, Choice, Offered, Option, OptionValue
-from acp_bridge._values import dig, objects
+from acp_bridge._model.types import AgentInfo, Choice, Offered, Option, OptionValue
+from acp_bridge._model.values import dig, objects
 
 # slot: its key in a reply, the current id, the list, the id in the list, the method, its parameter
 _OLDER = {

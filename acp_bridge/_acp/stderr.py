@@ -4,7 +4,7 @@ import codecs
 import logging
 
 from acp_bridge._acp.failures import printable
-from acp_bridge._secrets import Secrets
+from acp_bridge._util.secrets import Secrets
 
 logger = logging.getLogger("acp_bridge.stderr")
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from pydantic import Field, ValidationError
 
 from acp_bridge._acp.settings import Settings
-from acp_bridge._values import dig, size_of
+from acp_bridge._model.values import dig, size_of
 from acp_bridge.events import (
     Attachment,
     Commands,

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from acp_bridge._usage import Usage, counted
-from acp_bridge._values import dig
+from acp_bridge._model.usage import Usage, counted
+from acp_bridge._model.values import dig
 
 _PARTS = {
     "input_tokens": "inputTokens",

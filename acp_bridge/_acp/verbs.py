@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from acp_bridge._acp.agent import Agent, greeting, read_info
 from acp_bridge._acp.client import Client
-from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.content import Block
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.types import ProviderSession
+from acp_bridge._model.values import dig, objects
 from acp_bridge._transport.peer import Call
-from acp_bridge._types import ProviderSession
-from acp_bridge._values import dig, objects
 
 if TYPE_CHECKING:
-    from acp_bridge._providers.provider import McpServer
+    from acp_bridge._model.provider import McpServer
 
 Fields = Mapping[str, Any]
 """The parameters that every way of opening a session has in common."""

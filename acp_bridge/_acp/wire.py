@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from acp_bridge._model.values import dig
 from acp_bridge._transport.framing import salvage, with_valid_text
-from acp_bridge._values import dig
 
 _BRACE = ord("{")
 

@@ -17,7 +17,7 @@ from acp_bridge._cli.serve import serve
 from acp_bridge._cli.sessions import sessions
 from acp_bridge._cli.signals import Signalled
 from acp_bridge._cli.verify import verify
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._version import __version__
 
 

@@ -9,9 +9,9 @@ import click
 from acp_bridge._cli import content, output, stored
 from acp_bridge._cli.options import Settings, common_options, complete_provider, json_option
 from acp_bridge._cli.signals import run_async
-from acp_bridge._errors import BridgeError
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Limits
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Limits
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import click
 
-from acp_bridge._bridge import manager_of
+from acp_bridge._api.bridge import manager_of
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import (
     Settings,
@@ -15,9 +15,9 @@ from acp_bridge._cli.options import (
     trust_option,
 )
 from acp_bridge._cli.signals import run_async
-from acp_bridge._errors import quote, suggest
-from acp_bridge._providers.provider import Provider, quirks_of, unlisted_globs
-from acp_bridge._types import Change, Offered, Option
+from acp_bridge._model.errors import quote, suggest
+from acp_bridge._model.provider import Provider, quirks_of, unlisted_globs
+from acp_bridge._model.types import Change, Offered, Option
 
 _clear_option = click.option("--clear", is_flag=True, help="Stop enforcing the choice.")
 

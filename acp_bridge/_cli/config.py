@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from acp_bridge._errors import BridgeError, quote, suggest
-from acp_bridge._providers.provider import McpServer, Provider, Sandbox
-from acp_bridge._providers.traits import Traits
-from acp_bridge._types import Limits, Timeouts
-from acp_bridge._values import Input
+from acp_bridge._model.errors import BridgeError, quote, suggest
+from acp_bridge._model.provider import McpServer, Provider, Sandbox
+from acp_bridge._model.traits import Traits
+from acp_bridge._model.types import Limits, Timeouts
+from acp_bridge._model.values import Input
 
 M = TypeVar("M", bound=Input)
 

@@ -12,8 +12,8 @@ from typing import Any
 import click
 
 from acp_bridge._cli import output
-from acp_bridge._content import Image, Part, Resource, to_blocks
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.content import Image, Part, Resource, to_blocks
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.typed_output import OutputFormat
 
 _IMAGES: dict[str, bytes | tuple[bytes, ...]] = {

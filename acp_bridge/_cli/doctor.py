@@ -19,7 +19,9 @@ from acp_bridge._cli.options import (
     sandbox_options,
     trust_option,
 )
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider, quirks_of, trust_of
+from acp_bridge._model.values import dig
 from acp_bridge._providers import node
 from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.confinement import (
@@ -30,12 +32,10 @@ from acp_bridge._providers.confinement import (
 from acp_bridge._providers.environment import environment
 from acp_bridge._providers.install import cache_directory, may_install
 from acp_bridge._providers.launch import find_executable
-from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._providers.quirks import Package, user_home
 from acp_bridge._sandbox import confine
 from acp_bridge._sandbox.scope import Scope
 from acp_bridge._store import state_directory
-from acp_bridge._values import dig
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 

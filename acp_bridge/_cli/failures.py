@@ -9,7 +9,7 @@ import click
 from acp_bridge._cli import config, output
 from acp_bridge._cli.options import Settings
 from acp_bridge._cli.signals import Signalled
-from acp_bridge._errors import BridgeError, ErrorKind, Remedy
+from acp_bridge._model.errors import BridgeError, ErrorKind, Remedy
 
 FAILED, NOT_READY, UNFINISHED, UNWANTED = 1, 5, 7, 8
 EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
-from acp_bridge._bridge import Bridge, hide_from_agents
+from acp_bridge._api.bridge import Bridge, hide_from_agents
 from acp_bridge._cli import config, output
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider, Sandbox
 from acp_bridge._providers.bases import BASES
-from acp_bridge._providers.provider import Provider, Sandbox
 from acp_bridge._providers.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])

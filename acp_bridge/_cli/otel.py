@@ -4,7 +4,7 @@ import os
 
 import click
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 
 
 def _export_spans(context: click.Context, parameter: click.Parameter, wanted: bool) -> None:

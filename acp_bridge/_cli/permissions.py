@@ -9,8 +9,8 @@ from contextlib import suppress
 import anyio
 
 from acp_bridge._cli import output
-from acp_bridge._types import PermissionRequest
-from acp_bridge._values import dig
+from acp_bridge._model.types import PermissionRequest
+from acp_bridge._model.values import dig
 from acp_bridge.events import ToolCall
 
 _SCREEN_LINES = 20

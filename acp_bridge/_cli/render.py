@@ -5,10 +5,10 @@ import sys
 import anyio
 
 from acp_bridge import events
+from acp_bridge._api.session import Session
 from acp_bridge._cli import output
 from acp_bridge._cli.options import Settings
-from acp_bridge._session.session import Session
-from acp_bridge._types import Result
+from acp_bridge._model.types import Result
 
 
 class Renderer:

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import anyio
 import click
 
-from acp_bridge._budget import Budget
+from acp_bridge._api.session import Session
+from acp_bridge._api.turn import Turn
 from acp_bridge._cli import content, output, permissions
 from acp_bridge._cli.failures import UNFINISHED, UNWANTED
 from acp_bridge._cli.options import (
@@ -29,11 +30,10 @@ from acp_bridge._cli.render import Renderer
 from acp_bridge._cli.signals import Interrupts, Overdue, interruptible, run_async
 from acp_bridge._cli.stored import complete_session
 from acp_bridge._cli.target import Target, provider_and_prompt
-from acp_bridge._errors import BridgeError, quote, suggest
-from acp_bridge._providers.provider import quirks_of
-from acp_bridge._session.session import Session
-from acp_bridge._session.turn import Turn
-from acp_bridge._types import Limits, Permissions, Result
+from acp_bridge._model.budget import Budget
+from acp_bridge._model.errors import BridgeError, quote, suggest
+from acp_bridge._model.provider import quirks_of
+from acp_bridge._model.types import Limits, Permissions, Result
 
 _LAST_WORDS_SECONDS = 1
 _FLAWS = {"substituted": "another model answered", "denied": "a tool call was refused"}

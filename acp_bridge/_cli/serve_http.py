@@ -11,9 +11,9 @@ from typing import Any
 import anyio
 import click
 
-from acp_bridge._bridge import Bridge
+from acp_bridge._api.bridge import Bridge
 from acp_bridge._cli import output
-from acp_bridge._http import serving
+from acp_bridge._util.http import serving
 from acp_bridge.asgi import App, create_app
 
 _LAST_REPLY_SECONDS = 1

@@ -4,7 +4,6 @@ from datetime import datetime
 
 import click
 
-from acp_bridge._choices.change import KEEP
 from acp_bridge._cli import archives, output, stored
 from acp_bridge._cli.options import (
     Settings,
@@ -18,8 +17,9 @@ from acp_bridge._cli.options import (
     trust_option,
 )
 from acp_bridge._cli.signals import run_async
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import ProviderSession
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import ProviderSession
+from acp_bridge._runner.change import KEEP
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="[COMMAND] [ARGS]...")

@@ -9,10 +9,10 @@ import anyio
 import click
 from anyio.abc import TaskGroup, TaskStatus
 
+from acp_bridge._api.session import Session
 from acp_bridge._cli import output
-from acp_bridge._errors import BridgeError
-from acp_bridge._session.session import Session
-from acp_bridge._types import Result
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Result
 
 T = TypeVar("T")
 

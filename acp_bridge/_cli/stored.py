@@ -6,12 +6,12 @@ from typing import TypeVar
 import anyio
 import click
 
-from acp_bridge._bridge import Bridge, manager_of
+from acp_bridge._api.bridge import Bridge, manager_of
 from acp_bridge._cli.options import Settings
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Message
 from acp_bridge._session.arguments import check_key
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Message
 
 T = TypeVar("T")
 

@@ -7,17 +7,17 @@ from difflib import get_close_matches
 import click
 from anyio.to_thread import run_sync
 
-from acp_bridge._bridge import Bridge, manager_of
-from acp_bridge._choices.change import KEEP, RequestedChange
+from acp_bridge._api.bridge import Bridge, manager_of
+from acp_bridge._api.session import Session
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import Settings
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.snapshot import OnLost, Snapshot
+from acp_bridge._model.types import Permissions
 from acp_bridge._providers.bases import BASES
-from acp_bridge._providers.provider import Provider
+from acp_bridge._runner.change import KEEP, RequestedChange
 from acp_bridge._session.arguments import Callbacks
-from acp_bridge._session.session import Session
-from acp_bridge._store.record import OnLost, Snapshot
-from acp_bridge._types import Permissions
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from acp_bridge._cli.options import (
     json_option,
 )
 from acp_bridge._cli.signals import run_async
-from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._model.errors import BridgeError, quote, suggest
 from acp_bridge._version import __version__
 
 if TYPE_CHECKING:

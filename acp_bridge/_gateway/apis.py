@@ -7,8 +7,8 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any
 
-from acp_bridge._usage import Usage
-from acp_bridge._values import dig, valid_text
+from acp_bridge._model.usage import Usage
+from acp_bridge._model.values import dig, valid_text
 
 WORTH_READING = re.compile(rb'"(?:model|usage|error|response\.failed)')
 """Is found in every event of which `read` or `is_failure` makes anything. Most are only text."""

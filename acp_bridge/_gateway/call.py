@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import anyio
 
-from acp_bridge._errors import BridgeError
 from acp_bridge._gateway.apis import Api
 from acp_bridge._gateway.reply import Reply
 from acp_bridge._gateway.rule import Asked
-from acp_bridge._usage import Usage
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.usage import Usage
 from acp_bridge.events import ModelRequest
 
 Estimate = Callable[[str, Usage], float | None]

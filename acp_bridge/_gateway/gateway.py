@@ -8,14 +8,14 @@ from dataclasses import replace
 import anyio
 from anyio.to_thread import run_sync
 
-from acp_bridge._errors import BridgeError
 from acp_bridge._gateway.monitor import Monitor
 from acp_bridge._gateway.proxy import Proxy
 from acp_bridge._gateway.server import HOST, listening
 from acp_bridge._gateway.upstream import Upstream
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import quirks_of
 from acp_bridge._providers.environment import loopback_exemption
 from acp_bridge._providers.launch import Plan
-from acp_bridge._providers.provider import quirks_of
 
 _SHORTEST_COPY = 16  # a shorter key may be part of another value by chance
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import anyio
 
-from acp_bridge._budget import Budget, exceeded
-from acp_bridge._errors import BridgeError, quote
 from acp_bridge._gateway.call import Call, Estimate, estimated
 from acp_bridge._gateway.rule import Asked
-from acp_bridge._usage import ModelUse, Role, Usage, summed
+from acp_bridge._model.budget import Budget, exceeded
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.usage import ModelUse, Role, Usage, summed
 from acp_bridge.events import Event, ModelRequest
 
 Report = Callable[[Event], object]

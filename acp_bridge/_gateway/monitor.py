@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from acp_bridge._budget import Budget
-from acp_bridge._errors import BridgeError
 from acp_bridge._gateway.apis import Api
 from acp_bridge._gateway.call import Call
 from acp_bridge._gateway.ledger import Ledger, Report
 from acp_bridge._gateway.rule import Asked, Rule
-from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._model.budget import Budget
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider, quirks_of
 from acp_bridge.events import Notice
 
 

@@ -9,7 +9,7 @@ import genai_prices
 from genai_prices.data_snapshot import get_snapshot
 
 from acp_bridge._gateway.ledger import no_price
-from acp_bridge._usage import Usage
+from acp_bridge._model.usage import Usage
 
 
 def estimate(model: str, usage: Usage) -> float | None:

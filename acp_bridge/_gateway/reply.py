@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from acp_bridge._gateway.apis import WORTH_READING, Api
-from acp_bridge._usage import Usage
+from acp_bridge._model.usage import Usage
 
 MAX_EVENT_BYTES = 16 * 2**20
 """A larger event, or reply that does not stream, is forwarded unread."""

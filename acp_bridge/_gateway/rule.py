@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from acp_bridge._errors import quote
+from acp_bridge._model.errors import quote
+from acp_bridge._model.usage import Role
 from acp_bridge._providers.quirks import Quirks
-from acp_bridge._usage import Role
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import anyio
 import h11
 from anyio.abc import TaskGroup
 
-from acp_bridge._descriptors import limit_reached
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._util.descriptors import limit_reached
 
 Headers = list[tuple[bytes, bytes]]
 

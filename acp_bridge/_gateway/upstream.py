@@ -9,8 +9,8 @@ from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined
 
 import httpx2
 
-from acp_bridge._errors import BridgeError
 from acp_bridge._gateway.server import Headers
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._providers.routing import ClientCertificate, Route
 
 _CA_VARIABLES = (

@@ -9,6 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from acp_bridge._model.traits import declared
+from acp_bridge._model.types import Launch
+from acp_bridge._model.values import dig
 from acp_bridge._providers.claude import Claude
 from acp_bridge._providers.codex import Codex
 from acp_bridge._providers.copilot import Copilot
@@ -19,9 +22,6 @@ from acp_bridge._providers.opencode import OpenCode
 from acp_bridge._providers.quirks import Ask, Folder, Quirks, Setup, Trust
 from acp_bridge._providers.qwen import Qwen
 from acp_bridge._providers.trait_observer import TraitObserver
-from acp_bridge._providers.traits import declared
-from acp_bridge._types import Launch
-from acp_bridge._values import dig
 from acp_bridge.events import Event, ToolCall
 
 

@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent, parse_version
-from acp_bridge._content import Block
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import declared
+from acp_bridge._model.types import Launch, OptionValue
+from acp_bridge._model.values import dig
 from acp_bridge._providers.claude_commands import command_kind
 from acp_bridge._providers.claude_files import ClaudeFiles
 from acp_bridge._providers.claude_folder import Findings, judge
@@ -35,10 +38,7 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.tool_shell import cloud_credentials
-from acp_bridge._providers.traits import declared
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch, OptionValue
-from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
 
 _FAMILIES = {"opusplan": ("opus", "sonnet"), "best": ("opus", "fable")}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 
-from acp_bridge._content import Block
+from acp_bridge._model.content import Block
 from acp_bridge._providers.claude_plugin import PLUGIN
 from acp_bridge._providers.quirks import CommandKind, command_name
 

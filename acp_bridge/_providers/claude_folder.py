@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from acp_bridge._model.values import dig
 from acp_bridge._providers.claude_instructions import instructions, markdown_in
 from acp_bridge._providers.claude_plugin import Plugin, gather, rules_for_plugin
 from acp_bridge._providers.claude_settings import (
@@ -27,7 +28,6 @@ from acp_bridge._providers.claude_settings import (
 )
 from acp_bridge._providers.folders import project_root, stays_in, without_granted
 from acp_bridge._providers.quirks import Folder, Trust, user_home
-from acp_bridge._values import dig
 
 _COVERED = {"none": ("harmless",), "commands": ("harmless", "commands")}
 _FRONT_MATTER = re.compile(r"\s*---(.*?)\n---", re.DOTALL)

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from typing import Any, Self
 
 from acp_bridge._acp.failures import AUTH_REQUIRED
+from acp_bridge._model.usage import ModelUse, Role, counted
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.quirks import Observer, Sifted, Stray
-from acp_bridge._usage import ModelUse, Role, counted
-from acp_bridge._values import dig, objects
 from acp_bridge.events import (
     Commands,
     ContextUsage,

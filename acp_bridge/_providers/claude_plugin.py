@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from acp_bridge._model.values import dig
 from acp_bridge._providers.claude_settings import Settings, read_text
 from acp_bridge._providers.folders import stays_in
-from acp_bridge._values import dig
 
 PLUGIN = "project"
 """The plugin's name, which the CLI puts in front of all that it holds: `project:review`."""

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from acp_bridge._model.types import Launch
+from acp_bridge._model.usage import Role
+from acp_bridge._model.values import objects
 from acp_bridge._providers.claude_folder import Findings
 from acp_bridge._providers.claude_pins import DETOURS, KEYS, needs_host_control
 from acp_bridge._providers.claude_settings import combined, variables_in
 from acp_bridge._providers.logins import passing_login
 from acp_bridge._providers.quirks import Setup, is_on
 from acp_bridge._providers.routing import ClientCertificate, Route, Routing, cannot_front
-from acp_bridge._types import Launch
-from acp_bridge._usage import Role
-from acp_bridge._values import objects
 
 _DEFAULT_URL = "https://api.anthropic.com"
 _API_KEY = "sk-ant-api"

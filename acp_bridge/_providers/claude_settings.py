@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from acp_bridge._model.values import dig
 from acp_bridge._providers.quirks import user_home
-from acp_bridge._values import dig
 
 Settings = dict[str, Any]
 Reach = Literal["harmless", "commands", "all"]

@@ -11,8 +11,11 @@ from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
-from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.content import Block
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.traits import declared
+from acp_bridge._model.types import Launch, OptionValue
+from acp_bridge._model.values import dig
 from acp_bridge._providers.codex_config import (
     API_URL,
     OUR_PROVIDER,
@@ -44,10 +47,7 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.tool_shell import cloud_credentials
-from acp_bridge._providers.traits import declared
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch, OptionValue
-from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
 
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"

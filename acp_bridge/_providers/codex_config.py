@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import dig
 from acp_bridge._providers.quirks import merged, user_home
-from acp_bridge._values import dig
 
 Config = dict[str, Any]
 

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from acp_bridge._model.types import Launch
+from acp_bridge._model.values import dig
 from acp_bridge._providers.codex_config import codex_home
 from acp_bridge._providers.files import ConversationFiles, Found, files_in
-from acp_bridge._types import Launch
-from acp_bridge._values import dig
 
 _DAY_SECONDS = 24 * 60 * 60
 _ID_LENGTH = 36

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from acp_bridge._model.types import Launch
+from acp_bridge._model.usage import Role
+from acp_bridge._model.values import dig
 from acp_bridge._providers.codex_config import (
     API_URL,
     OUR_PROVIDER,
@@ -16,9 +19,6 @@ from acp_bridge._providers.codex_config import (
 from acp_bridge._providers.logins import passing_login
 from acp_bridge._providers.quirks import Setup, merged
 from acp_bridge._providers.routing import Route, Routing, cannot_front
-from acp_bridge._types import Launch
-from acp_bridge._usage import Role
-from acp_bridge._values import dig
 
 _CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
 _SUBAGENTS: Mapping[str, Role] = {

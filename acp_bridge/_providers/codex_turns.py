@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from acp_bridge._content import Block
+from acp_bridge._model.content import Block
+from acp_bridge._model.types import Launch, ModelUse
+from acp_bridge._model.values import dig
 from acp_bridge._providers.codex_config import given_config
 from acp_bridge._providers.quirks import ESCAPE, CommandKind, Observer, Setup
-from acp_bridge._types import Launch, ModelUse
-from acp_bridge._values import dig
 from acp_bridge.events import Event, Notice, Text, Thought, Unknown
 
 _REROUTED = re.compile(r"Model rerouted\W+(?:Switched )?from \S+ to (\S+?)[.,:]?(?:\s|$)")

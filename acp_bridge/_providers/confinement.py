@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.types import Launch
 from acp_bridge._providers.folders import found, home_of, json_files, up_to_root
-from acp_bridge._providers.provider import Provider, quirks_of
 from acp_bridge._providers.quirks import Rights, Setup, user_home
 from acp_bridge._sandbox import confine, guards, settings
 from acp_bridge._sandbox.confine import Backend, Confined
 from acp_bridge._sandbox.paths import AgentPaths, Paths, paths_for, with_shared_git_directories
 from acp_bridge._sandbox.programs import Programs, script_text
 from acp_bridge._sandbox.scope import Scope
-from acp_bridge._types import Launch
 
 _HOLD_SKILLS = (".agents", "extensions", "installed-plugins", "plugins", "skills")
 _FILE_ERROR = re.compile(r"(?i)EACCES|ENOENT|EROFS|no such file|permission denied|read-only file")

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal
 
+from acp_bridge._model.traits import declared
+from acp_bridge._model.types import Launch
 from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.quirks import (
     TOOL_SERVER,
@@ -18,9 +20,7 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
-from acp_bridge._providers.traits import declared
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch
 
 _URL = "COPILOT_PROVIDER_BASE_URL"
 _KEYS = ("COPILOT_PROVIDER_API_KEY", "COPILOT_PROVIDER_BEARER_TOKEN")

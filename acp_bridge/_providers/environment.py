@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from acp_bridge._providers.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider, quirks_of
 from acp_bridge._providers.quirks import Quirks, is_on
 
 _BASICS = "HOME LANG LANGUAGE LC_* LOGNAME PATH SHELL TERM TMPDIR TZ USER XDG_*"

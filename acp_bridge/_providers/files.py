@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from acp_bridge._secrets import masked_like
-from acp_bridge._types import Launch
+from acp_bridge._model.types import Launch
+from acp_bridge._util.secrets import masked_like
 
 logger = logging.getLogger("acp_bridge")
 

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._values import dig
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import dig
 
 _STRING = r'("(?:\\.|[^"\\])*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)

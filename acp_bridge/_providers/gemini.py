@@ -13,8 +13,11 @@ from typing import ClassVar, Literal
 from urllib.parse import unquote
 
 from acp_bridge._acp.agent import Agent
-from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.content import Block
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.traits import declared
+from acp_bridge._model.types import Launch
+from acp_bridge._model.values import dig
 from acp_bridge._providers.folders import json_files, text_of, within
 from acp_bridge._providers.gemini_files import GeminiFiles
 from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, judge, routing_in_home
@@ -44,10 +47,7 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.tool_shell import cloud_credentials
-from acp_bridge._providers.traits import declared
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch
-from acp_bridge._values import dig
 from acp_bridge.events import ToolCall
 
 _ALIASES = {"pro": r"-pro\b", "flash": r"-flash\b(?!-lite)", "flash-lite": r"-flash-lite\b"}

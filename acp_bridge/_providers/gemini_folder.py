@@ -15,7 +15,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import dig
 from acp_bridge._providers.folders import project_root, stays_in
 from acp_bridge._providers.gemini_home import real_home
 from acp_bridge._providers.gemini_settings import (
@@ -31,7 +32,6 @@ from acp_bridge._providers.gemini_settings import (
 )
 from acp_bridge._providers.gemini_skills import activation_rule, skill_files
 from acp_bridge._providers.quirks import Folder, Trust, user_home
-from acp_bridge._values import dig
 
 TRUST = "GEMINI_CLI_TRUST_WORKSPACE"
 # What decides where a request goes, and with which key.

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._values import dig, objects
+from acp_bridge._model.values import dig, objects
 
 
 def rescue_first_prompt(home: Path, session_id: str) -> None:

@@ -15,10 +15,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from acp_bridge._locks import lock, open_lock
 from acp_bridge._providers.folders import text_of
 from acp_bridge._providers.gemini_settings import Settings
 from acp_bridge._providers.quirks import user_home
+from acp_bridge._util.locks import lock, open_lock
 
 _OVERLAYS = "gemini-homes"
 # It rebuilds its list of projects, and replaces the file in a way that would break a link.

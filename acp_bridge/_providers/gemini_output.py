@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from anyio.to_thread import run_sync
 
+from acp_bridge._model.types import Launch, ModelUse, Usage
+from acp_bridge._model.usage import counted
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.quirks import Ask, Observer, Setup, Sifted
-from acp_bridge._types import Launch, ModelUse, Usage
-from acp_bridge._usage import counted
-from acp_bridge._values import dig, objects
 from acp_bridge.events import (
     ContextUsage,
     Event,

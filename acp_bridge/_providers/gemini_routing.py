@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from acp_bridge._model.types import Launch
+from acp_bridge._model.usage import Role
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.gemini_folder import Findings, routing_in_home
 from acp_bridge._providers.gemini_settings import read_settings
 from acp_bridge._providers.logins import passing_login
 from acp_bridge._providers.quirks import Setup, user_home
 from acp_bridge._providers.routing import Route, Routing, cannot_front
-from acp_bridge._types import Launch
-from acp_bridge._usage import Role
-from acp_bridge._values import dig, objects
 
 _API = ("GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com")
 _CODE_ASSIST = ("CODE_ASSIST_ENDPOINT", "https://cloudcode-pa.googleapis.com")

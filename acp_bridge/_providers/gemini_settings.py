@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.quirks import merged
-from acp_bridge._values import dig, objects
 
 Settings = dict[str, Any]
 

@@ -11,15 +11,15 @@ import anyio
 from anyio.abc import ByteReceiveStream
 from anyio.to_thread import run_sync
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._locks import lock, open_lock
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Launch
 from acp_bridge._providers.environment import inherited
 from acp_bridge._providers.node import require_node
 from acp_bridge._providers.quirks import Package
-from acp_bridge._secrets import Secrets, secrets_in
 from acp_bridge._transport.process import spawn
 from acp_bridge._transport.watchdog import Watchdog
-from acp_bridge._types import Launch
+from acp_bridge._util.locks import lock, open_lock
+from acp_bridge._util.secrets import Secrets, secrets_in
 
 _INSTALL_SECONDS = 900
 _TAIL_CHARS = 2000

@@ -13,16 +13,16 @@ from typing import Any, ClassVar, Literal
 import anyio
 from anyio.to_thread import run_sync
 
-from acp_bridge._content import Block
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import CommandKind, declared
+from acp_bridge._model.types import Launch, ModelUse
+from acp_bridge._model.usage import Role, by_model, counted
+from acp_bridge._model.values import dig
 from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, Trust, user_home
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
-from acp_bridge._providers.traits import CommandKind, declared
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch, ModelUse
-from acp_bridge._usage import Role, by_model, counted
-from acp_bridge._values import dig
 from acp_bridge.events import Event, ToolCall
 
 _URL, _KEY = "KIMI_MODEL_BASE_URL", "KIMI_MODEL_API_KEY"

@@ -18,8 +18,9 @@ from pathlib import Path
 import anyio
 from anyio.to_thread import run_sync
 
-from acp_bridge._descriptors import limit_reached
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider, quirks_of, trust_of
+from acp_bridge._model.types import Launch, OptionValue
 from acp_bridge._providers.confinement import (
     Fence,
     choose_backend,
@@ -29,14 +30,13 @@ from acp_bridge._providers.confinement import (
 from acp_bridge._providers.environment import environment, only_given_keys
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
-from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._providers.quirks import Rights, Setup, user_home
 from acp_bridge._sandbox.confine import Backend, Confined
 from acp_bridge._sandbox.scope import Scope
-from acp_bridge._secrets import Secrets, secret_arguments, secrets_in
-from acp_bridge._threads import off_loop
 from acp_bridge._transport.watchdog import Watchdog
-from acp_bridge._types import Launch, OptionValue
+from acp_bridge._util.descriptors import limit_reached
+from acp_bridge._util.secrets import Secrets, secret_arguments, secrets_in
+from acp_bridge._util.threads import off_loop
 
 
 @dataclass(frozen=True)

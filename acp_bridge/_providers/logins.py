@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from acp_bridge._types import Launch
+from acp_bridge._model.types import Launch
 
 NO_KEY = "acp-bridge-was-given-no-key"
 """Sent in place of a key, so that the CLI does not fall back on its login."""

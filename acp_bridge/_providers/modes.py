@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._types import Offered, OptionValue
+from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.types import Offered, OptionValue
 
 
 def unasking(

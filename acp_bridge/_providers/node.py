@@ -8,8 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from acp_bridge._acp.agent import parse_version
-from acp_bridge._errors import BridgeError
-from acp_bridge._values import dig
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import dig
 
 
 def require_node(user: str, oldest: int, path: str | None) -> str:

@@ -16,7 +16,11 @@ from typing import Any, ClassVar, Literal
 
 from anyio.to_thread import run_sync
 
-from acp_bridge._content import Block
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import CommandKind, declared
+from acp_bridge._model.types import Launch, ModelUse
+from acp_bridge._model.usage import by_model, counted
+from acp_bridge._model.values import dig
 from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.opencode_folder import asking_rules, judge, skill_paths
 from acp_bridge._providers.quirks import (
@@ -31,11 +35,7 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
-from acp_bridge._providers.traits import CommandKind, declared
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch, ModelUse
-from acp_bridge._usage import by_model, counted
-from acp_bridge._values import dig
 from acp_bridge.events import Event, ToolCall
 
 logger = logging.getLogger("acp_bridge")

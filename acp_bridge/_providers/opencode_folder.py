@@ -8,9 +8,9 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from acp_bridge._model.values import dig
 from acp_bridge._providers import folders
 from acp_bridge._providers.quirks import Folder, Trust, merged
-from acp_bridge._values import dig
 
 Rule = tuple[str, str, str]
 """A glob for tools, a glob for their argument, and `allow`, `ask` or `deny`."""

@@ -12,16 +12,16 @@ from acp_bridge._acp import verbs
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._acp.usage import read_usage
-from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.content import Block
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.traits import CommandKind as CommandKind
+from acp_bridge._model.traits import Traits, declared, laid_over
+from acp_bridge._model.types import Launch, ModelUse, OptionValue
+from acp_bridge._model.values import dig
 from acp_bridge._providers.files import ConversationFiles
 from acp_bridge._providers.recipes import StubRecipe
 from acp_bridge._providers.routing import Routing
-from acp_bridge._providers.traits import CommandKind as CommandKind
-from acp_bridge._providers.traits import Traits, declared, laid_over
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch, ModelUse, OptionValue
-from acp_bridge._values import dig
 from acp_bridge.events import Event, ToolCall
 
 Ask = Callable[[str], Awaitable[str]]

@@ -13,6 +13,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from acp_bridge._acp.usage import read_usage
+from acp_bridge._model.traits import declared
+from acp_bridge._model.types import Launch, ModelUse
+from acp_bridge._model.usage import Role, by_model
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.quirks import (
     Folder,
@@ -26,11 +30,7 @@ from acp_bridge._providers.quirks import (
 )
 from acp_bridge._providers.recipes import LivedIn, StubRecipe
 from acp_bridge._providers.trait_observer import TraitObserver
-from acp_bridge._providers.traits import declared
 from acp_bridge._sandbox.paths import AgentPaths
-from acp_bridge._types import Launch, ModelUse
-from acp_bridge._usage import Role, by_model
-from acp_bridge._values import dig, objects
 from acp_bridge.events import Event, Text, ToolCall
 
 _URL, _KEY = "OPENAI_BASE_URL", "OPENAI_API_KEY"

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from acp_bridge._errors import BridgeError, quote, suggest
+from acp_bridge._model.errors import BridgeError, quote, suggest
+from acp_bridge._model.identity import digest_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._providers.bases import BASES
-from acp_bridge._providers.identity import digest_of
-from acp_bridge._providers.provider import Provider
 
 
 class Registry:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._types import Launch
-from acp_bridge._usage import Role
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Launch
+from acp_bridge._model.usage import Role
 
 if TYPE_CHECKING:
     from acp_bridge._providers.quirks import Setup

@@ -14,8 +14,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from acp_bridge._model.types import Launch
 from acp_bridge._providers.quirks import Setup
-from acp_bridge._types import Launch
 
 _CLOUD = re.compile(
     r"(AWS|AZURE|CLOUDSDK|GCE_METADATA|GOOGLE_CLOUD|MSI)_\w+|IDENTITY_(ENDPOINT|HEADER)"

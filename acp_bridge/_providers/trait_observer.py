@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from acp_bridge._content import Block
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import CommandKind, declared
+from acp_bridge._model.values import dig
 from acp_bridge._providers.quirks import Ask, Observer, Sifted
-from acp_bridge._providers.traits import CommandKind, declared
-from acp_bridge._values import dig
 from acp_bridge.events import Attachment, Event, Notice, Text, ToolCall
 
 READ_HERE = ("token_counts", "error_prefix", "notice_prefixes", "empty_turn_fails")

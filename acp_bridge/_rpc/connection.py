@@ -11,13 +11,13 @@ from weakref import WeakSet
 import anyio
 from anyio.abc import TaskGroup
 
-from acp_bridge._agent.output import Sink
-from acp_bridge._bridge import Bridge, manager_of
-from acp_bridge._errors import BridgeError
+from acp_bridge._api.bridge import Bridge, manager_of
+from acp_bridge._api.session import ByKey, Session, state_of
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._rpc.outbox import EventSink, Outbox
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.questions import Questions
-from acp_bridge._session.session import ByKey, Session, state_of
+from acp_bridge._runner.output import Sink
 from acp_bridge.events import Notice
 
 _WAITING_BYTES = 256 * 1024 * 1024

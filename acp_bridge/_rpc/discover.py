@@ -7,12 +7,12 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 
 from acp_bridge import events
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Elicitation, PermissionRequest
+from acp_bridge._model.values import Value
 from acp_bridge._rpc import params, wire
 from acp_bridge._rpc.connection import Call
 from acp_bridge._rpc.methods import METHODS, Method
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Elicitation, PermissionRequest
-from acp_bridge._values import Value
 from acp_bridge._version import __version__
 
 _KINDS = params.kinds_in(events)

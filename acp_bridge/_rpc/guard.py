@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 from anyio.to_thread import run_sync
 
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.snapshot import Snapshot, read_record
+from acp_bridge._model.types import ProviderSession
+from acp_bridge._service.manager import Manager
+from acp_bridge._session.archive import snapshot_in
 from acp_bridge._session.arguments import PathLike
-from acp_bridge._session.hosts.archive import snapshot_in
-from acp_bridge._session.manager import Manager
 from acp_bridge._session.read_only import check_options, check_policy
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store.record import Snapshot, read_record
-from acp_bridge._types import ProviderSession
 
 Placed = TypeVar("Placed", bound=Snapshot | ProviderSession)
 

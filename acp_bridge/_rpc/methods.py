@@ -12,8 +12,11 @@ from typing import Any, NamedTuple, get_type_hints
 import anyio
 from pydantic import Base64Bytes
 
-from acp_bridge._bridge import Bridge
-from acp_bridge._errors import BridgeError
+from acp_bridge._api.bridge import Bridge
+from acp_bridge._api.session import Session
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Offered
 from acp_bridge._rpc.connection import Call, Run
 from acp_bridge._rpc.params import (
     Close,
@@ -27,9 +30,6 @@ from acp_bridge._rpc.params import (
     params_of,
 )
 from acp_bridge._session.scheduler import Kind
-from acp_bridge._session.session import Session
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Offered
 
 
 class Method(NamedTuple):

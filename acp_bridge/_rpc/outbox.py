@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from acp_bridge._agent.output import Sink
-from acp_bridge._json import encode, encode_event
-from acp_bridge._waiting import Signal
+from acp_bridge._runner.output import Sink
+from acp_bridge._util.json import encode, encode_event
+from acp_bridge._util.waiting import Signal
 from acp_bridge.events import Event
 
 Write = Callable[[bytes], Awaitable[object]]

@@ -19,13 +19,21 @@ from pydantic import (
 )
 
 from acp_bridge import entries, events
-from acp_bridge._choices.change import KEEP
-from acp_bridge._content import Image, Resource
+from acp_bridge._api.session import Session
+from acp_bridge._model.content import Image, Resource
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import (
+    AgentInfo,
+    Confinement,
+    Message,
+    Offered,
+    Option,
+    OptionValue,
+    Usage,
+)
+from acp_bridge._model.values import Input, Value
+from acp_bridge._runner.change import KEEP
 from acp_bridge._session.arguments import PathLike
-from acp_bridge._session.session import Session
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import AgentInfo, Confinement, Message, Offered, Option, OptionValue, Usage
-from acp_bridge._values import Input, Value
 from acp_bridge.events import Event
 
 _Key = Annotated[str, Field(description="A session's id or name.")]

@@ -7,11 +7,11 @@ import itertools
 import logging
 from typing import Any
 
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Elicitation, PermissionRequest
 from acp_bridge._rpc.outbox import Outbox
 from acp_bridge._session.policy import Ask
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Elicitation, PermissionRequest
-from acp_bridge._waiting import Signal
+from acp_bridge._util.waiting import Signal
 
 logger = logging.getLogger("acp_bridge")
 

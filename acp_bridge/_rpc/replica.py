@@ -7,20 +7,20 @@ The holder carries it out, through its own method table and its own checks. Turn
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from acp_bridge._agent.output import Sink
-from acp_bridge._errors import BridgeError
+from acp_bridge._api.session import Session
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import new_id
+from acp_bridge._model.types import Result
 from acp_bridge._rpc.connection import Call
 from acp_bridge._rpc.params import SessionState
-from acp_bridge._session.hosts.mailbox import UNSERVED
+from acp_bridge._runner.output import Sink
+from acp_bridge._service.mailbox import UNSERVED
+from acp_bridge._service.manager import Manager
 from acp_bridge._session.log.follow import Follower
 from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.submitted import turn_id_for
-from acp_bridge._session.manager import Manager
-from acp_bridge._session.session import Session
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.errors import LiveElsewhere
-from acp_bridge._store.record import new_id
-from acp_bridge._types import Result
 from acp_bridge.entries import Question, QuestionEnded, TurnEnded, TurnStarted
 from acp_bridge.events import Notice
 

@@ -9,15 +9,15 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from acp_bridge._bridge import Bridge
-from acp_bridge._errors import BridgeError, quote, suggest
-from acp_bridge._json import encode
+from acp_bridge._api.bridge import Bridge
+from acp_bridge._model.errors import BridgeError, quote, suggest
+from acp_bridge._model.values import dig
 from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Connection, SoleConnection
 from acp_bridge._rpc.discover import ALL_METHODS
 from acp_bridge._rpc.outbox import Outbox, Write
 from acp_bridge._transport.framing import Line
-from acp_bridge._values import dig
+from acp_bridge._util.json import encode
 
 with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of its own making
     from jsonrpcserver.async_dispatcher import dispatch_request

@@ -8,9 +8,10 @@ from typing import Any
 
 import anyio
 
-from acp_bridge._agent.output import Sink
-from acp_bridge._bridge import Bridge, manager_of
-from acp_bridge._errors import BridgeError
+from acp_bridge._api.bridge import Bridge, manager_of
+from acp_bridge._api.session import ByKey, Session, state_of
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._rpc import replica
 from acp_bridge._rpc.connection import Call, Connection, Run, Waiting
 from acp_bridge._rpc.discover import ALL_METHODS
@@ -18,12 +19,11 @@ from acp_bridge._rpc.guard import Effect, Guard, Roots
 from acp_bridge._rpc.outbox import EventSink, Outbox, Write
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.server import Server
+from acp_bridge._runner.output import Sink
 from acp_bridge._session.arguments import check_key
 from acp_bridge._session.log.follow import Follower
 from acp_bridge._session.policy import Ask
 from acp_bridge._session.read_only import read_only
-from acp_bridge._session.session import ByKey, Session, state_of
-from acp_bridge._store.record import Snapshot
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import anyio
 from anyio.to_thread import run_sync
 
-from acp_bridge._bridge import Bridge
+from acp_bridge._api.bridge import Bridge
 from acp_bridge._rpc.server import Server, open_server
 from acp_bridge._rpc.wire import LINE_BYTES
 from acp_bridge._transport.framing import Framer

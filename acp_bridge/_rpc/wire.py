@@ -4,10 +4,10 @@ import json
 import math
 from typing import Any
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Result
+from acp_bridge._model.values import Value
 from acp_bridge._transport.framing import Line, depth
-from acp_bridge._types import Result
-from acp_bridge._values import Value
 
 LINE_BYTES = 128 * 1024 * 1024
 NESTING = 200

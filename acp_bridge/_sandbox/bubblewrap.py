@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._sandbox.paths import Paths
 from acp_bridge._sandbox.scope import links_to, real
 

@@ -10,10 +10,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from acp_bridge._model.types import Confinement, Launch
 from acp_bridge._sandbox import bubblewrap, landlock
 from acp_bridge._sandbox.paths import AgentPaths, Paths
 from acp_bridge._sandbox.scope import Scope, inside, real
-from acp_bridge._types import Confinement, Launch
 
 logger = logging.getLogger("acp_bridge")
 

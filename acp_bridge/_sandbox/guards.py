@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._sandbox import settings
 from acp_bridge._sandbox.paths import Paths
 from acp_bridge._sandbox.programs import (

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from acp_bridge._model.types import Launch
 from acp_bridge._sandbox import settings
 from acp_bridge._sandbox.programs import SYSTEM, Programs, words_of
 from acp_bridge._sandbox.scope import Scope, inside, real, text_in
-from acp_bridge._types import Launch
 
 # Links into /run or /var, without which no name resolves or no program starts.
 _SYSTEM_LINKS = ("/etc/resolv.conf", "/etc/localtime", "/run/current-system", "/var/lib/snapd")

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from anyio.to_thread import run_sync
 
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot
+from acp_bridge._model.types import ElicitationCallback, Permissions
+from acp_bridge._model.values import check_id
 from acp_bridge._session.policy import Ask
-from acp_bridge._store.record import OnLost, Rebind, Snapshot
 from acp_bridge._tools.function import Tool
-from acp_bridge._types import ElicitationCallback, Permissions
-from acp_bridge._values import check_id
 
 PathLike = str | os.PathLike[str]
 OnChange = Callable[[Snapshot], Awaitable[object] | object]

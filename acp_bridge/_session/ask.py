@@ -12,27 +12,27 @@ from typing import TYPE_CHECKING
 import anyio
 
 from acp_bridge._acp import verbs
-from acp_bridge._agent.host import Host
-from acp_bridge._agent.listing import unowned_process
-from acp_bridge._agent.output import Sink
-from acp_bridge._agent.process import AgentProcess
-from acp_bridge._agent.session import AgentSession
-from acp_bridge._content import Block, as_text
-from acp_bridge._errors import BridgeError
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.content import Block, as_text
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.types import Message, Result
 from acp_bridge._providers.modes import unasking
-from acp_bridge._providers.provider import Provider
+from acp_bridge._runner.host import Host
+from acp_bridge._runner.listing import unowned_process
+from acp_bridge._runner.output import Sink
+from acp_bridge._runner.process import AgentProcess
+from acp_bridge._runner.session import AgentSession
 from acp_bridge._session import preamble
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.prompt import Prompt, run_turn
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored, Transcript
-from acp_bridge._types import Message, Result
-from acp_bridge._waiting import Timeout
+from acp_bridge._util.waiting import Timeout
 
 if TYPE_CHECKING:
-    from acp_bridge._session.manager import Manager
+    from acp_bridge._service.manager import Manager
 
 logger = logging.getLogger("acp_bridge")
 

@@ -2,16 +2,16 @@
 
 import anyio
 
-from acp_bridge._agent.session import AgentSession
-from acp_bridge._choices.change import KEEP, RequestedChange
-from acp_bridge._errors import BridgeError
-from acp_bridge._providers.provider import Provider
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.types import Change, Offered
+from acp_bridge._runner.change import KEEP, RequestedChange
+from acp_bridge._runner.session import AgentSession
 from acp_bridge._session.policy import check_modes
 from acp_bridge._session.scheduler import Kind, current_request, waits_for_itself
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored
-from acp_bridge._types import Change, Offered
 
 
 async def configure(session: OpenSession, change: RequestedChange) -> Change:

@@ -1,14 +1,14 @@
 """Which conversation a new process gets: the record's, a copy of it, or a new one."""
 
-from acp_bridge._agent.opening import Opener
-from acp_bridge._agent.process import AgentProcess
-from acp_bridge._agent.session import AgentSession, conversation_lost
-from acp_bridge._errors import BridgeError
-from acp_bridge._session.hosts.carrier import Carrier
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Message
+from acp_bridge._runner.opening import Opener
+from acp_bridge._runner.process import AgentProcess
+from acp_bridge._runner.session import AgentSession, conversation_lost
+from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.record import Record
-from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored
-from acp_bridge._types import Message
 from acp_bridge.events import Notice
 
 

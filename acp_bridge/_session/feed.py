@@ -8,11 +8,11 @@ from typing import Self
 
 import anyio
 
-from acp_bridge._agent.output import Sink
-from acp_bridge._errors import BridgeError
-from acp_bridge._types import Limits
-from acp_bridge._values import size_of
-from acp_bridge._waiting import Signal
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Limits
+from acp_bridge._model.values import size_of
+from acp_bridge._runner.output import Sink
+from acp_bridge._util.waiting import Signal
 from acp_bridge.events import Commands, Event
 
 _READ_AHEAD_BYTES = 32 * 1024

@@ -1,12 +1,12 @@
 """A new session with another's conversation."""
 
-from acp_bridge._choices.change import RequestedChange
-from acp_bridge._errors import BridgeError
-from acp_bridge._providers.identity import agent_of
-from acp_bridge._providers.provider import Provider
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.identity import agent_of
+from acp_bridge._model.provider import Provider
+from acp_bridge._runner.change import RequestedChange
 from acp_bridge._session.conversation import source_has_moved_on
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored, Transcript
 
 

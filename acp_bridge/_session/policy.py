@@ -4,15 +4,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from acp_bridge._agent.requests import passes_read, pick_option
-from acp_bridge._choices.change import Options
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._jobs import maybe_await
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.types import Offered, PermissionRequest, Permissions
 from acp_bridge._providers.modes import unasking
-from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.quirks import Rights
+from acp_bridge._runner.change import Options
+from acp_bridge._runner.requests import passes_read, pick_option
 from acp_bridge._session.read_only import read_only
-from acp_bridge._types import Offered, PermissionRequest, Permissions
+from acp_bridge._util.jobs import maybe_await
 
 Cap = Literal["deny", "read", "write", "all", "ask"]
 """The policy of a caller on another host, which its turn must also satisfy."""

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from acp_bridge._agent.budget import check_budget
-from acp_bridge._agent.commands import Reading, read_prompt, read_prompt_now
-from acp_bridge._agent.output import Sink
-from acp_bridge._agent.session import AgentSession, conversation_lost
-from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.content import Block
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._runner.budget import check_budget
+from acp_bridge._runner.commands import Reading, read_prompt, read_prompt_now
+from acp_bridge._runner.output import Sink
+from acp_bridge._runner.session import AgentSession, conversation_lost
 from acp_bridge._session import preamble
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store import record as steps
 from acp_bridge.events import HistoryHandedOver
 
 if TYPE_CHECKING:

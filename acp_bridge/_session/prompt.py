@@ -6,25 +6,25 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import anyio
 
-from acp_bridge import _spans as spans
-from acp_bridge._agent.budget import own_cap
-from acp_bridge._agent.commands import Reading
-from acp_bridge._agent.outcome import Outcome
-from acp_bridge._agent.output import Output, Sink
-from acp_bridge._agent.prompt import AgentPrompt
-from acp_bridge._agent.session import AgentSession
-from acp_bridge._budget import Budget
-from acp_bridge._content import Block, Content, as_text, to_blocks
-from acp_bridge._errors import BridgeError
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.budget import Budget
+from acp_bridge._model.content import Block, Content, as_text, to_blocks
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Message, Result
+from acp_bridge._runner.budget import own_cap
+from acp_bridge._runner.commands import Reading
+from acp_bridge._runner.outcome import Outcome
+from acp_bridge._runner.output import Output, Sink
+from acp_bridge._runner.prompt import AgentPrompt
+from acp_bridge._runner.session import AgentSession
 from acp_bridge._session import preamble, repair
 from acp_bridge._session.preparation import Prepared, get_ready, routine
 from acp_bridge._session.record import Edit, as_it_is
 from acp_bridge._session.scheduler import current_request
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.typed_output import Mismatch, OutputFormat
-from acp_bridge._store import record as steps
 from acp_bridge._store.protocol import Stored
-from acp_bridge._types import Message, Result
+from acp_bridge._util import spans
 from acp_bridge.events import Notice, Text
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ call that goes to another host takes the flag along.
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
-from acp_bridge._agent.requests import passes_read
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.types import Offered, OptionValue, PermissionOption, PermissionRequest
 from acp_bridge._providers.confinement import is_confinable
 from acp_bridge._providers.modes import is_mode, unasking
-from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._types import Offered, OptionValue, PermissionOption, PermissionRequest
+from acp_bridge._runner.requests import passes_read
 
 read_only: ContextVar[bool] = ContextVar("acp_bridge_read_only", default=False)
 

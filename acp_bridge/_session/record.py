@@ -9,16 +9,16 @@ from typing import NamedTuple, TypeVar
 
 import anyio
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import maybe_await
-from acp_bridge._providers.provider import Provider
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Message
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import OnChange
-from acp_bridge._session.hosts.leases import HeldLease, Leases
+from acp_bridge._store.leases import HeldLease, Leases
 from acp_bridge._store.protocol import Lease, Row, Store, Stored, Transcript
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Message
-from acp_bridge._workers import retire_worker
+from acp_bridge._util.jobs import maybe_await
+from acp_bridge._util.workers import retire_worker
 
 logger = logging.getLogger("acp_bridge")
 

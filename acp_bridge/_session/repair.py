@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from acp_bridge._budget import Budget, exceeded
-from acp_bridge._content import Block, to_blocks
-from acp_bridge._errors import BridgeError
-from acp_bridge._types import ModelUse, Result, Usage
-from acp_bridge._usage import Role, added
-from acp_bridge._values import dig
+from acp_bridge._model.budget import Budget, exceeded
+from acp_bridge._model.content import Block, to_blocks
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import ModelUse, Result, Usage
+from acp_bridge._model.usage import Role, added
+from acp_bridge._model.values import dig
 
 
 def request(problem: str) -> list[Block]:

@@ -1,9 +1,9 @@
 """The turn that is running, as `steer` and `ask` see it."""
 
-from acp_bridge._agent.prompt import AgentPrompt
-from acp_bridge._content import Block
-from acp_bridge._jobs import lazy_lock
-from acp_bridge._waiting import Signal
+from acp_bridge._model.content import Block
+from acp_bridge._runner.prompt import AgentPrompt
+from acp_bridge._util.jobs import lazy_lock
+from acp_bridge._util.waiting import Signal
 
 
 class RunningTurn:

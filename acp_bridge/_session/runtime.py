@@ -9,36 +9,36 @@ from typing import get_args
 
 from anyio.to_thread import run_sync
 
-from acp_bridge import _spans as spans
-from acp_bridge._agent.cautions import untested_version
-from acp_bridge._agent.grants import Grants
-from acp_bridge._agent.host import Host
-from acp_bridge._agent.process import AgentProcess
-from acp_bridge._agent.session import AgentSession, Choices
-from acp_bridge._agent.spares import Spares
-from acp_bridge._choices.change import Options
-from acp_bridge._choices.planner import Planner
-from acp_bridge._errors import BridgeError
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider, quirks_of, trust_of
+from acp_bridge._model.types import ElicitationCallback, Offered, Permissions
 from acp_bridge._providers.confinement import is_confinable, is_exempt
 from acp_bridge._providers.launch import Plan, can_hold_writes, plan_launch
 from acp_bridge._providers.modes import unasking
-from acp_bridge._providers.provider import Provider, quirks_of, trust_of
 from acp_bridge._providers.quirks import Rights
+from acp_bridge._runner.cautions import untested_version
+from acp_bridge._runner.change import Options
+from acp_bridge._runner.grants import Grants
+from acp_bridge._runner.host import Host
+from acp_bridge._runner.planner import Planner
+from acp_bridge._runner.process import AgentProcess
+from acp_bridge._runner.session import AgentSession, Choices
+from acp_bridge._runner.spares import Spares
 from acp_bridge._session.arguments import Callbacks
+from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.feed import Feed
-from acp_bridge._session.hosts.carrier import Carrier
 from acp_bridge._session.policy import check_modes, rights_of
 from acp_bridge._session.read_only import check_options, read_only
 from acp_bridge._session.record import Edit, Record, as_it_is
 from acp_bridge._session.scheduler import Scheduler, current_request
-from acp_bridge._store import record as steps
 from acp_bridge._store.errors import lease_lost
 from acp_bridge._store.protocol import Stored
 from acp_bridge._tools.function import Tool
 from acp_bridge._tools.server import ToolServer
-from acp_bridge._types import ElicitationCallback, Offered, Permissions
-from acp_bridge._waiting import Signal, wait_shielded
+from acp_bridge._util import spans
+from acp_bridge._util.waiting import Signal, wait_shielded
 from acp_bridge.events import Event, Notice
 
 logger = logging.getLogger("acp_bridge")

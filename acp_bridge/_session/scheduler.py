@@ -36,9 +36,9 @@ from weakref import ref
 import anyio
 from anyio.abc import TaskGroup
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
-from acp_bridge._workers import Workers
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._util.jobs import Job
+from acp_bridge._util.workers import Workers
 
 T = TypeVar("T")
 

@@ -9,17 +9,15 @@ from typing import Any, TypeVar
 
 import anyio
 
-from acp_bridge._agent.host import Host
-from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job, lazy_lock
-from acp_bridge._providers.provider import Provider
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.snapshot import keys_of
 from acp_bridge._providers.registry import Registry
-from acp_bridge._secrets import Secrets
+from acp_bridge._runner.host import Host
+from acp_bridge._service.mailbox import Mailbox
 from acp_bridge._session.arguments import Callbacks
+from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.feed import Feed
-from acp_bridge._session.hosts.carrier import Carrier
-from acp_bridge._session.hosts.leases import Leases
-from acp_bridge._session.hosts.mailbox import Mailbox
 from acp_bridge._session.log.log import Log, Writer
 from acp_bridge._session.log.questions import Questions
 from acp_bridge._session.log.submitted import Turns
@@ -30,8 +28,10 @@ from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
 from acp_bridge._session.scheduler import Kind, Request, Scheduler
 from acp_bridge._session.totals import Totals
+from acp_bridge._store.leases import Leases
 from acp_bridge._store.protocol import Lease, Row, Store
-from acp_bridge._store.record import keys_of
+from acp_bridge._util.jobs import Job, lazy_lock
+from acp_bridge._util.secrets import Secrets
 
 logger = logging.getLogger("acp_bridge")
 

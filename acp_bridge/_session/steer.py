@@ -3,12 +3,12 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from acp_bridge._content import Block
-from acp_bridge._jobs import Job
+from acp_bridge._model.content import Block
+from acp_bridge._model.types import Result
 from acp_bridge._session.read_only import check_options, check_policy
 from acp_bridge._session.scheduler import Request
 from acp_bridge._session.state import OpenSession
-from acp_bridge._types import Result
+from acp_bridge._util.jobs import Job
 
 
 async def steer_turn(

@@ -5,11 +5,11 @@ from functools import reduce
 
 from pydantic import ValidationError
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import lazy_lock
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.usage import Usage, added
 from acp_bridge._session.record import Record
 from acp_bridge._store.protocol import Append, Batch, Store, write_one
-from acp_bridge._usage import Usage, added
+from acp_bridge._util.jobs import lazy_lock
 
 logger = logging.getLogger("acp_bridge")
 

@@ -10,10 +10,10 @@ from typing import Any, Self, TypeAlias
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
-from acp_bridge._content import Block
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._types import OutputT
-from acp_bridge._values import valid_text
+from acp_bridge._model.content import Block
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.types import OutputT
+from acp_bridge._model.values import valid_text
 
 OutputSpec: TypeAlias = type[OutputT] | TypeAdapter[OutputT] | Mapping[str, Any]
 

@@ -10,7 +10,7 @@ connections, and knows nothing of processes or of the order of calls.
 import os
 from pathlib import Path
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._store.protocol import Store
 from acp_bridge._store.sqlite import SqliteStore
 

@@ -4,8 +4,8 @@ import os
 import socket
 from collections.abc import Iterable
 
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._store.record import Snapshot
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.snapshot import Snapshot
 
 
 class LiveElsewhere(BridgeError):

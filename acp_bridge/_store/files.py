@@ -11,9 +11,9 @@ from typing import NamedTuple, Self
 import anyio
 from pydantic import Field, NonNegativeInt, ValidationError
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import Value
 from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
-from acp_bridge._values import Value
 
 _INDEX = "files"
 _FILE = "file/"

@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 import anyio
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Message
 from acp_bridge._store import errors, rows
 from acp_bridge._store.postgres_address import Address
 from acp_bridge._store.postgres_connection import CHANNEL, Connection, Database
 from acp_bridge._store.postgres_schema import LOCK_SPACE
 from acp_bridge._store.protocol import Batch, Chunk, Lease, Row, Stored, Transcript, Written
-from acp_bridge._store.record import Snapshot
 from acp_bridge._store.streams import PREFIX_END, Key, Plan, Tail, Watchers, keys_of, plan_write
-from acp_bridge._types import Message
 
 logger = logging.getLogger("acp_bridge")
 

@@ -7,8 +7,8 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._secrets import Secrets
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._util.secrets import Secrets
 
 _DEFAULTS = {
     "connect_timeout": "3",

@@ -24,11 +24,11 @@ from typing import Any, Generic, TypeVar
 import anyio
 import psycopg
 
-from acp_bridge._descriptors import probe_limit
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._store.postgres_address import Address
 from acp_bridge._store.postgres_schema import migrate
-from acp_bridge._threads import off_loop
+from acp_bridge._util.descriptors import probe_limit
+from acp_bridge._util.threads import off_loop
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from psycopg import Connection
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 
 LOCK_SPACE = 0x41435042  # "ACPB": the first key of each of our advisory locks
 _SCHEMA_VERSION = 2  # the same number as SQLite's

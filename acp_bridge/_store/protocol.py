@@ -20,9 +20,9 @@ of bytes. One that was never written has length 0. They go when the session is d
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import Message, Offered
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Message, Offered
 
 
 class Stored(NamedTuple):

@@ -7,11 +7,11 @@ from functools import partial
 
 from pydantic import ValidationError
 
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.snapshot import Snapshot, read_record
+from acp_bridge._model.types import Message, Offered
 from acp_bridge._store.protocol import Stored
-from acp_bridge._store.record import Snapshot, read_record
-from acp_bridge._threads import off_loop
-from acp_bridge._types import Message, Offered
+from acp_bridge._util.threads import off_loop
 
 logger = logging.getLogger("acp_bridge")
 

@@ -18,14 +18,14 @@ from typing import BinaryIO, TypeVar
 
 import anyio
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._locks import lock, open_lock, unlock
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import Message
 from acp_bridge._store import errors, rows
 from acp_bridge._store.protocol import Batch, Chunk, Lease, Row, Stored, Transcript, Written
-from acp_bridge._store.record import Snapshot
 from acp_bridge._store.sqlite_file import Database
 from acp_bridge._store.streams import PREFIX_END, Key, Plan, Tail, Watchers, keys_of, plan_write
-from acp_bridge._types import Message
+from acp_bridge._util.locks import lock, open_lock, unlock
 
 logger = logging.getLogger("acp_bridge")
 

@@ -15,10 +15,10 @@ from typing import TypeVar
 
 import anyio
 
-from acp_bridge._descriptors import limit_reached, probe_limit
-from acp_bridge._errors import BridgeError
-from acp_bridge._locks import lock, open_lock
-from acp_bridge._threads import off_loop
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._util.descriptors import limit_reached, probe_limit
+from acp_bridge._util.locks import lock, open_lock
+from acp_bridge._util.threads import off_loop
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import anyio
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._store.protocol import Batch, Drop, Written
 
 Key = tuple[str, str]

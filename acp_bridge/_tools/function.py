@@ -12,9 +12,9 @@ import anyio
 from anyio.to_thread import run_sync
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._http import require_http
-from acp_bridge._jobs import maybe_await
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._util.http import require_http
+from acp_bridge._util.jobs import maybe_await
 
 Tools = Sequence[Callable[..., Any]]
 

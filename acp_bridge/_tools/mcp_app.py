@@ -10,9 +10,9 @@ from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import TypeAdapter
 
-from acp_bridge._content import Block
-from acp_bridge._http import App
+from acp_bridge._model.content import Block
 from acp_bridge._tools.function import Tool
+from acp_bridge._util.http import App
 
 Answer = Callable[[str, Mapping[str, Any]], Awaitable[tuple[list[Block], bool]]]
 """Given a tool's name and arguments, its output and whether that is an error."""

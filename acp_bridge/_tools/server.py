@@ -14,19 +14,19 @@ from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
 from pydantic_core import to_json
 
-from acp_bridge._agent.process import AgentProcess
-from acp_bridge._content import Block, Image, to_blocks
-from acp_bridge._descriptors import limit_reached
-from acp_bridge._errors import BridgeError, quote, suggest
-from acp_bridge._http import serving
-from acp_bridge._jobs import Job
+from acp_bridge._model.content import Block, Image, to_blocks
+from acp_bridge._model.errors import BridgeError, quote, suggest
+from acp_bridge._model.provider import McpServer, Provider, quirks_of
+from acp_bridge._model.types import Permissions
+from acp_bridge._model.values import valid_text
 from acp_bridge._providers.environment import environment, has_proxy, loopback_exemption
-from acp_bridge._providers.provider import McpServer, Provider, quirks_of
 from acp_bridge._providers.quirks import TOOL_SERVER
-from acp_bridge._secrets import Secrets, secrets_in
+from acp_bridge._runner.process import AgentProcess
 from acp_bridge._tools.function import BadArguments, Tool
-from acp_bridge._types import Permissions
-from acp_bridge._values import valid_text
+from acp_bridge._util.descriptors import limit_reached
+from acp_bridge._util.http import serving
+from acp_bridge._util.jobs import Job
+from acp_bridge._util.secrets import Secrets, secrets_in
 from acp_bridge.events import ToolCall
 
 logger = logging.getLogger("acp_bridge")

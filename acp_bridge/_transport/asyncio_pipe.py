@@ -13,7 +13,7 @@ import sys
 import anyio
 from anyio.abc import ByteReceiveStream
 
-from acp_bridge._descriptors import close_on_fork
+from acp_bridge._util.descriptors import close_on_fork
 
 logger = logging.getLogger("acp_bridge")
 

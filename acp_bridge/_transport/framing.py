@@ -6,8 +6,8 @@ from io import BytesIO
 from itertools import repeat
 from typing import Any
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._values import valid_text
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import valid_text
 
 _OBJECT_START = re.compile(r'\{\s*"')
 _FALSE_STARTS = 20  # each may cost a pass over the line

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from anyio.abc import ByteReceiveStream
 from pydantic_core import PydanticSerializationError, to_json
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import dig
 from acp_bridge._transport.framing import Framer, Line, too_large
 from acp_bridge._transport.writer import Writer
-from acp_bridge._values import dig
 
 Tap = Callable[[str, bytes], None]
 """Is shown each line, after the word "sent" or "received"."""

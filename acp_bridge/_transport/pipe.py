@@ -5,7 +5,7 @@ import os
 import anyio
 from anyio.abc import ByteSendStream
 
-from acp_bridge._descriptors import close_on_fork
+from acp_bridge._util.descriptors import close_on_fork
 
 
 class Pipe(ByteSendStream):

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, TypeVar
 import anyio
 from anyio.abc import ByteReceiveStream, ByteSendStream, Process
 
-from acp_bridge._descriptors import limit_reached
-from acp_bridge._errors import BridgeError
-from acp_bridge._threads import off_loop
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Launch
 from acp_bridge._transport.pipe import Pipe
 from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
-from acp_bridge._types import Launch
-from acp_bridge._waiting import on_asyncio
+from acp_bridge._util.descriptors import limit_reached
+from acp_bridge._util.threads import off_loop
+from acp_bridge._util.waiting import on_asyncio
 
 if TYPE_CHECKING:
     from acp_bridge._transport.tree import Trees

@@ -13,11 +13,11 @@ from typing import BinaryIO
 
 import anyio
 
-from acp_bridge._descriptors import close_on_fork, limit_reached
-from acp_bridge._errors import BridgeError
-from acp_bridge._secrets import Secrets
-from acp_bridge._threads import off_loop
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._transport.peer import Tap
+from acp_bridge._util.descriptors import close_on_fork, limit_reached
+from acp_bridge._util.secrets import Secrets
+from acp_bridge._util.threads import off_loop
 
 logger = logging.getLogger("acp_bridge")
 

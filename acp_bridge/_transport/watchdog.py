@@ -14,8 +14,8 @@ from typing import BinaryIO
 import anyio
 from anyio.abc import Process
 
-from acp_bridge._descriptors import close_on_fork
-from acp_bridge._waiting import Signal
+from acp_bridge._util.descriptors import close_on_fork
+from acp_bridge._util.waiting import Signal
 
 logger = logging.getLogger("acp_bridge")
 

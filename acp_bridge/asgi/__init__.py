@@ -5,7 +5,7 @@
 client may ask for is decided in `_rpc/guard.py`.
 """
 
-from acp_bridge._http import require_http
+from acp_bridge._util.http import require_http
 
 require_http("Serving over HTTP", ["anycorn", "starlette"])
 

@@ -8,8 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.requests import HTTPConnection
 
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._jobs import maybe_await
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._util.jobs import maybe_await
 from acp_bridge.asgi._refusal import Refusal
 
 Authenticate = Callable[[HTTPConnection], bool | Awaitable[bool]]

@@ -15,15 +15,15 @@ from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from acp_bridge._bridge import Bridge, manager_of
-from acp_bridge._errors import BridgeError
+from acp_bridge._api.bridge import Bridge, manager_of
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.values import Input
 from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Waiting
 from acp_bridge._rpc.guard import Roots
 from acp_bridge._rpc.shared import Service, stopping
 from acp_bridge._session.arguments import PathLike
-from acp_bridge._values import Input
-from acp_bridge._waiting import Signal
+from acp_bridge._util.waiting import Signal
 from acp_bridge.asgi import _calls, _events
 from acp_bridge.asgi._access import TICKET_SECONDS, Access, Authenticate
 from acp_bridge.asgi._refusal import Refusal

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._rpc.shared import Service
 from acp_bridge._session.log.follow import Follower
 from acp_bridge._session.log.log import Lines

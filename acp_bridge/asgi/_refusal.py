@@ -2,7 +2,7 @@
 
 from starlette.responses import JSONResponse
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 
 _STATUS_OF_KIND = {
     "invalid_argument": 400,

@@ -12,13 +12,13 @@ from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 from weakref import WeakValueDictionary
 
-from acp_bridge._bridge import Bridge as AsyncBridge
-from acp_bridge._errors import BridgeError
-from acp_bridge._session.session import Session as AsyncSession
-from acp_bridge._session.turn import Turn as AsyncTurn
-from acp_bridge._session.turn import next_waiting
-from acp_bridge._store.record import Snapshot
-from acp_bridge._types import AgentInfo, Confinement, OptionValue, OutputT, Result, Usage
+from acp_bridge._api.bridge import Bridge as AsyncBridge
+from acp_bridge._api.session import Session as AsyncSession
+from acp_bridge._api.turn import Turn as AsyncTurn
+from acp_bridge._api.turn import next_waiting
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.types import AgentInfo, Confinement, OptionValue, OutputT, Result, Usage
 from acp_bridge.entries import Entry
 from acp_bridge.events import Event
 from acp_bridge.sync._callbacks import adapted

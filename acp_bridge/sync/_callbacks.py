@@ -8,9 +8,9 @@ from typing import Any
 
 import anyio
 
-from acp_bridge._jobs import Job, maybe_await
-from acp_bridge._providers.provider import Provider
-from acp_bridge._types import Launch
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.types import Launch
+from acp_bridge._util.jobs import Job, maybe_await
 from acp_bridge.sync._loop import Loop
 
 _CALLBACKS = ("permissions", "on_change", "on_elicitation")

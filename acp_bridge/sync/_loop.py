@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 import anyio
 import anyio.to_thread
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._session import scheduler
+from acp_bridge._util.jobs import Job
 
 T = TypeVar("T")
 

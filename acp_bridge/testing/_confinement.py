@@ -9,10 +9,10 @@ from pathlib import Path
 
 from anyio.to_thread import run_sync
 
-from acp_bridge._bridge import Bridge
+from acp_bridge._api.bridge import Bridge
+from acp_bridge._api.session import Session
+from acp_bridge._model.types import Permissions
 from acp_bridge._providers.confinement import is_confinable, is_exempt
-from acp_bridge._session.session import Session
-from acp_bridge._types import Permissions
 from acp_bridge.testing._trial import NoPass, Trial, check
 from acp_bridge.testing._witness import Action, StubWitness
 from fake_providers.stubs import ReadFile, Shell, WriteFile

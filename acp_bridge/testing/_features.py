@@ -5,10 +5,10 @@ from typing import assert_type
 from anyio.to_thread import run_sync
 from pydantic import BaseModel
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import PermissionRequest
 from acp_bridge._providers.quirks import TOOL_SERVER
 from acp_bridge._tools.function import check_tools
-from acp_bridge._types import PermissionRequest
 from acp_bridge.testing._trial import NoPass, Trial, check
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from acp_bridge._providers.traits import Traits, laid_over
-from acp_bridge._types import Offered, Option
+from acp_bridge._model.traits import Traits, laid_over
+from acp_bridge._model.types import Offered, Option
 from acp_bridge.testing._subject import Subject
 from acp_bridge.testing._trial import Mend, Scenario, Verdict, run
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider
 from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.environment import inherited, own_variables
-from acp_bridge._providers.provider import Provider
 from acp_bridge._providers.quirks import Quirks
 from acp_bridge._providers.registry import Registry
-from acp_bridge._secrets import secret_arguments
+from acp_bridge._util.secrets import secret_arguments
 from fake_providers.stubs import AnthropicStub, ChatStub, GeminiStub, OpenAIStub, Stub
 
 DUMMY_KEY = "dummy-key-for-the-stub"

@@ -6,13 +6,13 @@ from pathlib import Path
 import psutil
 from anyio.to_thread import run_sync
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._providers.provider import quirks_of
+from acp_bridge._api.session import Session
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import quirks_of
+from acp_bridge._model.types import PermissionRequest
 from acp_bridge._providers.quirks import stands_for
 from acp_bridge._providers.recipes import LivedIn
 from acp_bridge._providers.trait_observer import SAID_NOTHING
-from acp_bridge._session.session import Session
-from acp_bridge._types import PermissionRequest
 from acp_bridge.events import Text
 from acp_bridge.testing import _confinement, _features
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, furnish

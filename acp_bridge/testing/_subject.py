@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.types import Timeouts
+from acp_bridge._model.values import check_id
 from acp_bridge._providers.confinement import is_fake
 from acp_bridge._providers.environment import environment
-from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._types import Timeouts
-from acp_bridge._values import check_id
 from acp_bridge.testing._rig import API_OF_BASE, APIS, DUMMY_KEY, Api, api_for, connect, isolated
 from acp_bridge.testing._witness import FakeWitness, StubWitness, Witness
 from fake_providers import Fake

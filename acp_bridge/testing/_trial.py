@@ -10,13 +10,13 @@ from typing import Any, Literal
 import anyio
 from anyio.to_thread import run_sync
 
-from acp_bridge._bridge import Bridge
-from acp_bridge._errors import BridgeError
-from acp_bridge._providers.provider import Provider, quirks_of
-from acp_bridge._session.session import Session
+from acp_bridge._api.bridge import Bridge
+from acp_bridge._api.session import Session
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.types import Permissions, Result
+from acp_bridge._model.values import T
 from acp_bridge._tools.function import Tools
-from acp_bridge._types import Permissions, Result
-from acp_bridge._values import T
 from acp_bridge.events import HistoryHandedOver
 from acp_bridge.testing._rig import scratch
 from acp_bridge.testing._subject import Subject

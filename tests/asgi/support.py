@@ -11,7 +11,7 @@ import anyio
 import httpx2
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from acp_bridge._http import serving
+from acp_bridge._util.http import serving
 from acp_bridge.asgi import create_app
 from tests.rpc.test_serve import request
 

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Mount
 
 from acp_bridge import Bridge
-from acp_bridge._http import serving
+from acp_bridge._util.http import serving
 from acp_bridge.asgi import create_app
 from tests.asgi.support import TOKEN, Client, served
 from tests.rpc.test_serve import request

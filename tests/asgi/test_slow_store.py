@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 import pytest
 
-from acp_bridge._session.hosts.served import Served
+from acp_bridge._service.served import Served
 from acp_bridge._store.sqlite import SqliteStore
 from tests.asgi.support import GATED, WRITE
 from tests.asgi.test_replicas import replicas

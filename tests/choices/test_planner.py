@@ -5,8 +5,8 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from acp_bridge import BridgeError, Offered, Option
-from acp_bridge._choices.planner import Planner
 from acp_bridge._providers.quirks import Quirks
+from acp_bridge._runner.planner import Planner
 
 MODELS = st.sampled_from(["small", "large", "tiny", "vendor-new"])
 OPTION_IDS = st.sampled_from(["effort", "mode", "speed"])

@@ -13,7 +13,7 @@ import pytest
 from acp_bridge import __version__
 from acp_bridge._cli import cli as group
 from acp_bridge._cli.failures import EXIT_CODES
-from acp_bridge._errors import ErrorKind
+from acp_bridge._model.errors import ErrorKind
 from tests.cli_support import cli, config_file, environment, json_lines
 from tests.support import ROOT
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import anyio
 
 from acp_bridge import Bridge, Provider
-from acp_bridge._store.record import FORMAT_VERSION
+from acp_bridge._model.snapshot import FORMAT_VERSION
 from acp_bridge.entries import Question
 from acp_bridge.events import Text
 from fake_providers import Fake

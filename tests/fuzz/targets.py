@@ -13,10 +13,10 @@ from acp_bridge._acp.fast_lane import FastLane
 from acp_bridge._acp.settings import Settings
 from acp_bridge._acp.updates import Tools, translate
 from acp_bridge._acp.wire import Decoder
+from acp_bridge._model.snapshot import read_record
+from acp_bridge._model.values import dig
 from acp_bridge._rpc.server import open_server
-from acp_bridge._store.record import read_record
 from acp_bridge._transport.framing import Framer, depth
-from acp_bridge._values import dig
 from tests.fuzz import seeds
 
 

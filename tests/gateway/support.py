@@ -15,9 +15,9 @@ from anyio.streams.tls import TLSStream
 from acp_bridge import Launch, Provider
 from acp_bridge._gateway.gateway import gateway
 from acp_bridge._gateway.monitor import Monitor
-from acp_bridge._http import serving
 from acp_bridge._providers.launch import Plan
 from acp_bridge._providers.quirks import Setup
+from acp_bridge._util.http import serving
 from acp_bridge.events import ModelRequest, Notice
 
 KEY = "sk-ant-api03-the-real-key-0123456789"

@@ -9,7 +9,7 @@ import pytest
 
 from acp_bridge import Bridge, Limits, Session
 from acp_bridge._rpc.server import open_server
-from acp_bridge._session import manager
+from acp_bridge._service import manager
 from tests.support import survivors, until
 
 pytestmark = pytest.mark.anyio

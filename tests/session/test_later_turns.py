@@ -69,7 +69,7 @@ async def test_a_conversation_whose_first_turn_failed_is_established_by_the_next
 
 
 async def test_output_that_trails_a_cancel_is_waited_out(monkeypatch, session, fake):
-    monkeypatch.setattr("acp_bridge._agent.prompt._LATE_OUTPUT_SECONDS", 1)  # for a busy machine
+    monkeypatch.setattr("acp_bridge._runner.prompt._LATE_OUTPUT_SECONDS", 1)  # for a busy machine
     late = [{"reply": {}}, {"delay": 0.1}, {"raw": chunk("late")}, {"touch": "sent"}]
     fake.script(
         {"match": "two", "steps": [{"say": "so far"}, {"do": "stall"}, *late]},
@@ -82,7 +82,7 @@ async def test_output_that_trails_a_cancel_is_waited_out(monkeypatch, session, f
 
 
 async def test_a_list_of_commands_that_comes_late_is_waited_for(monkeypatch, session, fake):
-    monkeypatch.setattr("acp_bridge._agent.commands._COMMAND_LIST_SECONDS", 1)
+    monkeypatch.setattr("acp_bridge._runner.commands._COMMAND_LIST_SECONDS", 1)
     listed = {
         "sessionUpdate": "available_commands_update",
         "availableCommands": [{"name": "logout"}],

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from acp_bridge import Bridge, Budget, Provider, Timeouts
-from acp_bridge._bridge import manager_of
-from acp_bridge._session.hosts import mailbox
+from acp_bridge._api.bridge import manager_of
+from acp_bridge._service import mailbox
 from tests.support import ROOT, raises, until, until_kind
 
 pytestmark = pytest.mark.anyio

@@ -4,9 +4,9 @@ import anyio
 import pytest
 
 from acp_bridge import Bridge, BridgeError, ModelUse, Usage, events
+from acp_bridge._model.usage import counted
 from acp_bridge._providers.quirks import Stray
 from acp_bridge._store.sqlite import SqliteStore
-from acp_bridge._usage import counted
 from fake_providers import Fake
 from tests.faults import streamed
 from tests.session.quirky import Plain, play, sent, told

@@ -20,7 +20,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from acp_bridge import Bridge, sync
 from acp_bridge._acp import stderr
-from acp_bridge._secrets import Secrets
+from acp_bridge._util.secrets import Secrets
 from fake_providers import Fake
 from fake_providers.stubs import AnthropicStub, HttpError, Text
 from tests.cli_support import cli, environment

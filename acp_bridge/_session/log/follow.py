@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Self
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.log import Lines
 from acp_bridge._session.state import OpenSession

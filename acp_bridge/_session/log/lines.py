@@ -8,8 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from acp_bridge import entries, events
-from acp_bridge._json import encode, encode_event
-from acp_bridge._secrets import MASK, TELLTALE, Secrets
+from acp_bridge._util.json import encode, encode_event
+from acp_bridge._util.secrets import MASK, TELLTALE, Secrets
 from acp_bridge.entries import Entry
 from acp_bridge.events import Event, Text, Thought, Unknown
 

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import anyio
 
-from acp_bridge._errors import BridgeError
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.record import Record
 from acp_bridge._store.errors import lease_lost, not_found
 from acp_bridge._store.protocol import Append, Batch, Chunk, Drop, Lease, Store, Written
-from acp_bridge._waiting import Signal
+from acp_bridge._util.waiting import Signal
 
 logger = logging.getLogger("acp_bridge")
 

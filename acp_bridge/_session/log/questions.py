@@ -6,15 +6,15 @@ from typing import Any
 
 import anyio
 
-from acp_bridge._agent.requests import check_form, pick_option
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._secrets import Secrets
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.snapshot import new_id
+from acp_bridge._model.types import Elicitation, PermissionRequest
+from acp_bridge._runner.requests import check_form, pick_option
 from acp_bridge._session.log.lines import to_json, to_line
 from acp_bridge._session.log.log import Log
 from acp_bridge._session.read_only import check_answer
 from acp_bridge._session.record import Record
-from acp_bridge._store.record import new_id
-from acp_bridge._types import Elicitation, PermissionRequest
+from acp_bridge._util.secrets import Secrets
 from acp_bridge.entries import Question, QuestionEnded
 from acp_bridge.events import Event
 

@@ -2,18 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from acp_bridge._content import as_text
+from acp_bridge._model.content import as_text
+from acp_bridge._model.types import Result
 from acp_bridge._providers.modes import unasking
 from acp_bridge._session.log.submitted import SubmittedTurn, turn_id_for
 from acp_bridge._session.policy import Cap, cap_of
 from acp_bridge._session.prompt import Prompt, run_turn
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.state import OpenSession
-from acp_bridge._types import Result
 
 if TYPE_CHECKING:
-    from acp_bridge._session.manager import Manager
-    from acp_bridge._session.session import Target
+    from acp_bridge._api.session import Target
+    from acp_bridge._service.manager import Manager
 
 
 async def submit(

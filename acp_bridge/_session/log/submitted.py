@@ -15,19 +15,19 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from acp_bridge._agent.output import Sink
-from acp_bridge._errors import BridgeError, quote
-from acp_bridge._jobs import Job, lazy_lock
-from acp_bridge._json import encode
-from acp_bridge._secrets import Secrets
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.types import Result
+from acp_bridge._runner.output import Sink
 from acp_bridge._session.log.lines import Chunks, read_entry, to_json, to_line
 from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Request
 from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
-from acp_bridge._types import Result
-from acp_bridge._waiting import Signal
+from acp_bridge._util.jobs import Job, lazy_lock
+from acp_bridge._util.json import encode
+from acp_bridge._util.secrets import Secrets
+from acp_bridge._util.waiting import Signal
 from acp_bridge.entries import Failure, Question, QuestionEnded, TurnEnded, TurnStarted
 from acp_bridge.events import Event, Text, TextDiscarded, ToolCall
 

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from acp_bridge._errors import BridgeError
-from acp_bridge._jobs import Job
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.log.log import Log
 from acp_bridge._session.log.submitted import CHECK_HOLDER_SECONDS, Turns
+from acp_bridge._util.jobs import Job
 
 logger = logging.getLogger("acp_bridge")
 

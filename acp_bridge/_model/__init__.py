@@ -1,0 +1,1 @@
+"""Values, errors, `Provider`, and `Snapshot` with its steps. Nothing here does I/O."""

@@ -1,0 +1,244 @@
+"""The durable record of a session, and every step from one record to the next. No I/O."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, StrictBool, StrictStr, ValidationError
+
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.identity import digest_of, identity_digest_of
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.values import Frozen, FrozenDict, Value, dig, explain
+
+FORMAT_VERSION = 2
+"""Format 1 is the same with fewer fields, and the missing ones take their defaults."""
+
+Conversation = Literal["new", "borrowed", "forked", "established"]
+"""How far the provider's own conversation has come.
+
+new          nothing was answered in it yet, so the next prompt brings the transcript along
+borrowed     the id is still the source's: the next start makes this fork its own copy
+forked       the copy exists, but some providers only save it at its first prompt
+established  it holds history; losing it is `conversation_lost`
+"""
+
+OnLost = Literal["raise", "transcript"]
+"""What to do if the provider no longer has an established conversation."""
+
+Rebind = bool | Literal["same_identity"]
+"""Whether a record may move to a provider with another digest."""
+
+_Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # it names the lease's file
+_Word = Annotated[StrictStr, Field(pattern=r"\S")]
+
+
+class Snapshot(Value):
+    """What was chosen for a session. It holds no secret, prompt or transcript."""
+
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
+
+    format_version: int = FORMAT_VERSION
+    id: _Id
+    name: _Word | None = None
+    provider: _Word
+    owner: str = ""
+    """A digest of what decides which agent the provider is. A record without one is refused."""
+    identity_digest: StrictStr | None = None
+    """Of the provider's `identity` alone. None in a record from before format 2."""
+    cwd: _Word
+    additional_dirs: tuple[_Word, ...] = ()
+    model: _Word | None = None
+    config_options: Frozen[StrictStr | StrictBool] = Field(default_factory=FrozenDict)
+    created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    forked_from: _Id | None = None
+    provider_session_id: str | None = None
+    conversation: Conversation = "new"
+    system_prompt_sent: bool = False
+    instructions_digest: StrictStr = ""
+    """Of the folder's instructions that the conversation was last given on a prompt."""
+    cost_total: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    """The provider's running total for the conversation, where that outlives its process."""
+    strayed_mode: StrictStr | None = None
+    """A mode that the agent went into by itself, until the next turn has told of undoing that."""
+    keep_transcript: bool = True
+    on_lost: OnLost = "raise"
+    has_history: bool = False
+    """Whether a new conversation must be told of earlier turns."""
+    history_start: Annotated[int, Field(ge=0)] = 0
+    """How many of the transcript's messages are never handed to a provider."""
+
+
+def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -> Snapshot:
+    """Check a record that has been out of our hands, whatever form it comes in."""
+    advice = "Restore it from a copy, or delete the session."
+    try:
+        if isinstance(source, str | bytes):
+            source = json.loads(source.lstrip("\ufeff") if isinstance(source, str) else source)
+        fields = dict(source) if isinstance(source, Snapshot | Mapping) else source
+        version = dig(fields, "format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise BridgeError(
+                "unsupported",
+                f"{what} has format {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade acp-bridge.",
+            )
+        record = Snapshot.model_validate(fields)
+        json.dumps(dict(record), ensure_ascii=False, default=str).encode()  # no lone surrogates
+    except ValidationError as error:
+        problem = explain(error, Snapshot)
+    except (ValueError, RecursionError):
+        problem = "It is not JSON with valid text."
+    else:
+        if version not in (1, FORMAT_VERSION):
+            problem = "It has no valid format_version."
+        elif not record.owner.strip():
+            problem = "It has no owner digest."
+        elif record.conversation != "new" and not record.provider_session_id:
+            problem = "It has a conversation but no provider_session_id."
+        else:
+            return changed(record, format_version=FORMAT_VERSION)
+    raise BridgeError("record_damaged", f"{what} is damaged. {problem} {advice}")
+
+
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
+def keys_of(record: Snapshot) -> tuple[str, ...]:
+    """What the session can be asked for by."""
+    return (record.id,) if record.name is None else (record.id, record.name)
+
+
+def is_unanswered(record: Snapshot) -> bool:
+    return record.conversation == "new"
+
+
+def is_borrowed(record: Snapshot) -> bool:
+    return record.conversation == "borrowed"
+
+
+def is_established(record: Snapshot) -> bool:
+    return record.conversation == "established"
+
+
+def changed(record: Snapshot, **fields: Any) -> Snapshot:
+    """The same object if nothing differs, which is quick to make and to compare."""
+    for name, value in fields.items():
+        if getattr(record, name) != value:
+            return record.model_copy(update=fields)
+    return record
+
+
+def created(
+    provider: Provider, name: str | None, adopt: str | None, keep_transcript: bool
+) -> Snapshot:
+    """A new session's record. Its directory is filled in once that has been checked."""
+    return Snapshot(
+        id=new_id(),
+        name=name,
+        provider=provider.name,
+        owner=digest_of(provider),
+        identity_digest=identity_digest_of(provider),
+        cwd=".",
+        provider_session_id=adopt,
+        conversation="new" if adopt is None else "established",
+        keep_transcript=keep_transcript,
+    )
+
+
+def opened(record: Snapshot, provider_session_id: str, origin: str) -> Snapshot:
+    """A process has this conversation. `origin` says how it came by it."""
+    if origin == "new":
+        return changed(without_conversation(record), provider_session_id=provider_session_id)
+    if origin == "resumed_in_part":
+        record = instructed(record, False, "")
+    return changed(
+        record,
+        provider_session_id=provider_session_id,
+        conversation="forked" if origin == "forked" else record.conversation,
+        has_history=record.has_history or not is_unanswered(record),
+    )
+
+
+def instructed(record: Snapshot, system_prompt: bool, instructions_digest: str) -> Snapshot:
+    return changed(
+        record, system_prompt_sent=system_prompt, instructions_digest=instructions_digest
+    )
+
+
+def answered(record: Snapshot) -> Snapshot:
+    return changed(record, conversation="established", has_history=True)
+
+
+def without_conversation(record: Snapshot) -> Snapshot:
+    record = instructed(record, False, "")
+    return changed(record, provider_session_id=None, conversation="new", cost_total=None)
+
+
+def without_choices(record: Snapshot) -> Snapshot:
+    return changed(record, model=None, config_options=FrozenDict(), strayed_mode=None)
+
+
+def cleared(record: Snapshot, messages: int) -> Snapshot:
+    """With no conversation, and none of the transcript's `messages` to hand over."""
+    return changed(without_conversation(record), has_history=False, history_start=messages)
+
+
+def switched(record: Snapshot, provider: Provider, messages: int, *, history: bool) -> Snapshot:
+    record = without_choices(without_conversation(record) if history else cleared(record, messages))
+    has_history = messages > record.history_start
+    return changed(_owned_by(record, provider), has_history=has_history)
+
+
+def check_identity(record: Snapshot, provider: Provider) -> None:
+    """What `rebind="same_identity"` asks of the provider that a record moves to."""
+    if record.owner == digest_of(provider):
+        return
+    if record.identity_digest is None:
+        problem = "was saved by a release that kept no trace of its identity"
+    elif record.identity_digest != identity_digest_of(provider):
+        problem = "was made with a provider whose identity differs from this one's"
+    else:
+        return
+    raise BridgeError(
+        "owner_mismatch",
+        f"The session {problem}. Open it with the provider that made it, or pass rebind=True to "
+        "move it all the same.",
+        remedy="rebind",
+    )
+
+
+def _owned_by(record: Snapshot, provider: Provider) -> Snapshot:
+    owner, identity = digest_of(provider), identity_digest_of(provider)
+    return changed(record, provider=provider.name, owner=owner, identity_digest=identity)
+
+
+def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snapshot:
+    if rebind_to:
+        told = record.system_prompt_sent and digest_of(rebind_to) == record.owner
+        record = changed(_owned_by(record, rebind_to), system_prompt_sent=told)
+    return changed(record, cwd=cwd or record.cwd)
+
+
+def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None) -> Snapshot:
+    if digest_of(provider) == record.owner and not is_unanswered(record):
+        record = changed(record, conversation="borrowed", cost_total=None, strayed_mode=None)
+    else:
+        record = without_conversation(record)
+    return changed(
+        _owned_by(record, provider),
+        id=fork_id,
+        name=name,
+        created_at=datetime.now(UTC),
+        forked_from=record.id,
+    )
+
+
+def aside(record: Snapshot, provider: Provider, modes: Sequence[str]) -> Snapshot:
+    """For a side question: a fork under the same id, without a mode that might not ask."""
+    options = {k: v for k, v in record.config_options.items() if k not in ("mode", *modes)}
+    copy = forked(changed(record, owner=digest_of(provider)), provider, record.id, None)
+    return changed(copy, config_options=FrozenDict(options), forked_from=None, history_start=0)

@@ -1,0 +1,93 @@
+"""`Traits`: an agent's departures from the protocol, as data.
+
+A built-in provider declares its own, and a `Provider`'s are laid over them, field by field.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, StrictBool
+
+from acp_bridge._model.values import Frozen, FrozenDict, Input, T
+
+CommandKind = Literal["none", "local", "turn", "clear", "writes", "forbidden"]
+"""What a provider would make of a prompt.
+
+none       text for the model
+local      a command that leaves the conversation as it is
+turn       a command that runs the model, or otherwise changes the conversation
+clear      a command that drops the conversation
+writes     a `turn` that writes files unasked: a command only under permissions="write" or "all"
+forbidden  a command that would write the login or settings: always sent as text
+"""
+
+
+def _printable(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError("must be printable text, and not blank")
+    return text
+
+
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be blank")
+    return text
+
+
+def _variable_name(text: str) -> str:
+    if not (text.isascii() and text.isidentifier()):
+        raise ValueError("must be the name of a variable, such as MY_AGENT_KEY, and not its value")
+    return text
+
+
+_Text = Annotated[str, AfterValidator(_printable)]
+# An agent's own words, which may hold a line break, a no-break space or a joined emoji.
+_Prefix = Annotated[str, AfterValidator(_not_blank)]
+_Variable = Annotated[str, AfterValidator(_variable_name)]
+_List = Annotated[Sequence[T], AfterValidator(tuple)]
+
+
+class Traits(Input):
+    """What an agent does its own way. The defaults follow the protocol."""
+
+    asking_modes: _List[_Text] = ("default", "ask", "read-only")
+    """The modes that ask before an edit or a command, best first."""
+    asking_options: Frozen[_Text | StrictBool] = Field(default_factory=FrozenDict)
+    """The values that other options must have for it to ask. They hold until a mode is chosen."""
+    safe_commands_unasked: StrictBool = False
+    """Whether, even in those modes, it runs the commands that it knows to be read-only."""
+    token_counts: Literal["turn", "process", "conversation", "last_request"] = "turn"
+    """What the counts in a turn's reply cover."""
+    error_prefix: _Prefix | None = None
+    """How a failure begins that it sends as the last piece of an answer."""
+    notice_prefixes: _List[_Prefix] = ()
+    """How its own remarks begin that it sends as pieces of an answer."""
+    empty_turn_fails: StrictBool = False
+    """Whether a turn with no text and no tool call is how it shows a failure."""
+    effort_option: _Text | None = None
+    """The id of the option that `effort` stands for, if its category does not say."""
+    takes_any_model: StrictBool = False
+    """Whether it runs any model id that is set, although it does not list it, or lists none."""
+    restart_for: _List[_Text] = ()
+    """The settings, such as `model` or `mode`, that it can change only in a new process."""
+    option_variables: Frozen[_Variable] = Field(default_factory=FrozenDict)
+    """For settings such as `model` or `mode`, the variable that gives the choice at launch."""
+    commands: Frozen[CommandKind] = Field(default_factory=FrozenDict)
+    """What each slash command does, by name. `*` stands for the others that it announces."""
+    home_variable: _Variable | None = None
+    """The variable for `Provider.home`."""
+    base_url_variable: _Variable | None = None
+    """The variable for `Provider.base_url`."""
+    key_variables: _List[_Variable] = ()
+    """The variables from which it reads an API key."""
+    state_paths: _List[_Text] = ()
+    """Where it writes its own files, such as `~/.my-agent`. With these it runs in the sandbox."""
+
+
+declared = Traits.model_construct
+"""For the built-ins. A test validates theirs, since doing that here would slow the import."""
+
+
+def laid_over(base: Traits, changes: Traits) -> Traits:
+    """`base`, with each trait that `changes` states in place of its own."""
+    return base.model_copy(update={n: getattr(changes, n) for n in changes.model_fields_set})

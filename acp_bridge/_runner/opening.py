@@ -1,0 +1,167 @@
+"""Giving an initialized process a conversation: a new one, a resumed one or a fork."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from anyio.to_thread import run_sync
+
+from acp_bridge._acp import verbs
+from acp_bridge._acp.failures import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    session_is_gone,
+)
+from acp_bridge._acp.replay import Replay
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import McpServer
+from acp_bridge._model.types import Message, Offered
+from acp_bridge._providers.quirks import merged
+from acp_bridge._runner.process import AgentProcess
+from acp_bridge._runner.session import AgentSession, Origin, conversation_lost
+
+logger = logging.getLogger("acp_bridge")
+
+_LOST_CODES = (INVALID_PARAMS, INTERNAL_ERROR)  # what providers answer besides the proper -32002
+
+
+class Opener:
+    """`resume` and `fork` give None if the agent has no such method.
+
+    They raise `conversation_lost` if it has, and refuses. After either, `new` still works.
+    """
+
+    def __init__(self, process: AgentProcess, cwd: str, title: str) -> None:
+        self._process = process
+        self._client, self._router, self._quirks = process.client, process.router, process.quirks
+        self._agent = agent = process.agent
+        self._title = title
+        provider, plan = process.provider, process.plan
+        self._left_out = [s for s in provider.mcp_servers if s.optional and not self._can_use(s)]
+        servers = [server for server in provider.mcp_servers if server not in self._left_out]
+        fields = verbs.session_fields(agent, cwd, servers) | self._directory_fields()
+        if provider.session_meta:
+            fields["_meta"] = provider.session_meta
+        fields = merged(fields, self._quirks.session_fields(agent, plan.launch, plan.setup))
+        text = provider.system_prompt
+        system_prompt = self._quirks.system_prompt_fields(agent, text) if text else None
+        self._has_system_prompt = system_prompt is not None
+        self._fields = merged(fields, system_prompt or {})
+
+    async def new(self) -> AgentSession:
+        self._router.drop_history(False)
+        await verbs.new_session(self._client, self._fields)
+        await self._quirks.name_session(self._client, self._agent, self._title)
+        return self._opened("new", 0)
+
+    async def resumes_whole(self, session_id: str) -> bool:
+        return await run_sync(self._quirks.resumes_whole, self._process.plan.launch, session_id)
+
+    async def resume(
+        self, session_id: str, offered: Offered | None, cost: float | None, *, whole: bool
+    ) -> AgentSession | None:
+        """`offered` and `cost` are what an earlier process last said of this conversation."""
+        with self._refusal_as_loss():
+            if await self._resume(session_id, offered):
+                cost = cost if self._quirks.cost_survives_resume(self._agent) else 0
+                return self._opened("resumed" if whole else "resumed_in_part", cost)
+        return None
+
+    async def fork(
+        self, source_id: str, offered: Offered | None, ends_with: Sequence[Message]
+    ) -> AgentSession | None:
+        """Unless `ends_with` is empty, also None if the copy is not shown to end with it."""
+        if not self._agent.can("fork") or (ends_with and not self._agent.can_replay):
+            return None
+        with self._refusal_as_loss():
+            self._router.drop_history(True)
+            await self._copy(source_id)
+            await self._quirks.name_session(self._client, self._agent, self._title)
+            self._router.drop_history(False)
+            if ends_with:
+                if not (await self._replay()).ends_with(ends_with):
+                    return None
+            elif self._quirks.resumes_its_fork and self._agent.can("resume"):
+                try:
+                    await self._resume(str(self._client.session_id), offered)
+                except BridgeError as error:
+                    if error.code is None:
+                        raise
+                    logger.debug("The fork was open already: %s", error)
+            return self._opened("forked", 0)
+        return None
+
+    async def _copy(self, source_id: str) -> None:
+        try:
+            await verbs.fork_session(self._client, source_id, self._fields)
+        except BridgeError as error:
+            # Some agents fork only a session that the same process has open. No built-in does,
+            # and opening a session may write to it.
+            if self._process.provider.base or not session_is_gone(error):
+                raise
+            if not await self._resume(source_id, None):
+                raise
+            await self._router.settle()
+            self._router.drop_history(True)
+            await verbs.fork_session(self._client, source_id, self._fields)
+
+    async def _replay(self) -> Replay:
+        """Empty if the agent refuses."""
+        self._router.drop_history(True, replay := Replay())
+        try:
+            await verbs.replay_session(self._client, self._fields)
+        except BridgeError as error:
+            if error.code is None:
+                raise
+            logger.debug("The fork could not be replayed: %s", error)
+            return Replay()
+        return replay
+
+    async def _resume(self, session_id: str, offered: Offered | None) -> bool:
+        if (method := self._quirks.resume_method(self._agent)) is None:
+            return False
+        self._router.drop_history(verbs.replays_history(method))
+        await verbs.resume_session(self._client, method, session_id, self._fields)
+        settings = self._client.settings
+        if offered and not settings.offered.options:
+            settings.recall(offered)
+        return True
+
+    def _opened(self, origin: Origin, cost: float | None) -> AgentSession:
+        session = AgentSession(self._process, origin, cost, self._has_system_prompt)
+        for server in self._left_out:
+            session.warn(
+                f"{self._agent.provider} cannot use the optional MCP server {quote(server.name)} "
+                "here, and runs without it."
+            )
+        return session
+
+    def _can_use(self, server: McpServer) -> bool:
+        reaches = bool(server.command) or self._agent.reaches(server.transport)
+        return reaches and self._quirks.starts_mcp_servers(self._process.plan.launch)
+
+    def _directory_fields(self) -> dict[str, Any]:
+        directories = self._process.plan.setup.additional_dirs
+        if not directories or self._quirks.additional_dirs_at_launch:
+            return {}
+        if not self._agent.can("additionalDirectories"):
+            raise BridgeError(
+                "unsupported",
+                f"{self._agent.provider} takes no additional directories. Use a newer release of "
+                "it, or create a session in a directory that holds them all.",
+            )
+        return verbs.directory_fields(directories)
+
+    @contextmanager
+    def _refusal_as_loss(self) -> Iterator[None]:
+        """An agent that advertises a method and lacks it leaves the block without an error."""
+        try:
+            yield
+        except BridgeError as error:
+            refused = error.kind == "provider_error" and error.code in _LOST_CODES
+            if refused or session_is_gone(error):
+                raise conversation_lost(self._process.provider, error) from None
+            if error.code != METHOD_NOT_FOUND:
+                raise

@@ -1,0 +1,133 @@
+"""What a turn comes to: how it ended, which model ran, how we know, and what it used."""
+
+import logging
+from functools import cache, lru_cache, partial
+from typing import Any, NamedTuple
+
+from acp_bridge._acp import verbs
+from acp_bridge._model.budget import exceeded
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import ModelEvidence, Result, Usage
+from acp_bridge._model.usage import summed
+from acp_bridge._providers.quirks import Observer
+from acp_bridge._runner.cautions import acted_unasked
+from acp_bridge._runner.output import Output
+from acp_bridge._runner.session import AgentSession
+from acp_bridge._runner.witness import report_detour, went_round
+from acp_bridge.events import ModelSubstituted, Notice
+
+logger = logging.getLogger("acp_bridge")
+
+_no_usage = cache(Usage)
+
+
+class Outcome(NamedTuple):
+    result: Result
+    """Partial, if there is an error."""
+    error: Exception | None
+    completed: bool
+    """Whether the turn ran to its own end."""
+    forgot_instructions: bool
+    """Whether it may have dropped earlier prompts, and the instructions that rode on them."""
+
+
+def sum_up(
+    session: AgentSession,
+    output: Output,
+    reply: Any,
+    failure: BridgeError | None,
+    chosen: str | None,
+    cancelled: bool,
+    turn_id: str,
+    seconds: float,
+) -> Outcome:
+    """Also emits the events that close the turn."""
+    observer, tools, name = output.observer, session.client.tools, session.provider.name
+    error, ledger = output.interruption or failure, output.ledger
+    model, evidence, substituted = _model_that_ran(session, observer, chosen)
+    uses, cost = observer.uses(reply, model), session.take_cost()
+    if observer.reached_cap and (cap := session.setup.cost_cap):
+        error = output.interruption or exceeded("cost", cap, cost.get("cost"))
+    if ledger and not failure and went_round(ledger, output, uses):
+        error = report_detour(session, output) or error
+    elif ledger:
+        uses, cost = ledger.uses, ledger.cost or cost
+        if ledger.saw_work:
+            model, substituted = ledger.main_model(partial(_is_chosen, session, chosen))
+            evidence = "witnessed" if model else None
+    stop_reason = observer.stop_reason or verbs.stop_reason(reply)
+    stop_reason = "error" if error else "cancelled" if cancelled else stop_reason
+    if stop_reason in ("error", "cancelled"):
+        for call in tools.fail_unfinished():
+            output.emit(call)
+    if substituted and chosen and model:
+        logger.warning("%s answered with %r, not %r.", name, model, chosen)
+        output.emit(ModelSubstituted(chosen=chosen, model=model))
+        session.distrust_settings()
+    text, answer = output.messages.text, output.messages.answer
+    if error and observer.error and text.strip() in str(error):
+        text = answer = ""  # the failure, passed off as an answer
+    empty = not (answer or tools.calls or output.has_attachment)
+    if empty and stop_reason == "end_turn" and observer.command == "none":
+        output.emit(_no_answer(name))
+    if tools.calls and (warning := _acted_unasked(session, output)):
+        output.emit(warning)
+    usage: dict[str, Any] = summed(use.usage for use in uses) | cost
+    if context := output.context_usage:
+        usage |= {"context_used": context.used, "context_size": context.size}
+    result = Result(
+        text=text,
+        answer=answer,
+        stop_reason=stop_reason,
+        model=model,
+        model_evidence=evidence,
+        substituted=substituted,
+        models=tuple(uses),
+        usage=Usage(**usage) if usage else _no_usage(),
+        tool_calls=tuple(tools.calls.values()),
+        denied=tuple(output.denied),
+        notices=tuple(output.notices),
+        turn_id=turn_id,
+        seconds=seconds,
+    )
+    return Outcome(result, error, not (error or cancelled), observer.forgot)
+
+
+@lru_cache(maxsize=64)
+def _no_answer(name: str) -> Notice:
+    return Notice(severity="warning", text=f"{name} ended the turn without an answer.")
+
+
+def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:
+    return chosen is None or session.quirks.same_model(chosen, model)
+
+
+def _acted_unasked(session: AgentSession, output: Output) -> Notice | None:
+    return acted_unasked(
+        session.provider.name,
+        session.client.tools.calls.values(),
+        output.denied,
+        policy=session.process.permissions,
+        traits=session.quirks.traits,
+        offered=session.offered,
+    )
+
+
+def _model_that_ran(
+    session: AgentSession, observer: Observer, chosen: str | None
+) -> tuple[str | None, ModelEvidence | None, bool]:
+    """The model, the evidence for it, and whether it is another than the one chosen."""
+
+    def differs(model: str) -> bool:
+        return not _is_chosen(session, chosen, model)
+
+    if observer.models:  # of several, the one that was not asked for is the news
+        model = next(filter(differs, observer.models), observer.models[-1])
+        return model, "observed", differs(model)
+    if observer.command in ("local", "clear"):  # no model ran
+        return None, None, False
+    option, settings = session.offered.option("model"), session.client.settings
+    if option and isinstance(option.current, str):
+        unconfirmed = option.id in settings.unconfirmed
+        return option.current, "accepted" if unconfirmed else "reported", differs(option.current)
+    return chosen, "accepted" if chosen else None, False

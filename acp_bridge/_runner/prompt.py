@@ -1,0 +1,195 @@
+"""One prompt on the wire: sending it, its deadlines, and cancelling it."""
+
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import anyio
+
+from acp_bridge._acp import verbs
+from acp_bridge._acp.failures import printable
+from acp_bridge._model.budget import Budget
+from acp_bridge._model.content import Block, to_blocks
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._providers.quirks import CommandKind, Observer
+from acp_bridge._runner.outcome import Outcome, sum_up
+from acp_bridge._runner.output import Output, Sink
+from acp_bridge._runner.session import AgentSession
+from acp_bridge._runner.steering import Steering
+from acp_bridge._runner.witness import explain_failure
+
+logger = logging.getLogger("acp_bridge")
+
+_TOOL_PATIENCE = 6  # times the silence deadline: a build or a test run may say nothing for long
+_LATE_OUTPUT_SECONDS = 0.1
+_CATCH_UP_SECONDS = 0.1
+
+
+class AgentPrompt:
+    """Making one sends the prompt. From then until its reply, all output belongs to it."""
+
+    def __init__(
+        self,
+        session: AgentSession,
+        blocks: Sequence[Block],
+        sink: Sink,
+        observer: Observer,
+        budget: Budget | None = None,
+    ) -> None:
+        # First, so that the agent is at work while the rest is set up.
+        self._call = verbs.send_prompt(session.client, blocks)
+        self._session = session
+        self._process = process = session.process
+        self._client, self._router = process.client, process.router
+        self._name, self._timeouts = process.provider.name, process.provider.timeouts
+        self.output = Output(sink, observer, self._router.unpack, self._check_size, budget)
+        self._cancelled = False
+        self._sent_at = self.output.heard_at
+        self.steering = Steering(session, self._call, self.output)
+        if not self._call.done:
+            self._call.on_done(self._on_reply)
+            self._router.route_to(self.output)
+        sink.open()
+
+    @classmethod
+    def send(
+        cls,
+        session: AgentSession,
+        blocks: Sequence[Block],
+        command: CommandKind,
+        sink: Sink,
+        budget: Budget | None = None,
+    ) -> "AgentPrompt":
+        process = session.process
+        observer = process.quirks.observer(process.router.observer)
+        observer.begin(blocks, command)
+        session.client.tools.forget_finished()
+        prompt = cls(session, blocks, sink, observer, budget)
+        if process.monitor:
+            output = prompt.output
+            output.ledger = process.monitor.begin_turn(output.emit, budget, output.cancel)
+        return prompt
+
+    async def outcome(self, chosen: str | None, turn_id: str) -> Outcome:
+        """Wait for the turn to end. `chosen` is the model that should answer."""
+        session, output, observer = self._session, self.output, self.output.observer
+        try:
+            reply, error = await self.reply(), None
+            await self.steering.settle()
+            if session.alive and (self._cancelled or not observer.error):
+                events = await observer.conclude(reply, chosen, self._ask)
+                for event in events or ():
+                    output.emit(event)
+            if observer.error and not self._cancelled:
+                raise self._client.failure(observer.error)
+        except BridgeError as failure:
+            reply, error = None, failure
+        seconds = time.monotonic() - self._sent_at
+        if output.ledger and (monitor := self._process.monitor):
+            await output.ledger.settle()
+            monitor.end_turn()
+            error = explain_failure(output.ledger, output, error)
+        error = error and session.after_failure(error)
+        outcome = sum_up(session, output, reply, error, chosen, self._cancelled, turn_id, seconds)
+        output.finish()
+        return outcome
+
+    async def reply(self) -> Any:
+        """The provider's result. After a cancel it may be None, whatever the provider did."""
+        output = self.output
+        while not self._call.done and not output.cancelling:
+            if output.observer.hopeless:
+                await self._abort()
+                raise self._client.failure(output.observer.error)
+            if (deadline := self._deadline(now := time.monotonic())) > now:
+                self._process.alarm.ring_by(deadline)
+                await output.changed.wait()
+            elif await self._is_overdue():
+                error = self._timeout()
+                await self._abort()
+                raise error
+        if not self._call.done:
+            return await self._cancel()
+        return self._client.result(self._call)
+
+    async def _is_overdue(self) -> bool:
+        """The host may have been stopped or blocked: read what is waiting before judging."""
+        with anyio.move_on_after(_CATCH_UP_SECONDS):
+            await self.output.changed.wait()
+        return not self._call.done and self._deadline(now := time.monotonic()) <= now
+
+    async def _cancel(self) -> Any:
+        self._cancelled = True
+        self._send_cancel()
+        with anyio.move_on_after(self._timeouts.cancel):
+            while not self._call.done:
+                await self.output.changed.wait()
+        if not self._call.done:
+            logger.info("Ending %s, which ignored a cancel.", self._name)
+            await self._process.stop()
+        self._router.expect_late_output(_LATE_OUTPUT_SECONDS)
+        return (self._call.reply or {}).get("result")
+
+    async def _abort(self) -> None:
+        self._send_cancel()
+        await self._process.stop()
+
+    def _send_cancel(self) -> None:
+        verbs.cancel_prompt(self._client)
+        self._router.withdraw_questions()  # some providers wait for these before they stop
+
+    def _on_reply(self) -> None:
+        self._router.route_to(None)
+        self._router.withdraw_questions()  # it has stopped waiting for the answers
+        self.output.changed.wake()
+
+    def _check_size(self) -> None:
+        """Text and tool calls are kept for the result, so a turn's must have an end."""
+        limit = self._process.limits.turn_bytes
+        if self.output.messages.size + self._client.tools.size > limit:
+            raise BridgeError(
+                "limit_exceeded",
+                f"A turn's text and tool calls passed {limit:,} bytes. Raise Limits.turn_bytes "
+                "to allow it.",
+                remedy="raise_limit",
+            )
+
+    def _deadline(self, now: float) -> float:
+        """Worked out when it falls due, since moving a timer at each event would be slow."""
+        deadline = min(self._sent_at + self._timeouts.turn, now + self._timeouts.silence)
+        if self._router.blocked:
+            return deadline
+        return min(deadline, self.output.heard_at + self._patience())
+
+    def _patience(self) -> float:
+        silence = self._timeouts.silence
+        return silence * _TOOL_PATIENCE if self._client.tools.unfinished else silence
+
+    def _timeout(self) -> BridgeError:
+        client, notices = self._client, self.output.notices
+        if time.monotonic() >= self._sent_at + self._timeouts.turn:
+            what, limit = f"took more than {self._timeouts.turn:g} s over a turn", "turn"
+        else:
+            what, limit = f"was silent for {self._patience():g} s", "silence"
+        said = f" It last said: {notices[-1].text}" if notices else ""
+        return BridgeError(
+            "timeout",
+            f"{self._name} {what}, and was stopped. Try again, or raise Timeouts.{limit}."
+            f"{printable(client.secrets.mask(said))}{client.stderr_tail}",
+            retryable=True,
+            remedy="raise_timeout",
+        )
+
+    async def _ask(self, command: str) -> str:
+        """Run one of the provider's own commands, unseen. A failure must not cost the answer."""
+        hidden = AgentPrompt(self._session, to_blocks(command), Sink(), Observer())
+        try:
+            with anyio.fail_after(self._timeouts.call):
+                await hidden.reply()
+        except (BridgeError, TimeoutError) as error:
+            logger.warning("%s could not answer %s: %s", self._name, command, error)
+            if not isinstance(error, BridgeError):
+                self._process.end()
+            self._session.distrust_settings()
+        return hidden.output.messages.text

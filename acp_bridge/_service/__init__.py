@@ -1,0 +1,1 @@
+"""Open sessions, and taking each call to the host that has its session."""

@@ -1,0 +1,276 @@
+"""Taking the provider's own conversation to whichever host runs the session next.
+
+On a store that machines share, its files are saved after each turn and after its process ends,
+and are laid into the home at each start. On any other store a copy comes only from an archive, and
+is dropped after the first turn. The index says how much of the transcript a copy covers, so one
+that has fallen behind is never resumed.
+"""
+
+import hashlib
+import json
+import logging
+import platform
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import anyio
+from anyio.to_thread import run_sync
+
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import quirks_of
+from acp_bridge._providers.files import ConversationFiles, Found, is_log, read_file
+from acp_bridge._providers.launch import Plan
+from acp_bridge._runner.session import AgentSession
+from acp_bridge._session.record import Record
+from acp_bridge._store import files as streams
+from acp_bridge._store.files import Copy, Entry, Index
+from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
+from acp_bridge._util.jobs import lazy_lock
+from acp_bridge._util.secrets import Secrets
+from acp_bridge.events import Notice
+
+logger = logging.getLogger("acp_bridge")
+
+_LAST_SAVE_SECONDS = 10
+# A fork and its source share files. Neither may replace one that the other's process has opened.
+_LAYING = threading.Lock()
+
+
+class Arrival(NamedTuple):
+    """How a new process finds the record's conversation."""
+
+    is_whole: bool = True
+    """False if the copy lacks turns that the transcript has."""
+    knows_cost: bool = True
+    """False if the copy was taken before its process wrote down its running cost."""
+
+
+class _Saved(NamedTuple):
+    """The part of a file that the store has."""
+
+    clear: Entry
+    """As it reads on the disk, with no key masked."""
+    stamp: object = None
+    """Differs once the file has been written again."""
+
+
+@dataclass
+class _Difference:
+    changes: list[Append | Drop] = field(default_factory=list)
+    entries: dict[str, Entry] = field(default_factory=dict)
+    saved: dict[str, _Saved] = field(default_factory=dict)
+
+
+class Carrier:
+    """Owns the copy in the store. It writes only under the lease, and reads anew at each start."""
+
+    _lock = lazy_lock()
+
+    def __init__(self, store: Store, record: Record, limit: int) -> None:
+        self.was_left_behind = False
+        """Whether the session has moved without its files, and has had no turn here yet."""
+        self._store, self._record, self._limit = store, record, limit
+        self._is_shared = store.lease_seconds is not None
+        self._index: Index | None = None
+        self._saved: dict[str, _Saved] = {}
+        self._files: ConversationFiles | None = None
+        self._since = 0.0
+
+    async def arrive(self, plan: Plan, conversation: str | None) -> Arrival:
+        """Lay the copy of this conversation into a process's home, before it opens that."""
+        self.was_left_behind = False
+        if conversation is None or not self._record.snapshot.keep_transcript:
+            return Arrival()
+        async with self._lock:
+            self._index = await streams.read_index(self._store, self._record.id)
+            self._saved, self._files = {}, None
+            if not (held := await self._holder(conversation, self._index)):
+                return Arrival()
+            owner, index = held
+            is_here, files = index.place == place_of(plan), files_of(plan, conversation)
+            if not (files and index.files):
+                self.was_left_behind = not is_here
+                return Arrival()
+            copy = await streams.read_copy(self._store, owner, index)
+            if not (laid := await run_sync(_lay, files, copy)):
+                return Arrival(is_whole=False)
+            clear, is_ahead = laid
+            if owner == self._record.id:
+                self._files, self._since = files, time.time()
+                self._saved = {name: _Saved(entry) for name, entry in clear.items()}
+            # If a save failed, the home that had the conversation then still has all of it.
+            is_whole = index.messages >= self._record.messages or (is_here and is_ahead)
+            return Arrival(is_whole, index.ended or is_ahead)
+
+    async def claim(self, agent: AgentSession) -> None:
+        """Before a process's first prompt: from now on no other home has the latest."""
+        if not self.was_left_behind and (notice := await self._try(agent, self._record.messages)):
+            logger.warning("%s", notice.text)
+
+    async def after_turn(self, agent: AgentSession, messages: int) -> list[Notice]:
+        """`messages` is the transcript's length with this turn. A failure does not fail it."""
+        self.was_left_behind = False
+        if self._index and not self._is_shared:
+            await self._drop(self._index)
+        return [notice] if (notice := await self._try(agent, messages)) else []
+
+    async def after_exit(self, agent: AgentSession) -> None:
+        """Providers write as they go: a running cost, or the end of a sub-agent's work."""
+        if self.was_left_behind:
+            return
+        with anyio.move_on_after(_LAST_SAVE_SECONDS) as deadline:
+            if notice := await self._try(agent, self._record.messages, ended=True):
+                logger.warning("%s", notice.text)
+        if deadline.cancelled_caught:
+            logger.warning("The end of session %s's conversation was not saved.", self._record.id)
+
+    async def stored_copy(self) -> Copy | None:
+        """What the store holds of the record's conversation."""
+        conversation = self._record.snapshot.provider_session_id
+        async with self._lock:
+            own = await streams.read_index(self._store, self._record.id)
+            held = await self._holder(conversation, own) if conversation else None
+            return await streams.read_copy(self._store, *held) if held else None
+
+    async def take_from(self, other: "Carrier") -> None:
+        """For a fork that is in another store than its source."""
+        if copy := await other.stored_copy():
+            await streams.add_copy(self._store, self._record.id, copy)
+
+    async def _holder(self, conversation: str, own: Index | None) -> tuple[str, Index] | None:
+        """The session whose streams have the conversation: a new fork's is still its source's."""
+        snapshot = self._record.snapshot
+        if own and own.conversation in (conversation, ""):
+            return snapshot.id, own
+        if steps.is_borrowed(snapshot) and (source := snapshot.forked_from):
+            theirs = await streams.read_index(self._store, source)
+            if theirs and theirs.conversation == conversation:
+                return source, theirs
+        return None
+
+    async def _try(self, agent: AgentSession, messages: int, ended: bool = False) -> Notice | None:
+        snapshot = self._record.snapshot
+        # Until the record names the process's conversation, the store must keep the earlier one.
+        if not (self._is_shared and snapshot.keep_transcript):
+            return None
+        if snapshot.provider_session_id != agent.id:
+            return None
+        try:
+            async with self._lock:
+                await self._save(agent, messages, ended)
+        except (BridgeError, OSError) as error:
+            text = (
+                f"{agent.provider.name}'s conversation was not saved, so another host would go on "
+                f"from the transcript. {error}"
+            )
+            return Notice(severity="warning", text=text)
+        return None
+
+    async def _save(self, agent: AgentSession, messages: int, ended: bool) -> None:
+        plan, old = agent.process.plan, self._index
+        if not (old and old.conversation == agent.id):
+            old = self._index = await streams.read_index(self._store, self._record.id)
+        if not (self._files and self._files.id == agent.id):
+            self._files, self._saved, self._since = files_of(plan, agent.id), {}, 0
+        before = old.files if old and old.conversation == agent.id else {}
+        new, began = _Difference(), time.time()
+        if self._files:
+            new = await run_sync(self._difference, self._files, before, agent.secrets)
+        index = Index(conversation=agent.id, place=place_of(plan))
+        if new.entries:
+            messages = max(messages, old.messages) if old and before else messages
+            fields = {"files": new.entries, "messages": messages, "ended": ended}
+            index = index.model_copy(update=fields)
+        if index != old:
+            gone = streams.dropping(old.files.keys() - new.entries.keys()) if old else []
+            await self._write([*gone, *new.changes, streams.indexing(index)])
+        self._index, self._saved, self._since = index, new.saved, began
+
+    def _difference(
+        self, files: ConversationFiles, before: Mapping[str, Entry], secrets: Secrets
+    ) -> _Difference:
+        """Runs in a thread. A log that has only grown adds its new bytes; all else goes whole."""
+        found, new = files.find(self._since), _Difference()
+        if before and not found:
+            raise FileNotFoundError(f"Its files are no longer in {files.root}.")
+        # A file that is not seen now, such as an old sub-agent's, stays as it was.
+        new.entries, new.saved = dict(before), dict(self._saved)
+        check_size(found, self._limit)
+        for name, file in found.items():
+            stat, saved = file.path.stat(), self._saved.get(name)
+            stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
+            if saved and saved.stamp == stamp:
+                continue
+            data = read_file(name, file)
+            clear, masked = Entry(), Entry()
+            if saved and name in before and _goes_on(name, data, saved.clear):
+                clear, masked = saved.clear, before[name]
+            added = secrets.mask_bytes(data[clear.size :])
+            new.changes += streams.appending(name, added, masked.size)
+            new.entries[name] = masked.plus(added)
+            new.saved[name] = _Saved(clear.plus(data[clear.size :]), stamp)
+        return new
+
+    async def _drop(self, index: Index) -> None:
+        try:
+            await self._write([*streams.dropping(index.files), streams.indexing(None)])
+            self._index = None
+        except BridgeError as error:
+            logger.warning("The imported copy is dropped after the next turn: %s", error)
+
+    async def _write(self, changes: list[Append | Drop]) -> None:
+        if not (lease := self._record.held):
+            raise BridgeError("session_busy", "This host no longer holds the session.")
+        batch = Batch(self._record.id, changes, lease)
+        if await write_one(self._store, batch) is None:  # a write that seemed to fail had landed
+            self._index, self._saved = None, {}
+            raise BridgeError("store_failed", "It is saved whole after the next turn.")
+
+
+def files_of(plan: Plan, conversation: str) -> ConversationFiles | None:
+    kind = quirks_of(plan.provider).conversation_files
+    return kind(plan.launch, conversation) if kind else None
+
+
+def place_of(plan: Plan) -> str:
+    """Tells one machine and home from another. Any agent's home is in a variable of such a name."""
+    if files := files_of(plan, ""):
+        homes: object = str(files.root)
+    else:
+        env, given = plan.launch.env, plan.setup.given
+        names = (n for n in env if n.endswith("HOME") or (n.endswith("_DIR") and n in given))
+        homes = {name: env[name] for name in sorted(names)}
+    return hashlib.sha256(json.dumps([platform.node(), homes]).encode()).hexdigest()[:32]
+
+
+def check_size(found: Mapping[str, Found], limit: int) -> None:
+    size = sum(file.end or file.path.stat().st_size for file in found.values())
+    if size > limit:
+        raise BridgeError(
+            "limit_exceeded",
+            f"The conversation's files are {size:,} bytes, and the limit is {limit:,}. "
+            "Raise Limits.conversation_bytes.",
+            remedy="raise_limit",
+        )
+
+
+def _goes_on(name: str, data: bytes, saved: Entry) -> bool:
+    """Only a log is added to, since it is cut between lines and so never inside a key."""
+    return Entry().plus(data[: saved.size] if is_log(name) else data) == saved
+
+
+def _lay(files: ConversationFiles, copy: Copy) -> tuple[dict[str, Entry], bool] | None:
+    """Runs in a thread. None, with nothing written, if the copy is damaged."""
+    if not copy.is_whole:
+        return None
+    try:
+        with _LAYING:
+            clear, is_ahead = files.lay(copy.files)
+    except OSError as error:
+        message = f"Cannot put the conversation in {files.root}: {error}. Check that home."
+        raise BridgeError("provider_error", message) from error
+    return streams.entries_of(clear), is_ahead
