@@ -37,20 +37,6 @@ async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: b
     await router.settle()
     if commands and router.commands is None and command_name(prompt[0]):
         await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
-    return _read(session, prompt, commands)
-
-
-def read_prompt_now(
-    session: AgentSession, prompt: list[Block], *, commands: bool
-) -> Reading | None:
-    """As `read_prompt`, or None if that might have to wait."""
-    if session.process.router.expects_output or command_name(prompt[0]):
-        return None
-    session.process.agent.check_prompt(prompt)
-    return _read(session, prompt, commands)
-
-
-def _read(session: AgentSession, prompt: list[Block], commands: bool) -> Reading:
     if not commands:
         return Reading()
     process, quirks, agent = session.process, session.quirks, session.process.agent

@@ -28,9 +28,9 @@ from acp_bridge._runner.router import Router
 from acp_bridge._transport.peer import Tap
 from acp_bridge._transport.process import spawn
 from acp_bridge._util.http import require_http
+from acp_bridge._util.jobs import stray_cancel
 from acp_bridge._util.secrets import Secrets
 from acp_bridge._util.waiting import Timeout, wait_shielded
-from acp_bridge._util.workers import stray_cancel
 from acp_bridge.events import Notice, ToolCall
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from acp_bridge._model import snapshot as steps
 from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._runner.budget import check_budget
-from acp_bridge._runner.commands import Reading, read_prompt, read_prompt_now
+from acp_bridge._runner.commands import Reading, read_prompt
 from acp_bridge._runner.output import Sink
 from acp_bridge._runner.session import AgentSession, conversation_lost
 from acp_bridge._session import preamble
@@ -23,23 +23,6 @@ class Prepared(NamedTuple):
     preamble: list[Block]
     handover: HistoryHandedOver | None = None
     """Set if the conversation is owed the transcript, which a command does not bring."""
-    is_routine: bool = False
-    """Set by `routine`: a plain prompt, whose conversation and instructions the record has."""
-
-
-def routine(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared | None:
-    """Most turns have nothing to wait for, and this spares them `get_ready`."""
-    runtime, snapshot = session.runtime, session.record.snapshot
-    if prompt.budget or sink.before_send or not (agent := runtime.ready_now()):
-        return None
-    if not (runtime.is_saved and steps.is_established(snapshot)):
-        return None
-    if preamble.given(agent) != (snapshot.system_prompt_sent, snapshot.instructions_digest):
-        return None
-    reading = read_prompt_now(agent, prompt.blocks, commands=prompt.commands)
-    if not reading or reading.command != "none":
-        return None
-    return Prepared(agent, reading, [], is_routine=True)
 
 
 async def get_ready(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared:

@@ -18,8 +18,8 @@ from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.prompt import AgentPrompt
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._session import preamble, repair
-from acp_bridge._session.preparation import Prepared, get_ready, routine
-from acp_bridge._session.record import Edit, as_it_is
+from acp_bridge._session.preparation import Prepared, get_ready
+from acp_bridge._session.record import Edit
 from acp_bridge._session.scheduler import current_request
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.typed_output import Mismatch, OutputFormat
@@ -108,7 +108,7 @@ async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
 async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
     await session.record.flush()
     await session.scheduler.wait_for_changes()
-    prepared = routine(session, prompt, sink) or await get_ready(session, prompt, sink)
+    prepared = await get_ready(session, prompt, sink)
     async with session.record.lease():  # the turn is saved under it even if the process dies
         if current_request().is_cancelled:
             await anyio.lowlevel.checkpoint()
@@ -267,8 +267,6 @@ def _after_turn(session: OpenSession, prepared: Prepared, outcome: Outcome, mess
     # While the transcript is owed the conversation stays new, so that the next prompt brings it.
     if answered := command == "none" or (command == "turn" and not prepared.handover):
         agent.after_answer()
-    if prepared.is_routine and not (outcome.forgot_instructions or session.runtime.has_news(agent)):
-        return as_it_is
     with_conversation = session.runtime.with_conversation(agent)
 
     def edit(before: Stored) -> Stored:

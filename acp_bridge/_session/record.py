@@ -18,7 +18,6 @@ from acp_bridge._session.arguments import OnChange
 from acp_bridge._store.leases import HeldLease, Leases
 from acp_bridge._store.protocol import Lease, Row, Store, Stored, Transcript
 from acp_bridge._util.jobs import maybe_await
-from acp_bridge._util.workers import retire_worker
 
 logger = logging.getLogger("acp_bridge")
 
@@ -150,10 +149,6 @@ class Record:
 
         If the store fails twice this raises, and `flush` tries again before the next use.
         """
-        if edit is as_it_is and self._store.in_memory and self._lease and not self._lock.locked():
-            # Memory never waits, so this needs no lock and cannot be left in doubt.
-            await self._append(self._lease.lease, messages)
-            return None
         self._unsaved_turn = _Turn(edit, messages, self._row)
         try:
             await self.flush()
@@ -197,7 +192,6 @@ class Record:
     async def announce(self, snapshot: Snapshot, on_change: OnChange | None = None) -> None:
         if callback := on_change or self._on_change():
             seconds = self.provider.timeouts.call
-            retire_worker()
             self._announcement = object()
             token = _announcements.set((*_announcements.get(), self._announcement))
             try:

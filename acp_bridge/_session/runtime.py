@@ -149,15 +149,6 @@ class Runtime:
                     raise
             agent.process.end()
 
-    def ready_now(self) -> AgentSession | None:
-        """What `ready` would return, if it has nothing to start, set or refuse."""
-        agent = self.live
-        if agent and agent.process.plan.confined:
-            return None  # Its sandbox must be looked at, in a thread.
-        if agent and agent.is_settled and self.is_ready(agent) and not read_only.get():
-            return agent
-        return None
-
     def begin_cap(self, cost: float | None) -> None:
         """A provider's own cap is for a process's life, so the turn gets a process of its own."""
         self._cost_cap = cost
@@ -225,15 +216,6 @@ class Runtime:
             return Stored(steps.changed(snapshot, cost_total=cost, strayed_mode=mode), offered)
 
         return edit
-
-    def has_news(self, agent: AgentSession) -> bool:
-        """Whether `with_conversation` might change the record, or `on_change` is owed a call."""
-        snapshot, offered = self._record.stored
-        return not (
-            self.is_saved
-            and (offered, snapshot.cost_total, snapshot.strayed_mode)
-            == (agent.offered, agent.lasting_cost, agent.strayed_mode)
-        )
 
     @property
     def is_saved(self) -> bool:

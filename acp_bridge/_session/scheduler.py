@@ -38,7 +38,6 @@ from anyio.abc import TaskGroup
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._util.jobs import Job
-from acp_bridge._util.workers import Workers
 
 T = TypeVar("T")
 
@@ -91,7 +90,7 @@ class Request(Job[T]):
         detached: bool,
     ) -> None:
         super().__init__(work)
-        me = ref(self)  # with no cycle, all of a turn is freed at once, and that is quicker
+        me = ref(self)
         self.context.run(_running.set, (me,) if detached else (*_running.get(), me))
         self.kind = kind
         self.number = number
@@ -101,9 +100,9 @@ class Request(Job[T]):
         self._on_end = [on_end]
         self._on_cancel: Callable[[Exception | None], None] | None = None
 
-    def run_in(self, workers: Workers) -> None:
+    def run_in(self, tasks: TaskGroup) -> None:
         self.started = True
-        self.start(workers)
+        self.start(tasks)
 
     def latest_in_queue(self) -> int:
         """The number of the last request that was made of its session."""
@@ -192,7 +191,7 @@ class Scheduler:
         holds_slot: Callable[[set[str]], bool],
         on_idle: Callable[[set[str]], None],
     ) -> None:
-        self._workers = Workers(tasks)
+        self._tasks = tasks
         self._holds_slot = holds_slot
         self._on_idle = on_idle
         self._numbers = itertools.count()
@@ -225,7 +224,6 @@ class Scheduler:
             kind = self._kind_from_inside(kind, own) if own else kind
             others = (queue for caller in callers if caller not in own for queue in caller.queues)
             urgent = any(self._holds_slot(queue.keys) for queue in others)
-        is_alone = not new_keys and self._queues.keys().isdisjoint(keys)
         queues = [self._queue(keys)]
         if new_keys and (other := self._queue(new_keys)) is not queues[0]:
             queues.append(other)
@@ -237,8 +235,8 @@ class Scheduler:
         if urgent:
             self._urgent.add(request)
             self._lend_slots()
-        if is_alone or self._may_start(request):
-            request.run_in(self._workers)
+        if self._may_start(request):
+            request.run_in(self._tasks)
         return request
 
     def link(self, keys: Collection[str]) -> None:
@@ -281,7 +279,6 @@ class Scheduler:
     def close(self) -> list[Request[Any]]:
         """Refuse new requests and cancel the rest. Returns those that have yet to end."""
         self._closed = True
-        self._workers.close()
         for request in _newest_first(self._unfinished):
             request.cancel(not_open())
         return list(self._unfinished)
@@ -398,7 +395,7 @@ class Scheduler:
         is_busy = False
         for request in (heads := queue.heads()):
             if not request.started and self._may_start(request):
-                request.run_in(self._workers)
+                request.run_in(self._tasks)
             is_busy |= request.started and request.kind is not Kind.STATUS
         if not heads:
             for key in queue.keys:

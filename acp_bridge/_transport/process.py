@@ -18,7 +18,6 @@ from acp_bridge._transport.pipe import Pipe
 from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
 from acp_bridge._util.descriptors import limit_reached
 from acp_bridge._util.threads import off_loop
-from acp_bridge._util.waiting import on_asyncio
 
 if TYPE_CHECKING:
     from acp_bridge._transport.tree import Trees
@@ -176,7 +175,7 @@ def _input_pipe(childs_end: ExitStack, own_end: AsyncExitStack) -> tuple[int, Pi
 def _output_pipe(
     childs_end: ExitStack, own_end: AsyncExitStack
 ) -> tuple[int, ByteReceiveStream | None]:
-    if os.name != "posix" or not on_asyncio():
+    if os.name != "posix" or anyio.get_cancelled_exc_class().__module__ != "asyncio.exceptions":
         return subprocess.PIPE, None
     from acp_bridge._transport.asyncio_pipe import ReadingPipe  # a trio host is spared the import
 

@@ -15,8 +15,7 @@ from typing import Generic, NoReturn, Self, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from acp_bridge._util.waiting import Latch, wait_shielded
-from acp_bridge._util.workers import Worker, Workers, stray_cancel
+from acp_bridge._util.waiting import wait_shielded
 
 logger = logging.getLogger("acp_bridge")
 
@@ -27,16 +26,18 @@ class Job(Generic[T]):
     """Owns one piece of work and its outcome. The work sees its maker's context variables."""
 
     def __init__(self, work: Callable[[], Awaitable[T]]) -> None:
-        self.work = work
+        self._work = work
         self.context = copy_context()
-        self.done = Latch()
+        self.done = anyio.Event()
         self.error: Exception | None = None
         self._outcome: tuple[T, ...] = ()
         self._reason: Exception | None = None
         self._scope: anyio.CancelScope | None = None
 
-    def start(self, tasks: TaskGroup | Workers) -> Self:
-        self._scope = (tasks.run(self) if isinstance(tasks, Workers) else Worker(tasks, self)).scope
+    def start(self, tasks: TaskGroup) -> Self:
+        # The scope is shielded, so that a cancelled host still ends its sessions in good order.
+        self._scope = anyio.CancelScope(shield=True)
+        tasks.create_task(self._run(self._scope), name="acp_bridge job", context=self.context)
         return self
 
     def cancel(self, reason: Exception | None = None) -> None:
@@ -83,10 +84,23 @@ class Job(Generic[T]):
         return self._outcome[0] if self._outcome else if_cancelled()
 
     def end(self, *outcome: T, error: Exception | None = None) -> None:
-        """For its worker. With neither argument, the work was cancelled."""
+        """Record how the work ended. With neither argument, it was cancelled."""
         self._outcome, self._scope = outcome, None
         self.error = None if outcome else error or self._reason
         self.done.set()
+
+    async def _run(self, scope: anyio.CancelScope) -> None:
+        outcome: tuple[T, ...] = ()
+        error = None
+        try:
+            with scope:
+                outcome = (await self._work(),)
+        except Exception as failure:
+            error = failure
+        except anyio.get_cancelled_exc_class():
+            error = stray_cancel()  # The task group would take it for its own cancellation.
+        finally:
+            self.end(*outcome, error=error)
 
 
 def in_background(tasks: TaskGroup, work: Callable[[], Awaitable[None]]) -> Job[None]:
@@ -103,6 +117,10 @@ def in_background(tasks: TaskGroup, work: Callable[[], Awaitable[None]]) -> Job[
 
 def _cancelled() -> NoReturn:
     raise RuntimeError("A job was cancelled with no reason while its caller was waiting.")
+
+
+def stray_cancel() -> RuntimeError:
+    return RuntimeError("A callback raised CancelledError, as awaiting a cancelled future does.")
 
 
 def lazy_lock() -> "cached_property[anyio.Lock]":

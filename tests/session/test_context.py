@@ -1,4 +1,4 @@
-"""Calls share the bridge's tasks, and nothing of one call reaches the next."""
+"""Calls run in the bridge's tasks, and nothing of one call reaches the next."""
 
 import asyncio
 from contextvars import ContextVar
@@ -59,12 +59,3 @@ async def test_cancelling_the_task_that_a_callback_ran_in_ends_no_later_call(
     )
     tasks[-1].cancel()
     assert (await session.prompt("hi")).stop_reason == "end_turn"
-
-
-async def test_a_call_works_after_the_host_has_cancelled_an_idle_task(on_asyncio, bridge):
-    before = asyncio.all_tasks()
-    await bridge.list_sessions()
-    [idle] = asyncio.all_tasks() - before
-    idle.cancel()
-    await asyncio.wait([idle])
-    assert await bridge.list_sessions() == []
