@@ -1,19 +1,18 @@
 """`Bridge`: owns the sessions, their tasks and their processes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import anyio
 from pydantic import AfterValidator, Field
 
-from acp_bridge._api.session import Session, state_of
-from acp_bridge._model import snapshot as steps
-from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._api.session import Session, hooks_of, session_for
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot, read_record
+from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot
 from acp_bridge._model.types import (
     ElicitationCallback,
     Limits,
@@ -21,31 +20,28 @@ from acp_bridge._model.types import (
     Permissions,
     ProviderSession,
 )
-from acp_bridge._model.values import Input, check_id
+from acp_bridge._model.values import Input
 from acp_bridge._providers.install import may_install
-from acp_bridge._providers.modes import unasking
 from acp_bridge._providers.registry import Registry
-from acp_bridge._runner.change import Options, RequestedChange
+from acp_bridge._runner.change import Options
 from acp_bridge._runner.host import Host
 from acp_bridge._runner.pool import Pool
 from acp_bridge._runner.spares import Spares
-from acp_bridge._service.manager import Manager
+from acp_bridge._service.methods import call_to, carry_out, dispatch
+from acp_bridge._service.sessions import HttpServer, Sessions
 from acp_bridge._session.arguments import (
-    Callbacks,
     OnChange,
     PathLike,
     check_key,
-    check_name,
-    check_on_lost,
-    check_rebind,
 )
-from acp_bridge._session.scheduler import not_open
 from acp_bridge._store import open_store
 from acp_bridge._store.leases import Leases
-from acp_bridge._tools.function import Tools, check_tools
+from acp_bridge._tools.function import Tools
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._util.jobs import Job, in_background
+
+T = TypeVar("T")
 
 
 def _usable(path: Path) -> Path:
@@ -68,14 +64,6 @@ class _Settings(Input, title="Bridge"):
     limits: Limits
     install: bool
     trace: _Path | None
-
-
-class _Messages(Input, title="restore_session"):
-    transcript: Sequence[Message] | None
-
-
-class _Page(Input, title="list_sessions"):
-    limit: Annotated[int, Field(gt=0, strict=True)] | None
 
 
 class Bridge:
@@ -124,11 +112,12 @@ class Bridge:
         )
         self._providers = Registry(providers)
         self._spares = [(self._providers.get(name), n) for name, n in self._settings.spares.items()]
-        self._manager: Manager | None = None
+        self._sessions: Sessions | None = None
+        self._server = HttpServer()
         self._hidden: list[Path] = []
 
     async def __aenter__(self) -> Self:
-        if self._manager:
+        if self._sessions:
             raise BridgeError("invalid_argument", "This bridge is open already. Make another.")
         settings = self._settings
         self._store = open_store(
@@ -153,7 +142,9 @@ class Bridge:
         leases = Leases(self._store)
         chores = host.watchdog.keep_alive, self._store.run, leases.run
         self._chores = [in_background(tasks, chore) for chore in chores]
-        self._manager = Manager(host, self._store, leases, self._providers)
+        self._sessions = Sessions(
+            host, self._store, leases, self._providers, self._server, carry_out
+        )
         return self
 
     async def __aexit__(
@@ -162,9 +153,9 @@ class Bridge:
         exc: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        manager, self._manager = manager_of(self), None
+        sessions, self._sessions = sessions_of(self), None
         # The task group never sees the body's exception, so it cannot wrap it in a group.
-        shutdown = Job(lambda: self._shut_down(manager)).start(self._tasks)
+        shutdown = Job(lambda: self._shut_down(sessions)).start(self._tasks)
         try:
             await self._tasks.__aexit__(None, None, None)
         except BaseExceptionGroup as group:  # an interrupt that landed in one of our tasks
@@ -195,14 +186,20 @@ class Bridge:
 
         With `on_lost="transcript"`, a conversation that the provider loses goes on from that.
         """
-        owner = self._providers.get(provider)
-        change = RequestedChange.initial(model, config_options)
-        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
-        adopt = None if adopt is None else check_id(adopt, "adopt")
-        draft = steps.created(owner, check_name(name), adopt, bool(keep_transcript))
-        draft = steps.changed(draft, on_lost=check_on_lost(on_lost, keep_transcript))
-        draft = change.applied_to(draft, owner)
-        return await manager_of(self).create(draft, cwd, additional_dirs, owner, callbacks)
+        hooks = hooks_of(permissions, on_change, on_elicitation, tools)
+        return await self._open(
+            "create_session",
+            provider=provider,
+            cwd=cwd,
+            name=name,
+            model=model,
+            config_options=config_options,
+            additional_dirs=additional_dirs,
+            adopt=adopt,
+            keep_transcript=keep_transcript,
+            on_lost=on_lost,
+            hooks=hooks,
+        )
 
     async def open_session(
         self,
@@ -217,10 +214,15 @@ class Bridge:
         tools: Tools | None = None,
     ) -> Session:
         """The stored session; the same object if it is open already. Starts nothing."""
-        given = None if provider is None else self._providers.get(provider)
-        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
-        key, rebind = check_key(id_or_name), check_rebind(rebind)
-        return await manager_of(self).open(key, given, cwd, rebind, callbacks)
+        hooks = hooks_of(permissions, on_change, on_elicitation, tools)
+        return await self._open(
+            "open_session",
+            check_key(id_or_name),
+            provider=provider,
+            cwd=cwd,
+            rebind=rebind,
+            hooks=hooks,
+        )
 
     async def restore_session(
         self,
@@ -242,14 +244,18 @@ class Bridge:
 
         An id that exists is refused, unless `replace` overwrites it or `fork` makes a new one.
         """
-        saved = read_record(snapshot, "The snapshot")
-        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
-        messages = _Messages(transcript=transcript).transcript
-        if replace and fork:
-            raise BridgeError("invalid_argument", "Give replace=True or fork=True, not both.")
-        draft, owner = self._draft(saved, provider, name, rebind, fork)
-        return await manager_of(self).restore(
-            saved, draft, cwd, messages, owner, callbacks, overwrite=replace
+        hooks = hooks_of(permissions, on_change, on_elicitation, tools)
+        return await self._open(
+            "restore_session",
+            snapshot=snapshot,
+            provider=provider,
+            cwd=cwd,
+            name=name,
+            rebind=rebind,
+            replace=replace,
+            fork=fork,
+            transcript=transcript,
+            hooks=hooks,
         )
 
     async def import_session(
@@ -271,25 +277,17 @@ class Bridge:
         An id that exists is refused, unless `replace` overwrites it. A mode that does not ask
         is dropped, unless `permissions` is "write" or "all".
         """
-        from acp_bridge._session.archive import snapshot_in  # zipfile is slow to import
-
-        saved = snapshot_in(data)
-        callbacks = Callbacks(permissions, on_change, on_elicitation, check_tools(tools))
-        draft, owner = self._draft(saved, provider, name, rebind, fork=False)
-        # Whoever made the archive must not decide what the agent may do here.
-        dropped = (
-            {} if permissions in ("write", "all") else unasking(draft.config_options, owner, None)
+        hooks = hooks_of(permissions, on_change, on_elicitation, tools)
+        return await self._open(
+            "import_session",
+            data=data,
+            provider=provider,
+            cwd=cwd,
+            name=name,
+            rebind=rebind,
+            replace=replace,
+            hooks=hooks,
         )
-        draft = RequestedChange.initial(None, dict.fromkeys(dropped)).applied_to(draft, owner)
-        session = await manager_of(self).restore(
-            saved, draft, cwd, None, owner, callbacks, overwrite=replace, archive=data
-        )
-        for config_id, value in dropped.items():
-            state_of(session).runtime.warn(
-                f"The archive's {quote(value)} for {quote(config_id)} was dropped, since the agent "
-                'would act without asking. Choose it again, or import with permissions="write".'
-            )
-        return session
 
     async def list_sessions(
         self, *, limit: int | None = None, after: str | None = None
@@ -298,45 +296,32 @@ class Bridge:
 
         To page through them, give a `limit`, and then the id of the last one seen as `after`.
         """
-        after = None if after is None else check_id(after, "after")
-        return await manager_of(self).records(after, _Page(limit=limit).limit)
+        return await self._call("list_sessions", limit=limit, after=after)
 
     async def provider_sessions(
         self, provider: str | Provider, *, cwd: PathLike | None = None
     ) -> list[ProviderSession]:
         """The provider's own conversations, in `cwd` or anywhere. Starts it for a moment."""
-        return await manager_of(self).provider_sessions(self._providers.get(provider), cwd)
+        return await self._call("provider_sessions", provider=provider, cwd=cwd)
 
     async def delete_session(self, id_or_name: str) -> None:
         """Close a session after the turns already asked for, and forget its record and transcript.
 
         The provider's own files stay.
         """
-        await manager_of(self).delete(check_key(id_or_name))
+        await self._call("delete_session", check_key(id_or_name))
 
-    def _draft(
-        self,
-        saved: Snapshot,
-        provider: str | Provider | None,
-        name: str | None,
-        rebind: Rebind,
-        fork: bool,
-    ) -> tuple[Snapshot, Provider]:
-        """What the caller's arguments make of a record that comes back, and its provider."""
-        given = None if provider is None else self._providers.get(provider)
-        rebind = check_rebind(rebind)
-        owner = self._providers.to_open(saved.provider, saved.owner, given, None, bool(rebind))
-        if rebind == "same_identity":
-            steps.check_identity(saved, owner)
-        draft = steps.moved(saved, owner if rebind else None, None)
-        draft = steps.forked(draft, owner, steps.new_id(), None) if fork else draft
-        return steps.changed(draft, name=check_name(name) or draft.name), owner
+    def _call(self, method: str, key: str = "", /, **arguments: Any) -> Awaitable[T]:
+        return dispatch(call_to(sessions_of(self), method, key), **arguments)
 
-    async def _shut_down(self, manager: Manager) -> None:
+    async def _open(self, method: str, key: str = "", /, **arguments: Any) -> Session:
+        return session_for(sessions_of(self), await self._call(method, key, **arguments))
+
+    async def _shut_down(self, sessions: Sessions) -> None:
         for spares in self._host.spares.values():
             spares.dismiss()
         try:
-            await manager.shut_down()
+            await sessions.shut_down()
         finally:
             for spares in self._host.spares.values():
                 await spares.wait_for_ending()
@@ -363,8 +348,14 @@ def hide_from_agents(bridge: Bridge, path: Path) -> None:
     bridge._hidden.append(path)  # noqa: SLF001
 
 
-def manager_of(bridge: Bridge) -> Manager:
+def http_server_of(bridge: Bridge) -> HttpServer:
+    """For the HTTP face to fill in. The bridge need not be open."""
+    return bridge._server  # noqa: SLF001
+
+
+def sessions_of(bridge: Bridge) -> Sessions:
     """For the other faces. Raises unless the bridge is open."""
-    if not (manager := bridge._manager):  # noqa: SLF001
-        raise not_open()
-    return manager
+    sessions = bridge._sessions  # noqa: SLF001
+    if not sessions:
+        raise BridgeError("session_closed", "The bridge is not open. Use it inside `async with`.")
+    return sessions

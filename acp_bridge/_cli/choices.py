@@ -2,7 +2,7 @@
 
 import click
 
-from acp_bridge._api.bridge import manager_of
+from acp_bridge._api.bridge import sessions_of
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import (
     Settings,
@@ -116,7 +116,9 @@ def _choose(settings: Settings, name: str, config_id: str, value: str | None) ->
             session = await bridge.open_session(name)
             change = await session.set_config_option(config_id, value)
             if config_id == "model" and change.model:
-                _warn_unless_offered(change.model, *manager_of(bridge).owner_and_offer(session.id))
+                state = sessions_of(bridge).opened(session.id)
+                assert state
+                _warn_unless_offered(change.model, state.record.provider, state.runtime.offer)
             return change
 
     change = run_async(work)

@@ -6,7 +6,7 @@ from typing import TypeVar
 import anyio
 import click
 
-from acp_bridge._api.bridge import Bridge, manager_of
+from acp_bridge._api.bridge import Bridge, sessions_of
 from acp_bridge._cli.options import Settings
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.snapshot import Snapshot
@@ -29,11 +29,12 @@ def records(settings: Settings) -> list[Snapshot]:
 
 
 def record(settings: Settings, id_or_name: str) -> Snapshot:
-    return _read(settings, lambda bridge: manager_of(bridge).stored_record(check_key(id_or_name)))
+    key = check_key(id_or_name)
+    return _read(settings, lambda bridge: sessions_of(bridge).store.get(key)).stored.record
 
 
 def transcript(settings: Settings, session_id: str) -> list[Message]:
-    return _read(settings, lambda bridge: manager_of(bridge).stored_transcript(session_id)).messages
+    return _read(settings, lambda bridge: sessions_of(bridge).store.transcript(session_id)).messages
 
 
 def complete_session(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

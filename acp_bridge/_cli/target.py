@@ -7,8 +7,8 @@ from difflib import get_close_matches
 import click
 from anyio.to_thread import run_sync
 
-from acp_bridge._api.bridge import Bridge, manager_of
-from acp_bridge._api.session import Session
+from acp_bridge._api.bridge import Bridge, sessions_of
+from acp_bridge._api.session import Session, session_for
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import Settings
 from acp_bridge._model.errors import BridgeError, quote
@@ -17,6 +17,8 @@ from acp_bridge._model.snapshot import OnLost, Snapshot
 from acp_bridge._model.types import Permissions
 from acp_bridge._providers.bases import BASES
 from acp_bridge._runner.change import KEEP, RequestedChange
+from acp_bridge._service.lifecycle import Hooks
+from acp_bridge._service.methods import call_to, dispatch
 from acp_bridge._session.arguments import Callbacks
 
 
@@ -88,14 +90,16 @@ class Target:
 
     async def resume(self, bridge: Bridge, permissions: Permissions | None) -> Session:
         # A switch replaces the owner anyway, and the old one may no longer be defined.
-        session = await manager_of(bridge).open(
-            str(self.name),
-            self.provider,
-            self.cwd,
-            self.rebind or self.switch,
-            Callbacks(permissions),
-            same_name=True,  # two in the config file may differ only in their login
+        sessions = sessions_of(bridge)
+        opened = await dispatch(
+            call_to(sessions, "open_session", str(self.name)),
+            provider=self.provider,
+            cwd=self.cwd,
+            rebind=self.rebind or self.switch,
+            hooks=Hooks(Callbacks(permissions)),
+            same_name=True,  # Two in the config file may differ only in their login.
         )
+        session = session_for(sessions, opened)
         where = session.snapshot().cwd
         if self.cwd is None and not await run_sync(_is_here, where):
             output.note(f"session: {self.name} works in {where}; --cwd DIR moves it", "yellow")

@@ -112,6 +112,11 @@ def keys_of(record: Snapshot) -> tuple[str, ...]:
     return (record.id,) if record.name is None else (record.id, record.name)
 
 
+def queue_key(record: Snapshot) -> str:
+    """What its calls are queued under. A name outlasts a delete and a create; an id does not."""
+    return record.name or record.id
+
+
 def is_unanswered(record: Snapshot) -> bool:
     return record.conversation == "new"
 

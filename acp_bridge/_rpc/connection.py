@@ -11,31 +11,38 @@ from weakref import WeakSet
 import anyio
 from anyio.abc import TaskGroup
 
-from acp_bridge._api.bridge import Bridge, manager_of
-from acp_bridge._api.session import ByKey, Session, state_of
+from acp_bridge._api.bridge import Bridge, sessions_of
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._rpc.outbox import EventSink, Outbox
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.questions import Questions
-from acp_bridge._runner.output import Sink
+from acp_bridge._service.call import Call, Caller
+from acp_bridge._service.lifecycle import Hooks
+from acp_bridge._service.methods import call_to
+from acp_bridge._service.sessions import server_stopped
+from acp_bridge._session.arguments import check_key
+from acp_bridge._session.state import OpenSession
 from acp_bridge.events import Notice
 
 _WAITING_BYTES = 256 * 1024 * 1024
 _BYTES_PER_REQUEST = 4096  # counted for each, besides its line, for the task that carries it out
 
 
-class Call(NamedTuple):
-    """What a method needs of the request that it serves."""
+class Request(NamedTuple):
+    """A client's request, as a call to the bridge."""
 
     connection: "Connection"
-    on_use: Callable[[Session], None]
-    sink: Callable[[str], Sink]
-
-    def target(self, key: str) -> ByKey:
-        return ByKey(key, self.on_use, self.sink)
+    call: Call
 
 
-Run = Callable[[Call, Any], Awaitable[Any]]
+Run = Callable[[Request, Any], Awaitable[Any]]
+
+
+def key_in(params: dict[str, Any]) -> str:
+    """The id or name of the session that a request is for. Empty if it is for none."""
+    if "id_or_name" in params:
+        return check_key(params["id_or_name"])
+    return str(params.get("session_id", ""))
 
 
 @dataclass
@@ -65,8 +72,9 @@ class Waiting:
 
 class Connection(ABC):
     def __init__(self, bridge: Bridge, outbox: Outbox, waiting: Waiting) -> None:
-        self.bridge = bridge
-        self.manager = manager_of(bridge)
+        self.sessions = sessions_of(bridge)
+        self.arrivals = anyio.Lock(fast_acquire=True)
+        """Held while a request's session is looked up, so that requests keep their order."""
         self.outbox = outbox
         self.waiting = waiting
         self.questions = Questions(outbox)
@@ -78,12 +86,8 @@ class Connection(ABC):
         """Carry out a request. Calls reach the scheduler in the order in which they began."""
 
     @abstractmethod
-    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A request's arguments, with its hooks as Python takes them."""
-
-    @abstractmethod
-    def add(self, session: Session) -> None:
-        """The client has made or opened this session."""
+    def hooks(self, permissions: Any, on_change: bool, on_elicitation: bool) -> Hooks:
+        """What a request's parameters of these names mean on this connection."""
 
     @abstractmethod
     def stop(self) -> None:
@@ -113,15 +117,20 @@ class SoleConnection(Connection):
     def __init__(self, bridge: Bridge, outbox: Outbox, tasks: TaskGroup) -> None:
         super().__init__(bridge, outbox, Waiting())
         self._tasks = tasks
-        self._sessions: WeakSet[Session] = WeakSet()
+        self._used: WeakSet[OpenSession] = WeakSet()
         self._stopping = False
         self._answering = anyio.Lock(fast_acquire=True)
         self._input_ended = False
 
     async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
         sink = partial(EventSink, self.outbox, request_id=request_id)
+        key = key_in(dict(given))
         async with self._answering if method == "answer" else nullcontext():
-            return await run(Call(self, self._use, sink), given)
+            async with self.arrivals:
+                queue_key = await self.sessions.look_up_queue_key(key) if key else None
+            caller = Caller(check=self._refuse_if_stopping, sink=sink, on_use=self._use)
+            call = call_to(self.sessions, method, key, caller, queue_key)
+            return await run(Request(self, call), given)
 
     async def on_end_of_input(self) -> None:
         """Refuse the questions, once the answers that were already written are in."""
@@ -130,43 +139,42 @@ class SoleConnection(Connection):
         async with self._answering:
             self._input_ended = True
         self.end_waits()
-        for session in self._sessions:
-            state_of(session).questions.refuse_all()
+        for session in self._used:
+            session.questions.refuse_all()
 
     async def wait_for_submitted_turns(self) -> None:
-        for session in list(self._sessions):
-            while turn := state_of(session).turns.running:
+        for session in list(self._used):
+            while turn := session.turns.running:
                 await turn.request.done.wait()
 
-    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self.questions.with_callbacks(arguments)
-
-    def add(self, session: Session) -> None:
-        if session not in self._sessions:
-            self._sessions.add(session)
-            self._tasks.start_soon(self._forward_between_turns, session)
-            if self._input_ended:
-                state_of(session).questions.refuse_all()
-            if self._stopping:
-                self._tasks.start_soon(session.close)
+    def hooks(self, permissions: Any, on_change: bool, on_elicitation: bool) -> Hooks:
+        return Hooks(self.questions.callbacks(permissions, on_change, on_elicitation))
 
     def stop(self) -> None:
         """Close every session, which fails the running requests. Refuse the waiting ones."""
         self._stopping = True
         self.end_waits()
-        for session in self._sessions:
-            self._tasks.start_soon(session.close)
+        for session in list(self._used):
+            session.begin_close(why=server_stopped)
 
-    def _use(self, session: Session) -> None:
-        self.add(session)
+    def _use(self, session: OpenSession) -> None:
+        if session not in self._used:
+            self._used.add(session)
+            self._tasks.start_soon(self._forward_between_turns, session)
+            if self._input_ended:
+                session.questions.refuse_all()
         if self._stopping:
-            raise BridgeError("session_closed", "The server is stopping. Start it again.")
+            session.begin_close(why=server_stopped)
 
-    async def _forward_between_turns(self, session: Session) -> None:
-        sink = EventSink(self.outbox, session.id, request_id=None)
+    def _refuse_if_stopping(self, session: OpenSession) -> None:
+        if self._stopping:
+            raise server_stopped()
+
+    async def _forward_between_turns(self, session: OpenSession) -> None:
+        sink = EventSink(self.outbox, session.record.id, request_id=None)
         while True:
             try:
-                async for event in session.events():
+                async for event in session.feed:
                     sink.put(event)
                     await sink.wait_for_reader()
                 return

@@ -11,8 +11,7 @@ from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Elicitation, PermissionRequest
 from acp_bridge._model.values import Value
 from acp_bridge._rpc import params, wire
-from acp_bridge._rpc.connection import Call
-from acp_bridge._rpc.methods import METHODS, Method
+from acp_bridge._rpc.methods import RPC_METHODS, RpcMethod
 from acp_bridge._version import __version__
 
 _KINDS = params.kinds_in(events)
@@ -48,17 +47,20 @@ class _Generator(GenerateJsonSchema):
         return {"type": "null"}  # JSON cannot carry a function
 
 
-async def _discover(call: Call, given: params.Params) -> dict[str, Any]:
-    return _document()
+DISCOVER = "rpc.discover"
 
 
-ALL_METHODS = METHODS | {
-    "rpc.discover": Method(_discover, params.Params, dict[str, Any], "This document.")
+async def _discover(request: object, given: params.Params) -> dict[str, Any]:
+    return document()
+
+
+ALL_METHODS = RPC_METHODS | {
+    DISCOVER: RpcMethod(_discover, params.Params, dict[str, Any], "This document.")
 }
 
 
 @cache
-def _document() -> dict[str, Any]:
+def document() -> dict[str, Any]:
     taken: Literal["validation"] = "validation"
     given: Literal["serialization"] = "serialization"
     types: list[tuple[str, JsonSchemaMode, Any]] = [

@@ -1,7 +1,7 @@
 """What a client on the network may ask for. Closed by default.
 
-A method or parameter that the tables here do not class is refused, and a test fails until it is
-classed. So whoever adds one has to say whether it names a directory or widens an agent's rights.
+A parameter that the table here does not class is refused, and a test fails until it is classed.
+So whoever adds one has to say whether it names a directory or widens an agent's rights.
 """
 
 import enum
@@ -13,24 +13,17 @@ from typing import Any, TypeVar
 from anyio.to_thread import run_sync
 
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.snapshot import Snapshot, read_record
+from acp_bridge._model.snapshot import Snapshot, queue_key, read_record
 from acp_bridge._model.types import ProviderSession
-from acp_bridge._service.manager import Manager
+from acp_bridge._service.call import Effect
+from acp_bridge._service.methods import METHODS
+from acp_bridge._service.sessions import Sessions
 from acp_bridge._session.archive import snapshot_in
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._session.read_only import check_options, check_policy
 from acp_bridge._session.state import OpenSession
 
 Placed = TypeVar("Placed", bound=Snapshot | ProviderSession)
-
-
-class Effect(enum.Enum):
-    PLAIN = enum.auto()
-    """Starts no turn. `answer` and `steer` are checked where their turn runs."""
-    STARTS = enum.auto()
-    """Sets the agent to work under the session's policy and mode. Refused during a drain."""
-    WAITS = enum.auto()
-    """Only waits, so it is dropped when its client hangs up."""
 
 
 class Meaning(enum.Enum):
@@ -54,16 +47,6 @@ def _table(rows: Mapping[Any, str]) -> dict[str, Any]:
     return {name: key for key, names in rows.items() for name in names.split()}
 
 
-EFFECTS: dict[str, Effect] = _table(
-    {
-        Effect.PLAIN: "answer cancel close configure create_session delete_session export fork "
-        "get_session has_live_session import_session list_sessions memory_usage offered "
-        "open_session restore_session rpc.discover set_config_option set_model snapshot steer "
-        "suspend switch_provider transcript",
-        Effect.STARTS: "ask prompt provider_sessions start submit",
-        Effect.WAITS: "follow result",
-    }
-)
 MEANINGS: dict[str, Meaning] = _table(
     {
         Meaning.PLAIN: "adopt after budget commands content fork history interrupt keep_transcript "
@@ -135,15 +118,15 @@ class Roots:
 class Guard:
     """Checks one request: `admit` before it is queued, and `check_session` when it starts."""
 
-    def __init__(self, manager: Manager, roots: Roots, method: str, named: dict[str, Any]) -> None:
-        unclassed = [name for name in named if name not in MEANINGS]
-        if method not in EFFECTS or unclassed:
-            what = quote(unclassed[0] if method in EFFECTS else method)
-            raise BridgeError("forbidden", f"{what} is not served over HTTP. Use Python or stdio.")
-        self.effect = EFFECTS[method]
-        self.key: str | None = named.get("session_id") or named.get("id_or_name")
-        """The stored session that the request is for, or once admitted, would replace."""
-        self._manager = manager
+    def __init__(
+        self, sessions: Sessions, roots: Roots, method: str, named: dict[str, Any]
+    ) -> None:
+        for name in named.keys() - MEANINGS.keys():
+            message = f"{quote(name)} is not served over HTTP. Use Python or stdio."
+            raise BridgeError("forbidden", message)
+        self.queue_key: str | None = None
+        """Once admitted, that of the stored session that the request is for."""
+        self._sessions = sessions
         self._roots = roots
         self._method = method
         self._named = dict(named)
@@ -154,7 +137,7 @@ class Guard:
         for name, value in named.items():
             match MEANINGS[name] if value else Meaning.PLAIN:
                 case Meaning.SESSION:
-                    await self._check_stored(value)
+                    self.queue_key = await self._check_stored(value)
                 case Meaning.DIRECTORY:
                     named[name] = await self._roots.resolve(value)
                 case Meaning.DIRECTORIES:
@@ -176,7 +159,7 @@ class Guard:
         elif "data" in named:
             await self._check_record(await run_sync(snapshot_in, named["data"]), "the archive")
         elif provider := named.get("provider"):
-            check_options(self._options(), self._manager.providers.get(provider), None)
+            check_options(self._options(), self._sessions.providers.get(provider), None)
         return named
 
     def check_session(self, session: OpenSession) -> None:
@@ -184,21 +167,24 @@ class Guard:
         record, runtime = session.record, session.runtime
         if not self._named.get("provider"):
             check_options(self._options(), record.provider, runtime.offer)
-        if self.effect is Effect.STARTS:
-            check_policy(session.callbacks.permissions)
+        if METHODS[self._method].effect is Effect.STARTS:
+            check_policy(session.policy)
             check_options(record.snapshot.config_options, record.provider, runtime.offer)
 
-    async def _check_stored(self, key: str) -> None:
-        if record := await self._manager.peek(key):
-            await self._roots.check(record, f"session {quote(key)}")
+    async def _check_stored(self, key: str) -> str | None:
+        """Returns the key of the session's queue, if there is such a session."""
+        record = await self._sessions.peek(key)
+        if not record:
+            return None
+        await self._roots.check(record, f"session {quote(key)}")
+        return self._sessions.restoring.get(key) or queue_key(record)
 
     async def _check_record(self, record: Snapshot, what: str) -> None:
         """One from outside. Its id may be a stored session's, whose transcript it would get."""
         await self._check_stored(record.id)
-        self.key = record.id if self._named.get("replace") else None
         cwd = self._named.get("cwd") or record.cwd
         await self._roots.check(record.model_copy(update={"cwd": cwd}), what)
-        provider = self._manager.providers.get(self._named.get("provider") or record.provider)
+        provider = self._sessions.providers.get(self._named.get("provider") or record.provider)
         check_options(record.config_options, provider, None)
 
     def _options(self) -> Mapping[str, Any]:

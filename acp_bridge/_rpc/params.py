@@ -19,7 +19,6 @@ from pydantic import (
 )
 
 from acp_bridge import entries, events
-from acp_bridge._api.session import Session
 from acp_bridge._model.content import Image, Resource
 from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import (
@@ -34,6 +33,7 @@ from acp_bridge._model.types import (
 from acp_bridge._model.values import Input, Value
 from acp_bridge._runner.change import KEEP
 from acp_bridge._session.arguments import PathLike
+from acp_bridge._session.state import OpenSession
 from acp_bridge.events import Event
 
 _Key = Annotated[str, Field(description="A session's id or name.")]
@@ -132,18 +132,19 @@ class SessionState(Value):
     sandbox: Confinement | None
 
     @classmethod
-    def of(cls, session: Session) -> Self:
+    def of(cls, session: OpenSession) -> Self:
+        record, runtime = session.record.snapshot, session.runtime
         return cls(
-            session_id=session.id,
-            name=session.name,
-            provider=session.provider,
-            cwd=session.snapshot().cwd,
-            model=session.model,
-            config_options=session.config_options,
-            has_live_session=session.has_live_session,
-            usage=session.usage,
-            agent=session.agent,
-            sandbox=session.sandbox,
+            session_id=record.id,
+            name=record.name,
+            provider=record.provider,
+            cwd=record.cwd,
+            model=record.model,
+            config_options=dict(record.config_options),
+            has_live_session=runtime.live is not None,
+            usage=session.record.usage,
+            agent=runtime.agent_info,
+            sandbox=runtime.confinement,
         )
 
 

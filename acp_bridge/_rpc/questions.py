@@ -10,6 +10,7 @@ from typing import Any
 from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Elicitation, PermissionRequest
 from acp_bridge._rpc.outbox import Outbox
+from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.policy import Ask
 from acp_bridge._util.waiting import Signal
 
@@ -24,13 +25,13 @@ class Questions:
         self._changed = Signal()
         self._input_ended = False
 
-    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A request's arguments, with a callback in the place of each hook that it asked for."""
-        hooks = {"on_elicitation": Ask(self._elicitation), "on_change": self._on_change}
-        made = {name: hooks[name] if arguments[name] else None for name in hooks.keys() & arguments}
-        if arguments.get("permissions") == "ask":
-            return arguments | made | {"permissions": Ask(self._permission)}
-        return arguments | made
+    def callbacks(self, permissions: Any, on_change: bool, on_elicitation: bool) -> Callbacks:
+        """A callback in the place of each hook that a request asked for."""
+        return Callbacks(
+            permissions=Ask(self._permission) if permissions == "ask" else permissions,
+            on_change=self._on_change if on_change else None,
+            on_elicitation=Ask(self._elicitation) if on_elicitation else None,
+        )
 
     def on_reply(self, reply: dict[str, Any]) -> None:
         """Never answered, or two peers could trade errors for ever."""

@@ -14,8 +14,10 @@ from acp_bridge._model.errors import BridgeError, quote, suggest
 from acp_bridge._model.values import dig
 from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Connection, SoleConnection
-from acp_bridge._rpc.discover import ALL_METHODS
+from acp_bridge._rpc.discover import ALL_METHODS, DISCOVER, document
 from acp_bridge._rpc.outbox import Outbox, Write
+from acp_bridge._service.call import Effect
+from acp_bridge._service.methods import METHODS
 from acp_bridge._transport.framing import Line
 from acp_bridge._util.json import encode
 
@@ -31,7 +33,7 @@ logger = logging.getLogger("acp_bridge")
 
 _UNREAD_BYTES = 256 * 1024 * 1024
 _SMALL_REPLY_BYTES = 16 * 1024
-_MAKE_ROOM = ("answer", "cancel", "close")
+_MAKE_ROOM = [name for name, method in METHODS.items() if method.effect is Effect.UNBLOCKS]
 
 
 @asynccontextmanager
@@ -155,6 +157,8 @@ def _handler(name: str, connection: Connection, request_id: Any) -> Callable[...
             if positional:
                 raise BridgeError("invalid_argument", "Give params as an object, by name.")
             given = method.params(**named)
+            if name == DISCOVER:  # It is about the server, and is no call to the bridge.
+                return Success(document())
             return Success(await connection.call(name, method.run, given, request_id))
         except BridgeError as error:
             return Error(*wire.error_of(error))

@@ -1,28 +1,27 @@
 """Many clients of one bridge. The sessions are the server's, so a client's going ends none."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import anyio
 
-from acp_bridge._api.bridge import Bridge, manager_of
-from acp_bridge._api.session import ByKey, Session, state_of
-from acp_bridge._model.errors import BridgeError
+from acp_bridge._api.bridge import Bridge, http_server_of, sessions_of
 from acp_bridge._model.snapshot import Snapshot
-from acp_bridge._rpc import replica
-from acp_bridge._rpc.connection import Call, Connection, Run, Waiting
+from acp_bridge._rpc.connection import Connection, Request, Run, Waiting, key_in
 from acp_bridge._rpc.discover import ALL_METHODS
-from acp_bridge._rpc.guard import Effect, Guard, Roots
+from acp_bridge._rpc.guard import Guard, Roots
 from acp_bridge._rpc.outbox import EventSink, Outbox, Write
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.server import Server
 from acp_bridge._runner.output import Sink
+from acp_bridge._service.call import Caller, Effect
+from acp_bridge._service.lifecycle import Hooks
+from acp_bridge._service.methods import call_to, dispatch
+from acp_bridge._service.sessions import server_stopping
 from acp_bridge._session.arguments import check_key
 from acp_bridge._session.log.follow import Follower
-from acp_bridge._session.policy import Ask
 from acp_bridge._session.read_only import read_only
 
 
@@ -36,6 +35,10 @@ class Service:
     waiting: Waiting
     draining: bool = False
     _under_way: set[anyio.Event] = field(default_factory=set)
+    _replicas: "_SharedConnection | None" = None
+
+    def __post_init__(self) -> None:
+        http_server_of(self.bridge).run_request = self._for_other_replica
 
     @asynccontextmanager
     async def open_server(self, write: Write, *, with_events: bool) -> AsyncIterator[Server]:
@@ -44,7 +47,7 @@ class Service:
         `with_events` is whether a `prompt` sends its events to it.
         """
         outbox = Outbox()
-        connection = _SharedConnection(self, outbox, with_events)
+        connection = _SharedConnection(self, outbox, with_events=with_events)
         async with anyio.create_task_group() as writer:
             writer.start_soon(outbox.run, write)
             async with anyio.create_task_group() as requests:
@@ -52,20 +55,19 @@ class Service:
             outbox.close()
 
     async def follow(self, key: str, after: int) -> Follower:
-        manager = manager_of(self.bridge)
-        await Guard(manager, self.roots, "follow", {"session_id": check_key(key)}).admit()
-        await manager.served.catch_up(key)
-        return manager.follow(ByKey(key), after)
+        sessions, named = sessions_of(self.bridge), {"session_id": check_key(key)}
+        guard = Guard(sessions, self.roots, "follow", named)
+        await guard.admit()
+        call = call_to(sessions, "follow", key, Caller(named), guard.queue_key)
+        follower: Follower = await dispatch(call, after=after)
+        return follower
 
-    async def for_other_replica(self, session_id: str, request: Any) -> Any:
-        name, named = request
+    async def _for_other_replica(self, name: str, named: dict[str, Any]) -> Any:
+        """It passes this server's checks too. One connection takes them all, to keep the order."""
+        if not self._replicas or self._replicas.sessions is not sessions_of(self.bridge):
+            self._replicas = _SharedConnection(self, Outbox(), with_events=False, is_replica=True)
         method = ALL_METHODS[name]
         return await self._replicas.call(name, method.run, method.params(**named), None)
-
-    @cached_property
-    def _replicas(self) -> "_SharedConnection":
-        """One for them all, so that their requests keep their order."""
-        return _SharedConnection(self, Outbox(), with_events=False)
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
@@ -80,93 +82,70 @@ class Service:
     async def drain(self, seconds: float) -> bool:
         """Refuse new turns and wait for the rest. Returns whether they ended in time."""
         self.draining = True
-        manager = manager_of(self.bridge)
-        manager.mailbox.handle("submit", _refuse)
-        scheduler = manager.scheduler
+        sessions = sessions_of(self.bridge)
+        sessions.drain()
+        scheduler = sessions.scheduler
         with anyio.move_on_after(seconds) as timer:
             for done in list(self._under_way):
                 await done.wait()
-            while running := [r for keys in scheduler.sessions() for r in scheduler.running(keys)]:
+            while running := [r for key in scheduler.busy_keys() for r in scheduler.running(key)]:
                 await running[0].done.wait()
         return not timer.cancelled_caught
 
 
 class _SharedConnection(Connection):
-    def __init__(self, service: Service, outbox: Outbox, with_events: bool) -> None:
+    def __init__(
+        self, service: Service, outbox: Outbox, *, with_events: bool, is_replica: bool = False
+    ) -> None:
         super().__init__(service.bridge, outbox, service.waiting)
         self._service = service
         self._with_events = with_events
-        self._admission = anyio.Lock()
-        self.manager.mailbox.handle("rpc", service.for_other_replica)
+        self._is_replica = is_replica
 
     async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
-        service, manager = self._service, self.manager
+        service = self._service
         # Each request has a task, and so a context. Another replica's may be read-only already.
         read_only.set(read_only.get() or not service.allow_writes)
         named = {name: getattr(given, name) for name in given.model_fields_set}
-        guard = Guard(manager, service.roots, method, named)
+        guard = Guard(self.sessions, service.roots, method, named)
+        async with self.arrivals:
+            named = await guard.admit()
 
         def sink(session_id: str) -> Sink:
             return EventSink(self.outbox, session_id, request_id) if self._with_events else Sink()
 
-        async def here() -> Any:
-            result = await self._run(method, run, call, given.model_copy(update=named), guard)
-            await replica.save(manager, method, named, result)
+        caller = Caller(named, self._is_replica, guard.check_session, sink)
+        call = call_to(self.sessions, method, key_in(named), caller, guard.queue_key)
+        request, given = Request(self, call), given.model_copy(update=named)
+        if call.method.effect is Effect.STARTS:
+            if service.draining:
+                raise server_stopping()
+            with service.at_work():
+                result = await run(request, given)
+            if method == "provider_sessions":
+                return await service.roots.only_inside(result)
             return result
-
-        call = Call(self, lambda session: guard.check_session(state_of(session)), sink)
-        with ExitStack() as until_answered:
-            with ExitStack() as in_line:  # the checks wait, so they take turns to keep the order
-                await self._admission.acquire()
-                in_line.callback(self._admission.release)
-                named = await guard.admit()
-                if guard.effect is Effect.STARTS:
-                    if service.draining:
-                        raise stopping()
-                    until_answered.enter_context(service.at_work())
-                session = await manager.served.catch_up(guard.key) if guard.key else None
-                if session and method not in replica.FROM_THE_STORE:
-                    return await replica.route(call, session, method, named, here, in_line.close)
-            return await here()
-
-    async def _run(self, method: str, run: Run, call: Call, given: Params, guard: Guard) -> Any:
-        service = self._service
+        if call.method.effect is Effect.WAITS:
+            with self.until_leaving():
+                return await run(request, given)
+            raise server_stopping()
         if method == "list_sessions":
-            return await self._list_inside(run, call, given)
-        if method == "provider_sessions" and not dict(given)["cwd"]:
-            return await service.roots.only_inside(await run(call, given))
-        if guard.effect is not Effect.WAITS:
-            return await run(call, given)
-        with self.until_leaving():
-            return await run(call, given)
-        raise stopping()
+            return await self._list_inside(run, request, given)
+        return await run(request, given)
 
-    def with_callbacks(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        hooks = {"on_elicitation": Ask() if arguments.get("on_elicitation") else None}
-        hooks["on_change"] = None  # the guard lets it be nothing else
-        return arguments | {name: hooks[name] for name in hooks.keys() & arguments}
-
-    def add(self, session: Session) -> None:
-        pass
+    def hooks(self, permissions: Any, on_change: bool, on_elicitation: bool) -> Hooks:
+        """The guard has refused `on_change`."""
+        return Hooks(client_policy=permissions, client_answers_forms=bool(on_elicitation))
 
     def stop(self) -> None:
         self.end_waits()
 
-    async def _list_inside(self, run: Run, call: Call, given: Params) -> list[Snapshot]:
+    async def _list_inside(self, run: Run, request: Request, given: Params) -> list[Snapshot]:
         """A page is filled up, as a short one would look like the last."""
         limit, found = dict(given)["limit"], list[Snapshot]()
         while True:
-            page = await run(call, given)
+            page = await run(request, given)
             found += await self._service.roots.only_inside(page)
             if limit is None or len(page) < limit or len(found) >= limit:
                 return found[:limit]
             given = given.model_copy(update={"after": page[-1].id})
-
-
-async def _refuse(session_id: str, params: Any) -> None:
-    raise stopping()
-
-
-def stopping() -> BridgeError:
-    message = "The server is stopping. Try again, on another replica or once it is back."
-    return BridgeError("session_busy", message, retryable=True)

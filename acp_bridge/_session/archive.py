@@ -20,7 +20,7 @@ from acp_bridge._model.types import Launch, Message
 from acp_bridge._model.usage import Usage
 from acp_bridge._model.values import Value, explain
 from acp_bridge._store.files import Copy, Index
-from acp_bridge._store.protocol import Transcript
+from acp_bridge._store.rows import Transcript
 
 _SNAPSHOT = "snapshot.json"
 _SNAPSHOT_BYTES = 1024 * 1024

@@ -10,7 +10,6 @@ from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot
 from acp_bridge._model.types import ElicitationCallback, Permissions
 from acp_bridge._model.values import check_id
-from acp_bridge._session.policy import Ask
 from acp_bridge._tools.function import Tool
 
 PathLike = str | os.PathLike[str]
@@ -38,11 +37,6 @@ class Callbacks:
         for name in ("on_change", "on_elicitation"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise BridgeError("invalid_argument", f"{name} must be a function.")
-
-    @property
-    def asks(self) -> bool:
-        """Whether any of its questions may go to the log."""
-        return self.permissions == "ask" or Ask in map(type, vars(self).values())
 
     def over(self, earlier: "Callbacks") -> "Callbacks":
         """These, and the earlier ones where these have None."""

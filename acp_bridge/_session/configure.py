@@ -11,7 +11,7 @@ from acp_bridge._runner.session import AgentSession
 from acp_bridge._session.policy import check_modes
 from acp_bridge._session.scheduler import Kind, current_request, waits_for_itself
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store.protocol import Stored
+from acp_bridge._store.rows import Stored
 
 
 async def configure(session: OpenSession, change: RequestedChange) -> Change:
@@ -25,7 +25,7 @@ async def configure(session: OpenSession, change: RequestedChange) -> Change:
         provider = record.owner_of(stored.record)
         return Stored(change.applied_to(stored.record, provider, offered), stored.offered)
 
-    check_modes(change.options, record.provider, offered, session.callbacks.permissions)
+    check_modes(change.options, record.provider, offered, session.policy)
     if agent:
         _check_against_offer(change, agent, record.snapshot.model)
     if not agent or current_request().kind is Kind.NESTED or session.scheduler.earlier_turn():
@@ -66,7 +66,7 @@ async def switch_provider(
     session: OpenSession, provider: Provider, change: RequestedChange, history: bool
 ) -> Change:
     record, runtime = session.record, session.runtime
-    check_modes(change.options, provider, None, session.callbacks.permissions)
+    check_modes(change.options, provider, None, session.policy)
     await record.flush()
     if not (live := runtime.live):
         await record.refresh(lambda snapshot: record.provider)  # for the transcript's length
@@ -98,7 +98,8 @@ async def offered(session: OpenSession) -> Offered:
             await runtime.started.wait()
     if not runtime.offer:
         try:
-            await runtime.warm_up()
+            with scheduler.held_up():  # A first start is slow, and nothing that passes needs it.
+                await runtime.warm_up()
         except BridgeError:
             if not runtime.offer:  # with it, the caller can correct a bad choice
                 raise

@@ -6,23 +6,23 @@ from acp_bridge._model.types import Message
 from acp_bridge._runner.opening import Opener
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.session import AgentSession, conversation_lost
-from acp_bridge._session.carrier import Carrier
+from acp_bridge._session.conversation_copy import ConversationCopy
 from acp_bridge._session.record import Record
-from acp_bridge._store.protocol import Stored
+from acp_bridge._store.rows import Stored
 from acp_bridge.events import Notice
 
 
-def survives_loss(record: Record, carrier: Carrier) -> bool:
+def survives_loss(record: Record, files: ConversationCopy) -> bool:
     """Whether to go on from the transcript if the provider has lost the conversation."""
     snapshot = record.snapshot
-    may_go_on = snapshot.on_lost == "transcript" or carrier.was_left_behind
+    may_go_on = snapshot.on_lost == "transcript" or files.was_left_behind
     return may_go_on and record.messages > snapshot.history_start
 
 
 async def open_conversation(
     process: AgentProcess,
     record: Record,
-    carrier: Carrier,
+    files: ConversationCopy,
     stored: Stored,
     loss: BridgeError | None,
 ) -> AgentSession:
@@ -33,7 +33,7 @@ async def open_conversation(
     snapshot, name = stored.record, process.provider.name
     opener = Opener(process, snapshot.cwd, snapshot.name or "acp-bridge")
     has_transcript = record.messages > snapshot.history_start
-    arrival = await carrier.arrive(process.plan, earlier := snapshot.provider_session_id)
+    arrival = await files.arrive(process.plan, earlier := snapshot.provider_session_id)
     if earlier is None:
         return await opener.new()
     agent, refusal, whole = None, None, arrival.is_whole
@@ -54,11 +54,11 @@ async def open_conversation(
         if steps.is_unanswered(snapshot):
             text = f"{name} kept nothing of the unanswered prompt, and starts anew."
             process.router.publish(Notice(text=text))
-        elif not has_transcript or (is_lost and not survives_loss(record, carrier)):
+        elif not has_transcript or (is_lost and not survives_loss(record, files)):
             raise refusal or conversation_lost(process.provider, None)
         agent = await opener.new()
         if is_lost:
-            where = " after the move" * carrier.was_left_behind
+            where = " after the move" * files.was_left_behind
             agent.warn(
                 f"{name} no longer has this session's conversation{where}, so it starts anew and "
                 "is given the transcript."

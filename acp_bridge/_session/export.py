@@ -9,7 +9,7 @@ from acp_bridge._providers.environment import environment
 from acp_bridge._providers.files import read_file
 from acp_bridge._providers.launch import secrets_of
 from acp_bridge._session.archive import Archive, pack
-from acp_bridge._session.carrier import check_size
+from acp_bridge._session.conversation_copy import check_size
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.files import Copy, Index, entries_of
 
@@ -19,19 +19,18 @@ async def export(session: OpenSession) -> bytes:
     await session.runtime.wait_for_ending()
     await record.flush()
     await record.refresh()
-    await session.totals.load()
     # First, so that the files cover it even if another host is running turns.
     transcript, copy = await record.transcript(), None
     if record.snapshot.keep_transcript and record.snapshot.provider_session_id:
         copy = await _conversation(session)
-    archive = Archive(record.snapshot, transcript, copy, session.totals.usage)
+    archive = Archive(record.snapshot, transcript, copy, record.usage)
     return await run_sync(pack, archive, session.limits.conversation_bytes)
 
 
 async def _conversation(session: OpenSession) -> Copy | None:
     """The store's copy if there is one, or else what is in the provider's home."""
     record, runtime = session.record, session.runtime
-    if copy := await session.carrier.stored_copy():
+    if copy := await session.files.stored_copy():
         if not await run_sync(lambda: copy.is_whole):
             message = "The conversation changed while it was read, or is damaged. Try again."
             raise BridgeError("store_failed", message, retryable=True)

@@ -7,7 +7,7 @@ from acp_bridge._model.provider import Provider
 from acp_bridge._runner.change import RequestedChange
 from acp_bridge._session.conversation import source_has_moved_on
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store.protocol import Stored, Transcript
+from acp_bridge._store.rows import Stored, Transcript
 
 
 async def copy_record(

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
@@ -12,9 +12,10 @@ from acp_bridge._providers.quirks import Rights
 from acp_bridge._runner.change import Options
 from acp_bridge._runner.requests import passes_read, pick_option
 from acp_bridge._session.read_only import read_only
+from acp_bridge._store.rows import PolicyName
 from acp_bridge._util.jobs import maybe_await
 
-Cap = Literal["deny", "read", "write", "all", "ask"]
+Cap = PolicyName
 """The policy of a caller on another host, which its turn must also satisfy."""
 Asker = Callable[[Any], Awaitable[Any]]
 
@@ -68,6 +69,13 @@ def cap_of(policy: Permissions) -> Cap:
     if isinstance(policy, Ask):
         return "ask"
     return "deny" if callable(policy) else policy
+
+
+def gives_more(policy: Permissions, cap: Cap) -> bool:
+    """Whether a turn under `policy` may do what a caller with this cap may not."""
+    widening = ["deny", "read", "ask", "write", "all"]
+    name = "read" if isinstance(policy, ReadsOnly) else "ask" if callable(policy) else policy
+    return widening.index(name) > widening.index(cap)
 
 
 def resolved(callback: Any, ask: Asker, *, submitted: bool) -> Any:

@@ -8,7 +8,7 @@ from acp_bridge._model.content import Block
 from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Message
 from acp_bridge._runner.session import AgentSession
-from acp_bridge._store.protocol import Transcript
+from acp_bridge._store.rows import Transcript
 from acp_bridge.events import HistoryHandedOver
 
 _OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation|running_turn)>)")

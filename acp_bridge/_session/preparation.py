@@ -1,6 +1,6 @@
 """Getting a session ready for a prompt, and gathering what must ride along with it."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.content import Block
@@ -10,11 +10,10 @@ from acp_bridge._runner.commands import Reading, read_prompt
 from acp_bridge._runner.output import Sink
 from acp_bridge._runner.session import AgentSession, conversation_lost
 from acp_bridge._session import preamble
+from acp_bridge._session.prompt import Prompt
+from acp_bridge._session.read_only import check_policy
 from acp_bridge._session.state import OpenSession
 from acp_bridge.events import HistoryHandedOver
-
-if TYPE_CHECKING:
-    from acp_bridge._session.prompt import Prompt
 
 
 class Prepared(NamedTuple):
@@ -25,7 +24,7 @@ class Prepared(NamedTuple):
     """Set if the conversation is owed the transcript, which a command does not bring."""
 
 
-async def get_ready(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepared:
+async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepared:
     record, runtime = session.record, session.runtime
     if prompt.budget:
         await check_budget(record.provider, record.snapshot.model, prompt.budget)
@@ -35,10 +34,12 @@ async def get_ready(session: OpenSession, prompt: "Prompt", sink: Sink) -> Prepa
             await sink.before_send(prepared.agent.secrets)
         await session.scheduler.wait_for_changes()
         if runtime.is_ready(prepared.agent):
+            if not callable(runtime.permissions):  # It may have been widened while the turn waited.
+                check_policy(runtime.permissions)
             return prepared
 
 
-async def _prepare(session: OpenSession, agent: AgentSession, prompt: "Prompt") -> Prepared:
+async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) -> Prepared:
     """Also saves which conversation the prompt goes to."""
     record, runtime = session.record, session.runtime
     reading = await read_prompt(agent, prompt.blocks, commands=prompt.commands)

@@ -1,79 +1,121 @@
-"""One session's record, kept the same in memory, in the store and with `on_change`."""
+"""One session's row, kept the same in memory, in the store and with `on_change`.
+
+Memory is valid only under the lease, and taking the lease reads the row. Without the lease the row
+is only the last one seen, so each write then reads it again.
+"""
 
 import logging
 import math
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import anyio
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.snapshot import Snapshot, new_id
 from acp_bridge._model.types import Message
+from acp_bridge._model.usage import Usage, added
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import OnChange
+from acp_bridge._store.files import FileChanges
 from acp_bridge._store.leases import HeldLease, Leases
-from acp_bridge._store.protocol import Lease, Row, Store, Stored, Transcript
+from acp_bridge._store.rows import Access, Lease, Row, Stored, Transcript, Update
+from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.jobs import maybe_await
 
 logger = logging.getLogger("acp_bridge")
 
-T = TypeVar("T")
-
 Edit = Callable[[Stored], Stored]
 """Is given what the store now holds, and may be asked again if another host wrote meanwhile."""
+
+_announcements: ContextVar[tuple[object, ...]] = ContextVar("acp_bridge_on_change", default=())
 
 
 def as_it_is(stored: Stored) -> Stored:
     return stored
 
 
-_announcements: ContextVar[tuple[object, ...]] = ContextVar("acp_bridge_on_change", default=())
+class Ended(BridgeError):
+    """The `session_closed` for a session that a client has closed or replaced on another host."""
 
 
-class _Turn(NamedTuple):
-    """One that has yet to be saved."""
+class _FinishedTurn(NamedTuple):
+    """A turn that has yet to be saved."""
 
+    update_id: str
     edit: Edit
     messages: Sequence[Message]
-    before: Row
+    usage: Usage | None
+    position: int
+    """The length of the transcript before it."""
 
 
 class Record:
-    """Owns the session's row, its provider and its lease. Nothing else writes them."""
+    """Owns the session's row, its provider and its lease. Nothing else writes them.
 
-    stored: Stored
-    snapshot: Snapshot
-    messages: int
-    """The length of the transcript."""
+    Args:
+        is_served: Whether this host serves HTTP, and so heeds what clients did on other replicas.
+        on_change: Gives the caller's callback of that name, as it is at the moment.
+    """
 
     def __init__(
         self,
-        store: Store,
+        store: SqlStore,
         leases: Leases,
         providers: Registry,
         row: Row,
         provider: Provider,
+        is_served: Callable[[], bool],
         on_change: Callable[[], OnChange | None],
     ) -> None:
         self.id = row.stored.record.id
         self.provider = provider
+        self.owes_announcement = False
+        self._row = row
         self._store = store
         self._leases = leases
         self._providers = providers
-        self._show(row)
+        self._is_served = is_served
         self._on_change = on_change
         self._on_lease: list[Callable[[], None]] = []
+        self._on_access: Callable[[], None] = lambda: None
         self._lock = anyio.Lock(fast_acquire=True)
         self._lease: HeldLease | None = None
         self._lease_users = 0
-        self._in_doubt = False  # a write failed, and may have been saved all the same
-        self._unsaved_turn: _Turn | None = None
+        self._is_stale = False  # After a write has failed, the row is read again.
+        self._unsaved: _FinishedTurn | None = None
         self._announcement: object = None
-        self.owes_announcement = False
+
+    @property
+    def stored(self) -> Stored:
+        return self._row.stored
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._row.stored.record
+
+    @property
+    def access(self) -> Access:
+        return self._row.access
+
+    @property
+    def messages(self) -> int:
+        """The length of the transcript."""
+        return self._row.messages
+
+    @property
+    def usage(self) -> Usage:
+        unsaved = self._unsaved
+        return (
+            added(self._row.usage, unsaved.usage) if unsaved and unsaved.usage else self._row.usage
+        )
+
+    @property
+    def has_unsaved_turn(self) -> bool:
+        return self._unsaved is not None
 
     @property
     def held(self) -> Lease | None:
@@ -88,17 +130,21 @@ class Record:
         return held.deadline if held else math.inf
 
     @property
+    def has_lost_lease(self) -> bool:
+        return bool(self._lease and self._lease.is_lost)
+
+    @property
     def in_on_change(self) -> bool:
         """Whether the running code was called by `on_change`, which a write would wait for."""
         return self._announcement in _announcements.get()
 
-    @property
-    def has_lost_lease(self) -> bool:
-        return bool(self._lease and self._lease.is_lost)
-
     def on_lease(self, callback: Callable[[], None]) -> None:
         """Have it called when the lease is taken, renewed, lost or released."""
         self._on_lease.append(callback)
+
+    def on_access(self, callback: Callable[[], None]) -> None:
+        """Have it called when `access` has changed."""
+        self._on_access = callback
 
     def owner_of(self, snapshot: Snapshot) -> Provider:
         """Our provider, unless another host has since switched the session to a different one."""
@@ -117,39 +163,77 @@ class Record:
                 raise
             return 0
 
+    async def refresh(self, owner_of: Callable[[Snapshot], Provider] | None = None) -> None:
+        """Take in what other hosts have written."""
+        if not self.in_on_change:
+            async with self._lock:
+                row = await self._read()
+                self.provider = (owner_of or self.owner_of)(row.stored.record)
+                self._show(row)
+
+    def check_not_ended(self, incarnation: str, closed: bool) -> None:
+        """Given what the store now says, raise if a client has ended what this object is for."""
+        is_replaced = incarnation != self._row.incarnation
+        if self._is_served() and (is_replaced or (closed and not self.access.closed)):
+            what = "replaced" if is_replaced else "closed"
+            message = f"Session {self.id} was {what} meanwhile. Open it again with open_session."
+            raise Ended("session_closed", message)
+
     async def update(
-        self, edit: Edit, *, provider: Provider | None = None, on_change: OnChange | None = None
+        self,
+        edit: Edit = as_it_is,
+        *,
+        edit_access: Callable[[Access], Access] = lambda access: access,
+        provider: Provider | None = None,
+        on_change: OnChange | None = None,
     ) -> None:
         """Write, tell `on_change`, and only then show the change. If that raises, undo it.
 
         Once the write has begun, cancelling does not stop it.
         """
+
+        def change(row: Row) -> Update:
+            return Update(new_id(), edit(row.stored), edit_access(row.access))
+
+        def undo(row: Row) -> Update:
+            stored = before.stored if row.stored == after.stored else row.stored
+            access = before.access if row.access == after.access else row.access
+            return Update(new_id(), stored, access)
+
         async with self._lock:
-            before, after = await self._commit(edit)
+            before, after = await self._commit(await self._latest(), change)
             with anyio.CancelScope(shield=True):
                 try:
                     owner = provider or self.owner_of(after.stored.record)
                     if after.stored.record != self.snapshot or self.owes_announcement:
                         await self.announce(after.stored.record, on_change)
                 except Exception:
-                    await self._commit(
-                        lambda now: before.stored if now == after.stored else now, after
-                    )
+                    await self._commit(after, undo)
                     raise
                 self.provider = owner
                 self._show(after)
 
     async def ensure(self, edit: Edit) -> None:
         """As `update` under the lease, at no cost if there is nothing to write or to tell."""
-        if self.owes_announcement or self._in_doubt or edit(self.stored) != self.stored:
+        if self.owes_announcement or self._is_stale or edit(self.stored) != self.stored:
             await self.update(edit)
 
-    async def save_turn(self, edit: Edit, messages: Sequence[Message]) -> Exception | None:
-        """Save what has happened, which cannot be undone. Returns what `on_change` raised.
+    async def add_usage(self, usage: Usage) -> None:
+        """For a side question, which is no turn and does not have the lease."""
+        async with self._lock:
+            self._row = self._row._replace(usage=await self._store.add_usage(self.id, usage))
+
+    def add_turn(self, edit: Edit, messages: Sequence[Message], usage: Usage | None) -> None:
+        """Note what has happened, which cannot be undone. The next `flush` saves it."""
+        if not self.has_lost_lease:  # A host that has lost its lease writes nothing more.
+            self._unsaved = _FinishedTurn(new_id(), edit, tuple(messages), usage, self.messages)
+
+    async def save_turn(self) -> Exception | None:
+        """Flush, and tell `on_change`. Returns what that raised.
 
         If the store fails twice this raises, and `flush` tries again before the next use.
         """
-        self._unsaved_turn = _Turn(edit, messages, self._row)
+        self.check_lease()
         try:
             await self.flush()
         except BridgeError as error:
@@ -166,54 +250,37 @@ class Record:
                     return error
         return None
 
-    async def flush(self) -> None:
-        if not self._unsaved_turn:
+    async def flush(self, files: FileChanges | None = None) -> None:
+        """Save the turn that is waiting, and the provider's files, in one transaction."""
+
+        def change(row: Row) -> Update:
+            turn = self._unsaved
+            # With a longer transcript, another host has gone on from where this turn began.
+            if not turn or turn.position != row.messages:
+                return Update(new_id(), row.stored, row.access, files=files)
+            stored = turn.edit(row.stored)
+            return Update(turn.update_id, stored, row.access, turn.messages, turn.usage, files)
+
+        if not (self._unsaved or files):
             return
         async with self._lock:
-            if not self._unsaved_turn:
-                return
-            (edit, messages, before), was = self._unsaved_turn, self.snapshot
-            if (row := await self._latest()) is not self._row:
-                self._show(row)
-                self.owes_announcement |= self.snapshot != was
-            # The write in doubt was saved after all, or another host has gone on from here.
-            if self.messages != before.messages or (
-                not messages and self.stored == edit(before.stored)
-            ):
-                self._unsaved_turn = None
-                return
-            if self._lease and edit(self.stored) == self.stored:
-                await self._write(self._append(self._lease.lease, messages))
-            else:
-                self._show((await self._commit(edit, messages=messages))[1])
-                self.owes_announcement |= self.snapshot != was
-            self._unsaved_turn = None
+            if self._unsaved or files:
+                _, after = await self._commit(await self._latest(), change)
+                self._unsaved = None
+                self.owes_announcement |= after.stored.record != self.snapshot
+                self._show(after)
 
     async def announce(self, snapshot: Snapshot, on_change: OnChange | None = None) -> None:
-        if callback := on_change or self._on_change():
-            seconds = self.provider.timeouts.call
+        callback = on_change or self._on_change()
+        if callback:
             self._announcement = object()
             token = _announcements.set((*_announcements.get(), self._announcement))
             try:
-                with anyio.move_on_after(seconds) as deadline:
-                    await maybe_await(callback(snapshot))
+                await call_on_change(callback, snapshot, self.provider)
             finally:
                 _announcements.reset(token)
                 self._announcement = None
-            if deadline.cancelled_caught:
-                message = (
-                    f"on_change took more than {seconds:g} s. Raise Timeouts.call to allow it."
-                )
-                raise BridgeError("timeout", message, retryable=True, remedy="raise_timeout")
         self.owes_announcement = False
-
-    async def refresh(self, owner_of: Callable[[Snapshot], Provider] | None = None) -> None:
-        """Take in what other hosts have written."""
-        if not self.in_on_change:
-            async with self._lock:
-                row = await self._store.get(self.id)
-                self.provider = (owner_of or self.owner_of)(row.stored.record)
-                self._show(row)
 
     async def refuse_if_live_elsewhere(self) -> None:
         if not self.held:
@@ -225,49 +292,49 @@ class Record:
             self._lease.check()
 
     async def confirm_lease(self) -> None:
-        """As `check_lease`, but asks the store too."""
+        """As `check_lease`, but asks the store too. A policy that may be out of date is read."""
         if self._lease:
             await self._leases.confirm(self._lease)
+        if self._is_stale:
+            await self.refresh()
 
-    def lease(self) -> AbstractAsyncContextManager[None]:
-        """Shut other hosts out. Taking the lease reads the record again.
-
-        One that is lost is not taken again until all of its users have left.
-        """
-        return self  # every turn takes it, and a generator's block costs several times as much
-
-    async def __aenter__(self) -> None:
-        """For `lease` alone."""
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[None]:
+        """Shut other hosts out. A lease that is lost is not taken again until all users leave."""
         self._lease_users += 1
         try:
             if not self._lease:
                 await self._acquire()
             self.check_lease()
-        except BaseException:
-            await self.__aexit__()
-            raise
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        self._lease_users -= 1
-        if not self._lease_users:
-            await self._release()
+            yield
+        finally:
+            self._lease_users -= 1
+            if not self._lease_users:
+                await self._release()
 
     async def _acquire(self) -> None:
         async with self._lock:
             if not self._lease:
-                self._lease, row = await self._leases.acquire(self.id, self._tell_of_lease)
-                self._tell_of_lease()
-                self.provider = self.owner_of(row.stored.record)
+                held, row = await self._leases.acquire(self.id, self._tell_of_lease)
+                try:
+                    self._check_read(row)
+                    self.provider = self.owner_of(row.stored.record)
+                except BridgeError:
+                    await self._leases.release(held)
+                    raise
+                self._lease = held
                 self._show(row)
+                self._tell_of_lease()
 
     async def _release(self) -> None:
         with anyio.CancelScope(shield=True):
             async with self._lock:
-                if (held := self._lease) and not self._lease_users:
+                held = self._lease
+                if held and not self._lease_users:
                     self._lease = None
-                    self._tell_of_lease()
                     if held.is_lost:
-                        self._unsaved_turn = None
+                        self._unsaved = None
+                    self._tell_of_lease()
                     await self._leases.release(held)
 
     def _tell_of_lease(self) -> None:
@@ -275,48 +342,62 @@ class Record:
             callback()
 
     def _show(self, row: Row) -> None:
-        self._row, self.stored, self.snapshot = row, row.stored, row.stored.record
-        self.messages = row.messages
-
-    async def _append(self, lease: Lease, messages: Sequence[Message]) -> None:
-        await self._store.append(lease, messages)
-        self._show(Row(self.stored, self._row.version, self.messages + len(messages)))
-
-    async def _write(self, write: Awaitable[T]) -> T:
-        try:
-            written = await write
-        except BridgeError as error:
-            self._in_doubt |= error.kind == "store_failed"
-            if self._lease and error.kind == "session_busy":
-                self._leases.lose(self._lease.lease)
-            raise
-        self._in_doubt = False
-        return written
+        earlier, self._row = self._row, row
+        self._is_stale = False
+        if row.access != earlier.access:
+            self._on_access()
 
     async def _latest(self) -> Row:
-        """Ours may be out of date without the lease, and after a write that failed."""
         self.check_lease()
-        if self._lease:
-            if not self._in_doubt:
-                return self._row
-            await self._store.renew([self._lease.lease])  # waits for a commit that is under way
-        return await self._store.get(self.id)
+        return self._row if self._lease and not self._is_stale else await self._read()
 
-    async def _commit(
-        self, edit: Edit, known: Row | None = None, *, messages: Sequence[Message] = ()
-    ) -> tuple[Row, Row]:
-        """The row before and after."""
-        row = known or await self._latest()
+    async def _read(self) -> Row:
+        row = await self._store.get(self.id)
+        self._check_read(row)
+        return row
+
+    def _check_read(self, row: Row) -> None:
+        self.check_not_ended(row.incarnation, row.access.closed)
+        if self._unsaved and self._unsaved.update_id == row.version:
+            self._unsaved = None  # The database went away after it had taken the turn.
+            self.owes_announcement |= row.stored.record != self.snapshot
+
+    async def _commit(self, row: Row, change: Callable[[Row], Update]) -> tuple[Row, Row]:
+        """The row before and after. `row` is what it is thought to be."""
         while True:
             await anyio.lowlevel.checkpoint_if_cancelled()
             self.check_lease()
-            if (stored := edit(row.stored)) == row.stored and not messages:
-                await self._write(self.refuse_if_live_elsewhere())
+            update = change(row)
+            if update == Update(update.id, row.stored, row.access):
+                await self.refuse_if_live_elsewhere()
                 return row, row
             lease = self._lease.lease if self._lease else None
-            commit = self._store.commit(
-                self.id, stored, version=row.version, lease=lease, messages=messages
-            )
-            if after := await self._write(commit):
+            after = await self._noting_failure(self._store.save(row, update, lease))
+            if after:
                 return row, after
-            row = await self._store.get(self.id)
+            row = await self._read()
+
+    async def _noting_failure(self, write: Awaitable[Row | None]) -> Row | None:
+        try:
+            return await write
+        except BridgeError as error:
+            self._is_stale = True
+            if self._lease and error.kind == "session_busy":
+                self._leases.lose(self._lease.lease)
+                self._unsaved = None
+            raise
+
+
+def worth_adding(usage: Usage) -> Usage | None:
+    """None for a turn that used nothing, which then needs no write."""
+    used = usage.input_tokens or usage.output_tokens or usage.total_tokens or usage.cost
+    return usage if used else None
+
+
+async def call_on_change(callback: OnChange, snapshot: Snapshot, provider: Provider) -> None:
+    seconds = provider.timeouts.call
+    with anyio.move_on_after(seconds) as deadline:
+        await maybe_await(callback(snapshot))
+    if deadline.cancelled_caught:
+        message = f"on_change took more than {seconds:g} s. Raise Timeouts.call to allow it."
+        raise BridgeError("timeout", message, retryable=True, remedy="raise_timeout")

@@ -12,7 +12,13 @@ from anyio.to_thread import run_sync
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider, quirks_of, trust_of
-from acp_bridge._model.types import ElicitationCallback, Offered, Permissions
+from acp_bridge._model.types import (
+    AgentInfo,
+    Confinement,
+    ElicitationCallback,
+    Offered,
+    Permissions,
+)
 from acp_bridge._providers.confinement import is_confinable, is_exempt
 from acp_bridge._providers.launch import Plan, can_hold_writes, plan_launch
 from acp_bridge._providers.modes import unasking
@@ -26,15 +32,15 @@ from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.session import AgentSession, Choices
 from acp_bridge._runner.spares import Spares
 from acp_bridge._session.arguments import Callbacks
-from acp_bridge._session.carrier import Carrier
 from acp_bridge._session.conversation import open_conversation, survives_loss
+from acp_bridge._session.conversation_copy import ConversationCopy
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.policy import check_modes, rights_of
 from acp_bridge._session.read_only import check_options, read_only
 from acp_bridge._session.record import Edit, Record, as_it_is
 from acp_bridge._session.scheduler import Scheduler, current_request
 from acp_bridge._store.errors import lease_lost
-from acp_bridge._store.protocol import Stored
+from acp_bridge._store.rows import Stored
 from acp_bridge._tools.function import Tool
 from acp_bridge._tools.server import ToolServer
 from acp_bridge._util import spans
@@ -70,7 +76,7 @@ class Runtime:
         host: Host,
         scheduler: Scheduler,
         record: Record,
-        carrier: Carrier,
+        files: ConversationCopy,
         feed: Feed,
         callbacks: Callable[[], Callbacks],
     ) -> None:
@@ -81,7 +87,7 @@ class Runtime:
         self._host = host
         self._scheduler = scheduler
         self._record = record
-        self._carrier = carrier
+        self._files = files
         self._callbacks = callbacks
         self._agent: AgentSession | None = None
         self._conversation_is_saved = False
@@ -126,6 +132,17 @@ class Runtime:
             return agent.offered
         return self._record.stored.offered or self._last_offer
 
+    @property
+    def agent_info(self) -> AgentInfo | None:
+        offer = self.offer
+        return offer.agent if offer else None
+
+    @property
+    def confinement(self) -> Confinement | None:
+        agent = self.live
+        confined = agent.process.plan.confined if agent else None
+        return confined.summary if confined else None
+
     async def confirm_lease(self) -> None:
         await self._record.confirm_lease()
 
@@ -161,7 +178,7 @@ class Runtime:
     def recover_from(self, error: BridgeError) -> bool:
         """True if the open conversation has proved lost, and the next start will replace it."""
         is_lost = error.kind == "conversation_lost"
-        if recovers := is_lost and survives_loss(self._record, self._carrier):
+        if recovers := is_lost and survives_loss(self._record, self._files):
             self._loss = error
         return recovers
 
@@ -225,7 +242,7 @@ class Runtime:
     async def save_conversation(self, agent: AgentSession) -> None:
         await self._record.ensure(self.with_conversation(agent))
         if not self._conversation_is_saved:
-            await self._carrier.claim(agent)
+            await self._files.claim(agent)
         self._conversation_is_saved = True
 
     async def replace(self, provider: Provider, edit: Edit) -> None:
@@ -452,12 +469,12 @@ class Runtime:
                 start.tools.serve_for(process)
             with process.starting():
                 agent = await open_conversation(
-                    process, self._record, self._carrier, start.stored, loss
+                    process, self._record, self._files, start.stored, loss
                 )
         except BaseException:
             await process.stop()
             raise
-        start.at_exit.push_async_callback(self._carrier.after_exit, agent)
+        start.at_exit.push_async_callback(self._files.after_exit, agent)
         for path in start.stored.record.additional_dirs:
             if path not in start.plan.setup.additional_dirs:
                 agent.warn(f"The additional directory {path} is gone, and is left out.")

@@ -19,8 +19,9 @@ code. Rules 3 and 4 cover those that the bridge can see. For those that it canno
 JSON-RPC client's, the pool lends the slot of a process that has waited for its caller for a second,
 and requests behind a stream that nobody reads fail after `Timeouts.unread`.
 
-A queue is found by a session's id or name, and exists only while it has requests. So it keeps the
-order across close, delete and create, and for a session that is not open yet.
+A session has one queue, under its name, or under its id if it has no name. The queue exists only
+while it has requests. So it keeps the order across close, delete and create, and for a session that
+is not open yet.
 """
 
 import enum
@@ -97,6 +98,8 @@ class Request(Job[T]):
         self.queues = queues
         self.resets_choices = resets_choices
         self.started = False
+        self.subject: object = None
+        """The open session that it has begun to work on."""
         self._on_end = [on_end]
         self._on_cancel: Callable[[Exception | None], None] | None = None
 
@@ -137,17 +140,13 @@ class Request(Job[T]):
 class Queue:
     """One session's unfinished requests: a lane for each kind, so that every step is O(1)."""
 
-    def __init__(self) -> None:
-        self.keys: set[str] = set()
+    def __init__(self, key: str) -> None:
+        self.key = key
         self.latest = 0
         self._lanes: dict[Kind, OrderedDict[Request[Any], None]] = {}
 
     def __iter__(self) -> Iterator[Request[Any]]:
         return itertools.chain(*self._lanes.values())
-
-    @property
-    def is_mixed(self) -> bool:
-        return len(self._lanes) > 1
 
     def add(self, request: Request[Any]) -> None:
         self.latest = request.number
@@ -168,28 +167,20 @@ class Queue:
     def before(self, request: Request[Any], kinds: Collection[Kind]) -> list[Request[Any]]:
         return [r for r in self.heads() if r.number < request.number and r.kind in kinds]
 
-    def absorb(self, other: "Queue") -> None:
-        requests = sorted({*self, *other}, key=attrgetter("number"))
-        self.keys |= other.keys
-        self._lanes = {}
-        for request in requests:
-            request.queues[:] = {self if queue is other else queue for queue in request.queues}
-            self.add(request)
-
 
 class Scheduler:
     """Owns every queue of one bridge, and whether the bridge takes requests.
 
     Args:
-        holds_slot: Whether the session with these keys has a process.
-        on_idle: Told the keys of a session for which no request is running any more.
+        holds_slot: Whether the session with this key has a process.
+        on_idle: Told the key of a session for which no request is running any more.
     """
 
     def __init__(
         self,
         tasks: TaskGroup,
-        holds_slot: Callable[[set[str]], bool],
-        on_idle: Callable[[set[str]], None],
+        holds_slot: Callable[[str], bool],
+        on_idle: Callable[[str], None],
     ) -> None:
         self._tasks = tasks
         self._holds_slot = holds_slot
@@ -200,33 +191,33 @@ class Scheduler:
         self._readers: dict[Hashable, list[Request[Any]]] = {}
         self._urgent: set[Request[Any]] = set()
         self._held_up: dict[Request[Any], Callable[[], None]] = {}
-        self._closed = False
+        self._closed: Callable[[], BridgeError] | None = None
 
     def submit(
         self,
         kind: Kind,
         work: Callable[[], Awaitable[T]],
-        keys: Collection[str],
+        key: str,
         *,
-        new_keys: Collection[str] = (),
+        new_key: str | None = None,
         resets_choices: bool = False,
         detached: bool = False,
     ) -> Request[T]:
-        """Queue `work` for the session with these keys. `new_keys` are those of its fork.
+        """Queue `work` for the session with this key. `new_key` is that of its fork.
 
         The caller does not wait for a `detached` request, so rules 3 and 4 are not for it.
         """
         if self._closed:
-            raise not_open()
+            raise self._closed()
         urgent = False
-        if not detached and (self._readers or _running.get()) and (callers := self._callers()):
-            own = [caller for caller in callers if _is_for(caller, {*keys, *new_keys})]
+        keys = list(dict.fromkeys([key, new_key or key]))
+        callers = [] if detached else self._callers()
+        if callers:
+            own = [caller for caller in callers if any(_is_for(caller, each) for each in keys)]
             kind = self._kind_from_inside(kind, own) if own else kind
             others = (queue for caller in callers if caller not in own for queue in caller.queues)
-            urgent = any(self._holds_slot(queue.keys) for queue in others)
-        queues = [self._queue(keys)]
-        if new_keys and (other := self._queue(new_keys)) is not queues[0]:
-            queues.append(other)
+            urgent = any(self._holds_slot(queue.key) for queue in others)
+        queues = [self._queues.setdefault(each, Queue(each)) for each in keys]
         number = next(self._numbers)
         request = Request(kind, number, queues, work, self._remove, resets_choices, detached)
         self._unfinished.add(request)
@@ -239,29 +230,21 @@ class Scheduler:
             request.run_in(self._tasks)
         return request
 
-    def link(self, keys: Collection[str]) -> None:
-        """These keys have turned out to mean one session."""
-        self._advance(self._queue(keys))
+    def busy_keys(self) -> list[str]:
+        """Of the sessions that have requests."""
+        return list(self._queues)
 
-    def has_requests(self, key: str) -> bool:
-        return key in self._queues
-
-    def sessions(self) -> list[set[str]]:
-        """The keys of each session that has requests."""
-        return [set(queue.keys) for queue in set(self._queues.values())]
-
-    def running(self, keys: Collection[str]) -> list[Request[Any]]:
+    def running(self, key: str) -> list[Request[Any]]:
         """This session's requests that have started."""
-        queues = {self._queues[key] for key in keys if key in self._queues}
-        return [request for queue in queues for request in queue if request.started]
+        return [request for request in self._queues.get(key, ()) if request.started]
 
-    def is_called_back(self, keys: Collection[str] | None = None) -> bool:
-        """Whether a request, of this session if `keys` are given, is waiting for the caller."""
-        return any(keys is None or _is_for(request, keys) for request in self._calling_back())
+    def is_called_back(self, key: str | None = None) -> bool:
+        """Whether a request, of this session if `key` is given, is waiting for the caller."""
+        return any(key is None or _is_for(request, key) for request in self._calling_back())
 
-    def is_inside(self, keys: Collection[str]) -> bool:
+    def is_inside(self, key: str) -> bool:
         """Whether the caller is in this session's callback or `stream` block."""
-        return any(_is_for(caller, keys) for caller in self._callers())
+        return any(_is_for(caller, key) for caller in self._callers())
 
     def reading(self, turn: Request[Any]) -> Callable[[], None]:
         """The caller reads this turn's events, until it calls the function returned."""
@@ -276,11 +259,11 @@ class Scheduler:
 
         return stop
 
-    def close(self) -> list[Request[Any]]:
+    def close(self, reason: Callable[[], BridgeError]) -> list[Request[Any]]:
         """Refuse new requests and cancel the rest. Returns those that have yet to end."""
-        self._closed = True
+        self._closed = reason
         for request in _newest_first(self._unfinished):
-            request.cancel(not_open())
+            request.cancel(reason())
         return list(self._unfinished)
 
     # The rest is for the work of a running request.
@@ -292,13 +275,13 @@ class Scheduler:
 
     async def wait_for_changes(self) -> None:
         """Rule 1. A change behind a barrier waits for this turn, so it is not waited for."""
-        request = current_request()
-        while (queue := request.queues[0]).is_mixed:
-            if nested := queue.lane(Kind.NESTED):
-                await next(iter(nested)).done.wait()
-            elif (changes := queue.lane(Kind.CHANGE)) and not self._is_held_up(
-                change := next(iter(changes))
-            ):
+        queue = current_request().queues[0]
+        while True:
+            nested = next(iter(queue.lane(Kind.NESTED)), None)
+            change = next(iter(queue.lane(Kind.CHANGE)), None)
+            if nested:
+                await nested.done.wait()
+            elif change and not self._is_held_up(change):
                 await change.done.wait()
             else:
                 return
@@ -306,7 +289,9 @@ class Scheduler:
     @contextmanager
     def held_up(self, borrow: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Round a wait for a slot or a turn (rule 2). `borrow` is called if rule 4 applies."""
-        self._held_up[request := current_request()] = borrow
+        request = current_request()
+        outer = self._held_up.get(request)
+        self._held_up[request] = borrow
         try:
             self._lend_slots()
             for queue in request.queues:
@@ -314,6 +299,8 @@ class Scheduler:
             yield
         finally:
             del self._held_up[request]
+            if outer:
+                self._held_up[request] = outer
 
     def fail_behind(self, turn: Request[Any], unread_seconds: float) -> None:
         """Nobody reads this turn's stream, perhaps because they wait for a request behind it."""
@@ -365,23 +352,14 @@ class Scheduler:
         return self._calling_back() + read
 
     def _calling_back(self) -> list[Request[Any]]:
-        return [r for each in _running.get() if (r := each()) and r in self._unfinished]
+        requests = [reference() for reference in _running.get()]
+        return [request for request in requests if request and request in self._unfinished]
 
     def _lend_slots(self) -> None:
         urgent = {queue for request in self._urgent for queue in request.queues}
         for request, borrow in list(self._held_up.items()) if urgent else ():
             if not urgent.isdisjoint(request.queues):
                 borrow()
-
-    def _queue(self, keys: Collection[str]) -> Queue:
-        found = set(filter(None, map(self._queues.get, keys)))
-        queue = found.pop() if found else Queue()
-        for other in found:
-            queue.absorb(other)
-        queue.keys.update(keys)
-        for key in queue.keys:
-            self._queues[key] = queue
-        return queue
 
     def _remove(self, request: Request[Any]) -> None:
         self._unfinished.discard(request)
@@ -393,15 +371,15 @@ class Scheduler:
 
     def _advance(self, queue: Queue) -> None:
         is_busy = False
-        for request in (heads := queue.heads()):
+        heads = queue.heads()
+        for request in heads:
             if not request.started and self._may_start(request):
                 request.run_in(self._tasks)
             is_busy |= request.started and request.kind is not Kind.STATUS
         if not heads:
-            for key in queue.keys:
-                del self._queues[key]
+            del self._queues[queue.key]
         if not is_busy:
-            self._on_idle(queue.keys)
+            self._on_idle(queue.key)
 
 
 def current_request() -> Request[Any]:
@@ -419,8 +397,8 @@ def _caller() -> Hashable:
     return thread.get() or anyio.get_current_task().id
 
 
-def _is_for(request: Request[Any], keys: Collection[str]) -> bool:
-    return any(not queue.keys.isdisjoint(keys) for queue in request.queues)
+def _is_for(request: Request[Any], key: str) -> bool:
+    return any(queue.key == key for queue in request.queues)
 
 
 def waits_for_itself() -> BridgeError:
@@ -429,7 +407,3 @@ def waits_for_itself() -> BridgeError:
         "This call cannot be made from inside the session's own turn or callback: it would wait "
         "for itself. Make it afterwards.",
     )
-
-
-def not_open() -> BridgeError:
-    return BridgeError("session_closed", "The bridge is not open. Use it inside `async with`.")

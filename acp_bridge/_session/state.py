@@ -1,4 +1,4 @@
-"""An open session: its parts, its callbacks, and closing it."""
+"""An open session: its parts, the policy that holds for it, and closing it."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -11,25 +11,24 @@ import anyio
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.snapshot import keys_of
+from acp_bridge._model.snapshot import keys_of, queue_key
+from acp_bridge._model.types import Permissions
 from acp_bridge._providers.registry import Registry
 from acp_bridge._runner.host import Host
-from acp_bridge._service.mailbox import Mailbox
 from acp_bridge._session.arguments import Callbacks
-from acp_bridge._session.carrier import Carrier
+from acp_bridge._session.conversation_copy import ConversationCopy
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.log.log import Log, Writer
 from acp_bridge._session.log.questions import Questions
-from acp_bridge._session.log.submitted import Turns
-from acp_bridge._session.log.watcher import Watcher
-from acp_bridge._session.policy import capped, resolved
+from acp_bridge._session.log.submitted import Backlog, Turns
+from acp_bridge._session.policy import Ask, capped, resolved
 from acp_bridge._session.record import Record
 from acp_bridge._session.running import RunningTurn
 from acp_bridge._session.runtime import Runtime
 from acp_bridge._session.scheduler import Kind, Request, Scheduler
-from acp_bridge._session.totals import Totals
 from acp_bridge._store.leases import Leases
-from acp_bridge._store.protocol import Lease, Row, Store
+from acp_bridge._store.rows import Lease, Row
+from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.jobs import Job, lazy_lock
 from acp_bridge._util.secrets import Secrets
 
@@ -47,76 +46,91 @@ class Shared:
 
     host: Host
     scheduler: Scheduler
-    store: Store
+    store: SqlStore
     leases: Leases
-    writer: Writer
-    mailbox: Mailbox
     providers: Registry
+    writer: Writer
+    backlog: Backlog
+    is_served: Callable[[], bool]
+    """Whether the bridge is behind an HTTP server."""
+    serve_calls: Callable[["OpenSession", Lease], Awaitable[None]]
+    """Carries out other hosts' calls to a session, until it is cancelled."""
+    on_closed: Callable[["OpenSession"], None]
 
 
 class OpenSession:
-    """Owns the callbacks, as one frozen value, and whether the session is closing."""
+    """Owns the callbacks that the host's own code gave, and whether the session is closing."""
 
     asking = lazy_lock()
     """Lets one side question at a time have a process."""
 
-    def __init__(
-        self,
-        shared: Shared,
-        row: Row,
-        provider: Provider,
-        on_closed: Callable[["OpenSession"], None],
-    ) -> None:
-        host, scheduler, store = shared.host, shared.scheduler, shared.store
+    def __init__(self, shared: Shared, row: Row, provider: Provider) -> None:
+        host, store = shared.host, shared.store
         self.keys = keys_of(row.stored.record)
-        self.scheduler = scheduler
+        self.queue_key = queue_key(row.stored.record)
+        self.scheduler = shared.scheduler
         self.limits = host.limits
-        self.callbacks = Callbacks()
-        self.policy_is_from_store = False
-        """Whether a replica put the stored policy in place, and no caller has given one since."""
-        self._asks = False
-        self.feed = Feed(host.limits)
-        self.record = Record(
-            store, shared.leases, shared.providers, row, provider, lambda: self.callbacks.on_change
-        )
-        if not store.in_memory:
-            self.record.on_lease(self._serve_while_leased)
-        self.carrier = Carrier(store, self.record, host.limits.conversation_bytes)
-        self.runtime = Runtime(
-            host, scheduler, self.record, self.carrier, self.feed, self._callbacks_now
-        )
-        self.log = Log(store, shared.writer, self.record, host.limits.log_bytes)
-        self.turns = Turns(host.tasks, store, self.record, self.log)
-        self.watcher = Watcher(self.log, self.turns, self.start_job)
-        self.questions = Questions(self.log, self.record)
-        self.at_holder = partial(shared.mailbox.call, self.record)
-        self.running = RunningTurn()
-        self.totals = Totals(store, self.record)
-        self.closing: Job[None] | None = None
         self.tasks = host.tasks
+        self.public: Any = None
+        """The `Session` that Python's callers were given for it."""
+        self.closing: Job[None] | None = None
         self.closed = False
-        self._mailbox = shared.mailbox
+        self._shared = shared
+        self._callbacks = Callbacks()
+        self._given_at = row.access.policy_number
         self._jobs: set[Job[Any]] = set()
         self._serving: Job[None] | None = None
-        self._on_closed = on_closed
+        self._why_closed: Callable[[], BridgeError] = partial(closed_error, row.stored.record.id)
 
-    def attach(self, callbacks: Callbacks, *, from_store: bool = False) -> None:
-        if callbacks.permissions is not None:
-            self.policy_is_from_store = from_store
-            if callbacks.permissions != self.callbacks.permissions:
-                self.runtime.forget_grants()
-        self.callbacks = callbacks.over(self.callbacks)
-        self._asks = self.callbacks.asks
-        self.runtime.end_if_too_free()
+        self.record = Record(
+            store,
+            shared.leases,
+            shared.providers,
+            row,
+            provider,
+            shared.is_served,
+            lambda: self._callbacks.on_change,
+        )
+        self.feed = Feed(host.limits)
+        self.running = RunningTurn()
+        self.files = ConversationCopy(store, self.record, host.limits.conversation_bytes)
+        self.log = Log(store, shared.writer, self.record, host.limits.log_bytes)
+        self.turns = Turns(host.tasks, store, self.record, self.log, shared.backlog, self.start_job)
+        self.questions = Questions(self.log, self.record)
+        if not store.in_memory:
+            self.record.on_lease(self._serve_while_leased)
+        self.runtime = Runtime(
+            host, self.scheduler, self.record, self.files, self.feed, self._callbacks_now
+        )
+        self._last_policy = self.policy
+        self.record.on_access(self._follow_policy)
+
+    @property
+    def policy(self) -> Permissions | None:
+        """The last that was given: by the host's own code, or by a client of its HTTP server.
+
+        The first is only in memory and the second only in the row. Neither is copied to the other.
+        """
+        own, access = self._callbacks.permissions, self.record.access
+        if not self._shared.is_served() or not access.permissions:
+            return own
+        return own if own and self._given_at == access.policy_number else access.permissions
+
+    def attach(self, callbacks: Callbacks) -> None:
+        """Those that are None stay as they were."""
+        self._callbacks = callbacks.over(self._callbacks)
+        if callbacks.permissions:
+            self._given_at = self.record.access.policy_number
+        self._follow_policy()
 
     def check_open(self) -> None:
         if self.closing:
-            raise closed_error(self.record.id)
+            raise self._why_closed()
 
     def start_job(self, work: Callable[[], Awaitable[T]]) -> Job[T]:
         """Work that has no place in the order, and that closing the session ends."""
         if self.closed:
-            raise closed_error(self.record.id)
+            raise self._why_closed()
 
         async def run() -> T:
             try:
@@ -124,18 +138,23 @@ class OpenSession:
             finally:
                 self._jobs.discard(job)
 
-        self._jobs.add(job := Job(run))
+        job = Job(run)
+        self._jobs.add(job)
         return job.start(self.tasks)
 
-    def begin_close(self, by: Request[Any] | None = None) -> Job[None]:
+    def begin_close(
+        self, by: Request[Any] | None = None, why: Callable[[], BridgeError] | None = None
+    ) -> Job[None]:
         """Cancel the running requests other than `by`. Waiting ones fail when they start."""
         if not self.closing:
-            running = self.scheduler.running(self.keys)
-            running = [r for r in running if r is not by and r.kind is not Kind.STATUS]
+            self._why_closed = why or self._why_closed
+            running = self.scheduler.running(self.queue_key)
+            running = [r for r in running if r.subject is self and r is not by]
+            running = [r for r in running if r.kind is not Kind.STATUS]
             self.closing = Job(partial(self._close, running)).start(self.tasks)
             self._serve_while_leased()
             for request in running:
-                request.cancel(closed_error(self.record.id))
+                request.cancel(self._why_closed())
         return self.closing
 
     async def _close(self, cancelled: list[Request[Any]]) -> None:
@@ -147,27 +166,31 @@ class OpenSession:
         for request in cancelled:
             await request.done.wait()
         await self.runtime.stop()
-        await self.turns.close(closed_error(self.record.id))
+        await self.turns.close(self._why_closed())
         try:
             with anyio.fail_after(_LAST_SAVE_SECONDS):
                 await self.record.flush()
-                await self.totals.save()
         except (BridgeError, TimeoutError) as error:
             logger.error("The last turn of session %s was not saved: %r", self.record.id, error)
         self.closed = True
-        for job in (jobs := list(self._jobs)):
-            job.cancel(closed_error(self.record.id))
+        jobs = list(self._jobs)
+        for job in jobs:
+            job.cancel(self._why_closed())
         for job in jobs:
             await job.done.wait()
         self.feed.close()
         self.log.changed.wake()
-        self._on_closed(self)
+        self._shared.on_closed(self)
+
+    def _follow_policy(self) -> None:
+        if self.policy != self._last_policy:
+            self._last_policy = self.policy
+            self.runtime.forget_grants()
+        self.runtime.end_if_too_free()
 
     def _callbacks_now(self) -> Callbacks:
-        """With "ask" and a forwarded turn's cap worked in."""
-        given, turn = self.callbacks, self.turns.running
-        if not turn and not self._asks:
-            return given
+        """With the row's word, "ask" and a forwarded turn's cap worked in."""
+        turn = self.turns.running
 
         def ask(request: Any) -> Awaitable[Any]:
             if turn:
@@ -175,15 +198,14 @@ class OpenSession:
             agent = self.runtime.live
             return self.questions.ask_outside_a_turn(request, agent.secrets if agent else Secrets())
 
-        policy = resolved(given.permissions, ask, submitted=bool(turn))
+        policy = resolved(self.policy, ask, submitted=bool(turn))
         # A policy that nobody gave stays unstated, since it is at most "write".
         if turn and (policy or turn.cap not in ("write", "all")):
             policy = capped(policy or "read", turn.cap, ask)
-        return replace(
-            given,
-            permissions=policy,
-            on_elicitation=resolved(given.on_elicitation, ask, submitted=bool(turn)),
-        )
+        clients_answer = self._shared.is_served() and self.record.access.asks_forms
+        on_form = Ask() if clients_answer else self._callbacks.on_elicitation
+        on_form = resolved(on_form, ask, submitted=bool(turn))
+        return replace(self._callbacks, permissions=policy, on_elicitation=on_form)
 
     def _serve_while_leased(self) -> None:
         lease = None if self.closing else self.record.held
@@ -200,7 +222,7 @@ class OpenSession:
             await self.turns.end_lost()
         except BridgeError as error:
             logger.warning("Session %s's lost turns were not marked: %s", self.record.id, error)
-        await self._mailbox.serve(lease)
+        await self._shared.serve_calls(self, lease)
 
 
 def closed_error(key: str) -> BridgeError:

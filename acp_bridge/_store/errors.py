@@ -1,4 +1,4 @@
-"""The refusals that every store gives, in the same words."""
+"""The refusals that the store gives."""
 
 import os
 import socket

@@ -16,7 +16,8 @@ import anyio
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._store.errors import lease_lost
-from acp_bridge._store.protocol import Lease, Row, Store
+from acp_bridge._store.rows import Lease, Row
+from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.waiting import Signal
 
 logger = logging.getLogger("acp_bridge")
@@ -51,7 +52,7 @@ class HeldLease:
 class Leases:
     """Owns the renewal of all of a host's leases, which takes one write."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: SqlStore) -> None:
         seconds = store.lease_seconds or math.inf
         self._store = store
         self._lasts = seconds - min(_MARGIN_SECONDS, seconds / 5)
@@ -100,11 +101,11 @@ class Leases:
 
     async def _renew(self, leases: list[Lease]) -> None:
         asked_at = time.monotonic()
-        lost = set(await self._store.renew(leases))
-        for lease in leases:
-            if lease in lost:
+        for lease, is_renewed in (await self._store.renew(leases)).items():
+            held = self._held.get(lease)
+            if not is_renewed:
                 self.lose(lease)
-            elif (held := self._held.get(lease)) and not held.is_lost:
+            elif held and not held.is_lost:
                 held.move_deadline(asked_at + self._lasts)
 
     async def _expire(self) -> None:

@@ -13,6 +13,7 @@ a second attempt looks for before it does anything.
 
 import itertools
 import math
+import re
 import socket
 import time
 import uuid
@@ -25,14 +26,16 @@ import anyio
 import psycopg
 
 from acp_bridge._model.errors import BridgeError
+from acp_bridge._store import schema
+from acp_bridge._store.migrations import migrate
 from acp_bridge._store.postgres_address import Address
-from acp_bridge._store.postgres_schema import migrate
 from acp_bridge._util.descriptors import probe_limit
 from acp_bridge._util.threads import off_loop
 
 T = TypeVar("T")
 
 CHANNEL = "acp_bridge"
+LOCK_SPACE = 0x41435042  # "ACPB": the first key of each of our advisory locks
 _CONNECTIONS = 8
 _AWAY_SECONDS = 5  # how long a call waits for a database that it has reached before
 _BUSY_SECONDS = 30
@@ -52,8 +55,17 @@ _AWAY = (
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """See `Db`."""
+
+    in_ids = "= ANY (:ids)"
     answered_at = 0.0
     """When the server last took a part of a long write."""
+
+    def rows(self, statement: str, /, **values: object) -> list[tuple[Any, ...]]:
+        return self.execute(_for_psycopg(statement), values).fetchall()
+
+    def run(self, statement: str, /, **values: object) -> int:
+        return self.execute(_for_psycopg(statement), values).rowcount
 
     def insert(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
         """Run it with the rows in the place of `VALUES`, a megabyte or one row at a time.
@@ -78,6 +90,10 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         places = ", ".join([f"({', '.join(['%s'] * len(rows[0]))})"] * len(rows))
         self.execute(statement.replace("VALUES", f"VALUES {places}"), [*itertools.chain(*rows)])
         self.answered_at = time.monotonic()
+
+
+def _for_psycopg(statement: str) -> str:
+    return re.sub(r"(?<!:):([a-z_]+)", r"%(\1)s", statement)
 
 
 class _Link:
@@ -177,7 +193,7 @@ class _Write(Generic[T]):
     def attempt(self, db: Connection) -> None:
         # This also waits for an earlier attempt that the server is still committing.
         receipt = (
-            "INSERT INTO acp_bridge_receipts AS old VALUES (%s, %s) ON CONFLICT (writer)"
+            "INSERT INTO acp_bridge_commits AS old VALUES (%s, %s) ON CONFLICT (writer)"
             " DO UPDATE SET serial = excluded.serial, written = now()"
             " WHERE old.serial < excluded.serial"
         )
@@ -202,6 +218,37 @@ def _transaction(db: Connection, begin: str, values: Sequence[object] = ()) -> I
         with suppress(psycopg.Error):  # the connection is lost, which ends it too
             db.rollback()
         raise
+
+
+def _prepare(db: Connection, where: str) -> None:
+    """Make or migrate the tables, in the first schema of the user's `search_path`.
+
+    Call it in a transaction. Hosts that start together take turns.
+    """
+    db.run("SELECT pg_advisory_xact_lock(:space, 0)", space=LOCK_SPACE)
+    # Not `to_regclass`, whose cache may be from before the lock was granted.
+    if not db.run(
+        "SELECT FROM pg_tables"
+        " WHERE tablename = 'acp_bridge_format' AND schemaname = ANY (current_schemas(false))"
+    ):
+        migrate(db, 0, schema.POSTGRES)
+        db.run("CREATE TABLE acp_bridge_format (version integer NOT NULL)")
+        db.run("INSERT INTO acp_bridge_format VALUES (:version)", version=schema.VERSION)
+        db.run(
+            "CREATE TABLE acp_bridge_commits (writer text PRIMARY KEY, serial bigint NOT NULL,"
+            " written timestamptz NOT NULL DEFAULT now()) WITH (fillfactor = 50)"
+        )
+    [(version,)] = db.rows("SELECT coalesce(max(version), 0) FROM acp_bridge_format")
+    if version > schema.VERSION:
+        raise BridgeError(
+            "unsupported",
+            f"{where} has format {version}, and this release reads up to {schema.VERSION}. "
+            "Upgrade acp-bridge.",
+        )
+    if version != schema.VERSION:
+        problem = f"{where} has no valid version in acp_bridge_format. Restore it from a backup."
+        raise BridgeError("record_damaged", problem)
+    db.run("DELETE FROM acp_bridge_commits WHERE written < now() - interval '1 day'")
 
 
 class Database:
@@ -299,7 +346,7 @@ class Database:
         def migrate_and_work(db: Connection) -> T:
             if not self._migrated:
                 with _transaction(db, self._begin):
-                    migrate(db, str(self._address))
+                    _prepare(db, str(self._address))
                 self._migrated = True
             return work(db)
 

@@ -1,87 +1,127 @@
-"""Between a database's rows and our values. What is read is checked: it may be damaged."""
+"""The values that go into the store and come out of it."""
 
-import logging
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
-from pydantic import ValidationError
-
-from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.snapshot import Snapshot, read_record
+from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Message, Offered
-from acp_bridge._store.protocol import Stored
-from acp_bridge._util.threads import off_loop
+from acp_bridge._model.usage import Usage
+from acp_bridge._store.files import FileChanges
 
-logger = logging.getLogger("acp_bridge")
-
-_PAGE = 200  # records read at a time, so that a long listing holds up no other call
-_Listed = tuple[int, str, object]
-"""A session's number in the order of creation, its id and its record."""
+PolicyName = Literal["deny", "read", "write", "all", "ask"]
+TurnStatus = Literal["accepted", "sent", "ended"]
+CallStatus = Literal["asked", "claimed", "answered"]
 
 
-def columns_of(stored: Stored) -> dict[str, str | None]:
-    record, offered = stored
-    return {
-        "id": record.id,
-        "name": record.name,
-        "record": record.model_dump_json(),
-        "offered": offered.model_dump_json() if offered else None,
-    }
+class Stored(NamedTuple):
+    record: Snapshot
+    offered: Offered | None = None
+    """The provider's last offer, so that it can be shown without a process."""
 
 
-def stored_from(session_id: str, record: object, offered: str | None) -> Stored:
-    offer = None
-    with suppress(ValidationError):  # only a cache: the next start fills it again
-        offer = Offered.model_validate_json(offered) if offered else None
-    return Stored(_record_from(session_id, record), offer)
+class Access(NamedTuple):
+    """What the clients of an HTTP server have said about a session. It holds on every replica."""
+
+    permissions: PolicyName | None = None
+    policy_number: int = 0
+    """Goes up each time that a client gives a policy, even the same one again."""
+    asks_forms: bool = False
+    closed: bool = False
 
 
-async def read_records(
-    read_page: Callable[[int, int], Awaitable[list[_Listed]]], last: int, limit: int | None
-) -> list[Snapshot]:
-    """`read_page(last, size)` gives up to `size` rows whose numbers are above `last`."""
-    records: list[Snapshot] = []
-    while size := _PAGE if limit is None else min(_PAGE, limit - len(records)):
-        page = await read_page(last, size)
-        records += await off_loop(partial(_records_from, page))
-        if len(page) < size:
-            break
-        last = page[-1][0]
-    return records
+class Row(NamedTuple):
+    """A session, as one read or write of the store found or left it."""
+
+    stored: Stored
+    access: Access
+    usage: Usage
+    incarnation: str
+    """Differs once the session has been replaced by a restore or an import."""
+    version: str
+    """The id of the last `Update`."""
+    messages: int
+    """The length of the transcript."""
 
 
-def _records_from(page: list[_Listed]) -> list[Snapshot]:
-    """One damaged record hides no other."""
-    records = []
-    for _, session_id, text in page:
-        try:
-            records.append(_record_from(session_id, text))
-        except BridgeError as error:
-            logger.warning("%s", error)
-    return records
+class Update(NamedTuple):
+    """What one transaction does to a session."""
+
+    id: str
+    stored: Stored
+    access: Access
+    messages: Sequence[Message] = ()
+    """Added to the transcript."""
+    usage: Usage | None = None
+    """Added to the total."""
+    files: FileChanges | None = None
 
 
-def messages_from(
-    session_id: str, newest_first: Iterable[tuple[object, object, object]], chars: int | None
-) -> list[Message]:
-    """Oldest first. Reads no further back than it takes to exceed `chars`."""
-    messages, size = [], 0
-    for role, text, model in newest_first:
-        try:
-            messages.append(Message.model_validate({"role": role, "text": text, "model": model}))
-        except ValidationError:
-            problem = f"The transcript of session {session_id} is damaged. Delete the session."
-            raise BridgeError("record_damaged", problem) from None
-        size += len(messages[-1].text)
-        if chars is not None and size > chars:
-            break
-    return messages[::-1]
+class Transcript(NamedTuple):
+    messages: list[Message]
+    whole: bool
+    """False if the conversation began before the transcript did, as an adopted one does."""
 
 
-def _record_from(session_id: str, text: object) -> Snapshot:
-    what = f"The record of session {quote(session_id)}"
-    record = read_record(text if isinstance(text, str | bytes) else "", what)
-    if record.id != session_id:
-        raise BridgeError("record_damaged", f"{what} is another session's. Delete the session.")
-    return record
+class Lease(NamedTuple):
+    """The right to run a session's process and to write to the session."""
+
+    session_id: str
+    fence: int
+    """Larger than that of any earlier lease on the session."""
+
+
+class Holder(NamedTuple):
+    """Who has a session's lease."""
+
+    fence: int
+    name: str
+    """The machine and process, for messages."""
+    host_id: str
+
+
+class Turn(NamedTuple):
+    """A submitted turn."""
+
+    id: str
+    status: TurnStatus
+    digest: str | None = None
+    """Of what was asked, if it was submitted under a key."""
+    log_after: int | None = None
+    """Once it is sent: its entries come after this one."""
+    outcome: bytes | None = None
+    """Once it has ended: its `TurnEnded` as JSON."""
+
+
+class LogPage(NamedTuple):
+    """The entries that were saved together, one line of JSON each."""
+
+    after: int
+    """The number of the entry before its first."""
+    last: int
+    data: bytes
+
+
+class LogWrite(NamedTuple):
+    """One session's part of a commit to the logs. Repeating it changes nothing."""
+
+    lease: Lease
+    page: LogPage
+    size: int
+    """The bytes that the log has ever been given, this page's included."""
+    keep: int
+    """Older pages are removed, as long as this many bytes remain."""
+    turns: Sequence[Turn]
+    """Those that reach a new status with this page."""
+
+
+class Progress(NamedTuple):
+    """All about a session that one host may be waiting for another to change."""
+
+    incarnation: str
+    closed: bool
+    log_start: int
+    """The number before the log's first entry. It is 0 unless the session replaced another."""
+    log_length: int
+    log_size: int
+    calls: Mapping[str, CallStatus]
+    """By their ids."""

@@ -1,21 +1,23 @@
 """The SQLite file: telling ours from any other, migrating it, and running calls on it."""
 
 import json
-import math
 import os
 import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
 from acp_bridge._model.errors import BridgeError
+from acp_bridge._store import schema
+from acp_bridge._store.migrations import migrate
 from acp_bridge._util.descriptors import limit_reached, probe_limit
 from acp_bridge._util.locks import lock, open_lock
 from acp_bridge._util.threads import off_loop
@@ -24,44 +26,34 @@ T = TypeVar("T")
 
 FILE_NAME = "sessions.db"
 _APPLICATION_ID = 0x41435042  # "ACPB"
-_SCHEMA_VERSION = 2
 _DESCRIPTORS = 5  # the lock, the file, its log and index, and the directory while it is synced
 _BUSY_SECONDS = 30
 _ATTEMPT_SECONDS = 0.05  # a wait for another host is made of these, so that it can be cancelled
 
-_SCHEMA_1 = """
-CREATE TABLE sessions (
-    id TEXT PRIMARY KEY,
-    name TEXT UNIQUE,
-    record TEXT NOT NULL,
-    offered TEXT,
-    cost REAL,
-    transcript_is_whole INTEGER NOT NULL DEFAULT 1
-);
-CREATE TABLE messages (
-    session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
-    position INTEGER NOT NULL,
-    role TEXT NOT NULL,
-    text TEXT NOT NULL,
-    model TEXT,
-    PRIMARY KEY (session_id, position)
-)
-"""
-# `cost` stays, unused: SQLite before 3.35 cannot drop a column.
-_SCHEMA_2 = """
-ALTER TABLE sessions ADD version INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE sessions ADD fence INTEGER NOT NULL DEFAULT 0;
-ALTER TABLE sessions ADD holder TEXT;
-CREATE TABLE chunks (
-    session_id TEXT NOT NULL REFERENCES sessions ON DELETE CASCADE,
-    stream TEXT NOT NULL,
-    start INTEGER NOT NULL,
-    length INTEGER NOT NULL,  -- of the stream, with this chunk
-    size INTEGER NOT NULL,  -- the same in bytes
-    data BLOB NOT NULL,
-    PRIMARY KEY (session_id, stream, length)
-)
-"""
+_ROWS_AT_ONCE = 128  # SQLite before 3.32 takes 999 parameters.
+
+
+class Connection(sqlite3.Connection):
+    """See `Db`."""
+
+    in_ids = "IN (SELECT value FROM json_each(:ids))"
+
+    def rows(self, statement: str, /, **values: object) -> list[tuple[Any, ...]]:
+        if "ids" in values:
+            values["ids"] = json.dumps(values["ids"])
+        return self.execute(statement, values).fetchall()
+
+    def run(self, statement: str, /, **values: object) -> int:
+        return self.execute(statement, values).rowcount
+
+    def insert(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
+        # Not `executemany`, which gives up the GIL at each row to an event loop that is slow to
+        # give it back.
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            some = rows[start : start + _ROWS_AT_ONCE]
+            one_row = f"({', '.join('?' * len(some[0]))})"
+            places = ", ".join([one_row] * len(some))
+            self.execute(statement.replace("VALUES", f"VALUES {places}"), [*chain(*some)])
 
 
 class Database:
@@ -69,14 +61,14 @@ class Database:
 
     def __init__(self, directory: Path | None) -> None:
         self._directory = directory
-        self._connection: sqlite3.Connection | None = None
+        self._connection: Connection | None = None
         self._queue = anyio.CapacityLimiter(1)
         self._in_use = threading.Lock()  # held by the thread itself, whatever befalls its task
         if directory:
             with _forking:
                 _on_disk.add(self)
 
-    async def run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    async def run(self, work: Callable[[Connection], T]) -> T:
         """`work` is run again while another host has the file locked. Other calls go between."""
         deadline = time.monotonic() + _BUSY_SECONDS
         while True:
@@ -102,7 +94,7 @@ class Database:
             connection.close()
         return self._in_use
 
-    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _run(self, work: Callable[[Connection], T]) -> T:
         with self._in_use:
             self._connection = self._connection or _connect(self._directory)
             return work(self._connection)
@@ -130,7 +122,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_resume, after_in_child=_resume)
 
 
-def _connect(directory: Path | None) -> sqlite3.Connection:
+def _connect(directory: Path | None) -> Connection:
     if directory is None:
         return _prepare(":memory:", "temp_store = MEMORY", 0)
     path = directory / FILE_NAME
@@ -148,20 +140,25 @@ def _connect(directory: Path | None) -> sqlite3.Connection:
         return _prepare(path.as_uri(), "journal_mode = WAL", version)
 
 
-def _open(uri: str) -> sqlite3.Connection:
+def _open(uri: str) -> Connection:
     connection = sqlite3.connect(
-        uri, timeout=_ATTEMPT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        uri,
+        timeout=_ATTEMPT_SECONDS,
+        isolation_level=None,
+        check_same_thread=False,
+        uri=True,
+        factory=Connection,
     )
     connection.text_factory = lambda data: data.decode(errors="replace")
     return connection
 
 
-def _prepare(uri: str, pragma: str, version: int) -> sqlite3.Connection:
+def _prepare(uri: str, pragma: str, version: int) -> Connection:
     connection = _open(uri)
     try:
         for setting in (pragma, "synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
             connection.execute(f"PRAGMA {setting}")
-        if version < _SCHEMA_VERSION:
+        if version < schema.VERSION:
             _migrate(connection, version)
     except BaseException:
         connection.close()
@@ -169,7 +166,7 @@ def _prepare(uri: str, pragma: str, version: int) -> sqlite3.Connection:
     return connection
 
 
-def _version_of(reader: sqlite3.Connection, path: Path) -> int:
+def _version_of(reader: Connection, path: Path) -> int:
     """0 for an empty file. Raises for one that is not ours to write."""
     application, version, tables = reader.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master)"
@@ -179,37 +176,22 @@ def _version_of(reader: sqlite3.Connection, path: Path) -> int:
         return 0
     if application != _APPLICATION_ID or version < 1:
         raise _damaged(path, "it is another program's database")
-    if version > _SCHEMA_VERSION:
+    if version > schema.VERSION:
         raise BridgeError(
             "unsupported",
-            f"{path} has format {version}, and this release reads up to {_SCHEMA_VERSION}. "
+            f"{path} has format {version}, and this release reads up to {schema.VERSION}. "
             "Upgrade acp-bridge.",
         )
     return int(version)
 
 
-def _migrate(db: sqlite3.Connection, version: int) -> None:
+def _migrate(db: Connection, version: int) -> None:
     """One transaction, so a host that dies in it leaves the old format whole."""
     db.execute("BEGIN IMMEDIATE")
     with db:
-        for schema in (_SCHEMA_1, _SCHEMA_2)[version:]:
-            for statement in schema.split(";"):
-                db.execute(statement)
-        if version == 1:
-            _move_costs_into_records(db)
+        migrate(db, version, schema.SQLITE)
         db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-        db.execute(f"PRAGMA user_version = {_SCHEMA_VERSION}")
-
-
-def _move_costs_into_records(db: sqlite3.Connection) -> None:
-    query = "SELECT id, record, cost FROM sessions WHERE typeof(cost) = 'real' AND cost >= 0"
-    for session_id, text, cost in db.execute(query).fetchall():
-        with suppress(ValueError, TypeError, KeyError, RecursionError):  # damaged: left as it is
-            record = json.loads(text)
-            if record["format_version"] == 1 and math.isfinite(cost):
-                text = json.dumps(record | {"format_version": 2, "cost_total": cost})
-                update = "UPDATE sessions SET record = ?, cost = NULL WHERE id = ?"
-                db.execute(update, (text, session_id))
+        db.execute(f"PRAGMA user_version = {schema.VERSION}")
 
 
 def _code_of(error: Exception) -> int:

@@ -15,13 +15,14 @@ from starlette.routing import Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from acp_bridge._api.bridge import Bridge, manager_of
+from acp_bridge._api.bridge import Bridge, sessions_of
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.values import Input
 from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Waiting
 from acp_bridge._rpc.guard import Roots
-from acp_bridge._rpc.shared import Service, stopping
+from acp_bridge._rpc.shared import Service
+from acp_bridge._service.sessions import server_stopping
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._util.waiting import Signal
 from acp_bridge.asgi import _calls, _events
@@ -29,6 +30,7 @@ from acp_bridge.asgi._access import TICKET_SECONDS, Access, Authenticate
 from acp_bridge.asgi._refusal import Refusal
 
 _LAST_ENTRIES_SECONDS = 1  # for readers to be sent the end of the last turn
+_NOT_RUNNING = "The server has stopped, or has not started yet. Try again later."
 _PAGE_HEADERS = {"content-security-policy": "frame-ancestors 'none'", "cache-control": "no-cache"}
 _Count = Annotated[int, Field(gt=0, strict=True)]
 
@@ -181,14 +183,14 @@ class App:
 
     def _check_open(self) -> None:
         try:
-            manager_of(self._service.bridge)
+            sessions_of(self._service.bridge)
         except BridgeError as error:
-            raise Refusal(503, error.kind, error.message) from None
+            raise Refusal(503, error.kind, _NOT_RUNNING) from None
 
     async def _health(self, request: Request) -> Response:
         self._check_open()
         if self._service.draining:
-            raise stopping()
+            raise server_stopping()
         return JSONResponse({"status": "ok"})
 
     async def _post(self, request: Request) -> Response:

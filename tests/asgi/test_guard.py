@@ -7,6 +7,7 @@ import pytest
 from acp_bridge import Bridge, Snapshot, Traits
 from acp_bridge._rpc import guard
 from acp_bridge._rpc.discover import ALL_METHODS
+from acp_bridge._service.methods import METHODS
 from tests.asgi.support import GATED, WRITE, kind_of, served
 from tests.rpc.test_serve import request
 from tests.support import provider_for, until
@@ -21,9 +22,9 @@ def outside(tmp_path):
 
 
 def test_every_method_and_parameter_is_classed():
-    """Class a new one in `_rpc/guard.py`. Until then it is refused over HTTP."""
+    """A method needs a row in `_service/methods.py`, and a parameter one in `_rpc/guard.py`."""
     parameters = {name for method in ALL_METHODS.values() for name in method.params.model_fields}
-    assert guard.EFFECTS.keys() == ALL_METHODS.keys()
+    assert {*METHODS, "rpc.discover"} == ALL_METHODS.keys()
     assert guard.MEANINGS.keys() == parameters
 
 
@@ -37,11 +38,9 @@ def test_every_field_of_a_snapshot_is_classed():
 
 
 async def test_what_is_not_classed_is_refused(bridge, cwd, monkeypatch):
-    monkeypatch.delitem(guard.EFFECTS, "transcript")
     monkeypatch.delitem(guard.MEANINGS, "model")
     async with served(bridge, cwd) as client:
         await client.create()
-        assert await client.kind("transcript", "s") == "forbidden"
         assert await client.kind("set_model", "s", model="fake-large") == "forbidden"
         assert (await client.call("get_session", "s"))["model"] is None
 

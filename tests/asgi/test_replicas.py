@@ -176,14 +176,17 @@ async def test_a_session_that_is_replaced_starts_afresh_on_every_replica(store, 
 
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)
-async def test_a_draining_holder_takes_no_turn_from_another_replica(store, cwd):
+async def test_a_busy_holder_that_drains_takes_no_turn_from_another_replica(store, cwd, fake):
+    fake.script(GATED)
     async with replicas(store, cwd, True, True) as (holder, other):
         await holder.create()
-        await holder.call("start", "s")
+        await holder.submit("gated")
+        await until(lambda: fake.turns)
         with anyio.fail_after(30):
             await holder.app.drain(0)
         error = (await other.reply("submit", "s", content="hi"))["error"]
         assert ("stopping" in error["message"], error["data"]["retryable"]) == (True, True)
+        fake.release("go")
 
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)

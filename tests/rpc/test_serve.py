@@ -7,9 +7,10 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-from acp_bridge import Bridge, Limits, Session
+from acp_bridge import Bridge, Limits
 from acp_bridge._rpc.server import open_server
-from acp_bridge._service import manager
+from acp_bridge._service import sessions
+from acp_bridge._session.record import Record
 from tests.support import survivors, until
 
 pytestmark = pytest.mark.anyio
@@ -156,7 +157,7 @@ async def test_a_closed_session_is_not_live_and_an_unknown_one_is_an_error(bridg
 
 
 async def test_only_the_latest_closed_sessions_are_remembered(bridge, cwd, monkeypatch):
-    monkeypatch.setattr(manager, "_CLOSED_KEYS", 2)
+    monkeypatch.setattr(sessions, "_CLOSED_KEYS", 2)
     async with connected(bridge, cwd) as client:
         await client.call("close", "s")
         client.send("create_session", provider="fake", cwd=str(cwd), name="t")
@@ -210,7 +211,7 @@ async def test_a_failed_turn_carries_the_providers_error_and_the_partial_result(
 
 
 async def test_an_unexpected_exception_is_logged_and_not_sent(bridge, cwd, monkeypatch, caplog):
-    monkeypatch.setattr(Session, "transcript", lambda self: {}["private words"])
+    monkeypatch.setattr(Record, "transcript", lambda self: {}["private words"])
     async with connected(bridge, cwd) as client:
         reply = await client.reply(client.send("transcript", "s"))
     assert (reply["error"]["code"], reply["error"]["data"]["kind"]) == (-32603, "internal_error")

@@ -56,7 +56,7 @@ class TestOnBothBackends:
 
 @pytest.mark.anyio
 async def test_names_are_unique_and_delete_forgets_everything(bridge, fake, cwd):
-    name = "x'); DROP TABLE sessions; --"
+    name = "x'); DROP TABLE acp_bridge_sessions; --"
     session = await bridge.create_session("fake", cwd=cwd, name=name)
     for taken in (name, session.id):
         with raises("session_exists"):

@@ -8,7 +8,7 @@ import pytest
 
 from acp_bridge import Bridge, BridgeError
 from acp_bridge._store import postgres_connection
-from acp_bridge._store.postgres import PostgresStore
+from acp_bridge._store.sql import SqlStore
 from acp_bridge.events import Notice
 from tests.postgres import execute
 from tests.support import both_backends, provider_for, raises, survivors, until
@@ -175,8 +175,7 @@ def lose_answer(monkeypatch):
 
         return call
 
-    for name in ("append", "commit"):
-        monkeypatch.setattr(PostgresStore, name, losing(getattr(PostgresStore, name)))
+    monkeypatch.setattr(SqlStore, "save", losing(SqlStore.save))
     return lambda: losses.append(True)
 
 

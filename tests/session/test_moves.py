@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from acp_bridge import Bridge, BridgeError, Limits
-from acp_bridge._store.postgres import PostgresStore
+from acp_bridge._store.sql import SqlStore
 from acp_bridge.events import HistoryHandedOver
 from fake_providers import Fake
 from tests.postgres import execute
@@ -70,15 +70,15 @@ def written(monkeypatch):
     class Written(list):
         refuse = False
 
-    async def write(store, batches):
-        changes = [c for batch in batches for c in batch.changes if c.stream.startswith("file")]
-        if changes and seen.refuse:
+    async def save(store, before, update, lease):
+        if update.files and seen.refuse:
             raise BridgeError("store_failed", "The disk is full.")
-        seen.extend(c for c in changes if c.stream.endswith(".jsonl") and hasattr(c, "data"))
-        return await real(store, batches)
+        parts = update.files.parts if update.files else {}
+        seen.extend(part for name, part in parts.items() if name.endswith(".jsonl"))
+        return await real(store, before, update, lease)
 
-    seen, real = Written(), PostgresStore.write
-    monkeypatch.setattr(PostgresStore, "write", write)
+    seen, real = Written(), SqlStore.save
+    monkeypatch.setattr(SqlStore, "save", save)
     return seen
 
 
@@ -159,7 +159,7 @@ async def test_a_copy_with_a_piece_missing_is_not_resumed(hosts, postgres_url):
     a, b = hosts()
     await a.begin("one")
     await a.say("two")
-    execute(postgres_url, "DELETE FROM acp_bridge_chunks WHERE stream LIKE '%.jsonl' AND start = 0")
+    execute(postgres_url, "DELETE FROM acp_bridge_files WHERE name LIKE '%.jsonl' AND start = 0")
     notices, handed_over = await b.say("three")
     assert "cannot bring back the whole conversation" in notices and handed_over
 

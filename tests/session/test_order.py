@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from acp_bridge import Bridge, BridgeError
-from acp_bridge._store.sqlite import SqliteStore
+from acp_bridge._store.sql import SqlStore
 from tests.rpc.test_serve import connected
 from tests.support import provider_for, raises, until
 
@@ -222,15 +222,15 @@ async def test_on_change_that_fails_after_the_first_answer_loses_nothing(bridge,
 @pytest.mark.parametrize("failures", [1, 2])
 async def test_a_write_of_the_transcript_that_fails_leaves_no_hole(session, monkeypatch, failures):
     await session.prompt("one")
-    append, left = SqliteStore.append, [*range(failures)]
+    save, left = SqlStore.save, [*range(failures)]
 
     async def failing(*args, **kwargs):
         if left:
             left.pop()
             raise BridgeError("store_failed", "The disk is full.", retryable=True)
-        return await append(*args, **kwargs)
+        return await save(*args, **kwargs)
 
-    monkeypatch.setattr(SqliteStore, "append", failing)
+    monkeypatch.setattr(SqlStore, "save", failing)
     if failures == 1:
         await session.prompt("two")
     else:

@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from acp_bridge import Bridge, Budget, Provider, Timeouts
-from acp_bridge._api.bridge import manager_of
-from acp_bridge._service import mailbox
+from acp_bridge._service import other_hosts
+from acp_bridge._store.sql import SqlStore
 from tests.support import ROOT, raises, until, until_kind
 
 pytestmark = pytest.mark.anyio
@@ -212,16 +212,14 @@ async def test_a_call_to_a_holder_that_does_not_answer_ends_and_is_never_carried
 async def test_a_turn_that_the_holder_took_and_never_confirmed_runs_once(
     hosts, pair, fake, monkeypatch
 ):
-    async def never_confirm(session_id, params):
-        await here.result(await submit(session_id, params))
+    async def never_confirm(*arguments):
+        await until_kind(here.follow(), "turn_ended")
         await here.suspend()
         await finished.wait()
 
     (here, there), finished = pair, anyio.Event()
-    holder = manager_of(hosts[0]).mailbox
-    submit = holder._handlers["submit"]
-    holder.handle("submit", never_confirm)
-    monkeypatch.setattr(mailbox, "_LAST_REPLY_SECONDS", 0.2)
+    monkeypatch.setattr(SqlStore, "answer_call", never_confirm)
+    monkeypatch.setattr(other_hosts, "_LAST_REPLY_SECONDS", 0.2)
     try:
         assert "heard: hi" in (await there.result(await there.submit("hi"))).text
     finally:

@@ -89,7 +89,7 @@ async def test_rebind_moves_a_session_and_tells_the_agent_its_new_instructions(b
 async def test_a_stripped_digest_is_refused_even_with_rebind(cwd, tmp_path, strip):
     snapshot = await saved_under("fake", cwd)
     with closing(sqlite3.connect(tmp_path / "state/sessions.db")) as db, db:
-        db.execute(f"UPDATE sessions SET record = {strip}")
+        db.execute(f"UPDATE acp_bridge_sessions SET record = {strip}")
     stripped = json.loads(snapshot.model_dump_json(exclude={"owner"}))
     async with Bridge() as bridge:
         with raises("record_damaged", "no owner digest"):
@@ -102,7 +102,9 @@ async def test_a_stripped_digest_is_refused_even_with_rebind(cwd, tmp_path, stri
 async def test_saving_again_launders_nothing(bridge, session, fake, tmp_path):
     with closing(sqlite3.connect(tmp_path / "state/sessions.db")) as db:
         with db:
-            db.execute("UPDATE sessions SET record = json_set(record, '$.owner', 'theirs')")
+            db.execute(
+                "UPDATE acp_bridge_sessions SET record = json_set(record, '$.owner', 'theirs')"
+            )
         for call in (session.set_model("fake-large"), session.prompt("hi"), session.fork()):
             with raises("owner_mismatch"):
                 await call

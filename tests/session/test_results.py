@@ -6,7 +6,7 @@ import pytest
 from acp_bridge import Bridge, BridgeError, ModelUse, Usage, events
 from acp_bridge._model.usage import counted
 from acp_bridge._providers.quirks import Stray
-from acp_bridge._store.sqlite import SqliteStore
+from acp_bridge._store.sql import SqlStore
 from fake_providers import Fake
 from tests.faults import streamed
 from tests.session.quirky import Plain, play, sent, told
@@ -247,15 +247,16 @@ async def test_each_turn_has_its_own_id_and_its_time_even_if_it_fails(session, f
 
 @pytest.mark.parametrize("lands", [True, False])
 async def test_usage_counts_once_after_a_write_that_had_no_answer(session, monkeypatch, lands):
-    write = SqliteStore.write
+    save = SqlStore.save
 
-    async def unanswered(store, batches):
+    async def unanswered(*arguments):
+        monkeypatch.setattr(SqlStore, "save", save)
         if lands:
-            await write(store, batches)
+            await save(*arguments)
         raise BridgeError("store_failed", "The connection was lost.")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(SqliteStore, "write", unanswered)
-        results = [await session.prompt("One.")]
+    results = [await session.prompt("Zero.")]
+    monkeypatch.setattr(SqlStore, "save", unanswered)
+    results.append(await session.prompt("One."))
     results.append(await session.prompt("Two."))
     assert session.usage.total_tokens == sum(result.usage.total_tokens for result in results)

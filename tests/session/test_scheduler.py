@@ -21,12 +21,11 @@ async def test_a_request_waits_for_these_and_for_no_other_sessions():
         for later, earlier in itertools.product(KINDS, repeat=2):
             gate = anyio.Event()
             requests = [
-                scheduler.submit(kind, gate.wait, [key])
+                scheduler.submit(kind, gate.wait, key)
                 for kind, key in [(earlier, "s"), (later, "s"), (later, "other")]
             ]
             found.append([request.started for request in requests])
             gate.set()
             for request in requests:
                 await request.result()
-        scheduler.close()
     assert found == [[True, cell == ".", True] for cell in "".join(WAITS)]

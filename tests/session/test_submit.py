@@ -22,7 +22,8 @@ KEY = "sk-test-0123456789abcdefghij"
 
 def stored_bytes(tmp_path):
     with sqlite3.connect(tmp_path / "state" / "sessions.db") as db:
-        data = b"".join(row[0] for row in db.execute("SELECT data FROM chunks"))
+        query = "SELECT data FROM acp_bridge_log UNION ALL SELECT outcome FROM acp_bridge_turns"
+        data = b"".join(row[0] or b"" for row in db.execute(query))
     db.close()
     return data
 

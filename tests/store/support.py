@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 from acp_bridge import Message, Snapshot
-from acp_bridge._store.protocol import Stored, Transcript
+from acp_bridge._store.rows import Stored, Transcript
 
 KINDS = [
     "memory",

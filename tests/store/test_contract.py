@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from acp_bridge import BridgeError, Message, Offered
-from acp_bridge._store.protocol import Transcript
+from acp_bridge._store.rows import Transcript
 from tests.store.support import EMPTY, said, shared, stored
 from tests.support import both_backends, raises
 

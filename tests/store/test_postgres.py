@@ -12,7 +12,7 @@ import pytest
 
 from acp_bridge import BridgeError
 from acp_bridge._store import open_store, postgres_connection
-from acp_bridge._store.protocol import Append, Batch, Transcript
+from acp_bridge._store.rows import Append, Batch, Transcript
 from tests.postgres import PASSWORD, USER, execute
 from tests.store.support import EMPTY, said, stored
 from tests.support import ROOT, both_backends, raises, until

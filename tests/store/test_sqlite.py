@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from acp_bridge._store import sqlite_file
-from acp_bridge._store.protocol import Transcript
+from acp_bridge._store.rows import Transcript
 from acp_bridge._store.sqlite_file import Database
 from tests.store.support import EMPTY, execute, said, stored
 from tests.support import raises, until

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from acp_bridge._store.protocol import Append, Batch, Drop
+from acp_bridge._store.rows import Append, Batch, Drop
 from tests.store.support import EMPTY, shared, stored
 from tests.support import both_backends
 

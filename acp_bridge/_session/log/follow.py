@@ -8,6 +8,7 @@ from typing import Self
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.log import Lines
+from acp_bridge._session.record import Ended
 from acp_bridge._session.state import OpenSession
 from acp_bridge.entries import Entry
 
@@ -27,7 +28,9 @@ class Follower:
         if not self._session:
             session = await self._find()
             await session.start_job(session.log.refresh).result()
-            if self._after > (length := session.log.length):
+            self._after = self._after or session.log.start
+            length = session.log.length
+            if self._after > length:
                 message = f"after is {self._after}, and the log has {length} entries. Give less."
                 raise BridgeError("invalid_argument", message)
             self._session = session
@@ -47,7 +50,13 @@ class Follower:
         while after >= log.length:
             if session.closed:
                 raise StopAsyncIteration
-            await session.watcher.wait()
+            try:
+                await session.turns.wait_for_entries()
+            except BridgeError as error:
+                if error.kind != "session_closed":
+                    raise
+                if isinstance(error, Ended) and after >= log.length:
+                    raise StopAsyncIteration from None
         lines = log.recent(after) or await session.start_job(partial(log.read, after)).result()
         self._after = lines[-1][0]
         return lines

@@ -1,13 +1,13 @@
 """A session's numbered log: what waits to be saved, and what its readers are given.
 
-An entry is a line of JSON, and its number is its place in the store's stream. Only the host that
+An entry is a line of JSON, and its number is its place in the log. Only the host that
 has the lease writes, and a reader is given nothing that the store has not taken. Readers keep their
 own cursor, so a slow one costs the others nothing.
 """
 
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ import anyio
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.record import Record
 from acp_bridge._store.errors import lease_lost, not_found
-from acp_bridge._store.protocol import Append, Batch, Chunk, Drop, Lease, Store, Written
+from acp_bridge._store.rows import Lease, LogPage, LogWrite, Progress, Turn
+from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.waiting import Signal
 
 logger = logging.getLogger("acp_bridge")
@@ -24,7 +25,6 @@ logger = logging.getLogger("acp_bridge")
 Lines = list[tuple[int, bytes]]
 """Entries, each as its number and its JSON."""
 
-_STREAM = "log"
 _BATCH_SECONDS = 0.025
 _LONGEST_BATCH_SECONDS = 0.15
 _SECONDS_PER_LOG = 0.001  # a batch costs each of its readers a write, so a busy host makes fewer
@@ -53,8 +53,9 @@ class Saving:
 
     def __init__(self) -> None:
         self.lines: list[bytes] = []
-        self.changes: list[Append | Drop] = []
+        self.turns: list[Turn] = []
         self.size = 0
+        self.give_up_at = anyio.current_time() + _GIVE_UP_SECONDS
         self.saved = anyio.Event()
         self.error: BridgeError | None = None
 
@@ -67,7 +68,7 @@ class Saving:
 class Writer:
     """Saves every log of a bridge in one commit, which costs the same whatever is in it."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: SqlStore) -> None:
         self._store = store
         self._due: dict[Log, None] = {}
         self._added = Signal()
@@ -88,21 +89,26 @@ class Writer:
             with anyio.move_on_after(max(seconds, _BATCH_SECONDS)):
                 await self._urgent.wait()
             logs, self._due, self._urgent = list(self._due), {}, anyio.Event()
-            taken = [log.take() for log in logs]
-            results = await self._write([batch for batch, _ in taken])
-            for (_, on_written), written in zip(taken, results, strict=True):
-                on_written(written)
+            writes = {log: log.next_write() for log in logs}
+            await self._write({log: write for log, write in writes.items() if write})
 
-    async def _write(self, batches: list[Batch]) -> Sequence[Written]:
-        """Outlasts a restart of the database. Each batch names its place, so it lands once."""
-        deadline = anyio.current_time() + _GIVE_UP_SECONDS
-        while True:
-            try:
-                return await self._store.write(batches)
-            except BridgeError as error:
-                if not error.retryable or anyio.current_time() > deadline:
-                    return [error] * len(batches)
-                logger.debug("Saving log entries failed, and is tried again: %s", error)
+    async def _write(self, writes: dict["Log", LogWrite]) -> None:
+        """What is not saved is tried again, so a log outlasts a restart of the database."""
+        stands: dict[Lease, bool] = {}
+        failure = None
+        try:
+            stands = await self._store.write_logs(list(writes.values())) if writes else {}
+        except BridgeError as error:
+            logger.debug("Saving log entries failed: %s", error)
+            failure = error
+        for log, write in writes.items():
+            if write.lease not in stands:
+                log.on_not_written(failure)
+            elif stands[write.lease]:
+                log.on_written(None)
+            else:
+                log.on_written(lease_lost(write.lease.session_id))
+        if failure and failure.retryable:
             await anyio.sleep(_RETRY_SECONDS)
 
 
@@ -112,9 +118,11 @@ class Log:
     With `keep_transcript=False` the store only counts the entries, and they stay in memory.
     """
 
-    def __init__(self, store: Store, writer: Writer, record: Record, limit: int) -> None:
+    def __init__(self, store: SqlStore, writer: Writer, record: Record, limit: int) -> None:
         self.length = 0
         """The number of the last entry that is known to be saved."""
+        self.start = 0
+        """The number before its first entry."""
         self.changed = Signal()
         self.error: BridgeError | None = None
         """Why entries were lost. No more are taken until all who were writing have stopped."""
@@ -125,7 +133,11 @@ class Log:
         self._private = not record.snapshot.keep_transcript
         self._lease: Lease | None = None
         self._writers = 0
+        self._size = 0
+        self._seen: Progress | None = None
         self._unsaved: Saving | None = None
+        self._under_way: Saving | None = None
+        """The batch that the writer has. It is tried again as it is, so that it lands once."""
         self._recent: deque[_Page] = deque()
         self._recent_bytes = 0
 
@@ -142,7 +154,8 @@ class Log:
     async def writing(self) -> AsyncIterator[Lease]:
         """Entries may be added inside the block. End it with `save`."""
         async with self._record.lease():
-            if not (lease := self._record.held):
+            lease = self._record.held
+            if not lease:
                 raise lease_lost(self._record.id)
             if lease != self._lease or (self.error and not self._writers):
                 await self.refresh()
@@ -161,35 +174,53 @@ class Log:
             unsaved.lines += lines
             unsaved.size += sum(map(len, lines))
 
-    def save(self, *changes: Append | Drop) -> Saving:
-        """Save what was added, and `changes` in the same commit. It begins before it is awaited."""
+    def save(self, *turns: Turn) -> Saving:
+        """Save what was added, and these turns in the same commit. It begins without an await."""
         if self.error:
-            (unsaved := Saving()).error = self.error
-            unsaved.saved.set()
-        else:
-            (unsaved := self._batch(urgent=True)).changes += changes
+            refused = Saving()
+            refused.error = self.error
+            refused.saved.set()
+            return refused
+        unsaved = self._batch(urgent=True)
+        unsaved.turns += turns
         return unsaved
 
-    def take(self) -> tuple[Batch, Callable[[Written], None]]:
-        """For the writer: the next batch, and where to say what became of it."""
-        unsaved, self._unsaved = self._unsaved or Saving(), None
-        if self._record.held != self._lease:
-            self.error = self.error or lease_lost(self._record.id)
-        start, data, count = self.length, b"\n".join(unsaved.lines), len(unsaved.lines)
-        stored, keep = (b"", 0) if self._private else (data, self._limit)
-        changes = [Append(_STREAM, stored, count, start, keep), *unsaved.changes]
+    def next_write(self) -> LogWrite | None:
+        """For the writer, which must then call `on_written` or `on_not_written`."""
+        if not self._under_way:
+            self._under_way, self._unsaved = self._unsaved or Saving(), None
+        if self.error or not self._lease or self._record.held != self._lease:
+            self.on_written(self.error or lease_lost(self._record.id))
+            return None
+        batch = self._under_way
+        data = b"" if self._private else b"\n".join(batch.lines)
+        page = LogPage(self.length, self.length + len(batch.lines), data)
+        return LogWrite(self._lease, page, self._size + batch.size, self._limit, batch.turns)
 
-        def on_written(written: Written) -> None:
-            # None means that an earlier attempt landed, and only its reply was lost.
-            if isinstance(written, BridgeError):
-                self.error = self.error or written
-            unsaved.error = self.error
-            if count and not self.error:
-                self._remember(Chunk(start, start + count, data))
-            unsaved.saved.set()
-            self.changed.wake()
+    def on_written(self, error: BridgeError | None) -> None:
+        batch, self._under_way = self._under_way, None
+        assert batch
+        batch.error = self.error = self.error or error
+        if batch.lines and not self.error:
+            self._size += batch.size
+            last = self.length + len(batch.lines)
+            self._remember(LogPage(self.length, last, b"\n".join(batch.lines)))
+        batch.saved.set()
+        self.changed.wake()
+        if self._unsaved:
+            self._writer.add(self, urgent=False)
 
-        return Batch(self._record.id, [] if self.error else changes, self._lease), on_written
+    def on_not_written(self, failure: BridgeError | None) -> None:
+        """With no failure, the session's row was locked."""
+        assert self._under_way
+        is_late = anyio.current_time() > self._under_way.give_up_at
+        if failure and (is_late or not failure.retryable):
+            self.on_written(failure)
+        elif is_late:
+            message = f"Another program has had session {self._record.id} locked for too long."
+            self.on_written(BridgeError("store_failed", message, retryable=True))
+        else:
+            self._writer.add(self, urgent=False)
 
     def recent(self, after: int) -> Lines:
         """The entries after this one, if they are still in memory."""
@@ -203,52 +234,60 @@ class Log:
 
     async def read(self, after: int) -> Lines:
         """Some of the saved entries after this one, of which there must be one."""
-        if lines := self.recent(after):
+        lines = self.recent(after)
+        if lines:
             return lines
-        chunks = [] if self._private else await self._store.read(*self._key, after=after)
-        if not chunks or chunks[0].start > after:
-            raise self._behind(after, chunks)
-        lines = [line for chunk in chunks for line in _Page.of(chunk.start, chunk.data).lines]
-        return lines[after - chunks[0].start :]
+        pages = [] if self._private else await self._store.read_log(self._record.id, after)
+        if not pages or pages[0].after > after:
+            raise self._behind(after, pages)
+        lines = [line for page in pages for line in _Page.of(page.after, page.data).lines]
+        return lines[after - pages[0].after :]
 
     async def refresh(self) -> None:
-        """Learn how long other hosts have made it."""
+        """Learn how long other hosts have made it. Raises if one has ended the session."""
         known = self.length
-        length = (await self._store.lengths(*self._key)).get(_STREAM, 0)
-        if length < known:
+        progress = await self._store.progress(self._record.id)
+        self._record.check_not_ended(progress.incarnation, progress.closed)
+        if progress.log_length < known:
             raise not_found(self._record.id)
-        if length > self.length and not self.is_ours:
-            self._remember(Chunk(length, length, b""))
+        self._seen, self.start = progress, progress.log_start
+        if progress.log_length >= self.length and not self.is_ours:
+            self._size = progress.log_size
+            self._remember(LogPage(progress.log_length, progress.log_length, b""))
 
     async def watch(self, seconds: float) -> None:
         """Wait this long at most for another host's entries, and fetch them for all readers."""
-        with anyio.move_on_after(seconds):
-            await self._store.watch(*self._key, self.length)
-        if not (chunks := await self._store.read(*self._key, after=self.length)):
-            await self.refresh()
-        for chunk in () if self.is_ours else chunks:
-            self._remember(chunk)
 
-    @property
-    def _key(self) -> tuple[str, str]:
-        return self._record.id, _STREAM
+        def has_news(now: Progress) -> bool:
+            seen = self._seen
+            is_same = seen and (seen.incarnation, seen.closed) == (now.incarnation, now.closed)
+            return now.log_length != self.length or not is_same
+
+        with anyio.move_on_after(seconds):
+            await self._store.watch(self._record.id, has_news)
+        pages = await self._store.read_log(self._record.id, self.length)
+        if not pages or pages[0].after != self.length:
+            await self.refresh()
+        elif not self.is_ours:
+            for page in pages:
+                self._remember(page)
 
     def _batch(self, urgent: bool) -> Saving:
         self._unsaved = self._unsaved or Saving()
         self._writer.add(self, urgent=urgent)
         return self._unsaved
 
-    def _remember(self, chunk: Chunk) -> None:
+    def _remember(self, page: LogPage) -> None:
         last = self._recent[-1] if self._recent else None
-        end = last.start + len(last.lines) if last else chunk.start
-        if chunk.data and chunk.start >= end:
-            if chunk.start > end:
+        end = last.start + len(last.lines) if last else page.after
+        if page.data and page.after >= end:
+            if page.after > end:
                 self._recent.clear()
                 self._recent_bytes = 0
-            self._recent.append(_Page.of(chunk.start, chunk.data))
-            self._recent_bytes += len(chunk.data)
+            self._recent.append(_Page.of(page.after, page.data))
+            self._recent_bytes += len(page.data)
         self._forget_old()
-        self.length = max(self.length, chunk.end)
+        self.length = max(self.length, page.last)
         self.changed.wake()
 
     def _forget_old(self) -> None:
@@ -259,12 +298,17 @@ class Log:
         while self._recent_bytes > limit and len(self._recent) > least:
             self._recent_bytes -= self._recent.popleft().size
 
-    def _behind(self, after: int, chunks: list[Chunk]) -> BridgeError:
-        first = self._recent[0].start if self._recent else self.length
-        first = chunks[0].start if chunks else first if first > after else self.length
+    def _behind(self, after: int, pages: list[LogPage]) -> BridgeError:
+        first = self.length
+        if pages:
+            first = pages[0].after
+        elif self._recent and self._recent[0].start > after:
+            first = self._recent[0].start
         why = f"The log keeps its latest {self._limit:,} bytes (Limits.log_bytes)"
         if self._private:
             why += ", and with keep_transcript=False only in the memory of the host that wrote them"
+        if after < self.start:
+            why = "The session was replaced by a restore or an import, and has a new log"
         return BridgeError(
             "limit_exceeded",
             f"Entries {after + 1} to {first} are gone. {why}. Follow with after={first}.",

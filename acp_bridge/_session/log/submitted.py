@@ -1,29 +1,32 @@
 """Turns that belong to the session and not to a caller: accepting them, and their outcomes.
 
-A turn's stream in the store has a chunk for each stage that it has reached, and the last is its
-outcome. Its host keeps the lease from the first to the last. So whoever gets the lease and finds a
-turn unfinished knows that it is lost.
+A turn's row goes from `accepted` through `sent` to `ended`, and its host keeps the lease all that
+time. So whoever gets the lease and finds a turn unfinished knows that it is lost.
 """
 
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
+from acp_bridge._model.content import as_text
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import Result
 from acp_bridge._runner.output import Sink
 from acp_bridge._session.log.lines import Chunks, read_entry, to_json, to_line
 from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
+from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.record import Record
 from acp_bridge._session.scheduler import Request
-from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
+from acp_bridge._store.rows import Lease, Turn
+from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.jobs import Job, lazy_lock
 from acp_bridge._util.json import encode
 from acp_bridge._util.secrets import Secrets
@@ -33,32 +36,48 @@ from acp_bridge.events import Event, Text, TextDiscarded, ToolCall
 
 logger = logging.getLogger("acp_bridge")
 
-_ACCEPTED, _SENT, _ENDED = 1, 2, 3
-_STAGES = "turn/"
-_UNFINISHED = "unfinished/"  # an index, so that finding them does not read every turn
 _UNTOLD = b"{}"  # an outcome that has neither a result nor an error
 _WAITING_TURNS = 1000
+_WAITING_BYTES = 256 * 1024 * 1024
 _LAST_SAVE_SECONDS = 5
 _NEVER_RAN = ("turn_lost", "session_closed", "session_busy")
-CHECK_HOLDER_SECONDS = 1
+_CHECK_HOLDER_SECONDS = 1
+_IDLE_SECONDS = 10
 
 
 def turn_id_for(session_id: str, key: str) -> str:
     return hashlib.sha256(f"{session_id}\n{key}".encode()).hexdigest()[:32]
 
 
+@dataclass
+class Backlog:
+    """Counts the prompts of a bridge's unfinished submitted turns, which are all in memory."""
+
+    size: int = 0
+
+    def add(self, size: int) -> None:
+        if self.size and self.size + size > _WAITING_BYTES:
+            message = (
+                f"Submitted turns may hold {_WAITING_BYTES:,} bytes of prompts, and this one would "
+                "pass that. Wait for some results."
+            )
+            raise BridgeError("limit_exceeded", message, retryable=True)
+        self.size += size
+
+    def remove(self, size: int) -> None:
+        self.size -= size
+
+
 class SubmittedTurn(Sink):
     """One turn that this host has accepted. It takes the turn's events to the log."""
 
-    def __init__(
-        self, turn_id: str, prompt: str, cap: Cap, request: Request[Result], log: Log
-    ) -> None:
-        self.id = turn_id
+    def __init__(self, prompt: Prompt, cap: Cap, request: Request[Result], log: Log) -> None:
+        self.id = prompt.id
+        self.prompt = prompt
         self.cap = cap
         self.request = request
         self._events: list[Event] = []
         self.put = self._events.append
-        self._prompt = prompt
         self._log = log
         self._sent = False
         self._holds_back = True
@@ -70,8 +89,8 @@ class SubmittedTurn(Sink):
         self._secrets, self._chunks = secrets, Chunks(secrets) if secrets.longest else None
         if not self._sent:
             self._sent = True
-            self._add([TurnStarted(prompt=self._prompt)])
-            await self._log.save(Append(_STAGES + self.id, b"%d" % self._log.length)).wait()
+            self._add([TurnStarted(prompt=as_text(self.prompt.blocks))])
+            await self._log.save(Turn(self.id, "sent", log_after=self._log.length)).wait()
 
     def emit(self, event: Event) -> None:
         self.put(event)
@@ -110,9 +129,8 @@ class SubmittedTurn(Sink):
             ended = TurnEnded(
                 error=Failure(kind="provider_error", message=text, prompt_sent=self._sent)
             )
-        stage = _SENT if self._sent else _ACCEPTED
         data, stored = to_json(ended, self._secrets), _UNTOLD if private and self._sent else None
-        return data, _save_outcome(self._log, self.id, stage, data, stored)
+        return data, _save_outcome(self._log, self.id, data, stored)
 
     def _add(self, events: Sequence[Event]) -> None:
         self._log.add([to_line(self.id, to_json(event, self._secrets)) for event in events])
@@ -123,7 +141,17 @@ class Turns:
 
     _lock = lazy_lock()  # against calling a turn lost as it is accepted
 
-    def __init__(self, tasks: TaskGroup, store: Store, record: Record, log: Log) -> None:
+    def __init__(
+        self,
+        tasks: TaskGroup,
+        store: SqlStore,
+        record: Record,
+        log: Log,
+        backlog: Backlog,
+        start_job: Callable[[Callable[[], Awaitable[None]]], Job[None]],
+    ) -> None:
+        self._backlog = backlog
+        self._start_job = start_job
         self._tasks = tasks
         self._store = store
         self._record = record
@@ -132,6 +160,9 @@ class Turns:
         self._mine: dict[str, SubmittedTurn] = {}
         self._jobs: dict[str, Job[bytes | None]] = {}
         self._closed: BridgeError | None = None
+        self._swept: Lease | None = None
+        """The lease under which the lost turns were last ended."""
+        self._watching: Job[None] | None = None
 
     def __contains__(self, turn_id: str) -> bool:
         return turn_id in self._mine
@@ -144,24 +175,31 @@ class Turns:
                 return turn
         return None
 
-    async def accept(self, turn: SubmittedTurn) -> bool:
+    async def accept(self, turn: SubmittedTurn, *, has_key: bool) -> bool:
         """Save a turn, and later the outcome of its request. False if it exists already."""
-        if turn.id in self._mine:
-            return False
-        if len(self._mine) >= _WAITING_TURNS:
-            message = f"{_WAITING_TURNS:,} submitted turns are waiting. Wait for some results."
-            raise BridgeError("limit_exceeded", message, retryable=True)
+        # Only the content is compared: a retry may come from a program with a newer output type.
+        asked = encode(turn.prompt.blocks)
+        digest = hashlib.sha256(turn.id.encode() + asked).hexdigest() if has_key else None
         async with AsyncExitStack() as held:
             lease = await held.enter_async_context(self._log.writing())
-            await self.end_lost()
+            earlier = await self._store.turn(self._record.id, turn.id) if has_key else None
+            if lease != self._swept or (earlier and earlier.status != "ended"):
+                await self.end_lost()
+                earlier = earlier and await self._store.turn(self._record.id, turn.id)
+            if earlier and not _never_ran(earlier):
+                _check_same(earlier, digest)
+                return False
             async with self._lock:
                 if self._closed:
                     raise self._closed
-                if await self._exists(turn.id):
+                if turn.id in self._mine:  # A callback has submitted it meanwhile.
                     return False
-                stages, index = _STAGES + turn.id, _UNFINISHED + turn.id
-                changes = Drop(stages), Append(stages, b""), Append(index, b"")
-                await write_one(self._store, Batch(self._record.id, changes, lease))
+                if len(self._mine) >= _WAITING_TURNS:
+                    message = f"{_WAITING_TURNS:,} submitted turns are waiting. Wait for results."
+                    raise BridgeError("limit_exceeded", message, retryable=True)
+                self._backlog.add(len(asked))
+                held.callback(self._backlog.remove, len(asked))
+                await self._store.accept_turn(lease, turn.id, digest)
                 self._see_through(turn, held.pop_all())
         return True
 
@@ -179,36 +217,69 @@ class Turns:
 
     async def outcome(self, turn_id: str) -> Result:
         """Waits for it, whichever host runs the turn."""
-        if (job := self._jobs.get(turn_id)) and (ended := await _once_saved(job)):
-            return _result_of(ended)
+        if turn_id not in self._jobs:
+            await self._log.refresh()
         while True:
-            stage, data = await self._stage(turn_id)
-            if stage == _ENDED:
-                logged = await self._logged(turn_id, 0) if self._private else []
-                ended = logged[-1] if logged and isinstance(logged[-1], TurnEnded) else None
-                return _result_of(ended or _read_outcome(data))
-            if not stage:
+            job = self._jobs.get(turn_id)
+            ended = await _once_saved(job) if job else None
+            if ended:
+                return _result_of(ended)
+            length = self._log.length
+            turn = await self._store.turn(self._record.id, turn_id)
+            if not turn:
                 message = f"The session has no turn {quote(turn_id)}. Give what submit returned."
                 raise BridgeError("invalid_argument", message)
-            await self.end_lost()
-            with anyio.move_on_after(CHECK_HOLDER_SECONDS):
-                await self._store.watch(self._record.id, _STAGES + turn_id, stage)
+            if turn.outcome:
+                logged = await self._logged(turn_id, 0) if self._private else []
+                ended = logged[-1] if logged and isinstance(logged[-1], TurnEnded) else None
+                return _result_of(ended or _read_outcome(turn.outcome))
+            if self._log.is_ours:
+                await self.end_lost()
+            if self._log.length == length:  # An outcome is saved together with an entry.
+                with anyio.move_on_after(_CHECK_HOLDER_SECONDS):
+                    await self.wait_for_entries()
+
+    async def wait_for_entries(self) -> None:
+        """Until the log may have grown, or the session has closed.
+
+        One job looks at the store for all of the session's readers.
+        """
+        if not self._log.is_ours and not self._watching:
+            self._watching = self._start_job(self._watch)
+        job = self._watching
+        await self._log.changed.wait()
+        if job and job.error:
+            raise job.error
 
     async def end_lost(self) -> bool:
         """Give the turns of a host that has gone their outcome. True if a living one has any."""
-        if not await self._others():
-            return False
-        async with AsyncExitStack() as held:
-            try:
-                await held.enter_async_context(self._log.writing())
-            except BridgeError as error:
-                if error.kind != "session_busy":
-                    raise
-                return True
-            async with self._lock:
-                for turn_id in await self._others():
-                    await self._end_lost(turn_id)
+        lease = self._record.held
+        if await self._others():
+            async with AsyncExitStack() as held:
+                try:
+                    lease = await held.enter_async_context(self._log.writing())
+                except BridgeError as error:
+                    if error.kind != "session_busy":
+                        raise
+                    return True
+                async with self._lock:
+                    for turn in await self._others():
+                        await self._end_lost(turn)
+        self._swept = lease
         return False
+
+    async def _watch(self) -> None:
+        try:
+            is_running = await self.end_lost()
+            await self._log.watch(_CHECK_HOLDER_SECONDS if is_running else _IDLE_SECONDS)
+        except BridgeError as error:
+            if error.kind != "store_failed" or not error.retryable:
+                raise
+            logger.debug("A log could not be read, and is tried again: %s", error)
+            await anyio.sleep(_CHECK_HOLDER_SECONDS)
+        finally:
+            self._watching = None
+            self._log.changed.wake()
 
     def _see_through(self, turn: SubmittedTurn, held: AsyncExitStack) -> None:
         outcome: list[tuple[bytes, Saving]] = []
@@ -235,25 +306,16 @@ class Turns:
         self._mine[turn.id], self._jobs[turn.id] = turn, Job(finish).start(self._tasks)
         turn.request.on_end(on_end)
 
-    async def _exists(self, turn_id: str) -> bool:
-        """False also for one that ended with its host or session before it was sent."""
-        stage, data = await self._stage(turn_id)
-        if stage != _ENDED:
-            return stage > 0
-        error = _read_outcome(data).error
-        return not (error and error.kind in _NEVER_RAN and not error.prompt_sent)
-
-    async def _others(self) -> list[str]:
+    async def _others(self) -> list[Turn]:
         """The unfinished turns that are not this host's."""
-        mine = set(self._mine)  # one may end while the store is read
-        names = await self._store.lengths(self._record.id, _UNFINISHED)
-        found = [name.removeprefix(_UNFINISHED) for name in names]
-        return [each for each in found if each not in mine and each not in self._mine]
+        mine = set(self._mine)  # One may end while the store is read.
+        found = await self._store.unfinished_turns(self._record.id)
+        return [turn for turn in found if turn.id not in mine and turn.id not in self._mine]
 
-    async def _end_lost(self, turn_id: str) -> None:
-        stage, data = await self._stage(turn_id)
-        sent = stage == _SENT
-        logged = await self._logged(turn_id, int(data)) if sent and not self._private else []
+    async def _end_lost(self, turn: Turn) -> None:
+        turn_id, sent = turn.id, turn.status == "sent"
+        has_entries = sent and not self._private
+        logged = await self._logged(turn_id, turn.log_after or 0) if has_entries else []
         advice = (
             "Its prompt was sent, so see what it did before you ask again."
             if sent
@@ -268,7 +330,7 @@ class Turns:
         )
         self._log.add([to_line(turn_id, encode(event)) for event in _withdrawals(logged)])
         ended = encode(TurnEnded(error=failure))
-        await _save_outcome(self._log, turn_id, stage, ended, None).wait()
+        await _save_outcome(self._log, turn_id, ended, None).wait()
 
     async def _logged(self, turn_id: str, after: int) -> list[Event]:
         """The turn's events, as far as the log still has them."""
@@ -286,16 +348,27 @@ class Turns:
             await anyio.lowlevel.checkpoint()
         return events
 
-    async def _stage(self, turn_id: str) -> tuple[int, bytes]:
-        chunks = await self._store.read(self._record.id, _STAGES + turn_id)
-        return (chunks[-1].end, chunks[-1].data) if chunks else (0, b"")
+
+def _never_ran(turn: Turn) -> bool:
+    """Whether it ended with its host or its session before it was sent."""
+    error = _read_outcome(turn.outcome).error if turn.outcome else None
+    return bool(error and error.kind in _NEVER_RAN and not error.prompt_sent)
 
 
-def _save_outcome(log: Log, turn_id: str, stage: int, ended: bytes, stored: bytes | None) -> Saving:
+def _check_same(earlier: Turn, digest: str | None) -> None:
+    """A turn of format 2 has no digest, and is taken to be the same."""
+    if earlier.digest and earlier.digest != digest:
+        raise BridgeError(
+            "invalid_argument",
+            f"This key belongs to turn {earlier.id}, which was submitted with other content. "
+            "Repeat that, or give a new key.",
+        )
+
+
+def _save_outcome(log: Log, turn_id: str, ended: bytes, stored: bytes | None) -> Saving:
     """`stored` takes the place of an outcome that only the log in memory may have."""
     log.add([to_line(turn_id, ended)])
-    outcome = Append(_STAGES + turn_id, stored or ended, _ENDED - stage)
-    return log.save(outcome, Drop(_UNFINISHED + turn_id))
+    return log.save(Turn(turn_id, "ended", outcome=stored or ended))
 
 
 def _withdrawals(events: list[Event]) -> list[QuestionEnded]:
@@ -319,7 +392,8 @@ def _sum_up(turn_id: str, events: list[Event]) -> Result:
 
 async def _once_saved(job: Job[bytes | None]) -> TurnEnded | None:
     await job.done.wait()
-    return _read_outcome(data) if (data := job.outcome(lambda: None)) else None
+    data = job.outcome(lambda: None)
+    return _read_outcome(data) if data else None
 
 
 def _read_outcome(data: bytes) -> TurnEnded:

@@ -7,7 +7,6 @@ nobody can open it, and a crash leaves no record of it.
 import logging
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -17,31 +16,32 @@ from acp_bridge._model.content import Block, as_text
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Message, Result
+from acp_bridge._model.usage import Usage
 from acp_bridge._providers.modes import unasking
 from acp_bridge._runner.host import Host
 from acp_bridge._runner.listing import unowned_process
 from acp_bridge._runner.output import Sink
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.session import AgentSession
+from acp_bridge._service.sessions import Sessions
 from acp_bridge._session import preamble
 from acp_bridge._session.arguments import Callbacks
-from acp_bridge._session.prompt import Prompt, run_turn
+from acp_bridge._session.prompt import Prompt
+from acp_bridge._session.record import worth_adding
 from acp_bridge._session.scheduler import Kind
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store.protocol import Stored, Transcript
+from acp_bridge._session.turn import run_turn
+from acp_bridge._store.rows import Stored, Transcript
 from acp_bridge._util.waiting import Timeout
-
-if TYPE_CHECKING:
-    from acp_bridge._service.manager import Manager
 
 logger = logging.getLogger("acp_bridge")
 
-_SAVE_SECONDS = 1
+_SAVE_SECONDS = 10
 _NO_CONTEXT = {"context_used": None, "context_size": None}  # the copy's is not the session's
 
 
 @dataclass(frozen=True)
-class Aside:
+class SideQuestion:
     """A conversation as it stood when a question was asked about it."""
 
     source: OpenSession
@@ -51,18 +51,20 @@ class Aside:
     under_way: list[Block]
 
     @classmethod
-    async def of(cls, source: OpenSession) -> "Aside":
+    async def of(cls, source: OpenSession) -> "SideQuestion":
         """The work of a status request."""
         record, chars = source.record, source.limits.history_chars
         running = source.running
-        if turn := source.scheduler.earlier_turn():
+        turn = source.scheduler.earlier_turn()
+        if turn:
             turn.on_end(lambda turn: running.changed.wake())
             while turn.started and not (running.blocks or running.sent or turn.done.is_set()):
                 await running.changed.wait()  # only for its task to be given its turn
         else:
             await record.refuse_if_live_elsewhere()
             await record.refresh()
-        under_way = [preamble.under_way(said, chars)] if (said := _said_so_far(source)) else []
+        said = _said_so_far(source)
+        under_way = [preamble.under_way(said, chars)] if said else []
         transcript = await record.transcript(record.snapshot.history_start, chars)
         snapshot, offered = record.stored
         if steps.is_borrowed(snapshot) and record.messages:  # its source may have moved on
@@ -73,10 +75,12 @@ class Aside:
         copy = steps.aside(snapshot, provider, modes)
         return cls(source, provider, Stored(copy, offered), transcript, under_way)
 
-    async def ask(self, manager: "Manager", prompt: Prompt) -> Result:
+    async def ask(self, sessions: Sessions, prompt: Prompt, *, masked: bool) -> Result:
+        """With `masked`, the keys that the process was given are masked in the result."""
         prompt = prompt._replace(blocks=[*self.under_way, *prompt.blocks])
         try:
-            return await self.source.start_job(partial(self._answer, manager, prompt)).result()
+            answer = partial(self._answer, sessions, prompt, masked)
+            return await self.source.start_job(answer).result()
         except BridgeError as error:
             if error.kind != "conversation_lost":
                 raise
@@ -86,27 +90,39 @@ class Aside:
                 "Ask with prompt instead, or keep the transcript.",
             ) from None
 
-    async def _answer(self, manager: "Manager", prompt: Prompt) -> Result:
-        async def turn() -> Result:
-            if not source.runtime.live:  # its conversation may not be in this home yet
-                await copy.carrier.take_from(source.carrier)
-            return await run_turn(copy, prompt, Sink())
-
+    async def _answer(self, sessions: Sessions, prompt: Prompt, masked: bool) -> Result:
         source, agents = self.source, list[AgentSession]()
-        async with (
-            source.asking,
-            manager.throwaway(self.stored, self.transcript, self.provider) as copy,
-        ):
-            copy.attach(Callbacks(permissions="deny"))
-            copy.runtime.watch_starts(agents.append)
-            try:
-                return await copy.scheduler.submit(Kind.TURN, turn, copy.keys).result()
-            finally:
-                source.totals.add(copy.totals.usage.model_copy(update=_NO_CONTEXT))
-                for agent in agents:
-                    await _delete_conversation(manager.host, agent)
-                with anyio.move_on_after(_SAVE_SECONDS, shield=True):
-                    await source.totals.save()
+        async with source.asking:
+            # Without a process, the conversation may not be in this home yet.
+            files = None if source.runtime.live else await source.files.stored_copy()
+            async with sessions.throwaway(
+                self.stored, self.transcript, files, self.provider
+            ) as copy:
+                copy.attach(Callbacks(permissions="deny"))
+                copy.runtime.watch_starts(agents.append)
+                turn = partial(run_turn, copy, prompt, Sink())
+                try:
+                    request = copy.scheduler.submit(Kind.TURN, turn, copy.queue_key)
+                    request.subject = copy
+                    result = await request.result()
+                finally:
+                    for agent in agents:
+                        await _delete_conversation(sessions.host, agent)
+                    await self._add_usage(copy.record.usage)
+        for agent in agents if masked else ():
+            result = Result.model_validate(agent.secrets.mask_json(result.model_dump()))
+        return result
+
+    async def _add_usage(self, used: Usage) -> None:
+        """A failure must not cost the question its answer."""
+        record = self.source.record
+        usage = worth_adding(used.model_copy(update=_NO_CONTEXT))
+        try:
+            with anyio.fail_after(_SAVE_SECONDS, shield=True):
+                if usage:
+                    await record.add_usage(usage)
+        except (BridgeError, TimeoutError) as error:
+            logger.warning("A side question's usage was not added to %s: %r", record.id, error)
 
 
 def _said_so_far(session: OpenSession) -> list[Message]:

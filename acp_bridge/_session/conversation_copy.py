@@ -26,9 +26,8 @@ from acp_bridge._providers.files import ConversationFiles, Found, is_log, read_f
 from acp_bridge._providers.launch import Plan
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._session.record import Record
-from acp_bridge._store import files as streams
-from acp_bridge._store.files import Copy, Entry, Index
-from acp_bridge._store.protocol import Append, Batch, Drop, Store, write_one
+from acp_bridge._store.files import Copy, Entry, FileChanges, Index, Part, entries_of
+from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.jobs import lazy_lock
 from acp_bridge._util.secrets import Secrets
 from acp_bridge.events import Notice
@@ -36,6 +35,8 @@ from acp_bridge.events import Notice
 logger = logging.getLogger("acp_bridge")
 
 _LAST_SAVE_SECONDS = 10
+_TAIL_BYTES = 4096
+_NOTHING = Part(0, b"")
 # A fork and its source share files. Neither may replace one that the other's process has opened.
 _LAYING = threading.Lock()
 
@@ -50,27 +51,29 @@ class Arrival(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """The part of a file that the store has."""
+    """The part of a file that the store has, as it reads on the disk with no key masked."""
 
-    clear: Entry
-    """As it reads on the disk, with no key masked."""
-    stamp: object = None
-    """Differs once the file has been written again."""
+    clear: Entry = Entry()
+    tail: bytes = b""
+    """Its last bytes."""
+    inode: int | None = None
+    stamp: tuple[int, int] | None = None
+    """The file's size and time, which differ once it has been written again."""
 
 
 @dataclass
 class _Difference:
-    changes: list[Append | Drop] = field(default_factory=list)
+    parts: dict[str, Part] = field(default_factory=dict)
     entries: dict[str, Entry] = field(default_factory=dict)
     saved: dict[str, _Saved] = field(default_factory=dict)
 
 
-class Carrier:
+class ConversationCopy:
     """Owns the copy in the store. It writes only under the lease, and reads anew at each start."""
 
     _lock = lazy_lock()
 
-    def __init__(self, store: Store, record: Record, limit: int) -> None:
+    def __init__(self, store: SqlStore, record: Record, limit: int) -> None:
         self.was_left_behind = False
         """Whether the session has moved without its files, and has had no turn here yet."""
         self._store, self._record, self._limit = store, record, limit
@@ -86,17 +89,19 @@ class Carrier:
         if conversation is None or not self._record.snapshot.keep_transcript:
             return Arrival()
         async with self._lock:
-            self._index = await streams.read_index(self._store, self._record.id)
+            self._index = await self._store.file_index(self._record.id)
             self._saved, self._files = {}, None
-            if not (held := await self._holder(conversation, self._index)):
+            held = await self._holder(conversation, self._index)
+            if not held:
                 return Arrival()
             owner, index = held
             is_here, files = index.place == place_of(plan), files_of(plan, conversation)
             if not (files and index.files):
                 self.was_left_behind = not is_here
                 return Arrival()
-            copy = await streams.read_copy(self._store, owner, index)
-            if not (laid := await run_sync(_lay, files, copy)):
+            copy = await self._store.copy(owner, index)
+            laid = await run_sync(_lay, files, copy)
+            if not laid:
                 return Arrival(is_whole=False)
             clear, is_ahead = laid
             if owner == self._record.id:
@@ -108,22 +113,28 @@ class Carrier:
 
     async def claim(self, agent: AgentSession) -> None:
         """Before a process's first prompt: from now on no other home has the latest."""
-        if not self.was_left_behind and (notice := await self._try(agent, self._record.messages)):
+        notice = None if self.was_left_behind else await self._try(agent, self._record.messages)
+        if notice:
             logger.warning("%s", notice.text)
 
     async def after_turn(self, agent: AgentSession, messages: int) -> list[Notice]:
-        """`messages` is the transcript's length with this turn. A failure does not fail it."""
+        """Save the new bytes together with the turn. A failure here does not fail the turn.
+
+        `messages` is the transcript's length with this turn.
+        """
         self.was_left_behind = False
         if self._index and not self._is_shared:
             await self._drop(self._index)
-        return [notice] if (notice := await self._try(agent, messages)) else []
+        notice = await self._try(agent, messages)
+        return [notice] if notice else []
 
     async def after_exit(self, agent: AgentSession) -> None:
         """Providers write as they go: a running cost, or the end of a sub-agent's work."""
         if self.was_left_behind:
             return
         with anyio.move_on_after(_LAST_SAVE_SECONDS) as deadline:
-            if notice := await self._try(agent, self._record.messages, ended=True):
+            notice = await self._try(agent, self._record.messages, ended=True)
+            if notice:
                 logger.warning("%s", notice.text)
         if deadline.cancelled_caught:
             logger.warning("The end of session %s's conversation was not saved.", self._record.id)
@@ -132,22 +143,18 @@ class Carrier:
         """What the store holds of the record's conversation."""
         conversation = self._record.snapshot.provider_session_id
         async with self._lock:
-            own = await streams.read_index(self._store, self._record.id)
+            own = await self._store.file_index(self._record.id)
             held = await self._holder(conversation, own) if conversation else None
-            return await streams.read_copy(self._store, *held) if held else None
-
-    async def take_from(self, other: "Carrier") -> None:
-        """For a fork that is in another store than its source."""
-        if copy := await other.stored_copy():
-            await streams.add_copy(self._store, self._record.id, copy)
+            return await self._store.copy(*held) if held else None
 
     async def _holder(self, conversation: str, own: Index | None) -> tuple[str, Index] | None:
-        """The session whose streams have the conversation: a new fork's is still its source's."""
+        """The session whose copy has the conversation: a new fork's is still its source's."""
         snapshot = self._record.snapshot
         if own and own.conversation in (conversation, ""):
             return snapshot.id, own
-        if steps.is_borrowed(snapshot) and (source := snapshot.forked_from):
-            theirs = await streams.read_index(self._store, source)
+        source = snapshot.forked_from
+        if source and steps.is_borrowed(snapshot):
+            theirs = await self._store.file_index(source)
             if theirs and theirs.conversation == conversation:
                 return source, theirs
         return None
@@ -173,62 +180,69 @@ class Carrier:
     async def _save(self, agent: AgentSession, messages: int, ended: bool) -> None:
         plan, old = agent.process.plan, self._index
         if not (old and old.conversation == agent.id):
-            old = self._index = await streams.read_index(self._store, self._record.id)
+            old = self._index = await self._store.file_index(self._record.id)
         if not (self._files and self._files.id == agent.id):
             self._files, self._saved, self._since = files_of(plan, agent.id), {}, 0
         before = old.files if old and old.conversation == agent.id else {}
         new, began = _Difference(), time.time()
         if self._files:
-            new = await run_sync(self._difference, self._files, before, agent.secrets)
+            new = await run_sync(self._difference, self._files, before, agent.secrets, ended)
         index = Index(conversation=agent.id, place=place_of(plan))
         if new.entries:
             messages = max(messages, old.messages) if old and before else messages
             fields = {"files": new.entries, "messages": messages, "ended": ended}
             index = index.model_copy(update=fields)
         if index != old:
-            gone = streams.dropping(old.files.keys() - new.entries.keys()) if old else []
-            await self._write([*gone, *new.changes, streams.indexing(index)])
+            gone = old.files.keys() - new.entries.keys() if old else ()
+            await self._write(FileChanges(index, dict.fromkeys(gone, _NOTHING) | new.parts))
         self._index, self._saved, self._since = index, new.saved, began
 
     def _difference(
-        self, files: ConversationFiles, before: Mapping[str, Entry], secrets: Secrets
+        self, files: ConversationFiles, before: Mapping[str, Entry], secrets: Secrets, ended: bool
     ) -> _Difference:
         """Runs in a thread. A log that has only grown adds its new bytes; all else goes whole."""
-        found, new = files.find(self._since), _Difference()
+        found = files.find(self._since)
         if before and not found:
             raise FileNotFoundError(f"Its files are no longer in {files.root}.")
-        # A file that is not seen now, such as an old sub-agent's, stays as it was.
-        new.entries, new.saved = dict(before), dict(self._saved)
         check_size(found, self._limit)
+        # A file that is not seen now, such as an old sub-agent's, stays as it was.
+        new = _Difference({}, dict(before), dict(self._saved))
         for name, file in found.items():
-            stat, saved = file.path.stat(), self._saved.get(name)
-            stamp = stat.st_ino, stat.st_size, stat.st_mtime_ns
-            if saved and saved.stamp == stamp:
+            stat = file.path.stat()
+            stamp = stat.st_size, stat.st_mtime_ns
+            saved = self._saved.get(name, _Saved()) if name in before else _Saved()
+            # After a turn only the end of a log is compared, so that the cost is that of the new
+            # bytes. The whole of it is compared once its process has ended.
+            is_same_file = saved.inode == stat.st_ino and not ended
+            if is_same_file and saved.stamp == stamp:
                 continue
-            data = read_file(name, file)
-            clear, masked = Entry(), Entry()
-            if saved and name in before and _goes_on(name, data, saved.clear):
-                clear, masked = saved.clear, before[name]
-            added = secrets.mask_bytes(data[clear.size :])
-            new.changes += streams.appending(name, added, masked.size)
-            new.entries[name] = masked.plus(added)
-            new.saved[name] = _Saved(clear.plus(data[clear.size :]), stamp)
+            added = _added_after_tail(name, file, saved) if is_same_file else None
+            if added is None:
+                saved, added = _added_to_whole(name, file, saved)
+            stored = before[name] if saved.clear.size else Entry()
+            masked = secrets.mask_bytes(added)
+            new.parts[name] = Part(stored.size, masked)
+            new.entries[name] = stored.plus(masked)
+            tail = (saved.tail + added[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            new.saved[name] = _Saved(saved.clear.plus(added), tail, stat.st_ino, stamp)
         return new
 
     async def _drop(self, index: Index) -> None:
         try:
-            await self._write([*streams.dropping(index.files), streams.indexing(None)])
+            await self._write(FileChanges(None, dict.fromkeys(index.files, _NOTHING)))
             self._index = None
         except BridgeError as error:
             logger.warning("The imported copy is dropped after the next turn: %s", error)
 
-    async def _write(self, changes: list[Append | Drop]) -> None:
-        if not (lease := self._record.held):
+    async def _write(self, changes: FileChanges) -> None:
+        if not self._record.held:
             raise BridgeError("session_busy", "This host no longer holds the session.")
-        batch = Batch(self._record.id, changes, lease)
-        if await write_one(self._store, batch) is None:  # a write that seemed to fail had landed
-            self._index, self._saved = None, {}
-            raise BridgeError("store_failed", "It is saved whole after the next turn.")
+        try:
+            await self._record.flush(changes)
+        except BridgeError:
+            if self._is_shared:  # What the store has is not known now, so the next copy is whole.
+                self._index, self._saved, self._since = None, {}, 0
+            raise
 
 
 def files_of(plan: Plan, conversation: str) -> ConversationFiles | None:
@@ -258,9 +272,30 @@ def check_size(found: Mapping[str, Found], limit: int) -> None:
         )
 
 
-def _goes_on(name: str, data: bytes, saved: Entry) -> bool:
-    """Only a log is added to, since it is cut between lines and so never inside a key."""
-    return Entry().plus(data[: saved.size] if is_log(name) else data) == saved
+def _added_after_tail(name: str, file: Found, saved: _Saved) -> bytes | None:
+    """The new lines of a log. None if it is no log, or does not go on from what was saved."""
+    start = saved.clear.size - len(saved.tail)
+    if not is_log(name) or (file.end is not None and file.end < saved.clear.size):
+        return None
+    with file.path.open("rb") as opened:
+        opened.seek(start)
+        data = opened.read(None if file.end is None else file.end - start)
+    if not data.startswith(saved.tail):
+        return None
+    # A half line waits for its end, since it could hold half a key.
+    return data[len(saved.tail) : data.rfind(b"\n") + 1]
+
+
+def _added_to_whole(name: str, file: Found, saved: _Saved) -> tuple[_Saved, bytes]:
+    """What of the saved part still stands, which is all or nothing, and the bytes after that.
+
+    Only a log is added to, since it is cut between lines and so never inside a key.
+    """
+    data = read_file(name, file)
+    start = data[: saved.clear.size] if is_log(name) else data
+    if Entry().plus(start) != saved.clear:
+        return _Saved(), data
+    return saved._replace(tail=start[-_TAIL_BYTES:]), data[len(start) :]
 
 
 def _lay(files: ConversationFiles, copy: Copy) -> tuple[dict[str, Entry], bool] | None:
@@ -273,4 +308,4 @@ def _lay(files: ConversationFiles, copy: Copy) -> tuple[dict[str, Entry], bool] 
     except OSError as error:
         message = f"Cannot put the conversation in {files.root}: {error}. Check that home."
         raise BridgeError("provider_error", message) from error
-    return streams.entries_of(clear), is_ahead
+    return entries_of(clear), is_ahead

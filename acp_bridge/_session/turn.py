@@ -1,0 +1,242 @@
+"""One turn: sending the prompt, and saving what came of it."""
+
+import logging
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING
+
+import anyio
+
+from acp_bridge._model import snapshot as steps
+from acp_bridge._model.content import Block, as_text
+from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.types import Message, Result
+from acp_bridge._runner.budget import own_cap
+from acp_bridge._runner.commands import Reading
+from acp_bridge._runner.outcome import Outcome
+from acp_bridge._runner.output import Output, Sink
+from acp_bridge._runner.prompt import AgentPrompt
+from acp_bridge._runner.session import AgentSession
+from acp_bridge._session import preamble, repair
+from acp_bridge._session.preparation import Prepared, get_ready
+from acp_bridge._session.prompt import Prompt
+from acp_bridge._session.record import Edit, as_it_is, worth_adding
+from acp_bridge._session.scheduler import current_request
+from acp_bridge._session.state import OpenSession
+from acp_bridge._session.typed_output import Mismatch
+from acp_bridge._store.rows import Stored
+from acp_bridge._util import spans
+from acp_bridge.events import Notice, Text
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Tracer
+
+logger = logging.getLogger("acp_bridge")
+
+_SAVE_AFTER_CANCEL_SECONDS = 1
+
+
+def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Awaitable[Result]:
+    async def traced(tracer: "Tracer") -> Result:
+        with spans.turn_span(tracer, session.runtime.describe(), prompt.id, prompt.blocks) as span:
+            span.note_result(result := await _run_turn(session, prompt, sink))
+            return result
+
+    return traced(tracer) if (tracer := spans.tracer()) else _run_turn(session, prompt, sink)
+
+
+async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
+    running, runtime = session.running, session.runtime
+    runtime.begin_cap(own_cap(session.record.provider, prompt.budget))
+    try:
+        running.set(prompt.blocks)
+        try:
+            return await _attempt(session, prompt, sink)
+        except BridgeError as error:
+            # A prompt that met no conversation, and produced nothing, has not run.
+            unrun = error.partial and not (error.partial.text or error.partial.tool_calls)
+            if not (unrun and runtime.recover_from(error)):
+                raise
+        running.set(prompt.blocks)
+        return await _attempt(session, prompt, sink)
+    finally:
+        runtime.end_cap()
+        running.set([])
+
+
+async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
+    await session.record.flush()
+    await session.scheduler.wait_for_changes()
+    prepared = await get_ready(session, prompt, sink)
+    async with session.record.lease():  # the turn is saved under it even if the process dies
+        if current_request().is_cancelled:
+            await anyio.lowlevel.checkpoint()
+        result, output = await _send(session, prompt, prepared, sink)
+        if prompt.output:
+            return await _with_output(session, prompt, prepared.agent, result, output)
+        return result
+
+
+async def _with_output(
+    session: OpenSession, prompt: Prompt, agent: AgentSession, result: Result, output: Output
+) -> Result:
+    """The result with its answer read. The same process, as it is, gets one chance to repair it."""
+    assert prompt.output
+    repaired = False
+    while result.stop_reason != "cancelled":
+        try:
+            return result.model_copy(update={"output": prompt.output.read(result.answer)})
+        except Mismatch as mismatch:
+            problem = agent.secrets.mask(str(mismatch))
+        if repaired:
+            message = (
+                f"{agent.provider.name}'s answer does not fit the output asked for, even after a "
+                f"repair. {problem} Simplify the schema, or choose a stronger model."
+            )
+            raise _with_partial(BridgeError("invalid_output", message), agent, result)
+        if output.interruption:  # it came while the answer was being saved
+            raise _with_partial(output.interruption, agent, result)
+        if output.cancelling:
+            return result.model_copy(update={"stop_reason": "cancelled"})
+        result, output = await _repair(session, prompt, agent, result, output, problem)
+        repaired = True
+    return result
+
+
+async def _repair(
+    session: OpenSession,
+    prompt: Prompt,
+    agent: AgentSession,
+    first: Result,
+    output: Output,
+    problem: str,
+) -> tuple[Result, Output]:
+    try:
+        budget = repair.budget_left(prompt.budget, first)
+        notice = Notice(
+            text=f"The answer does not fit the output, and is asked for again. {problem}"
+        )
+        output.emit(notice)
+        gap = "\n\n" if first.text[-1:].strip() else ""
+        if gap:
+            output.emit(Text(text=gap))
+        first = first.model_copy(
+            update={"text": first.text + gap, "notices": (*first.notices, notice)}
+        )
+        again = prompt._replace(blocks=repair.request(problem), budget=budget)
+        prepared = Prepared(agent, Reading(), preamble.instructions(agent, session.record.snapshot))
+        second, output = await _send(session, again, prepared, output.sink)
+    except BridgeError as error:
+        so_far = repair.joined(first, error.partial) if error.partial else first
+        failure = repair.for_whole_turn(error, prompt.budget, so_far)
+        raise _with_partial(failure, agent, so_far) from None
+    return repair.joined(first, second), output
+
+
+async def _send(
+    session: OpenSession, prompt: Prompt, prepared: Prepared, sink: Sink
+) -> tuple[Result, Output]:
+    agent, reading = prepared.agent, prepared.reading
+    # Not the record's model, which may have changed by the time of a repair.
+    chosen = agent.choices.model if agent.choices else None
+    asked = [*prompt.blocks, prompt.output.request()] if prompt.output else prompt.blocks
+    blocks = reading.blocks(agent.quirks, prepared.preamble, asked)
+    sent = AgentPrompt.send(agent, blocks, reading.command, sink, prompt.budget)
+    session.running.set(prompt.blocks, sent)
+    output, request = sent.output, current_request()
+    if span := spans.current_turn.get():
+        span.note_sent(chosen, agent.secrets)
+        output.copy_to(span.on_event)
+
+    def cancel(reason: Exception | None = None) -> None:
+        output.cancel(reason)
+        if output.finished:  # a caller that has given up does not wait long for a busy store
+            request.interrupt_after(_SAVE_AFTER_CANCEL_SECONDS)
+
+    request.on_cancel(cancel)
+    handover = prepared.handover if reading.command == "none" else None
+    for event in (*agent.take_notices(), reading.notice, handover):
+        if event:
+            output.emit(event)
+    outcome = await sent.outcome(chosen, prompt.id)
+    result, error = outcome.result, outcome.error
+    if output.cancelling:
+        cancel()
+    try:
+        said = [prompt.blocks, *sent.steering.taken]
+        for notice in await _save(session, said, prepared, outcome):
+            output.emit(notice)
+            result = result.model_copy(update={"notices": (*result.notices, notice)})
+    except Exception as failure:
+        error = error or failure
+    except anyio.get_cancelled_exc_class():
+        # The caller of `cancel` still gets the result, so every wait from here on is shielded.
+        if not request.is_cancelled:
+            raise
+    agent.after_command(reading.command)
+    if not agent.alive:
+        await session.runtime.wait_for_ending()
+    if error:
+        raise _with_partial(error, agent, result)
+    return result, output
+
+
+def _with_partial(error: Exception, agent: AgentSession, result: Result) -> Exception:
+    if isinstance(error, BridgeError):
+        error.prompt_sent = True
+        error.partial = Result.model_validate(agent.secrets.mask_json(result.model_dump()))
+    return error
+
+
+async def _save(
+    session: OpenSession, said: list[list[Block]], prepared: Prepared, outcome: Outcome
+) -> list[Notice]:
+    """What fails here and cannot undo a turn, such as `on_change`, is a notice and no error."""
+    record, agent, result = session.record, prepared.agent, outcome.result
+    usage = worth_adding(result.usage)
+    if not (outcome.completed or result.text or result.tool_calls or len(said) > 1):
+        if usage:  # There is no other sign that the prompt reached a model.
+            record.add_turn(as_it_is, [], usage)
+            await record.save_turn()
+        return []
+    messages = []
+    if record.snapshot.keep_transcript:
+        mask = agent.secrets.mask
+        for blocks in said:
+            messages.append(Message(role="user", text=mask(as_text(blocks))))
+        messages.append(Message(role="assistant", text=mask(result.text), model=result.model))
+    session.running.set([], session.running.sent)
+    length = record.messages + len(messages)
+    record.add_turn(_after_turn(session, prepared, outcome, length), messages, usage)
+    notices = await session.files.after_turn(agent, length)
+    error = await record.save_turn()
+    if error:
+        logger.error("on_change failed after a turn.", exc_info=error)
+        text = (
+            f"on_change raised {type(error).__name__}. It is called again before the next prompt."
+        )
+        notices.append(Notice(severity="error", text=text))
+    return notices
+
+
+def _after_turn(session: OpenSession, prepared: Prepared, outcome: Outcome, messages: int) -> Edit:
+    agent, command = prepared.agent, prepared.reading.command
+    # While the transcript is owed the conversation stays new, so that the next prompt brings it.
+    if answered := command == "none" or (command == "turn" and not prepared.handover):
+        agent.after_answer()
+    with_conversation = session.runtime.with_conversation(agent)
+
+    def edit(before: Stored) -> Stored:
+        snapshot, offered = with_conversation(before)
+        if command == "clear" and outcome.completed:
+            return Stored(steps.cleared(snapshot, messages), offered)
+        if command in ("local", "clear") and steps.is_unanswered(snapshot):
+            skips = command == "local" and not prepared.handover  # it is no history to hand over
+            start = messages if skips else before.record.history_start
+            return Stored(steps.changed(before.record, history_start=start), offered)
+        if outcome.forgot_instructions:
+            snapshot = steps.instructed(snapshot, False, "")
+        elif command == "none":
+            snapshot = steps.instructed(snapshot, *preamble.given(agent))
+        return Stored(steps.answered(snapshot) if answered else snapshot, offered)
+
+    return edit
