@@ -23,29 +23,22 @@ async def answer_permission(
     outside_folder: bool,
 ) -> bool:
     """Whether the call was granted."""
-    policy, grants, options = owner.permissions, owner.grants, question.options
-    if policy == "write" and not holds_writes:  # It was given in the middle of a turn.
-        policy = "read"
     request = PermissionRequest(
         session_id=owner.session_id,
         tool_call=question.tool_call,
-        options=options,
+        options=question.options,
         is_host_tool=is_host_tool,
         outside_folder=outside_folder,
     )
-    verdict: object
-    if policy in ("write", "all"):
-        verdict = True
-    elif not callable(policy):
-        verdict = policy == "read" and passes_read(request)
-    elif owner.rights == "ask" and (standing := grants.given_before(request)):
-        verdict = standing.id
-    else:
-        verdict = await maybe_await(policy(request))
-    option = pick_option(options, verdict, may_allow_always=policy in ("write", "all"))
-    is_granted = bool(option and option.kind.startswith("allow"))
-    if is_granted:
-        await owner.confirm_lease()
+    while True:
+        grants = owner.grants
+        option = await _decide(request, owner, holds_writes)
+        is_granted = bool(option and option.kind.startswith("allow"))
+        if is_granted:
+            await owner.confirm_lease()
+        # Each policy has grants of its own. One that was given meanwhile must agree to this too.
+        if not is_granted or owner.grants is grants:
+            break
     await anyio.lowlevel.checkpoint_if_cancelled()  # a withdrawn question grants nothing
     if option is None:
         question.cancel()
@@ -54,6 +47,23 @@ async def answer_permission(
         grants.note(request, option)
     question.select(option)
     return is_granted
+
+
+async def _decide(
+    request: PermissionRequest, owner: Owner, holds_writes: bool
+) -> PermissionOption | None:
+    policy = owner.permissions
+    if policy == "write" and not holds_writes:  # It was given in the middle of a turn.
+        policy = "read"
+    verdict: object
+    if policy in ("write", "all"):
+        verdict = True
+    elif not callable(policy):
+        verdict = policy == "read" and passes_read(request)
+    else:
+        standing = owner.grants.given_before(request) if owner.rights == "ask" else None
+        verdict = standing.id if standing else await maybe_await(policy(request))
+    return pick_option(request.options, verdict, may_allow_always=policy in ("write", "all"))
 
 
 def passes_read(request: PermissionRequest) -> bool:
