@@ -43,7 +43,7 @@ class Grants:
 
     def given_before(self, request: PermissionRequest) -> PermissionOption | None:
         """The standing grant for this very call, which a new process no longer knows of."""
-        what = _what_it_does(request.tool_call) if self._standing else ""
+        what = _what_it_does(request.tool_call)
         return next((o for o in request.options if (what, o.id) in self._standing), None)
 
     def use_for_tool(self, name: str, arguments: Mapping[str, Any], names: Collection[str]) -> bool:

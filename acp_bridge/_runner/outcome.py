@@ -1,7 +1,7 @@
 """What a turn comes to: how it ended, which model ran, how we know, and what it used."""
 
 import logging
-from functools import cache, lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from acp_bridge._acp import verbs
@@ -17,8 +17,6 @@ from acp_bridge._runner.witness import report_detour, went_round
 from acp_bridge.events import ModelSubstituted, Notice
 
 logger = logging.getLogger("acp_bridge")
-
-_no_usage = cache(Usage)
 
 
 class Outcome(NamedTuple):
@@ -69,8 +67,9 @@ def sum_up(
         text = answer = ""  # the failure, passed off as an answer
     empty = not (answer or tools.calls or output.has_attachment)
     if empty and stop_reason == "end_turn" and observer.command == "none":
-        output.emit(_no_answer(name))
-    if tools.calls and (warning := _acted_unasked(session, output)):
+        output.emit(Notice(severity="warning", text=f"{name} ended the turn without an answer."))
+    warning = _acted_unasked(session, output)
+    if warning:
         output.emit(warning)
     usage: dict[str, Any] = summed(use.usage for use in uses) | cost
     if context := output.context_usage:
@@ -83,7 +82,7 @@ def sum_up(
         model_evidence=evidence,
         substituted=substituted,
         models=tuple(uses),
-        usage=Usage(**usage) if usage else _no_usage(),
+        usage=Usage(**usage),
         tool_calls=tuple(tools.calls.values()),
         denied=tuple(output.denied),
         notices=tuple(output.notices),
@@ -91,11 +90,6 @@ def sum_up(
         seconds=seconds,
     )
     return Outcome(result, error, not (error or cancelled), observer.forgot)
-
-
-@lru_cache(maxsize=64)
-def _no_answer(name: str) -> Notice:
-    return Notice(severity="warning", text=f"{name} ended the turn without an answer.")
 
 
 def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:

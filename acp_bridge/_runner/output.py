@@ -4,7 +4,6 @@ import contextvars
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
-from functools import cache
 from typing import TYPE_CHECKING
 
 from acp_bridge._acp.updates import announces_call
@@ -189,10 +188,5 @@ class Output:
         messages = self.messages
         begins = chunk.text and chunk.message_id != messages.open_id
         if begins and (gap := messages.begin(chunk.message_id, chunk.text)):
-            self._put(_gap_event(gap))  # so that the events add up to the result's text
+            self._put(Text(text=gap))  # so that the events add up to the result's text
         messages.pieces.append(chunk.text)
-
-
-@cache
-def _gap_event(gap: str) -> Text:
-    return Text(text=gap)

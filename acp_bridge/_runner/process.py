@@ -21,7 +21,6 @@ from acp_bridge._model.provider import quirks_of
 from acp_bridge._model.types import Launch, Permissions
 from acp_bridge._providers.confinement import blame_sandbox, is_exempt, readable_elsewhere
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
-from acp_bridge._runner.alarm import Alarm
 from acp_bridge._runner.host import Host, Owner
 from acp_bridge._runner.pool import Slot
 from acp_bridge._runner.router import Router
@@ -30,7 +29,7 @@ from acp_bridge._transport.process import spawn
 from acp_bridge._util.http import require_http
 from acp_bridge._util.jobs import stray_cancel
 from acp_bridge._util.secrets import Secrets
-from acp_bridge._util.waiting import Timeout, wait_shielded
+from acp_bridge._util.waiting import Signal, Timeout, wait_shielded
 from acp_bridge.events import Notice, ToolCall
 
 if TYPE_CHECKING:
@@ -67,7 +66,6 @@ class AgentProcess:
         """Whether it was told to end."""
         self.idle = False
         self.was_spare = False
-        self.alarm = Alarm()
         self._host = host
         self._pool = host.pool
         self._owner = owner
@@ -78,7 +76,9 @@ class AgentProcess:
         self._start_timeout = Timeout(plan.provider.timeouts.start)
         self._running = False
         self._error: Exception | None = None
-        self._suspend_at = self._lend_at = self._deadline = math.inf
+        self._deadline = math.inf
+        self._idle_changed = Signal()
+        self._blocked_changed = Signal()
         host.tasks.start_soon(self._live)
 
     @property
@@ -166,7 +166,8 @@ class AgentProcess:
         return await self.client.child.memory()
 
     def set_busy(self) -> None:
-        self.idle, self._suspend_at = False, math.inf
+        self.idle = False
+        self._idle_changed.wake()
         self._pool.busy(self._slot)
 
     def set_idle(self) -> None:
@@ -174,9 +175,7 @@ class AgentProcess:
         if self.alive and not self.idle:
             self.idle = True
             self._pool.idle(self._slot, self.end)
-            if seconds := self._host.suspend_after:
-                self._suspend_at = time.monotonic() + seconds
-                self.alarm.ring_by(self._suspend_at)
+            self._idle_changed.wake()
 
     async def _authenticate(self) -> None:
         """Only when asked to: a method may open a browser, or write the user's login."""
@@ -262,7 +261,12 @@ class AgentProcess:
                 tap=self._tap(secrets),
             )
             self.router = Router(
-                self.client, observer, self._owner, host.tasks, self._on_blocked, self._is_outside
+                self.client,
+                observer,
+                self._owner,
+                host.tasks,
+                self._on_blocked_changed,
+                self._is_outside,
             )
             is_held = self.plan.confined or self.plan.is_wrapped or is_exempt(provider)
             self.router.holds_writes = bool(is_held)
@@ -271,7 +275,9 @@ class AgentProcess:
             self._launched.set()
             purpose = f"session {session_id}" if session_id else "no session"
             logger.info("Started %s (pid %d) for %s.", provider.name, child.pid, purpose)
-            tasks.start_soon(self.alarm.run, self._on_alarm)
+            tasks.start_soon(self._lend_slot_while_blocked)
+            if host.suspend_after:
+                tasks.start_soon(self._end_when_idle_for, host.suspend_after)
             await self.client.run(self.router, provider.timeouts.stop)
             tasks.cancel_scope.cancel()
             logger.info("%s (pid %d) ended with %s.", provider.name, child.pid, child.exit_status)
@@ -295,22 +301,26 @@ class AgentProcess:
         trace = self._host.trace
         return trace.tap(self._owner.session_id, secrets) if trace else None
 
-    def _on_blocked(self, blocked: bool) -> None:
+    def _on_blocked_changed(self) -> None:
         """The process has begun, or ceased, to wait for its caller to answer or to read."""
-        self._lend_at = time.monotonic() + _LEND_AFTER_SECONDS if blocked else math.inf
-        self.alarm.ring_by(self._lend_at)
         self._pool.reclaim(self._slot)
+        self._blocked_changed.wake()
 
-    def _on_alarm(self) -> None:
-        now = time.monotonic()
-        self.router.wake_prompt()
-        if self._lend_at <= now:
-            self._lend_at = now + _LEND_AFTER_SECONDS
-            self._pool.lend(self._slot)
-        if self._suspend_at <= now:
-            self._suspend_at = math.inf
-            self.end()
-        self.alarm.ring_by(min(self._lend_at, self._suspend_at))
+    async def _lend_slot_while_blocked(self) -> None:
+        """The caller may be waiting for another session, which may be waiting for a slot."""
+        while True:
+            with anyio.move_on_after(_LEND_AFTER_SECONDS if self.router.blocked else None) as wait:
+                await self._blocked_changed.wait()
+            if wait.cancelled_caught and self.router.blocked:
+                self._pool.lend(self._slot)
+
+    async def _end_when_idle_for(self, seconds: float) -> None:
+        while not self.dismissed:
+            with anyio.move_on_after(seconds if self.idle else None) as wait:
+                await self._idle_changed.wait()
+            # A prompt may have come between the deadline and this task's turn to run.
+            if wait.cancelled_caught and self.idle:
+                self.end()
 
     def _complain(self, text: str) -> None:
         logger.error("%s", text)

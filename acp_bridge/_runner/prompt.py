@@ -37,7 +37,6 @@ class AgentPrompt:
         observer: Observer,
         budget: Budget | None = None,
     ) -> None:
-        # First, so that the agent is at work while the rest is set up.
         self._call = verbs.send_prompt(session.client, blocks)
         self._session = session
         self._process = process = session.process
@@ -102,9 +101,10 @@ class AgentPrompt:
             if output.observer.hopeless:
                 await self._abort()
                 raise self._client.failure(output.observer.error)
-            if (deadline := self._deadline(now := time.monotonic())) > now:
-                self._process.alarm.ring_by(deadline)
-                await output.changed.wait()
+            seconds_left = self._seconds_left()
+            if seconds_left > 0:
+                with anyio.move_on_after(seconds_left):
+                    await output.changed.wait()
             elif await self._is_overdue():
                 error = self._timeout()
                 await self._abort()
@@ -117,7 +117,7 @@ class AgentPrompt:
         """The host may have been stopped or blocked: read what is waiting before judging."""
         with anyio.move_on_after(_CATCH_UP_SECONDS):
             await self.output.changed.wait()
-        return not self._call.done and self._deadline(now := time.monotonic()) <= now
+        return not self._call.done and self._seconds_left() <= 0
 
     async def _cancel(self) -> Any:
         self._cancelled = True
@@ -155,12 +155,17 @@ class AgentPrompt:
                 remedy="raise_limit",
             )
 
-    def _deadline(self, now: float) -> float:
-        """Worked out when it falls due, since moving a timer at each event would be slow."""
+    def _seconds_left(self) -> float:
+        """How long the prompt may wait before its deadlines must be looked at again.
+
+        Output does not move a timer, since that would slow every event. So the wait is never
+        longer than `Timeouts.silence`, the soonest that new output could set a deadline for.
+        """
+        now = time.monotonic()
         deadline = min(self._sent_at + self._timeouts.turn, now + self._timeouts.silence)
-        if self._router.blocked:
-            return deadline
-        return min(deadline, self.output.heard_at + self._patience())
+        if not self._router.blocked:
+            deadline = min(deadline, self.output.heard_at + self._patience())
+        return deadline - now
 
     def _patience(self) -> float:
         silence = self._timeouts.silence

@@ -53,7 +53,7 @@ class Router:
         observer: Observer,
         owner: Owner,
         tasks: TaskGroup,
-        on_blocked: Callable[[bool], None],
+        on_blocked_changed: Callable[[], None],
         is_outside: Callable[[ToolCall], Awaitable[bool]],
     ) -> None:
         self.on_event: Callable[[Event], None] = self._between_turns
@@ -67,7 +67,7 @@ class Router:
         self._client = client
         self.owner = owner
         self._tasks = tasks
-        self._on_blocked = on_blocked
+        self._on_blocked_changed = on_blocked_changed
         self._is_outside = is_outside
         self._output: Output | None = None
         self._questions: dict[Job[Any], object] = {}
@@ -84,19 +84,10 @@ class Router:
         """Whether the agent is waiting for our caller, so that its silence means nothing."""
         return self._waits_for_caller > 0
 
-    @property
-    def expects_output(self) -> bool:
-        """Whether `settle` would wait."""
-        return self._quiet_seconds > 0
-
     def route_to(self, output: Output | None) -> None:
         self._output, self._replaying, self._replay = output, False, None
         self.on_event = output.on_event if output else self._between_turns
         self.owner.grants.end_turn()
-
-    def wake_prompt(self) -> None:
-        if self._output:
-            self._output.changed.wake()
 
     def publish(self, event: Event) -> None:
         """An event of the bridge's own: for the running prompt if there is one."""
@@ -241,7 +232,7 @@ class Router:
         if self._output:
             self._output.restart_silence()
         if self.blocked != was_blocked:
-            self._on_blocked(self.blocked)
+            self._on_blocked_changed()
 
     async def _answer(
         self, question: Question, output: Output | None, *, is_host_tool: bool = False
