@@ -9,16 +9,16 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import ProviderSession
 from acp_bridge._providers.launch import empty_directory, plan_launch
-from acp_bridge._runner.host import Host, Nobody
 from acp_bridge._runner.process import AgentProcess
+from acp_bridge._runner.resources import Nobody, Resources
 
 logger = logging.getLogger("acp_bridge")
 
 
 async def list_conversations(
-    host: Host, provider: Provider, cwd: str | None
+    resources: Resources, provider: Provider, cwd: str | None
 ) -> list[ProviderSession]:
-    async with unowned_process(host, provider) as process:
+    async with unowned_process(resources, provider) as process:
         if not process.agent.can("list"):
             message = f"{provider.name} cannot list its conversations. Ask its own command."
             raise BridgeError("unsupported", message)
@@ -28,22 +28,22 @@ async def list_conversations(
 
 @asynccontextmanager
 async def unowned_process(
-    host: Host, provider: Provider, session_id: str | None = None
+    resources: Resources, provider: Provider, session_id: str | None = None
 ) -> AsyncIterator[AgentProcess]:
     """One that opens no conversation. `session_id` is for `around_process` to see."""
     plan = await plan_launch(
         provider,
         await empty_directory(provider),
         None,
-        hidden=host.hidden,
+        hidden=resources.hidden,
         session_id=session_id,
-        may_install=host.may_install,
-        watchdog=host.watchdog,
+        may_install=resources.may_install,
+        watchdog=resources.watchdog,
         report=logger.warning,
     )
-    async with AsyncExitStack() as held, host.starting:
-        slot = held.enter_context(host.pool.reserve(borrow=True))  # it is soon given back
-        process = AgentProcess(host, plan, Nobody(), slot, held.pop_all())
+    async with AsyncExitStack() as held, resources.starting:
+        slot = held.enter_context(resources.pool.reserve(borrow=True))  # it is soon given back
+        process = AgentProcess(resources, plan, Nobody(), slot, held.pop_all())
         try:
             await process.initialize()
             yield process

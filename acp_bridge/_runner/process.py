@@ -21,8 +21,8 @@ from acp_bridge._model.provider import quirks_of
 from acp_bridge._model.types import Launch, Permissions
 from acp_bridge._providers.confinement import blame_sandbox, is_exempt, readable_elsewhere
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
-from acp_bridge._runner.host import Host, Owner
 from acp_bridge._runner.pool import Slot
+from acp_bridge._runner.resources import Owner, Resources
 from acp_bridge._runner.router import Router
 from acp_bridge._transport.peer import Tap
 from acp_bridge._transport.process import spawn
@@ -51,12 +51,12 @@ class AgentProcess:
     agent: Agent
 
     def __init__(
-        self, host: Host, plan: Plan, owner: Owner, slot: Slot, held: AsyncExitStack
+        self, resources: Resources, plan: Plan, owner: Owner, slot: Slot, held: AsyncExitStack
     ) -> None:
         """`held` is closed once the process has gone. It holds the slot, and may hold more."""
         self.provider = plan.provider
         self.quirks = quirks_of(plan.provider)
-        self.limits = host.limits
+        self.limits = resources.limits
         self.plan = plan
         """Once launched, what `around_process` made of it."""
         self.monitor: Monitor | None = None
@@ -66,8 +66,8 @@ class AgentProcess:
         """Whether it was told to end."""
         self.idle = False
         self.was_spare = False
-        self._host = host
-        self._pool = host.pool
+        self._resources = resources
+        self._pool = resources.pool
         self._owner = owner
         self._slot = slot
         self._held = held
@@ -79,7 +79,7 @@ class AgentProcess:
         self._deadline = math.inf
         self._idle_changed = Signal()
         self._blocked_changed = Signal()
-        host.tasks.start_soon(self._live)
+        resources.tasks.start_soon(self._live)
 
     @property
     def alive(self) -> bool:
@@ -238,12 +238,12 @@ class AgentProcess:
         return lambda plan: gateway(plan, monitor, self.limits.message_bytes)
 
     async def _run(self, launch: Launch, planned: Launch) -> None:
-        provider, host, session_id = self.provider, self._host, self._owner.session_id
+        provider, resources, session_id = self.provider, self._resources, self._owner.session_id
         secrets = secrets_of(provider, planned, self.plan.direct or launch, launch)
         async with AsyncExitStack() as stack:
             try:
                 outermost = self.plan.confined.launch if self.plan.confined else launch
-                child = await stack.enter_async_context(spawn(outermost, host.watchdog))
+                child = await stack.enter_async_context(spawn(outermost, resources.watchdog))
             except OSError as error:
                 raise not_found(provider, launch.command[0], str(error.strerror)) from None
             await anyio.lowlevel.checkpoint_if_cancelled()
@@ -254,7 +254,7 @@ class AgentProcess:
                 provider.name,
                 child,
                 tasks,
-                limits=host.limits,
+                limits=resources.limits,
                 secrets=secrets,
                 login_hint=self.quirks.login_hint,
                 login_prompt=self.quirks.login_prompt,
@@ -264,7 +264,7 @@ class AgentProcess:
                 self.client,
                 observer,
                 self._owner,
-                host.tasks,
+                resources.tasks,
                 self._on_blocked_changed,
                 self._is_outside,
             )
@@ -276,8 +276,8 @@ class AgentProcess:
             purpose = f"session {session_id}" if session_id else "no session"
             logger.info("Started %s (pid %d) for %s.", provider.name, child.pid, purpose)
             tasks.start_soon(self._lend_slot_while_blocked)
-            if host.suspend_after:
-                tasks.start_soon(self._end_when_idle_for, host.suspend_after)
+            if resources.suspend_after:
+                tasks.start_soon(self._end_when_idle_for, resources.suspend_after)
             await self.client.run(self.router, provider.timeouts.stop)
             tasks.cancel_scope.cancel()
             logger.info("%s (pid %d) ended with %s.", provider.name, child.pid, child.exit_status)
@@ -298,7 +298,7 @@ class AgentProcess:
         return await run_sync(look)
 
     def _tap(self, secrets: Secrets) -> Tap | None:
-        trace = self._host.trace
+        trace = self._resources.trace
         return trace.tap(self._owner.session_id, secrets) if trace else None
 
     def _on_blocked_changed(self) -> None:

@@ -8,7 +8,7 @@ import anyio
 from acp_bridge._acp.questions import FormQuestion, PermissionQuestion
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import Elicitation, PermissionOption, PermissionRequest
-from acp_bridge._runner.host import Owner
+from acp_bridge._runner.resources import Owner
 from acp_bridge._util.jobs import maybe_await
 
 _READING = ("read", "search", "think")

@@ -18,8 +18,8 @@ from anyio.to_thread import run_sync
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider, quirks_of
 from acp_bridge._providers.launch import Plan, empty_directory, plan_launch, scope_of
-from acp_bridge._runner.host import Host, Nobody
 from acp_bridge._runner.process import AgentProcess
+from acp_bridge._runner.resources import Nobody, Resources
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._sandbox.scope import Scope
 from acp_bridge._util.jobs import in_background
@@ -85,8 +85,8 @@ class _Spare:
 class Spares:
     """Owns one provider's spares, from their start until each is taken or ends."""
 
-    def __init__(self, host: Host, provider: Provider, count: int) -> None:
-        self._host = host
+    def __init__(self, resources: Resources, provider: Provider, count: int) -> None:
+        self._resources = resources
         self._provider = provider
         self._count = count
         self._spares: list[_Spare] = []
@@ -97,8 +97,8 @@ class Spares:
         self._listed: list[str] | None = None
         self._paused = False
         """After a failure, until a session next starts: a broken provider must not spin."""
-        self._changed = host.pool.changed
-        self._job = in_background(host.tasks, self._run)
+        self._changed = resources.pool.changed
+        self._job = in_background(resources.tasks, self._run)
 
     def may_list(self, model: str) -> bool:
         """Whether a call can probably set it, so that it need not be part of the launch.
@@ -184,38 +184,42 @@ class Spares:
                 self._spares.remove(spare)
                 if not spare.process.dismissed:
                     self._pause("ended by itself.")
-            if len(self._spares) < self._count and self._host.pool.has_room and not self._paused:
+            if (
+                len(self._spares) < self._count
+                and self._resources.pool.has_room
+                and not self._paused
+            ):
                 return
             await self._changed.wait()
 
     async def _usual_recipe(self) -> _Recipe | None:
         """For a session with nothing chosen, in the host's own directory if that is a plain one."""
-        host, provider = self._host, self._provider
+        resources, provider = self._resources, self._provider
         if provider.around_process:  # it may give each process its own key, or its own place
             return None
         plan = await plan_launch(
             provider,
             await empty_directory(provider),
             None,
-            hidden=host.hidden,
-            may_install=host.may_install,
-            watchdog=host.watchdog,
+            hidden=resources.hidden,
+            may_install=resources.may_install,
+            watchdog=resources.watchdog,
             report=logger.warning,
         )
-        self._usual = replace(plan, scope=await run_sync(_hosts_scope, plan, host.hidden))
+        self._usual = replace(plan, scope=await run_sync(_hosts_scope, plan, resources.hidden))
         self._recipe = await _Recipe.of(self._usual, takes_forms=False)
         return self._recipe
 
     async def _start(self, recipe: _Recipe) -> bool:
         """False if the agent turns out to be of a version that cannot be a spare."""
-        host = self._host
-        async with host.starting, AsyncExitStack() as held:
-            if not host.pool.has_room:
+        resources = self._resources
+        async with resources.starting, AsyncExitStack() as held:
+            if not resources.pool.has_room:
                 return True
-            slot = held.enter_context(host.pool.reserve())
-            process = AgentProcess(host, recipe.plan, Nobody(), slot, held.pop_all())
+            slot = held.enter_context(resources.pool.reserve())
+            process = AgentProcess(resources, recipe.plan, Nobody(), slot, held.pop_all())
             self._spares.append(spare := _Spare(recipe, process))
-            host.pool.idle(slot, process.end, first=True)
+            resources.pool.idle(slot, process.end, first=True)
             try:
                 await process.initialize(takes_forms=recipe.takes_forms)
                 if not process.quirks.can_be_spare(process.agent):
