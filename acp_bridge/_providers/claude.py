@@ -23,7 +23,7 @@ from acp_bridge._providers.claude_settings import (
     json_object,
     variables_in,
 )
-from acp_bridge._providers.folders import json_files, within
+from acp_bridge._providers.folders import json_files, paths_in
 from acp_bridge._providers.logins import NO_KEY, withholding_login
 from acp_bridge._providers.node import manifest_of
 from acp_bridge._providers.quirks import (
@@ -146,14 +146,14 @@ class Claude(Quirks):
             parsed[servers] = [dig(each, "mcpServers") for each in (own, *here)]
         variables = {**env, **variables_in(parsed.get(home / "settings.json", {}))}
         needed = [globs for switch, globs in self.switches.items() if is_on(variables.get(switch))]
-        state = within(home, "debug file-history plans projects tasks todos")
+        state = paths_in(home, "debug file-history plans projects tasks todos")
         if any(path.exists() for path in self.login_files(env)):
             state.append(home)  # It refreshes a login by rename, under a lock beside it.
         return AgentPaths(
             state=state,
-            settings=[servers, *within(home, _SETTINGS)],
+            settings=[servers, *paths_in(home, _SETTINGS)],
             parsed=parsed,
-            scratch=within(home, "ide session-env sessions shell-snapshots"),
+            scratch=paths_in(home, "ide session-env sessions shell-snapshots"),
             read=[home, _TOOL_SETUP, setup.cache_dir / "claude-plugins"],
             clouds=[cloud for cloud, globs in _CLOUDS.items() if globs in needed],
         )

@@ -33,7 +33,7 @@ from acp_bridge._providers.codex_folder import CodexFolder, Measures, judge
 from acp_bridge._providers.codex_index import follow_move
 from acp_bridge._providers.codex_routing import CodexRouting
 from acp_bridge._providers.codex_turns import CodexObserver, as_text, command_kind
-from acp_bridge._providers.folders import found, json_files, within
+from acp_bridge._providers.folders import found, json_files, paths_in
 from acp_bridge._providers.logins import NO_KEY, login_is_withheld, withholding_login
 from acp_bridge._providers.quirks import (
     CommandKind,
@@ -151,11 +151,11 @@ class Codex(Quirks):
         uses_keyring = config.get("cli_auth_credentials_store") in ("keyring", "auto")
         return AgentPaths(
             state=[home],  # Its databases lie at the top.
-            settings=[*within(home, _SETTINGS), user_home(env) / ".agents"],
+            settings=[*paths_in(home, _SETTINGS), user_home(env) / ".agents"],
             parsed={home / "config.toml": config, **json_files(home / "hooks.json")},
             # It saves a standing grant in `rules`, and runs no command without the last of these.
             scratch=[
-                *within(home, "rules shell_snapshots tmp"),
+                *paths_in(home, "rules shell_snapshots tmp"),
                 Path(f"/tmp/codex-daemon-{os.getuid()}"),
             ],
             login_is_in_keyring=uses_keyring and not has_key,

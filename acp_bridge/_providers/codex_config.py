@@ -2,13 +2,13 @@
 
 import json
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.values import dig
+from acp_bridge._providers.folders import read_toml
 from acp_bridge._providers.quirks import merged, user_home
 
 Config = dict[str, Any]
@@ -26,7 +26,7 @@ def codex_home(env: Mapping[str, str]) -> Path:
 
 def user_config(env: Mapping[str, str]) -> Config:
     """The system's and the user's files, with the profile that they select."""
-    config = merged(_read(_SYSTEM_FILE), _read(codex_home(env) / "config.toml"))
+    config = merged(read_toml(_SYSTEM_FILE), read_toml(codex_home(env) / "config.toml"))
     return merged(config, table(config, "profiles", str(config.get("profile"))))
 
 
@@ -83,10 +83,3 @@ def _toml(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(_toml, value)) + "]"
     return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _read(path: Path) -> Config:
-    try:
-        return tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, ValueError):  # absent, or broken in a way that codex reports itself
-        return {}

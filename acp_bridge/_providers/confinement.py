@@ -32,8 +32,6 @@ class Fence:
     agent: AgentPaths
     paths: Paths
     env: Mapping[str, str]
-    notices: Sequence[str]
-    """What it does not hold."""
 
     def entered(self, launch: Launch) -> AbstractContextManager[Confined]:
         launch = replace(launch, env=self.env)
@@ -94,8 +92,7 @@ def fence_for(
         return None, []
     chosen = choose_backend(provider, Path(launch.command[0]), scope, setup.rights)
     if isinstance(chosen, Backend):
-        fence = _fence(provider, launch, setup, scope, chosen)
-        return fence, list(fence.notices)
+        return _fence(provider, launch, setup, scope, chosen)
     if needs_one:
         message = f'permissions="write" needs a sandbox. {chosen} Or use "ask" or "all".'
         raise BridgeError("unsupported", message)
@@ -143,7 +140,7 @@ def added_paths(provider: Provider) -> Paths:
 
 def _fence(
     provider: Provider, launch: Launch, setup: Setup, scope: Scope, backend: Backend
-) -> Fence:
+) -> tuple[Fence, list[str]]:
     given = added_paths(provider)
     for path in (*given.read, *given.write):
         if not os.path.exists(path):
@@ -175,7 +172,7 @@ def _fence(
             "The agent's login is in your keyring, so it can reach your session bus, and through "
             "that leave the sandbox. Give it a key instead to close that way."
         )
-    return Fence(backend, scope, agent, paths, env, notices)
+    return Fence(backend, scope, agent, paths, env), notices
 
 
 def _agent_paths(provider: Provider, launch: Launch, scope: Scope, setup: Setup) -> AgentPaths:

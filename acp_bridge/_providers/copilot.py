@@ -109,7 +109,7 @@ class Copilot(Quirks):
     def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         config = _config(env)
         home, has_login = config.parent, bool(self.login_files(env))
-        settings = [*folders.within(home, _OWN_SETTINGS), user_home(env) / ".agents"]
+        settings = [*folders.paths_in(home, _OWN_SETTINGS), user_home(env) / ".agents"]
         # It exits if it cannot note its first start in that file, where it also keeps its login.
         is_settled = not config.exists() or "firstLaunchAt" in folders.text_of(config)
         if is_settled and not has_login:
@@ -125,7 +125,7 @@ class Copilot(Quirks):
         )
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
-        home = folders.home_of(env, "HOME", "").resolve()
+        home = user_home(env).resolve()
         places = folders.up_to_root(cwd) if folders.in_repository(cwd) else [cwd.resolve()]
         places = [place for place in places if place != home]
         settings = folders.found(places, *_SETTINGS)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import tempfile
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.values import dig
+from acp_bridge._providers.quirks import user_home
 
 _STRING = r'("(?:\\.|[^"\\])*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -70,12 +72,15 @@ def is_blank(path: Path) -> bool:
 
 def project_root(env: Mapping[str, str], cwd: Path) -> Path:
     """The folder's repository, or else the folder. A repository round the home does not count."""
-    root, home = up_to_root(cwd)[0], home_of(env, "HOME", "").resolve()
+    root, home = up_to_root(cwd)[0], user_home(env).resolve()
     return root if in_repository(cwd) and not home.is_relative_to(root) else cwd.resolve()
 
 
-def is_within(path: Path, root: Path) -> bool:
-    """With links resolved. Git's own files do not count, since they may hold a remote's token."""
+def is_project_file(path: Path, root: Path) -> bool:
+    """Whether the path, with its links resolved, is in the project and not among git's own files.
+
+    Those do not count, since they may hold a remote's token.
+    """
     real = Path(os.path.realpath(path))
     return real.is_relative_to(root) and ".git" not in real.relative_to(root).parts
 
@@ -89,7 +94,7 @@ def stays_in(path: Path, *directories: Path) -> bool:
 def leads_out(path: Path, root: Path) -> bool:
     """Whether a link takes it out of the project. A file above that may link to its neighbour."""
     real = Path(os.path.realpath(path))
-    return real.parent != path.parent and not is_within(path, root)
+    return real.parent != path.parent and not is_project_file(path, root)
 
 
 def without_granted(settings: Mapping[str, Any], granted: Sequence[str]) -> dict[str, Any]:
@@ -127,7 +132,7 @@ def needs_own_trust(agent: str, paths: Sequence[Path]) -> list[str]:
     return [f"{agent} leaves out {', '.join(map(str, paths))} {advice}."] if paths else []
 
 
-def within(directory: Path, names: str) -> list[Path]:
+def paths_in(directory: Path, names: str) -> list[Path]:
     """The paths in a directory, from their names with spaces between them."""
     return [directory / name for name in names.split()]
 
@@ -135,7 +140,10 @@ def within(directory: Path, names: str) -> list[Path]:
 def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text_of(path))
-    except ValueError:  # The CLI says better than we could what is wrong with its own file.
+    except (
+        OSError,
+        ValueError,
+    ):  # The CLI reports what is wrong with its own file.
         return {}
 
 
@@ -148,6 +156,14 @@ def json_files(*paths: Path) -> dict[Path, Any]:
     return parsed
 
 
+def replace_file(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Rename a new file into place, so that a process which reads it never sees a part of it."""
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(data)
+    os.chmod(draft.name, mode)
+    os.replace(draft.name, path)
+
+
 def home_of(env: Mapping[str, str], variable: str, usual: str) -> Path:
     """The directory that a variable names, or else the usual one in the user's home."""
-    return Path(env.get(variable) or Path(env.get("HOME") or Path.home(), usual))
+    return Path(env.get(variable) or user_home(env) / usual)

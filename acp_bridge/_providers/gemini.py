@@ -18,7 +18,7 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.traits import declared
 from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig
-from acp_bridge._providers.folders import json_files, text_of, within
+from acp_bridge._providers.folders import json_files, paths_in, text_of
 from acp_bridge._providers.gemini_files import GeminiFiles
 from acp_bridge._providers.gemini_folder import TRUST, Findings, is_directed, judge, routing_in_home
 from acp_bridge._providers.gemini_history import rescue_first_prompt
@@ -148,14 +148,14 @@ class Gemini(Quirks):
         auth_type = dig(read_settings(overlay), "security", "auth", "selectedType")
         stores_key = auth_type == "gemini-api-key" and not env.get("GEMINI_API_KEY")
         # It writes to these through the overlay's links, if the user has them.
-        linked = [path for path in within(own, "history oauth_creds.json") if path.exists()]
+        linked = [path for path in paths_in(own, "history oauth_creds.json") if path.exists()]
         # Many programs keep secrets in that file, so it is shown only if it has gemini's.
         dotenv = [real / ".env"] if re.search("GEMINI_|GOOGLE_", text_of(real / ".env")) else []
         log = Path(env.get(DEBUG_LOG, ""))
         logs = [log.parent] if log.is_relative_to(overlay) else []
         return AgentPaths(
             state=[own / "tmp", copy.parent, *linked, *logs],
-            settings=[copy, real / ".agents", *within(own, _SETTINGS), *dotenv],
+            settings=[copy, real / ".agents", *paths_in(own, _SETTINGS), *dotenv],
             parsed=parsed,
             scratch=[own / "tmp" / "bin"],
             read=[own, overlay],

@@ -11,11 +11,10 @@ home when a process ends, or at the next start if the host was killed.
 import hashlib
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from acp_bridge._providers.folders import text_of
+from acp_bridge._providers.folders import replace_file, text_of
 from acp_bridge._providers.gemini_settings import Settings
 from acp_bridge._providers.quirks import user_home
 from acp_bridge._util.locks import lock, open_lock
@@ -63,7 +62,7 @@ def build_overlay(overlay: Path, real: Path, settings: Settings, files: Mapping[
         for name, text in {**files, ".gemini/settings.json": json.dumps(settings)}.items():
             # A sandbox that holds the file read-only would lose its hold on a new one.
             if (overlay / name).is_symlink() or text_of(overlay / name) != text:
-                _replace(overlay / name, text.encode())
+                replace_file(overlay / name, text.encode())
 
 
 def return_logins(overlay: Path) -> None:
@@ -79,7 +78,7 @@ def return_logins(overlay: Path) -> None:
                 copy.unlink(missing_ok=True)
                 continue
             if noted.exists() and noted.read_text() == _version(original):
-                _replace(original.resolve(), _read_plain(copy))
+                replace_file(original.resolve(), _read_plain(copy))
             link = overlay / "link"  # renamed into place: another process may be reading
             link.unlink(missing_ok=True)
             link.symlink_to(original)
@@ -108,12 +107,6 @@ def _read_plain(path: Path) -> bytes:
     no_follow = getattr(os, "O_NOFOLLOW", 0)  # Windows has neither the flag nor a sandbox.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_follow)) as file:
         return file.read()
-
-
-def _replace(path: Path, data: bytes) -> None:
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as new:
-        new.write(data)
-    os.replace(new.name, path)
 
 
 def _link(link: Path, target: Path) -> None:

@@ -175,7 +175,7 @@ class Kimi(Quirks):
         config = home / "config.toml"
         return AgentPaths(
             state=[home],  # It renames files at the top.
-            settings=[*folders.within(home, _SETTINGS), user_home(env) / ".agents"],
+            settings=[*folders.paths_in(home, _SETTINGS), user_home(env) / ".agents"],
             parsed={config: folders.read_toml(config), **folders.json_files(home / "mcp.json")},
         )
 

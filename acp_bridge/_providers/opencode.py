@@ -178,11 +178,11 @@ class OpenCode(Quirks):
         config = folders.home_of(env, "XDG_CONFIG_HOME", ".config") / "opencode"
         state = folders.home_of(env, "XDG_STATE_HOME", ".local/state") / "opencode"
         others = [home / ".opencode", *map(Path, filter(None, [env.get("OPENCODE_CONFIG_DIR")]))]
-        borrowed = folders.within(home, ".agents/skills .claude/CLAUDE.md .claude/skills")
+        borrowed = folders.paths_in(home, ".agents/skills .claude/CLAUDE.md .claude/skills")
         vendors = json.dumps([findings.settings.get(key) for key in ("model", "provider")])
         return AgentPaths(
             state=[_data(env), state],
-            settings=[*folders.within(config, _SETTINGS), *others, *borrowed],
+            settings=[*folders.paths_in(config, _SETTINGS), *others, *borrowed],
             parsed={config / "opencode.json": findings.settings},
             read=[config],
             expected=[config],

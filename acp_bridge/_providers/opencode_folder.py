@@ -10,7 +10,7 @@ from typing import Any
 
 from acp_bridge._model.values import dig
 from acp_bridge._providers import folders
-from acp_bridge._providers.quirks import Folder, Trust, merged
+from acp_bridge._providers.quirks import Folder, Trust, merged, user_home
 
 Rule = tuple[str, str, str]
 """A glob for tools, a glob for their argument, and `allow`, `ask` or `deny`."""
@@ -37,7 +37,7 @@ class Findings:
 
 
 def judge(env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
-    home = folders.home_of(env, "HOME", "").resolve()
+    home = user_home(env).resolve()
     places = folders.up_to_root(cwd)
     hidden = [place / ".opencode" for place in places if place != home]
     configs = folders.found([*places, *hidden], *_CONFIGS)
@@ -83,7 +83,7 @@ def skill_paths(settings: Mapping[str, Any]) -> list[str]:
 
 def _is_plain(path: Path, root: Path) -> bool:
     """Whether this part of a skill is the project's own, and runs nothing."""
-    if not folders.is_within(path, root):
+    if not folders.is_project_file(path, root):
         return False
     if path.name != "SKILL.md":
         return True
@@ -97,7 +97,7 @@ def _walk(top: Path, root: Path) -> Iterator[Path]:
     seen = set()
     for parent, directories, files in os.walk(top, followlinks=True):
         real = os.path.realpath(parent)
-        if real in seen or not folders.is_within(Path(parent), root):
+        if real in seen or not folders.is_project_file(Path(parent), root):
             directories.clear()
             continue
         seen.add(real)

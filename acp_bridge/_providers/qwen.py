@@ -2,10 +2,8 @@
 
 import hashlib
 import json
-import os
 import re
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -154,7 +152,9 @@ class Qwen(Quirks):
 
     def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         home = _home(env)
-        state = folders.within(home, "debug extension-store file-history plans projects tmp todos")
+        state = folders.paths_in(
+            home, "debug extension-store file-history plans projects tmp todos"
+        )
         if folders.found([home], "oauth_creds.json", "mcp-oauth-tokens.json"):
             state.append(home)  # It refreshes a login by rename.
         # Many programs keep secrets in that file, so it is shown only if it has qwen's.
@@ -162,7 +162,7 @@ class Qwen(Quirks):
         has_its_key = re.search("BAILIAN_|DASHSCOPE_|OPENAI_BASE_URL", folders.text_of(dotenv))
         return AgentPaths(
             state=state,
-            settings=[*folders.within(home, _SETTINGS), user_home(env) / ".agents"],
+            settings=[*folders.paths_in(home, _SETTINGS), user_home(env) / ".agents"],
             parsed=folders.json_files(home / "settings.json"),
             scratch=[home / "sessions"],
             read=[home, *([dotenv] if has_its_key else [])],
@@ -170,7 +170,7 @@ class Qwen(Quirks):
         )
 
     def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
-        cwd, home = cwd.resolve(), folders.home_of(env, "HOME", "").resolve()
+        cwd, home = cwd.resolve(), user_home(env).resolve()
         if trust == "all" or cwd == home:
             return Folder(findings={"security": {"folderTrust": {"enabled": trust != "all"}}})
         above = [place for place in (cwd, *cwd.parents) if not home.is_relative_to(place)]
@@ -289,7 +289,5 @@ def _saved(content: Mapping[str, Any], directory: Path) -> str:
     data = json.dumps(content).encode()
     path = directory / f"{hashlib.sha256(data).hexdigest()[:16]}.json"
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=directory, delete=False) as draft:
-        draft.write(data)
-    os.replace(draft.name, path)
+    folders.replace_file(path, data)
     return str(path)

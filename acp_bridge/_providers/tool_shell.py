@@ -8,13 +8,13 @@ import hashlib
 import os
 import re
 import shlex
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from acp_bridge._model.types import Launch
+from acp_bridge._providers.folders import replace_file
 from acp_bridge._providers.quirks import Setup
 
 _CLOUD = re.compile(
@@ -68,8 +68,5 @@ def _script(lines: list[str], name: str, setup: Setup) -> str:
     data = os.fsencode("\n".join([*lines, ""]))
     directory = setup.cache_dir.absolute() / "tool-shell" / hashlib.sha256(data).hexdigest()[:16]
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=directory, delete=False) as draft:
-        draft.write(data)
-    os.chmod(draft.name, 0o700)
-    os.replace(draft.name, directory / name)
+    replace_file(directory / name, data, mode=0o700)
     return str(directory / name)

@@ -32,7 +32,6 @@ class Backend:
 class Confined:
     launch: Launch
     """With the back end's command in front."""
-    paths: Paths
     summary: Confinement
     versions: Mapping[Path, tuple[int, int] | None]
     """Of the files that bubblewrap keeps read-only among writable ones, as the process started."""
@@ -109,7 +108,7 @@ def confined(
                 stack.enter_context(_without_redirection(repository.common))
         env = {**launch.env, **dict.fromkeys(_TEMPORARY, temporary)}
         launch = replace(launch, command=[*front, *launch.command], env=env)
-        yield Confined(launch, paths, _summary(backend, paths), versions)
+        yield Confined(launch, _summary(backend, paths), versions)
 
 
 @contextmanager
