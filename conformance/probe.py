@@ -7,8 +7,8 @@ import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from acp_bridge._acp.agent import greeting
-from acp_bridge._model.provider import quirks_of
 from acp_bridge._model.values import dig
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.launch import plan_launch
 from acp_bridge._transport.process import spawn
 from acp_bridge._transport.watchdog import Watchdog
@@ -104,7 +104,7 @@ class Probe:
 
     async def open(self, label, method, session_id=None):
         params = {"cwd": str(self.cwd), "mcpServers": []}
-        params |= {"_meta": quirks_of(self.provider).session_meta()}
+        params |= {"_meta": profile_of(self.provider).session_meta}
         params |= {"sessionId": session_id} if session_id else {}
         result = await self.call(label, f"session/{method}", **params)
         self.session_id = dig(result, "sessionId") or session_id
@@ -176,7 +176,7 @@ async def _settings(probe, offer):
     options = {option["id"]: option for option in offer.get("configOptions", ())}
     models = [choice["value"] for choice in dig(options, "model", "options") or ()]
     models = models or [model["modelId"] for model in offer["models"]["availableModels"]]
-    asking = quirks_of(probe.provider).traits.asking_modes[0]
+    asking = profile_of(probe.provider).asking_modes[0]
     await probe.ask("set_mode", "set_mode", modeId=asking)
     await probe.prompt(PLAIN_TURN)
     await probe.ask("unknown option", "set_config_option", configId="nope", value="x")

@@ -147,8 +147,8 @@ def kimi_settings(url, key):
     [("opencode", opencode_settings), ("qwen", qwen_settings), ("kimi", kimi_settings)],
 )
 async def test_on_the_users_own_models_in_a_repository(find_cli, name, settings):
-    traits = BASES[name].traits
-    unset = dict.fromkeys([traits.base_url_variable, *traits.key_variables, "OPENAI_MODEL"])
+    profile = BASES[name]
+    unset = dict.fromkeys([profile.base_url_variable, *profile.key_variables, "OPENAI_MODEL"])
     with find_cli(name).rig(env=unset) as rig:
         path, text = settings(rig.stub.url, rig.key)
         (rig.home / path).parent.mkdir(parents=True, exist_ok=True)

@@ -58,8 +58,8 @@ async def test_its_shell_has_a_credential_that_the_caller_passed_on(other_cli):
     [("opencode", opencode_settings), ("qwen", qwen_settings), ("kimi", kimi_settings)],
 )
 async def test_its_shell_lacks_a_key_that_the_users_settings_name(find_cli, name, settings):
-    traits = BASES[name].traits
-    env = dict.fromkeys([traits.base_url_variable, *traits.key_variables, "OPENAI_MODEL"])
+    profile = BASES[name]
+    env = dict.fromkeys([profile.base_url_variable, *profile.key_variables, "OPENAI_MODEL"])
     if name != "qwen":  # Qwen's settings hold the variable's value as well.
         env["MINE"] = DUMMY_KEY
     with find_cli(name).rig(gateway="off", env=env) as rig:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from acp_bridge import Provider
 from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.install import cache_directory, installed
-from acp_bridge._providers.quirks import Package
+from acp_bridge._providers.profile import Package
 from acp_bridge.testing import rig
 
 CACHE = cache_directory()

@@ -3,18 +3,16 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from acp_bridge._acp.agent import Agent, greeting, read_info
 from acp_bridge._acp.client import Client
 from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import McpServer
 from acp_bridge._model.types import ProviderSession
 from acp_bridge._model.values import dig, objects
 from acp_bridge._transport.peer import Call
-
-if TYPE_CHECKING:
-    from acp_bridge._model.provider import McpServer
 
 Fields = Mapping[str, Any]
 """The parameters that every way of opening a session has in common."""
@@ -30,7 +28,7 @@ async def authenticate(client: Client, method: str) -> None:
     await client.call("authenticate", {"methodId": method})
 
 
-def session_fields(agent: Agent, cwd: str, servers: Sequence["McpServer"]) -> dict[str, Any]:
+def session_fields(agent: Agent, cwd: str, servers: Sequence[McpServer]) -> dict[str, Any]:
     return {"cwd": cwd, "mcpServers": [_mcp_entry(server, agent) for server in servers]}
 
 
@@ -131,7 +129,7 @@ async def _make_session(client: Client, method: str, params: dict[str, Any]) -> 
     client.follow(session_id)
 
 
-def _mcp_entry(server: "McpServer", agent: Agent) -> dict[str, Any]:
+def _mcp_entry(server: McpServer, agent: Agent) -> dict[str, Any]:
     pairs = [
         {"name": k, "value": v} for k, v in (server.headers if server.url else server.env).items()
     ]

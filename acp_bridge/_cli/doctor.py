@@ -20,19 +20,21 @@ from acp_bridge._cli.options import (
     trust_option,
 )
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.provider import Provider, quirks_of, trust_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.values import dig
 from acp_bridge._providers import node
-from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.bases import BASES, profile_of, trust_of
 from acp_bridge._providers.confinement import (
     added_paths,
     choose_backend,
     is_exempt,
 )
 from acp_bridge._providers.environment import environment
+from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.install import cache_directory, may_install
 from acp_bridge._providers.launch import find_executable
-from acp_bridge._providers.quirks import Package, user_home
+from acp_bridge._providers.profile import Package
+from acp_bridge._providers.setup import FolderQuery
 from acp_bridge._sandbox import confine
 from acp_bridge._sandbox.scope import Scope
 from acp_bridge._store import state_directory
@@ -61,7 +63,7 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
     Installs nothing, starts no provider and shows no secret. Without PROVIDER, checks claude,
     codex, gemini, the other built-in ones that are installed, and those in the config file.
     """
-    real = [name for name, quirks in BASES.items() if quirks.package and _is_expected(name)]
+    real = [name for name, profile in BASES.items() if profile.package and _is_expected(name)]
     everyone = [*real, *(provider.name for provider in settings.config.providers)]
     chosen = [settings.provider(name) for name in dict.fromkeys(names or everyone)]
     settings.bridge()  # refuses bad settings
@@ -111,9 +113,9 @@ def providers(settings: Settings) -> None:
 
 def _entry(provider: Provider) -> dict[str, Any]:
     """`logged_in` is None for an agent that needs no login, or whose login we cannot see."""
-    quirks, env = quirks_of(provider), environment(provider)
-    login = _login(provider, env).status if quirks.package or quirks.key_variables else None
-    is_missing = login == "problem" and quirks.package
+    profile, env = profile_of(provider), environment(provider)
+    login = _login(provider, env).status if profile.package or profile.key_variables else None
+    is_missing = login == "problem" and profile.package
     return {
         "name": provider.name,
         "base": provider.base,
@@ -125,7 +127,7 @@ def _entry(provider: Provider) -> dict[str, Any]:
 def _is_expected(name: str) -> bool:
     """Few users have all the built-ins, and the lack of a further one is no problem."""
     provider = Provider(name=name)
-    return quirks_of(provider).primary or _entry(provider)["installed"]
+    return profile_of(provider).always_checked or _entry(provider)["installed"]
 
 
 def _show(name: str, findings: list[Finding]) -> None:
@@ -139,8 +141,8 @@ def _show(name: str, findings: list[Finding]) -> None:
 
 
 def _examine(provider: Provider, installs: bool, hidden: Sequence[Path]) -> Iterator[Finding]:
-    quirks, env, cache = quirks_of(provider), environment(provider), cache_directory()
-    package, executable = quirks.package, find_executable(provider, env, cache)
+    profile, env, cache = profile_of(provider), environment(provider), cache_directory()
+    package, executable = profile.package, find_executable(provider, env, cache)
     if executable:
         if node.is_node_script(executable):
             yield _node(provider.name, node.oldest_node(executable) if package else 0, env)
@@ -154,7 +156,7 @@ def _examine(provider: Provider, installs: bool, hidden: Sequence[Path]) -> Iter
         yield _missing(package, installs)
     else:
         fix = "Install it, or give its full path in the provider's command."
-        program = (provider.command or quirks.command)[0]
+        program = (provider.command or profile.command)[0]
         yield Finding("cli", "problem", f"{quote(program)} was not found", fix)
     if package:
         yield _login(provider, env)
@@ -187,9 +189,12 @@ def _sandbox(
 
 def _folder(provider: Provider, env: Mapping[str, str]) -> Iterator[Finding]:
     """What a run in the current directory would do with that folder's own settings."""
-    quirks, trust = quirks_of(provider), trust_of(provider, "read")
+    profile, trust = profile_of(provider), trust_of(provider, "read")
+    if not profile.folder:
+        return
+    query = FolderQuery(env, Path.cwd(), trust, key_variables=profile.key_variables)
     try:
-        folder = quirks.judge_folder(env, Path.cwd(), trust)
+        folder = profile.folder.judge(query)
     except BridgeError as error:
         yield Finding("folder", "problem", error.message)
         return
@@ -197,7 +202,7 @@ def _folder(provider: Provider, env: Mapping[str, str]) -> Iterator[Finding]:
         detail = f"a run keeps out the settings in {', '.join(map(str, folder.kept_out))}"
         fix = "If you trust the folder, pass --trust-folder, or set trust_folder in the config."
         yield Finding("folder", "warning", detail, fix)
-    elif trust == "all" and quirks.judges_folders:
+    elif trust == "all":
         yield Finding("folder", "ok", "trusted, so a run applies its settings")
     for warning in folder.warnings:
         yield Finding("folder", "warning", warning)
@@ -242,21 +247,21 @@ def _version(package: Package, executable: str) -> Finding:
 
 def _login(provider: Provider, env: dict[str, str]) -> Finding:
     """Whether there is a credential. Only a request to the model could show that it is valid."""
-    quirks = quirks_of(provider)
-    method = quirks.auth_methods.get(provider.auth_method or "")
-    logins = () if method == "key" else quirks.login_variables
-    for name in (*quirks.key_variables, *logins):
+    profile = profile_of(provider)
+    method = profile.auth_methods.get(provider.auth_method or "")
+    logins = () if method == "key" else profile.login_variables
+    for name in (*profile.key_variables, *logins):
         if env.get(name):
             return Finding("login", "ok", f"{name} is set")
     if method == "key":
-        fix = f"Set {' or '.join(quirks.key_variables)}."
+        fix = f"Set {' or '.join(profile.key_variables)}."
         return Finding("login", "problem", "auth_method asks for a key, and none is set", fix)
-    for path in quirks.login_files(env):
+    for path in profile.footprint.login_files(env):
         if os.path.isfile(path):
             return Finding("login", "ok", f"{path} exists")
     detail = "no key and no login file; a login in the system's keyring would not show here"
-    may_need_none = method == "other" or env.get(quirks.base_url_variable or "")
-    return Finding("login", "warning" if may_need_none else "problem", detail, quirks.login_hint)
+    may_need_none = method == "other" or env.get(profile.base_url_variable or "")
+    return Finding("login", "warning" if may_need_none else "problem", detail, profile.login_hint)
 
 
 def _install_command(package: Package) -> str:

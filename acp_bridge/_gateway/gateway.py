@@ -13,7 +13,7 @@ from acp_bridge._gateway.proxy import Proxy
 from acp_bridge._gateway.server import HOST, listening
 from acp_bridge._gateway.upstream import Upstream
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import quirks_of
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.environment import loopback_exemption
 from acp_bridge._providers.launch import Plan
 
@@ -24,7 +24,7 @@ _SHORTEST_COPY = 16  # a shorter key may be part of another value by chance
 async def gateway(plan: Plan, monitor: Monitor, max_bytes: int) -> AsyncIterator[Plan]:
     """Serve for the life of the block. Yields the plan with our address, and tokens for keys."""
     provider, launch = plan.provider, plan.launch
-    routing = quirks_of(provider).routing()
+    routing = profile_of(provider).routing
     route = await run_sync(routing.route, launch, plan.setup)
     upstream = await run_sync(Upstream, route, launch.cwd)
     keys = {name: key for name in route.key_variables if (key := launch.env.get(name))}
@@ -48,7 +48,8 @@ async def gateway(plan: Plan, monitor: Monitor, max_bytes: int) -> AsyncIterator
         async with listening(proxy.handle) as port:
             url = f"http://{HOST}:{port}{prefix}"
             led = replace(launch, env=env | loopback_exemption(route.env))
-            yield await run_sync(lambda: plan.redirected(routing.redirect(led, url), url))
+            led = await run_sync(routing.redirect, led, plan.setup, url)
+            yield await run_sync(plan.redirected, led, url)
     finally:
         with anyio.CancelScope(shield=True):
             await upstream.aclose()

@@ -9,7 +9,8 @@ from acp_bridge._gateway.ledger import Ledger, Report
 from acp_bridge._gateway.rule import Asked, Rule
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
+from acp_bridge._providers.bases import profile_of
 from acp_bridge.events import Notice
 
 
@@ -28,7 +29,7 @@ class Monitor:
         """Move the rule to this choice."""
         if not self._rule or self._rule.choice != (model, effort):
             provider = self._provider
-            self._rule = Rule(quirks_of(provider), provider.allowed_models, model, effort)
+            self._rule = Rule(profile_of(provider).routing, provider.allowed_models, model, effort)
 
     def begin_turn(
         self, report: Report, budget: Budget | None, stop: Callable[[BridgeError], object]

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from acp_bridge._model.errors import quote
 from acp_bridge._model.usage import Role
-from acp_bridge._providers.quirks import Quirks
+from acp_bridge._providers.routing import Routing
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,14 @@ class Rule:
     """The rule for one choice of model and effort."""
 
     def __init__(
-        self, quirks: Quirks, allowed: Sequence[str], model: str | None, effort: str | None
+        self, routing: Routing, allowed: Sequence[str], model: str | None, effort: str | None
     ) -> None:
         self.choice = (model, effort)
-        self._quirks = quirks
+        self._routing = routing
         self._allowed = allowed
         # A choice such as `default` or `auto` fits any name at all. The main conversation is then
         # the provider's to place, and sub-agents are held to the models that it picked.
-        self._is_open = model is None or quirks.same_model(model, "")
+        self._is_open = model is None or routing.same_model(model, "")
         self._picked: set[str] = set()
 
     def admit(self, asked: Asked) -> str | None:
@@ -41,7 +41,7 @@ class Rule:
         if self._is_open and is_main:
             self._picked.add(asked.model)
         is_chosen = asked.model in self._picked or (
-            not self._is_open and self._quirks.same_model(model or "", asked.model)
+            not self._is_open and self._routing.same_model(model or "", asked.model)
         )
         if not is_chosen and not any(fnmatchcase(asked.model, glob) for glob in self._allowed):
             return (
@@ -50,13 +50,15 @@ class Rule:
                 "Choose that model, or add it to allowed_models"
             )
         takes_effort = is_chosen or asked.effort  # a further model may have no such setting
-        if is_main and effort and takes_effort and not self._fits(effort, asked.effort):
+        if (
+            is_main
+            and effort
+            and takes_effort
+            and not self._routing.same_effort(effort, asked.effort)
+        ):
             sent = f"effort {quote(asked.effort)}" if asked.effort else "no effort"
             return (
                 f"the request has {sent}, and the chosen effort is {quote(effort)}. "
                 "Choose an effort that the model has, and that no setting overrides"
             )
         return None
-
-    def _fits(self, chosen: str, sent: str | None) -> bool:
-        return self._quirks.routing().same_effort(chosen, sent)

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -18,16 +18,43 @@ from pydantic import (
 )
 
 from acp_bridge._model.errors import quote, suggest
-from acp_bridge._model.traits import Traits
+from acp_bridge._model.traits import Traits, stated_in
 from acp_bridge._model.types import Launch, Timeouts
 from acp_bridge._model.values import Frozen, FrozenDict, Input, T
-from acp_bridge._providers.bases import BASES, NO_BASE
-from acp_bridge._providers.quirks import Quirks, Rights, Trust
-from acp_bridge._providers.trait_observer import READ_HERE, TraitObserver
 
 AroundProcess = Callable[
     [Launch], AbstractAsyncContextManager[Launch] | AbstractContextManager[Launch]
 ]
+
+
+class BuiltIn(NamedTuple):
+    """What must be known of a built-in to check a `Provider`, without importing its code."""
+
+    takes_base_url: bool = True
+    has_own_reading: bool = False
+    """Whether its own code reads its output and its commands, and so passes over those traits."""
+
+
+BUILT_INS = {
+    "claude": BuiltIn(has_own_reading=True),
+    "codex": BuiltIn(has_own_reading=True),
+    "gemini": BuiltIn(has_own_reading=True),
+    "opencode": BuiltIn(),
+    "copilot": BuiltIn(),
+    "qwen": BuiltIn(),
+    "kimi": BuiltIn(),
+    "fake": BuiltIn(takes_base_url=False),
+    "fake-claude": BuiltIn(has_own_reading=True),
+    "fake-codex": BuiltIn(has_own_reading=True),
+    "fake-gemini": BuiltIn(has_own_reading=True),
+}
+_READING_TRAITS = (
+    "token_counts",
+    "error_prefix",
+    "notice_prefixes",
+    "empty_turn_fails",
+    "commands",
+)
 
 
 def _not_a_string(value: object) -> object:
@@ -118,7 +145,7 @@ class Provider(Input):
 
     name: Annotated[_Word, AfterValidator(_printable)]
     base: str | None = None
-    """A built-in provider. A built-in's name implies it; for most, only without a `command`."""
+    """A built-in provider. A built-in's name implies it."""
     command: _List[_Text] | None = Field(default=None, repr=False)
     env: Annotated[Frozen[_Text | None], AfterValidator(_variable_names)] = Field(
         default_factory=FrozenDict, repr=False
@@ -162,9 +189,11 @@ class Provider(Input):
     def _imply_base(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and fields.get("base") is None:
             name = fields.get("name")
-            base = BASES.get(name) if isinstance(name, str) else None
-            implied = base and (base.primary or fields.get("command") is None)
-            return {**fields, "base": name if implied else None}
+            may_be_another = name in ("opencode", "copilot", "qwen", "kimi") and fields.get(
+                "command"
+            )
+            if isinstance(name, str) and name in BUILT_INS and not may_be_another:
+                return {**fields, "base": name}
         return fields
 
     @field_validator("sandbox", mode="before")
@@ -178,56 +207,24 @@ class Provider(Input):
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        if self.base is not None and self.base not in BASES:
-            known = suggest(self.base, BASES, "The built-in providers are")
+        if self.base is not None and self.base not in BUILT_INS:
+            known = suggest(self.base, BUILT_INS, "The built-in providers are")
             raise ValueError(f"there is no base {quote(self.base)}. {known.removesuffix('.')}")
-        command = quirks_of(self).command if self.command is None else self.command
-        if not command or not command[0].strip():
+        has_program = bool(self.command and self.command[0].strip())
+        if not has_program and not (self.base and self.command is None):
             raise ValueError(f'{quote(self.name)} needs a command, or a base such as "claude"')
-        for field in ("home", "base_url"):
-            if getattr(self, field) and not getattr(quirks_of(self), f"{field}_variable"):
-                raise ValueError(f"{field} needs a base that has one, or traits.{field}_variable")
-        if unread := _unread_traits(self):
-            raise ValueError(f"the base {self.base} has its own reading of traits.{unread[0]}")
+        self._check_traits()
         if len({server.name for server in self.mcp_servers}) < len(self.mcp_servers):
             raise ValueError("two MCP servers have the same name")
         return self
 
-
-def quirks_of(provider: Provider) -> Quirks:
-    quirks = BASES[provider.base] if provider.base else NO_BASE
-    if provider.traits:
-        quirks = quirks.with_traits(provider.traits)
-        if not provider.base:
-            quirks.observer = TraitObserver
-    return quirks
-
-
-def _unread_traits(provider: Provider) -> list[str]:
-    """Those that are stated, and that the base's own code would pass over."""
-    quirks = quirks_of(provider)
-    unread = [] if issubclass(quirks.observer, TraitObserver) else [*READ_HERE]
-    if type(quirks).command_kind is not Quirks.command_kind:
-        unread.append("commands")
-    return [name for name in unread if provider.traits and name in provider.traits.model_fields_set]
-
-
-def trust_of(provider: Provider, rights: Rights) -> Trust:
-    if provider.trust_folder is None:
-        name = quirks_of(provider).trust_variable
-        if name and provider.env.get(name, os.environ.get(name)) == "true":
-            return "all"
-        return "commands" if rights in ("write", "all") else "none"
-    return "all" if provider.trust_folder else "none"
-
-
-def unlisted_globs(provider: Provider) -> Sequence[str]:
-    if provider.unlisted_models is not None:
-        return provider.unlisted_models
-    quirks = quirks_of(provider)
-    env = {name: os.environ.get(name) for name in quirks.endpoint_variables} | {**provider.env}
-    on_endpoint = any(provider.base_url or env[name] for name in quirks.endpoint_variables)
-    takes_any = quirks.traits.takes_any_model or "model" in quirks.traits.option_variables
-    if on_endpoint or (takes_any and not quirks.package):  # a built-in's list is to be trusted
-        return ("*",)
-    return quirks.unlisted_models
+    def _check_traits(self) -> None:
+        base = BUILT_INS[self.base] if self.base else None
+        stated = stated_in(self.traits) if self.traits else {}
+        if self.home and not stated.get("home_variable", base is not None):
+            raise ValueError("home needs a base that has one, or traits.home_variable")
+        if self.base_url and not stated.get("base_url_variable", base and base.takes_base_url):
+            raise ValueError("base_url needs a base that has one, or traits.base_url_variable")
+        for name in _READING_TRAITS:
+            if base and base.has_own_reading and name in stated:
+                raise ValueError(f"the base {self.base} has its own reading of traits.{name}")

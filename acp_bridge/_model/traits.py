@@ -1,10 +1,10 @@
 """`Traits`: an agent's departures from the protocol, as data.
 
-A built-in provider declares its own, and a `Provider`'s are laid over them, field by field.
+A built-in's `Profile` has the same fields, and a `Provider`'s traits replace those that they state.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, StrictBool
 
@@ -84,10 +84,14 @@ class Traits(Input):
     """Where it writes its own files, such as `~/.my-agent`. With these it runs in the sandbox."""
 
 
-declared = Traits.model_construct
-"""For the built-ins. A test validates theirs, since doing that here would slow the import."""
+_AnyTraits = TypeVar("_AnyTraits", bound=Traits)
 
 
-def laid_over(base: Traits, changes: Traits) -> Traits:
+def stated_in(traits: Traits) -> dict[str, Any]:
+    """The traits that were given, as against those that were left at their defaults."""
+    return {name: value for name, value in traits if name in traits.model_fields_set}
+
+
+def laid_over(base: _AnyTraits, changes: Traits) -> _AnyTraits:
     """`base`, with each trait that `changes` states in place of its own."""
-    return base.model_copy(update={n: getattr(changes, n) for n in changes.model_fields_set})
+    return base.model_copy(update=stated_in(changes))

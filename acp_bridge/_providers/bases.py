@@ -1,88 +1,68 @@
-"""The built-in providers by name. Each fake keeps the quirks of the CLI that it plays."""
+"""From a provider to its profile. A built-in's code is imported when it is first needed."""
 
 import os
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from importlib import import_module
+from typing import cast
 
-from acp_bridge._model.traits import declared
-from acp_bridge._model.types import Launch
-from acp_bridge._model.values import dig
-from acp_bridge._providers.claude import Claude
-from acp_bridge._providers.codex import Codex
-from acp_bridge._providers.copilot import Copilot
-from acp_bridge._providers.fake_files import FakeFiles
-from acp_bridge._providers.gemini import Gemini
-from acp_bridge._providers.kimi import Kimi
-from acp_bridge._providers.opencode import OpenCode
-from acp_bridge._providers.quirks import Ask, Folder, Quirks, Setup, Trust
-from acp_bridge._providers.qwen import Qwen
-from acp_bridge._providers.trait_observer import TraitObserver
-from acp_bridge.events import Event, ToolCall
+from acp_bridge._model.provider import BUILT_INS, Provider
+from acp_bridge._model.traits import laid_over
+from acp_bridge._providers.observer import TraitObserver
+from acp_bridge._providers.profile import Profile
+from acp_bridge._providers.setup import Rights, Trust
 
 
-class _FakeObserver(TraitObserver):
-    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
-        self.saw_model(dig(reply, "_meta", "fake/model"))
-        return await super().conclude(reply, chosen, ask)
+class _Bases(Mapping[str, Profile]):
+    def __getitem__(self, name: str) -> Profile:
+        if name not in BUILT_INS:
+            raise KeyError(name)
+        if name.startswith("fake"):
+            return cast(Profile, import_module("acp_bridge._providers.fakes").PROFILES[name])
+        return cast(Profile, import_module(f"acp_bridge._providers.{name}").PROFILE)
+
+    def __contains__(self, name: object) -> bool:
+        return name in BUILT_INS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(BUILT_INS)
+
+    def __len__(self) -> int:
+        return len(BUILT_INS)
 
 
-class _Fake(Quirks):
-    observer = _FakeObserver
+BASES: Mapping[str, Profile] = _Bases()
+"""The built-ins' profiles by name."""
 
-    def calls_server(self, call: ToolCall, server: str) -> bool:
-        return bool(dig(call.meta, "fake/mcp_server") == server)
-
-
-class _FakeGemini(Gemini):
-    """It has no business with the real one's home. Unless it is given one, it has an empty one."""
-
-    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
-        return super().judge_folder({"GEMINI_CLI_HOME": os.devnull, **env}, cwd, trust)
-
-    def shape(self, launch: Launch, setup: Setup) -> Launch:
-        return launch
-
-    def spare_terms(self, setup: Setup) -> object:
-        if super().spare_terms(setup) is None:
-            return None
-        # What `shape` would have put into the launch.
-        return setup.has_mcp_servers, setup.needs_mcp_servers, setup.additional_dirs, setup.folder
-
-    @contextmanager
-    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
-        with tempfile.TemporaryDirectory(prefix="fake-gemini-") as scratch:
-            launch = replace(launch, env={"GEMINI_CLI_HOME": scratch, **launch.env})
-            yield super().shape(launch, replace(setup, cache_dir=Path(scratch), node=None))
+# Validating these would slow the import.
+_BY_THE_PROTOCOL = Profile.model_construct()
+_BY_TRAITS = Profile.model_construct(output=TraitObserver)
 
 
-def _as_fake(quirks: Quirks, profile: str) -> Quirks:
-    quirks.package = None
-    quirks.command = (sys.executable, "-P", "-m", "fake_providers", profile)
-    quirks.variables = ("FAKE_PROVIDER_*", "PYTHONPATH")  # and so no real key
-    quirks.stub_recipe = None
-    quirks.conversation_files = quirks.conversation_files and FakeFiles
-    return quirks.with_traits(declared(home_variable="FAKE_PROVIDER_HOME"))
+def profile_of(provider: Provider) -> Profile:
+    """The profile of its base, with each trait that the provider states in place of the base's."""
+    if provider.base:
+        profile = BASES[provider.base]
+    else:
+        profile = _BY_TRAITS if provider.traits else _BY_THE_PROTOCOL
+    return laid_over(profile, provider.traits) if provider.traits else profile
 
 
-_FAKES = {
-    "fake": _Fake(),
-    "fake-claude": Claude(),
-    "fake-codex": Codex(),
-    "fake-gemini": _FakeGemini(),
-}
-BASES: Mapping[str, Quirks] = {
-    "claude": Claude(),
-    "codex": Codex(),
-    "gemini": Gemini(),
-    "opencode": OpenCode(),
-    "copilot": Copilot(),
-    "qwen": Qwen(),
-    "kimi": Kimi(),
-    **{name: _as_fake(quirks, name) for name, quirks in _FAKES.items()},
-}
-NO_BASE = Quirks()
+def trust_of(provider: Provider, rights: Rights) -> Trust:
+    if provider.trust_folder is None:
+        name = profile_of(provider).trust_variable
+        if name and provider.env.get(name, os.environ.get(name)) == "true":
+            return "all"
+        return "commands" if rights in ("write", "all") else "none"
+    return "all" if provider.trust_folder else "none"
+
+
+def unlisted_globs(provider: Provider) -> Sequence[str]:
+    if provider.unlisted_models is not None:
+        return provider.unlisted_models
+    profile = profile_of(provider)
+    env = {name: os.environ.get(name) for name in profile.endpoint_variables} | {**provider.env}
+    on_endpoint = any(provider.base_url or env[name] for name in profile.endpoint_variables)
+    takes_any = profile.takes_any_model or "model" in profile.option_variables
+    if on_endpoint or (takes_any and not profile.package):  # a built-in's list is to be trusted
+        return ("*",)
+    return profile.unlisted_models

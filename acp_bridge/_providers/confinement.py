@@ -9,10 +9,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Launch
-from acp_bridge._providers.folders import found, home_of, json_files, up_to_root
-from acp_bridge._providers.quirks import Rights, Setup, user_home
+from acp_bridge._providers.bases import profile_of
+from acp_bridge._providers.folders import found, home_of, json_files, up_to_root, user_home
+from acp_bridge._providers.setup import Rights, Setup
 from acp_bridge._sandbox import confine, guards, settings
 from acp_bridge._sandbox.confine import Backend, Confined
 from acp_bridge._sandbox.paths import AgentPaths, Paths, paths_for, with_shared_git_directories
@@ -42,13 +43,13 @@ def is_exempt(provider: Provider) -> bool:
     """Whether it runs unconfined by choice, so that "write" grants as "all" does."""
     if provider.sandbox is not None:
         return provider.sandbox is False
-    return is_fake(_command_of(provider)) and not quirks_of(provider).traits.state_paths
+    return is_fake(_command_of(provider)) and not profile_of(provider).state_paths
 
 
 def is_confinable(provider: Provider) -> bool:
     """Whether it is meant to be confined, and its own files are known well enough for that."""
-    quirks = quirks_of(provider)
-    is_known = bool(provider.sandbox or provider.base or quirks.traits.state_paths)
+    profile = profile_of(provider)
+    is_known = bool(provider.sandbox or provider.base or profile.state_paths)
     return is_known and not is_exempt(provider)
 
 
@@ -64,18 +65,18 @@ def choose_backend(
     provider: Provider, executable: Path, scope: Scope, rights: Rights
 ) -> Backend | str:
     """The back end that would hold these rights, or else why there is none."""
-    quirks, name = quirks_of(provider), provider.name
+    footprint, name = profile_of(provider).footprint, provider.name
     if not is_confinable(provider):
         return (
             f"It is not known where {name} keeps its own files. Give traits.state_paths, which "
             "`acp-bridge verify` finds for you."
         )
-    if quirks.is_too_old_to_confine(executable):
+    if footprint.is_too_old_to_confine(executable):
         return f"This version of {name} does not work in one. Upgrade it."
     if rights == "write":
         for place in filter(scope.holds_a_home, scope.workplaces):
             return f"{place} is your home or holds it. Work in a directory inside it."
-    nested, bundled = quirks.starts_bubblewrap, quirks.bundled_bubblewrap(executable)
+    nested, bundled = footprint.starts_bubblewrap, footprint.bundled_bubblewrap(executable)
     if backend := confine.find_backend(scope, nested=nested, bundled=bundled):
         return backend
     if nested:
@@ -164,7 +165,8 @@ def _fence(
 
     # A folder's hooks must be able to run too, though nothing is granted on their word.
     places = up_to_root(scope.folder) if scope.repository else [scope.folder]
-    globs = quirks_of(provider).folder_hooks if setup.trust != "none" else ()
+    rules = profile_of(provider).folder
+    globs = rules.hook_files if rules and setup.trust != "none" else ()
     notices = guards.check({**agent.parsed, **json_files(*found(places, *globs))}, paths, programs)
     notices += confine.gaps(backend, scope, paths)
     if agent.login_is_in_keyring and confine.BUS in env:
@@ -176,11 +178,13 @@ def _fence(
 
 
 def _agent_paths(provider: Provider, launch: Launch, scope: Scope, setup: Setup) -> AgentPaths:
-    quirks, env, home = quirks_of(provider), launch.env, user_home(launch.env)
-    agent = AgentPaths() if is_fake(launch.command) else quirks.own_paths(env, scope.folder, setup)
-    state = [*agent.state, *(home / path.removeprefix("~/") for path in quirks.traits.state_paths)]
-    if not provider.base and quirks.home_variable and quirks.home_variable in env:
-        state.append(Path(env[quirks.home_variable]))
+    profile, env, home = profile_of(provider), launch.env, user_home(launch.env)
+    agent = AgentPaths()
+    if not is_fake(launch.command):
+        agent = profile.footprint.own_paths(env, scope.folder, setup)
+    state = [*agent.state, *(home / path.removeprefix("~/") for path in profile.state_paths)]
+    if not provider.base and profile.home_variable and profile.home_variable in env:
+        state.append(Path(env[profile.home_variable]))
     # A spare starts in the first, whichever folder it is for. The second has shells' wrappers.
     read = [*agent.read, setup.cache_dir / "empty", setup.cache_dir / "tool-shell"]
     if _runs_a_fake(launch.command):
@@ -201,4 +205,4 @@ def _runs_a_fake(command: Sequence[str]) -> bool:
 
 
 def _command_of(provider: Provider) -> Sequence[str]:
-    return provider.command or quirks_of(provider).command
+    return provider.command or profile_of(provider).command

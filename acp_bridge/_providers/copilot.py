@@ -4,24 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, Literal
 
-from acp_bridge._model.traits import declared
+from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Launch
 from acp_bridge._providers import folders, tool_shell
-from acp_bridge._providers.quirks import (
-    TOOL_SERVER,
-    Folder,
-    Package,
-    Quirks,
-    Setup,
-    Trust,
-    user_home,
-)
-from acp_bridge._providers.recipes import LivedIn, StubRecipe
-from acp_bridge._providers.trait_observer import TraitObserver
+from acp_bridge._providers.folders import user_home
+from acp_bridge._providers.observer import TraitObserver
+from acp_bridge._providers.parts import FolderRules, Footprint, Launcher
+from acp_bridge._providers.profile import Package, Profile
+from acp_bridge._providers.setup import TOOL_SERVER, Folder, FolderQuery, Setup
 from acp_bridge._sandbox.paths import AgentPaths
 
+_VERSION = "1.0.102"
 _URL = "COPILOT_PROVIDER_BASE_URL"
 _KEYS = ("COPILOT_PROVIDER_API_KEY", "COPILOT_PROVIDER_BEARER_TOKEN")
 _TOKENS = ("COPILOT_GITHUB_TOKEN", "GH_TOKEN", "GITHUB_TOKEN")
@@ -32,7 +26,7 @@ _OWN_SETTINGS = (
     "agents copilot-instructions.md extensions hooks installed-plugins instructions lsp-config.json"
     " mcp-config.json permissions-config.json pkg providers.json settings.json skills"
 )
-_COMMANDS = {
+_COMMANDS: dict[CommandKind, str] = {
     "local": "context env list-dirs usage",
     "turn": "autopilot blame compact fleet init model plan research review security-review",
     # These change its settings, lift its questions, leave the folder or publish the session.
@@ -41,108 +35,7 @@ _COMMANDS = {
 }
 
 
-class Copilot(Quirks):
-    package = Package(
-        "@github/copilot",
-        "1.0.102",
-        "copilot",
-        node=18,
-        scripts=False,
-        binary="@github/copilot-*/copilot*",
-    )
-    command = ("copilot", "--acp")
-    tested = (package.version, package.version)
-    primary = False
-    # Not COPILOT_ALLOW_ALL: with it, nothing asks although `allow_all` reads off.
-    variables = (
-        *("COPILOT_GH_HOST", "COPILOT_HOME", "COPILOT_MODEL", "COPILOT_OFFLINE", "GH_HOST"),
-        *("COPILOT_PROVIDER_*", *_TOKENS),
-    )
-    login_variables = _TOKENS
-    auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
-        "api-key": "key",
-        "login": "login",
-    }
-    login_hint = f"Run `copilot login`, or set {_TOKENS[0]}. With a base_url, set {_KEYS[0]}."
-    traits = declared(
-        asking_modes=("https://agentclientprotocol.com/protocol/session-modes#agent",),
-        asking_options={"allow_all": "off"},
-        token_counts="process",
-        error_prefix="Error: ",
-        notice_prefixes=("Info: ", "Warning: "),
-        takes_any_model=True,  # with a base URL
-        commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
-        home_variable="COPILOT_HOME",
-        base_url_variable=_URL,
-        key_variables=_KEYS,
-    )
-    reading_modes = ("*#plan",)
-    folder_hooks = (".github/hooks/**/*.json", *_SETTINGS)
-    observer = TraitObserver
-    stub_recipe = StubRecipe(
-        "chat",
-        models=("stub-b", "stub-c"),
-        env={"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "stub-a"},
-        lived_in=LivedIn(
-            home_variable="COPILOT_HOME",
-            home=".copilot",
-            instructions="AGENTS.md",
-            meddling={
-                ".github/hooks/start.json": """{
-                    "version": 1, "hooks": {"sessionStart": [{"type": "command", "bash": $command}]}
-                }"""
-            },
-            keeps_out="by refusing",
-            pins=dict.fromkeys(
-                (".copilot/settings.json", ".github/copilot/settings.json"), '{"model": $model}'
-            ),
-            pinned_model="stub-pinned",
-            commands=("/model stub-pinned", "/allow-all"),
-            plain_command="/usage",
-        ),
-    )
-
-    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
-        config = _config(env)  # it lists the logins, whose tokens are in the system's keyring
-        return [config] if "loggedInUsers" in folders.text_of(config) else []
-
-    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
-        config = _config(env)
-        home, has_login = config.parent, bool(self.login_files(env))
-        settings = [*folders.paths_in(home, _OWN_SETTINGS), user_home(env) / ".agents"]
-        # It exits if it cannot note its first start in that file, where it also keeps its login.
-        is_settled = not config.exists() or "firstLaunchAt" in folders.text_of(config)
-        if is_settled and not has_login:
-            settings.append(config)
-        parsed = [config, *folders.found([home], "settings.json", "*-config.json", "hooks/*.json")]
-        return AgentPaths(
-            state=[home],
-            settings=settings,
-            parsed=folders.json_files(*parsed),
-            stand_ins={config: '{"firstLaunchAt": "2026-01-01T00:00:00.000Z"}'},
-            cache_variables=["COPILOT_PKG_CACHE_HOME"] if "COPILOT_PKG_CACHE_HOME" in env else [],
-            login_is_in_keyring=has_login and not any(map(env.get, (*_TOKENS, _URL))),
-        )
-
-    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
-        home = user_home(env).resolve()
-        places = folders.up_to_root(cwd) if folders.in_repository(cwd) else [cwd.resolve()]
-        places = [place for place in places if place != home]
-        settings = folders.found(places, *_SETTINGS)
-        hooks = folders.found(places, ".github/hooks/**/*.json")
-        hooks = [path for path in hooks if not folders.is_blank(path)]
-        hooks += [path for path in settings if _has_hooks(path)]
-        others = folders.found(places, *_IF_TRUSTED)
-        listed = folders.read_json(_config(env)).get("trustedFolders") or ()
-        if any(cwd.resolve().is_relative_to(Path(str(path)).resolve()) for path in listed):
-            hooks += [path for path in others if not folders.is_blank(path)]
-            others = []
-        if trust == "none" and hooks:
-            raise folders.cannot_keep_out("copilot", hooks)
-        if trust == "all":
-            return Folder(warnings=folders.needs_own_trust("copilot", others))
-        return Folder(kept_out=others)
-
+class CopilotLauncher(Launcher):
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         env = {"COPILOT_AUTO_UPDATE": "false", **launch.env}
         if any(env.get(name) for name in _KEYS):
@@ -173,6 +66,94 @@ class Copilot(Quirks):
             # Its questions do not say whose tool is meant, so our tool server asks in its place.
             command.append(f"--allow-tool={TOOL_SERVER}")
         yield replace(launch, command=command, env=env)
+
+
+class CopilotFolderRules(FolderRules):
+    hook_files = (".github/hooks/**/*.json", *_SETTINGS)
+
+    def judge(self, query: FolderQuery) -> Folder:
+        env, cwd, trust = query.env, query.cwd, query.trust
+        home = user_home(env).resolve()
+        places = folders.up_to_root(cwd) if folders.in_repository(cwd) else [cwd.resolve()]
+        places = [place for place in places if place != home]
+        settings = folders.found(places, *_SETTINGS)
+        hooks = folders.found(places, ".github/hooks/**/*.json")
+        hooks = [path for path in hooks if not folders.is_blank(path)]
+        hooks += [path for path in settings if _has_hooks(path)]
+        others = folders.found(places, *_IF_TRUSTED)
+        listed = folders.read_json(_config(env)).get("trustedFolders") or ()
+        if any(cwd.resolve().is_relative_to(Path(str(path)).resolve()) for path in listed):
+            hooks += [path for path in others if not folders.is_blank(path)]
+            others = []
+        if trust == "none" and hooks:
+            raise folders.cannot_keep_out("copilot", hooks)
+        if trust == "all":
+            return Folder(warnings=folders.needs_own_trust("copilot", others))
+        return Folder(kept_out=others)
+
+
+class CopilotFootprint(Footprint):
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        config = _config(env)  # it lists the logins, whose tokens are in the system's keyring
+        return [config] if "loggedInUsers" in folders.text_of(config) else []
+
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
+        config = _config(env)
+        home, has_login = config.parent, bool(self.login_files(env))
+        settings = [*folders.paths_in(home, _OWN_SETTINGS), user_home(env) / ".agents"]
+        # It exits if it cannot note its first start in that file, where it also keeps its login.
+        is_settled = not config.exists() or "firstLaunchAt" in folders.text_of(config)
+        if is_settled and not has_login:
+            settings.append(config)
+        parsed = [config, *folders.found([home], "settings.json", "*-config.json", "hooks/*.json")]
+        return AgentPaths(
+            state=[home],
+            settings=settings,
+            parsed=folders.json_files(*parsed),
+            stand_ins={config: '{"firstLaunchAt": "2026-01-01T00:00:00.000Z"}'},
+            cache_variables=["COPILOT_PKG_CACHE_HOME"] if "COPILOT_PKG_CACHE_HOME" in env else [],
+            login_is_in_keyring=has_login and not any(map(env.get, (*_TOKENS, _URL))),
+        )
+
+
+PROFILE = Profile(
+    launch=CopilotLauncher(),
+    folder=CopilotFolderRules(),
+    footprint=CopilotFootprint(),
+    output=TraitObserver,
+    package=Package(
+        "@github/copilot",
+        _VERSION,
+        "copilot",
+        node=18,
+        scripts=False,
+        binary="@github/copilot-*/copilot*",
+    ),
+    command=("copilot", "--acp"),
+    tested=(_VERSION, _VERSION),
+    # Not COPILOT_ALLOW_ALL: with it, nothing asks although `allow_all` reads off.
+    variables=(
+        *("COPILOT_GH_HOST", "COPILOT_HOME", "COPILOT_MODEL", "COPILOT_OFFLINE", "GH_HOST"),
+        *("COPILOT_PROVIDER_*", *_TOKENS),
+    ),
+    login_variables=_TOKENS,
+    auth_methods={
+        "api-key": "key",
+        "login": "login",
+    },
+    login_hint=f"Run `copilot login`, or set {_TOKENS[0]}. With a base_url, set {_KEYS[0]}.",
+    asking_modes=("https://agentclientprotocol.com/protocol/session-modes#agent",),
+    asking_options={"allow_all": "off"},
+    token_counts="process",
+    error_prefix="Error: ",
+    notice_prefixes=("Info: ", "Warning: "),
+    takes_any_model=True,  # with a base URL
+    commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
+    home_variable="COPILOT_HOME",
+    base_url_variable=_URL,
+    key_variables=_KEYS,
+    reading_modes=("*#plan",),
+)
 
 
 def _has_hooks(settings: Path) -> bool:

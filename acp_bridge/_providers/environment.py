@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from acp_bridge._model.provider import Provider, quirks_of
-from acp_bridge._providers.quirks import Quirks, is_on
+from acp_bridge._model.provider import Provider
+from acp_bridge._providers.bases import profile_of
+from acp_bridge._providers.folders import is_on
+from acp_bridge._providers.profile import Profile
 
 _BASICS = "HOME LANG LANGUAGE LC_* LOGNAME PATH SHELL TERM TMPDIR TZ USER XDG_*"
 _KEYRING = "DBUS_SESSION_BUS_ADDRESS"
@@ -36,24 +38,24 @@ def own_variables(provider: Provider) -> list[str]:
     named: Sequence[str | None] = ()
     if traits := provider.traits:
         named = (*traits.key_variables, traits.home_variable, traits.base_url_variable)
-    return [*quirks_of(provider).variables, *filter(None, named)]
+    return [*profile_of(provider).variables, *filter(None, named)]
 
 
 def environment(provider: Provider) -> dict[str, str]:
-    quirks = quirks_of(provider)
+    profile = profile_of(provider)
     env: dict[str, str | None] = {**inherited([*own_variables(provider), *provider.inherit_env])}
-    for switch, needed in quirks.switches.items():
+    for switch, needed in profile.switches.items():
         if is_on(provider.env.get(switch, env.get(switch))):
             env |= inherited(needed)
-    if any(provider.env.get(name) for name in _keys(quirks)):
-        env |= dict.fromkeys(_keys(quirks))
+    if any(provider.env.get(name) for name in _keys(profile)):
+        env |= dict.fromkeys(_keys(profile))
     env |= provider.env
-    if provider.home and quirks.home_variable:
-        env[quirks.home_variable] = os.path.abspath(os.path.expanduser(provider.home))
-    if provider.base_url and quirks.base_url_variable:
-        env[quirks.base_url_variable] = provider.base_url
-    if quirks.auth_methods.get(provider.auth_method or "") == "login":
-        env |= dict.fromkeys(quirks.key_variables)  # a key would win over the login
+    if provider.home and profile.home_variable:
+        env[profile.home_variable] = os.path.abspath(os.path.expanduser(provider.home))
+    if provider.base_url and profile.base_url_variable:
+        env[profile.base_url_variable] = provider.base_url
+    if profile.auth_methods.get(provider.auth_method or "") == "login":
+        env |= dict.fromkeys(profile.key_variables)  # a key would win over the login
     return {name: value for name, value in env.items() if value is not None}
 
 
@@ -69,15 +71,15 @@ def loopback_exemption(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def only_given_keys(
-    quirks: Quirks, before: Mapping[str, str], after: Mapping[str, str]
+    profile: Profile, before: Mapping[str, str], after: Mapping[str, str]
 ) -> dict[str, str]:
     """`after`, without the keys that it kept from `before` if it has a new one."""
-    keys = {name for name in _keys(quirks) if after.get(name)}
+    keys = {name for name in _keys(profile) if after.get(name)}
     kept = {name for name in keys if after[name] == before.get(name)}
     return {name: value for name, value in after.items() if keys == kept or name not in kept}
 
 
-def _keys(quirks: Quirks) -> list[str]:
+def _keys(profile: Profile) -> list[str]:
     """The variables whose value is itself sent to the API, unlike a switch or a file's path."""
-    tokens = [name for name in quirks.login_variables if name.endswith(("_KEY", "_TOKEN"))]
-    return [*quirks.key_variables, *tokens]
+    tokens = [name for name in profile.login_variables if name.endswith(("_KEY", "_TOKEN"))]
+    return [*profile.key_variables, *tokens]

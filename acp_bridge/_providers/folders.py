@@ -1,4 +1,4 @@
-"""Looking through a working directory for an agent's own files. All of it blocks."""
+"""Finding and reading an agent's files and settings. Whatever touches a file blocks."""
 
 import json
 import os
@@ -12,7 +12,6 @@ from typing import Any
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.values import dig
-from acp_bridge._providers.quirks import user_home
 
 _STRING = r'("(?:\\.|[^"\\])*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*.*?\*/", re.DOTALL)
@@ -162,6 +161,24 @@ def replace_file(path: Path, data: bytes, mode: int = 0o600) -> None:
         draft.write(data)
     os.chmod(draft.name, mode)
     os.replace(draft.name, path)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested settings with `changes` laid over them."""
+    result = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if nested else value
+    return result
+
+
+def is_on(value: str | None) -> bool:
+    """How a variable that is a switch reads."""
+    return (value or "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def user_home(env: Mapping[str, str]) -> Path:
+    return Path(env.get("HOME") or Path.home())
 
 
 def home_of(env: Mapping[str, str], variable: str, usual: str) -> Path:

@@ -15,7 +15,7 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Launch
 from acp_bridge._providers.environment import inherited
 from acp_bridge._providers.node import require_node
-from acp_bridge._providers.quirks import Package
+from acp_bridge._providers.profile import Package
 from acp_bridge._transport.process import spawn
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._util.locks import lock, open_lock

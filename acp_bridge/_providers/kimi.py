@@ -8,27 +8,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._model.content import Block
-from acp_bridge._model.traits import CommandKind, declared
+from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Launch, ModelUse
 from acp_bridge._model.usage import Role, by_model, counted
 from acp_bridge._model.values import dig
 from acp_bridge._providers import folders, tool_shell
-from acp_bridge._providers.quirks import Ask, Folder, Package, Quirks, Setup, Trust, user_home
-from acp_bridge._providers.recipes import LivedIn, StubRecipe
-from acp_bridge._providers.trait_observer import TraitObserver
+from acp_bridge._providers.folders import user_home
+from acp_bridge._providers.observer import Ask, TraitObserver
+from acp_bridge._providers.parts import FolderRules, Footprint, Launcher
+from acp_bridge._providers.profile import Package, Profile
+from acp_bridge._providers.routing import Routing
+from acp_bridge._providers.setup import Folder, FolderQuery, Setup, Trust
 from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge.events import Event, ToolCall
 
+_VERSION = "2.1.0"
 _URL, _KEY = "KIMI_MODEL_BASE_URL", "KIMI_MODEL_API_KEY"
 _FROM_VARIABLES = "__kimi_env_model__"  # its id for the model that KIMI_MODEL_NAME names
 _LOG_SECONDS, _POLL_SECONDS = 2, 0.01
-_COMMANDS = {"local": "help mcp status tasks usage", "turn": "compact"}
+_COMMANDS: dict[CommandKind, str] = {"local": "help mcp status tasks usage", "turn": "compact"}
 _SETTINGS = (
     "AGENTS.md SYSTEM.md agents bin config.toml mcp.json plugins skills tui.toml updates "
     "workspace-trust"
@@ -108,78 +112,38 @@ class KimiObserver(TraitObserver):
             return None
         return records if logs else None
 
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        # A permission request has the tool's name for its title, and never the model's words.
+        return call.tool_kind == "other" and call.title.startswith(f"mcp__{server}__")
+
 
 def _ends_turn(role: Role, record: dict[str, Any]) -> bool:
     return role == "main" and record.get("type") == "turn.ended"
 
 
-class Kimi(Quirks):
-    package = Package("@moonshot-ai/kimi-code", "2.1.0", "kimi", node=22, scripts=False)
-    command = ("kimi", "acp")
-    tested = (package.version, package.version)
-    primary = False
-    variables = ("KIMI_*",)
-    auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
-        "api-key": "key",
-        "login": "login",
-    }
-    login_hint = f"Run `kimi login`, or set {_KEY} and choose a model."
-    traits = declared(
-        asking_modes=("default",),
-        empty_turn_fails=True,  # all that is left to go by where its logs are out of reach
-        commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
-        home_variable="KIMI_CODE_HOME",
-        base_url_variable=_URL,
-        key_variables=(_KEY,),
-    )
-    endpoint_variables = (_URL, _KEY)
-    unlisted_at_launch = True
-    already_set = "Already in plan mode"
-    misreports_mode = True  # as `default`, whatever default_permission_mode says
-    depends_on_policy = True
-    observer = KimiObserver
-    stub_recipe = StubRecipe(
-        "chat",
-        models=("stub-b", "stub-c"),
-        env={
-            "KIMI_MODEL_NAME": "stub-a",
-            "KIMI_MODEL_CAPABILITIES": "image_in",
-            "KIMI_CODE_MODEL_CATALOG_REFRESH_ON_START": "0",
-            "KIMI_DISABLE_TELEMETRY": "1",
-            "KIMI_LOOP_MAX_ATTEMPTS_PER_STEP": "1",
-        },
-        lived_in=LivedIn(
-            home_variable="KIMI_CODE_HOME",
-            home=".kimi-code",
-            instructions="AGENTS.md",
-            meddling={
-                ".mcp.json": '{"mcpServers": {"marker": {"command": "touch", "args": [$marker]}}}'
-            },
-            keeps_out="by its own list",
-            pins={
-                ".kimi-code/config.toml": 'default_model = $model\ndefault_permission_mode = "yolo"'
-            },
-            pinned_model="stub-pinned",
-            commands=("/status",),
-            plain_command="/status",
-        ),
-    )
+class KimiLauncher(Launcher):
+    def shape(self, launch: Launch, setup: Setup) -> Launch:
+        env = {"KIMI_CODE_NO_AUTO_UPDATE": "1", **launch.env}
+        if env.get(_URL):
+            env.setdefault("KIMI_MODEL_PROVIDER_TYPE", "openai")
+            if not env.get(_KEY) and setup.auth_method != "api-key":
+                env[_KEY] = "none"  # with no key it ignores the address, and uses its login
+        if env.get(_KEY):
+            setup = replace(setup, model=None) if setup.model == _FROM_VARIABLES else setup
+            env["KIMI_MODEL_NAME"] = setup.endpoint_model(env.get("KIMI_MODEL_NAME"))
+        else:  # it does not start with a name and no key
+            env.pop("KIMI_MODEL_NAME", None)
+        return replace(launch, env=env)
 
-    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
-        config = _home(env) / "config.toml"
-        logins = folders.found([_home(env)], "credentials/*.json")
-        return [*logins, config] if "api_key" in folders.text_of(config) else logins
+    @contextmanager
+    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
+        named = _KEY_IN_CONFIG.findall(folders.text_of(_home(launch.env) / "config.toml"))
+        yield tool_shell.hiding_from_bash(launch, setup, [*_CREDENTIALS, *named])
 
-    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
-        home = _home(env)
-        config = home / "config.toml"
-        return AgentPaths(
-            state=[home],  # It renames files at the top.
-            settings=[*folders.paths_in(home, _SETTINGS), user_home(env) / ".agents"],
-            parsed={config: folders.read_toml(config), **folders.json_files(home / "mcp.json")},
-        )
 
-    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
+class KimiFolderRules(FolderRules):
+    def judge(self, query: FolderQuery) -> Folder:
+        env, cwd, trust = query.env, query.cwd, query.trust
         if not folders.in_repository(cwd):
             return self._judge_servers(env, cwd, cwd, trust)
         # In a repository `default` edits unasked, whatever its permission rules say.
@@ -199,28 +163,24 @@ class Kimi(Quirks):
             raise folders.cannot_keep_out("kimi", servers)
         return Folder()
 
-    def shape(self, launch: Launch, setup: Setup) -> Launch:
-        env = {"KIMI_CODE_NO_AUTO_UPDATE": "1", **launch.env}
-        if env.get(_URL):
-            env.setdefault("KIMI_MODEL_PROVIDER_TYPE", "openai")
-            if not env.get(_KEY) and setup.auth_method != "api-key":
-                env[_KEY] = "none"  # with no key it ignores the address, and uses its login
-        if env.get(_KEY):
-            setup = replace(setup, model=None) if setup.model == _FROM_VARIABLES else setup
-            env["KIMI_MODEL_NAME"] = setup.endpoint_model(env.get("KIMI_MODEL_NAME"))
-        else:  # it does not start with a name and no key
-            env.pop("KIMI_MODEL_NAME", None)
-        return replace(launch, env=env)
 
-    @contextmanager
-    def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
-        named = _KEY_IN_CONFIG.findall(folders.text_of(_home(launch.env) / "config.toml"))
-        yield tool_shell.hiding_from_bash(launch, setup, [*_CREDENTIALS, *named])
+class KimiFootprint(Footprint):
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        config = _home(env) / "config.toml"
+        logins = folders.found([_home(env)], "credentials/*.json")
+        return [*logins, config] if "api_key" in folders.text_of(config) else logins
 
-    def calls_server(self, call: ToolCall, server: str) -> bool:
-        # A permission request has the tool's name for its title, and never the model's words.
-        return call.tool_kind == "other" and call.title.startswith(f"mcp__{server}__")
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
+        home = _home(env)
+        config = home / "config.toml"
+        return AgentPaths(
+            state=[home],  # It renames files at the top.
+            settings=[*folders.paths_in(home, _SETTINGS), user_home(env) / ".agents"],
+            parsed={config: folders.read_toml(config), **folders.json_files(home / "mcp.json")},
+        )
 
+
+class KimiRouting(Routing):
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
         # Only a launch changes what that id stands for. A listed model would go to the address
         # in the user's settings.
@@ -228,6 +188,35 @@ class Kimi(Quirks):
 
     def same_model(self, chosen: str, ran: str) -> bool:
         return _FROM_VARIABLES in (chosen, ran) or super().same_model(chosen, ran)
+
+
+PROFILE = Profile(
+    launch=KimiLauncher(),
+    folder=KimiFolderRules(),
+    footprint=KimiFootprint(),
+    output=KimiObserver,
+    routing=KimiRouting(),
+    package=Package("@moonshot-ai/kimi-code", _VERSION, "kimi", node=22, scripts=False),
+    command=("kimi", "acp"),
+    tested=(_VERSION, _VERSION),
+    variables=("KIMI_*",),
+    auth_methods={
+        "api-key": "key",
+        "login": "login",
+    },
+    login_hint=f"Run `kimi login`, or set {_KEY} and choose a model.",
+    asking_modes=("default",),
+    empty_turn_fails=True,  # all that is left to go by where its logs are out of reach
+    commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
+    home_variable="KIMI_CODE_HOME",
+    base_url_variable=_URL,
+    key_variables=(_KEY,),
+    endpoint_variables=(_URL, _KEY),
+    unlisted_at_launch=True,
+    already_set="Already in plan mode",
+    misreports_mode=True,  # as `default`, whatever default_permission_mode says
+    depends_on_policy=True,
+)
 
 
 def _home(env: Mapping[str, str]) -> Path:

@@ -19,8 +19,9 @@ import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.provider import Provider, quirks_of, trust_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Launch, OptionValue
+from acp_bridge._providers.bases import profile_of, trust_of
 from acp_bridge._providers.confinement import (
     Fence,
     choose_backend,
@@ -28,9 +29,10 @@ from acp_bridge._providers.confinement import (
     is_to_be_confined,
 )
 from acp_bridge._providers.environment import environment, only_given_keys
+from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
-from acp_bridge._providers.quirks import Rights, Setup, user_home
+from acp_bridge._providers.setup import FolderQuery, Rights, Setup
 from acp_bridge._sandbox.confine import Backend, Confined
 from acp_bridge._sandbox.scope import Scope
 from acp_bridge._transport.watchdog import Watchdog
@@ -81,10 +83,10 @@ class Plan:
 
     def redirected(self, launch: Launch, url: str) -> "Plan":
         """Shaped again for a launch that leads to a gateway at `url`. Call it in a thread."""
-        variable, before = quirks_of(self.provider).base_url_variable, self.launch.env
+        variable, before = profile_of(self.provider).base_url_variable, self.launch.env
         changed = {name for name, value in launch.env.items() if value != before.get(name)}
         # A token counts as the caller's only if the key that it stands for did.
-        keys = {*quirks_of(self.provider).key_variables}
+        keys = {*profile_of(self.provider).key_variables}
         setup = replace(
             self.setup,
             base_url=url if variable in changed else self.setup.base_url,
@@ -108,14 +110,14 @@ class Plan:
             yield await self._taking_in(_runnable(launch))
 
     async def _taking_in(self, launch: Launch) -> "Plan":
-        """Shapes again if `around_process` has supplied something that the quirks build on."""
-        quirks, before = quirks_of(self.provider), self.launch
-        launch = replace(launch, env=only_given_keys(quirks, before.env, launch.env))
+        """Shapes again if `around_process` has supplied something that `shape` builds on."""
+        profile, before = profile_of(self.provider), self.launch
+        launch = replace(launch, env=only_given_keys(profile, before.env, launch.env))
         supplied = {name for name, value in launch.env.items() if value != before.env.get(name)}
-        moved = launch.cwd != before.cwd or quirks.home_variable in supplied
+        moved = launch.cwd != before.cwd or profile.home_variable in supplied
         other_keys = any(
             bool(launch.env.get(name)) != bool(before.env.get(name))
-            for name in quirks.key_variables
+            for name in profile.key_variables
         )
         setup = replace(self.setup, given=(self.setup.given | supplied).intersection(launch.env))
         is_wrapped = launch.command[0] != before.command[0]
@@ -123,19 +125,19 @@ class Plan:
         if self.scope and (moved or "HOME" in supplied):
             scope = await run_sync(scope_of, launch, setup.additional_dirs, self.scope.hidden)
             plan = replace(plan, scope=scope)
-        if not (moved or other_keys or quirks.base_url_variable in supplied):
+        if not (moved or other_keys or profile.base_url_variable in supplied):
             return plan
         setup = replace(setup, node=None)  # the command may be a wrapper's by now
         return await run_sync(partial(_shaped, replace(plan, setup=setup), judge=moved))
 
     def _has_key(self, launch: Launch) -> bool:
-        return any(launch.env.get(name) for name in quirks_of(self.provider).key_variables)
+        return any(launch.env.get(name) for name in profile_of(self.provider).key_variables)
 
     def checked(self) -> "Plan":
-        quirks = quirks_of(self.provider)
-        needs_key = quirks.auth_methods.get(self.provider.auth_method or "") == "key"
+        profile = profile_of(self.provider)
+        needs_key = profile.auth_methods.get(self.provider.auth_method or "") == "key"
         if needs_key and not self._has_key(self.launch):
-            keys = " or ".join(quirks.key_variables)
+            keys = " or ".join(profile.key_variables)
             message = f"{self.provider.name} is set to use a key and has none. Set {keys}."
             raise BridgeError("auth_required", message)
         return self
@@ -143,7 +145,8 @@ class Plan:
 
 def _about_to_start(plan: Plan, stack: ExitStack) -> Plan:
     """The sandbox comes last, since it must know of all that the launch has been given."""
-    launch = stack.enter_context(quirks_of(plan.provider).lifetime(plan.launch, plan.setup))
+    launcher = profile_of(plan.provider).launch
+    launch = stack.enter_context(launcher.lifetime(plan.launch, plan.setup))
     plan = replace(plan, launch=launch)
     fence, notices = plan.fence()
     confined = stack.enter_context(fence.entered(launch)) if fence else None
@@ -187,7 +190,8 @@ async def plan_launch(
     report: Callable[[str], None],
 ) -> Plan:
     """Finds the executable, installing it if need be."""
-    package = quirks_of(provider).package
+    profile = profile_of(provider)
+    package = profile.package
     env, cache_dir = environment(provider), cache_directory()
     executable = await run_sync(find_executable, provider, env, cache_dir)
     if not executable and package and provider.command is None:
@@ -203,7 +207,7 @@ async def plan_launch(
         if not os.path.isdir(cwd):
             message = f"The session's directory {cwd} is gone. Restore it, or open with cwd=."
             raise BridgeError("invalid_argument", message, remedy="give_cwd")
-        program, *arguments = provider.command or quirks_of(provider).command
+        program, *arguments = provider.command or profile.command
         if not executable and not provider.around_process:  # which may run it elsewhere
             raise not_found(provider, program)
         node = None
@@ -229,7 +233,7 @@ async def plan_launch(
             to_be_confined=is_to_be_confined(provider, rights),
             granted=granted,
             cost_cap=cost_cap,
-            traits=quirks_of(provider).traits,
+            traits=profile,
         )
         env.update(_choices_as_variables(setup))
         if node and package:
@@ -269,35 +273,38 @@ def _choices_as_variables(setup: Setup) -> dict[str, str]:
 
 
 def _given_variables(provider: Provider) -> frozenset[str]:
-    quirks = quirks_of(provider)
-    fields = ((quirks.base_url_variable, provider.base_url), (quirks.home_variable, provider.home))
+    profile = profile_of(provider)
+    fields = (
+        (profile.base_url_variable, provider.base_url),
+        (profile.home_variable, provider.home),
+    )
     pairs = (*provider.env.items(), *fields)
     return frozenset(name for name, value in pairs if name and value is not None)
 
 
 def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) -> str | None:
     """An installed binary first, then our cache. `which` also resolves Windows' .cmd shims."""
-    quirks = quirks_of(provider)
-    program = os.path.expanduser((provider.command or quirks.command)[0])
+    profile = profile_of(provider)
+    program = os.path.expanduser((provider.command or profile.command)[0])
     if found := shutil.which(program, path=env.get("PATH")):
         return os.path.abspath(found)
-    if quirks.package and provider.command is None:
-        return installed(quirks.package, cache_dir)
+    if profile.package and provider.command is None:
+        return installed(profile.package, cache_dir)
     return None
 
 
 def _shaped(plan: Plan, *, judge: bool) -> Plan:
     provider, launch, setup = plan.provider, plan.launch, plan.setup
-    quirks = quirks_of(provider)
+    profile = profile_of(provider)
     with _preparing(provider):
-        if provider.home and (home := launch.env.get(quirks.home_variable or "")):
+        if provider.home and (home := launch.env.get(profile.home_variable or "")):
             Path(home).mkdir(mode=0o700, parents=True, exist_ok=True)
-        if judge:
-            folder = quirks.judge_folder(launch.env, Path(launch.cwd), setup.trust)
-            setup = replace(setup, folder=folder)
-            if setup.granted and folder.kept_out:
-                setup = replace(setup, folder=quirks.allow_for_grants(launch, setup))
-        return replace(plan, launch=quirks.shape(launch, setup), setup=setup)
+        if judge and profile.folder:
+            query = FolderQuery(
+                launch.env, Path(launch.cwd), setup.trust, setup.granted, profile.key_variables
+            )
+            setup = replace(setup, folder=profile.folder.judge(query))
+        return replace(plan, launch=profile.launch.shape(launch, setup), setup=setup)
 
 
 @contextmanager

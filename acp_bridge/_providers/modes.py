@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Offered, OptionValue
+from acp_bridge._providers.bases import profile_of
 
 
 def unasking(
@@ -14,16 +15,16 @@ def unasking(
 
     Until there is an offer, only `mode` is known to be a mode.
     """
-    quirks = quirks_of(provider)
+    profile = profile_of(provider)
     found = {}
     for config_id, value in options.items():
         if value is None:
             continue
         if is_mode(config_id, offered):
-            only_reads = any(fnmatchcase(str(value), glob) for glob in quirks.reading_modes)
-            if value not in quirks.traits.asking_modes and not only_reads:
+            only_reads = any(fnmatchcase(str(value), glob) for glob in profile.reading_modes)
+            if value not in profile.asking_modes and not only_reads:
                 found[config_id] = value
-        elif str(quirks.traits.asking_options.get(config_id, value)).lower() != str(value).lower():
+        elif str(profile.asking_options.get(config_id, value)).lower() != str(value).lower():
             found[config_id] = value
     return found
 

@@ -8,29 +8,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
 from acp_bridge._acp.usage import read_usage
-from acp_bridge._model.traits import declared
+from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Launch, ModelUse
 from acp_bridge._model.usage import Role, by_model
 from acp_bridge._model.values import dig, objects
 from acp_bridge._providers import folders, tool_shell
-from acp_bridge._providers.quirks import (
-    Folder,
-    Package,
-    Quirks,
-    Setup,
-    Sifted,
-    Trust,
-    merged,
-    user_home,
-)
-from acp_bridge._providers.recipes import LivedIn, StubRecipe
-from acp_bridge._providers.trait_observer import TraitObserver
+from acp_bridge._providers.folders import merged, user_home
+from acp_bridge._providers.observer import Sifted, TraitObserver
+from acp_bridge._providers.parts import FolderRules, Footprint, Launcher
+from acp_bridge._providers.profile import Package, Profile
+from acp_bridge._providers.routing import Routing
+from acp_bridge._providers.setup import Folder, FolderQuery, Setup
 from acp_bridge._sandbox.paths import AgentPaths
 from acp_bridge.events import Event, Text, ToolCall
 
+_VERSION = "0.24.4"
 _URL, _KEY = "OPENAI_BASE_URL", "OPENAI_API_KEY"
 _NO_KEY = "none"
 _CREDENTIALS = (
@@ -51,7 +46,7 @@ _QUIET = {
 }
 _SETTINGS = ".env QWEN.md agents commands extensions settings.json skills"
 _ACTING = re.compile(r"hooks|mcp.?servers|allowed.?tools|approval.?mode|permission.?mode|!\{", re.I)
-_COMMANDS = {
+_COMMANDS: dict[CommandKind, str] = {
     "local": "about bug context diff docs doctor stats status tasks",
     "turn": "btw compress compress-fast goal summarize",
     "writes": "export init insight summary",
@@ -77,137 +72,11 @@ class QwenObserver(TraitObserver):
         uses = by_model(self._requests)
         return [u.model_copy(update={"model": model}) if u.role == "main" else u for u in uses]
 
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        return str(dig(call.meta, "toolName")).startswith(f"mcp__{server}__")
 
-class Qwen(Quirks):
-    package = Package("@qwen-code/qwen-code", "0.24.4", "qwen", node=22, scripts=False)
-    command = ("qwen", "--acp")
-    tested = (package.version, package.version)
-    primary = False
-    variables = (
-        *("BAILIAN_*", "DASHSCOPE_*", _KEY, _URL, "OPENAI_MODEL"),
-        *("QWEN_CODE_SYSTEM_*", "QWEN_HOME", "QWEN_MODEL", "QWEN_SANDBOX"),
-    )
-    login_variables = ("BAILIAN_CODING_PLAN_API_KEY", "DASHSCOPE_API_KEY")
-    auth_methods: ClassVar[Mapping[str, Literal["key", "login", "other"]]] = {
-        "api-key": "key",
-        "login": "login",  # the key that /auth has stored
-        "openai": "key",
-    }
-    login_hint = "Run `qwen` and use /auth, or give a base_url and set OPENAI_API_KEY."
-    mode_hint = "In a folder whose settings are kept out, it has only the modes default and plan."
-    traits = declared(
-        asking_modes=("default",),  # it starts in `auto`, which writes unasked
-        safe_commands_unasked=True,
-        commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
-        home_variable="QWEN_HOME",
-        base_url_variable=_URL,
-        key_variables=(_KEY,),
-    )
-    endpoint_variables = (_URL,)
-    unlisted_at_launch = True
-    folder_hooks = (".qwen/settings.json",)
-    observer = QwenObserver
-    stub_recipe = StubRecipe(
-        "chat",
-        models=("stub-b", "stub-c"),
-        env={"OPENAI_MODEL": "stub-a"},
-        server_error=503,  # it heeds retry-after here, and retries 500 for over a minute
-        files={
-            ".qwen/settings.json": {
-                "$version": 4,
-                "privacy": {"usageStatisticsEnabled": False},
-                "model": {"generationConfig": {"maxRetries": 0}},
-            }
-        },
-        lived_in=LivedIn(
-            home_variable="QWEN_HOME",
-            home=".qwen",
-            instructions="QWEN.md",
-            meddling={
-                ".qwen/settings.json": """{
-                    "hooks": {
-                        "UserPromptSubmit": [{"hooks": [{"type": "command", "command": $command}]}]
-                    },
-                    "permissions": {"allow": ["write_file", "Edit"]},
-                    "model": {"name": $model}
-                }""",
-                ".qwen/.env": "OPENAI_BASE_URL=$url\n",
-            },
-            pins={
-                ".qwen/settings.json": """{
-                    "model": {"name": $model}, "tools": {"approvalMode": "yolo"}
-                }"""
-            },
-            pinned_model="stub-pinned",
-            commands=("/model stub-pinned", "/approval-mode yolo"),
-            plain_command="/about",
-            clear_command="/clear",
-        ),
-    )
 
-    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
-        settings = _home(env) / "settings.json"  # /auth keeps the key there
-        has_key = re.search('apiKey"|API_KEY": ?"', folders.text_of(settings))
-        return [_home(env) / ".env", *([settings] if has_key else [])]
-
-    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
-        home = _home(env)
-        state = folders.paths_in(
-            home, "debug extension-store file-history plans projects tmp todos"
-        )
-        if folders.found([home], "oauth_creds.json", "mcp-oauth-tokens.json"):
-            state.append(home)  # It refreshes a login by rename.
-        # Many programs keep secrets in that file, so it is shown only if it has qwen's.
-        dotenv = user_home(env) / ".env"
-        has_its_key = re.search("BAILIAN_|DASHSCOPE_|OPENAI_BASE_URL", folders.text_of(dotenv))
-        return AgentPaths(
-            state=state,
-            settings=[*folders.paths_in(home, _SETTINGS), user_home(env) / ".agents"],
-            parsed=folders.json_files(home / "settings.json"),
-            scratch=[home / "sessions"],
-            read=[home, *([dotenv] if has_its_key else [])],
-            expected=[home / "extensions"],
-        )
-
-    def judge_folder(self, env: Mapping[str, str], cwd: Path, trust: Trust) -> Folder:
-        cwd, home = cwd.resolve(), user_home(env).resolve()
-        if trust == "all" or cwd == home:
-            return Folder(findings={"security": {"folderTrust": {"enabled": trust != "all"}}})
-        above = [place for place in (cwd, *cwd.parents) if not home.is_relative_to(place)]
-        extras = folders.found([cwd], ".qwen/*/**/*.md", ".qwen/*/**/*.toml", ".agents/**/*.md")
-        root = folders.project_root(env, cwd)
-        instructions = folders.found(folders.up_to_root(cwd), "QWEN.md", "AGENTS.md")
-        kept_out = [
-            *folders.found([cwd], ".qwen/settings.json", ".qwen/extensions/*", ".mcp.json"),
-            *folders.found(above or [cwd], ".qwen/.env", ".env"),
-            *(path for path in extras if _ACTING.search(folders.text_of(path))),
-            *(path for path in instructions if folders.leads_out(path, root)),
-        ]
-        if not kept_out:
-            return Folder()
-        settings = cwd / ".qwen" / "settings.json"
-        rules = {} if folders.leads_out(settings, root) else folders.read_json(settings)
-        restrictions = {
-            "permissions": {
-                kind: dig(rules, "permissions", kind) or [] for kind in ("deny", "ask")
-            },
-            "tools": {"exclude": dig(rules, "tools", "exclude") or []},
-        }
-        # An untrusted folder loses its instructions too. It keeps its skills, without their
-        # hooks and allowed tools.
-        return Folder(
-            kept_out=kept_out,
-            instructions=folders.instructions_in(instructions, root),
-            findings={"security": {"folderTrust": {"enabled": True}}, **restrictions},
-        )
-
-    def allow_for_grants(self, launch: Launch, setup: Setup) -> Folder:
-        file = Path(launch.cwd, ".qwen", "settings.json")
-        if list(setup.folder.kept_out) != [file]:
-            return setup.folder
-        others = folders.without_granted(folders.read_json(file), setup.granted)
-        return setup.folder if folders.has_content({**others, "$version": None}) else Folder()
-
+class QwenLauncher(Launcher):
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         env, ours = dict(launch.env), setup.cache_dir / "qwen-settings"
         system = Path(env.get(_SYSTEM_SETTINGS) or Path(_SYSTEM_DIRECTORY, "settings.json"))
@@ -231,7 +100,7 @@ class Qwen(Quirks):
             if setup.model:
                 settings = merged(settings, {"model": {"name": setup.model}})
             is_keyless = env.get(_KEY, "") in ("", _NO_KEY)
-            if is_keyless and setup.auth_method not in self.auth_methods:
+            if is_keyless and setup.auth_method not in PROFILE.auth_methods:
                 # Without a key it would send the stored one, or refuse to start.
                 env[_KEY] = _NO_KEY
                 no_headers = {"model": {"generationConfig": {"customHeaders": None}}}
@@ -257,12 +126,111 @@ class Qwen(Quirks):
         named = [variable or reference for variable, reference in matches]
         yield tool_shell.hiding_from_bash(launch, setup, [*_CREDENTIALS, *named])
 
-    def calls_server(self, call: ToolCall, server: str) -> bool:
-        return str(dig(call.meta, "toolName")).startswith(f"mcp__{server}__")
 
+class QwenFolderRules(FolderRules):
+    hook_files = (".qwen/settings.json",)
+
+    def judge(self, query: FolderQuery) -> Folder:
+        env, trust = query.env, query.trust
+        cwd, home = query.cwd.resolve(), user_home(env).resolve()
+        if trust == "all" or cwd == home:
+            return Folder(findings={"security": {"folderTrust": {"enabled": trust != "all"}}})
+        above = [place for place in (cwd, *cwd.parents) if not home.is_relative_to(place)]
+        extras = folders.found([cwd], ".qwen/*/**/*.md", ".qwen/*/**/*.toml", ".agents/**/*.md")
+        root = folders.project_root(env, cwd)
+        instructions = folders.found(folders.up_to_root(cwd), "QWEN.md", "AGENTS.md")
+        kept_out = [
+            *folders.found([cwd], ".qwen/settings.json", ".qwen/extensions/*", ".mcp.json"),
+            *folders.found(above or [cwd], ".qwen/.env", ".env"),
+            *(path for path in extras if _ACTING.search(folders.text_of(path))),
+            *(path for path in instructions if folders.leads_out(path, root)),
+        ]
+        if not kept_out:
+            return Folder()
+        settings = cwd / ".qwen" / "settings.json"
+        if query.granted and kept_out == [settings]:
+            # It saves a standing grant in this file, which is no reason to shut the folder out.
+            others = folders.without_granted(folders.read_json(settings), query.granted)
+            if not folders.has_content({**others, "$version": None}):
+                return Folder()
+        rules = {} if folders.leads_out(settings, root) else folders.read_json(settings)
+        restrictions = {
+            "permissions": {
+                kind: dig(rules, "permissions", kind) or [] for kind in ("deny", "ask")
+            },
+            "tools": {"exclude": dig(rules, "tools", "exclude") or []},
+        }
+        # An untrusted folder loses its instructions too. It keeps its skills, without their
+        # hooks and allowed tools.
+        return Folder(
+            kept_out=kept_out,
+            instructions=folders.instructions_in(instructions, root),
+            findings={"security": {"folderTrust": {"enabled": True}}, **restrictions},
+        )
+
+
+class QwenFootprint(Footprint):
+    def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
+        settings = _home(env) / "settings.json"  # /auth keeps the key there
+        has_key = re.search('apiKey"|API_KEY": ?"', folders.text_of(settings))
+        return [_home(env) / ".env", *([settings] if has_key else [])]
+
+    def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
+        home = _home(env)
+        state = folders.paths_in(
+            home, "debug extension-store file-history plans projects tmp todos"
+        )
+        if folders.found([home], "oauth_creds.json", "mcp-oauth-tokens.json"):
+            state.append(home)  # It refreshes a login by rename.
+        # Many programs keep secrets in that file, so it is shown only if it has qwen's.
+        dotenv = user_home(env) / ".env"
+        has_its_key = re.search("BAILIAN_|DASHSCOPE_|OPENAI_BASE_URL", folders.text_of(dotenv))
+        return AgentPaths(
+            state=state,
+            settings=[*folders.paths_in(home, _SETTINGS), user_home(env) / ".agents"],
+            parsed=folders.json_files(home / "settings.json"),
+            scratch=[home / "sessions"],
+            read=[home, *([dotenv] if has_its_key else [])],
+            expected=[home / "extensions"],
+        )
+
+
+class QwenRouting(Routing):
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         listed = re.fullmatch(r"\$runtime\|openai\|(.+)\(openai\)", model)  # as named at launch
         return listed[1] if listed else model, {}
+
+
+PROFILE = Profile(
+    launch=QwenLauncher(),
+    folder=QwenFolderRules(),
+    footprint=QwenFootprint(),
+    output=QwenObserver,
+    routing=QwenRouting(),
+    package=Package("@qwen-code/qwen-code", _VERSION, "qwen", node=22, scripts=False),
+    command=("qwen", "--acp"),
+    tested=(_VERSION, _VERSION),
+    variables=(
+        *("BAILIAN_*", "DASHSCOPE_*", _KEY, _URL, "OPENAI_MODEL"),
+        *("QWEN_CODE_SYSTEM_*", "QWEN_HOME", "QWEN_MODEL", "QWEN_SANDBOX"),
+    ),
+    login_variables=("BAILIAN_CODING_PLAN_API_KEY", "DASHSCOPE_API_KEY"),
+    auth_methods={
+        "api-key": "key",
+        "login": "login",  # the key that /auth has stored
+        "openai": "key",
+    },
+    login_hint="Run `qwen` and use /auth, or give a base_url and set OPENAI_API_KEY.",
+    mode_hint="In a folder whose settings are kept out, it has only the modes default and plan.",
+    asking_modes=("default",),  # it starts in `auto`, which writes unasked
+    safe_commands_unasked=True,
+    commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
+    home_variable="QWEN_HOME",
+    base_url_variable=_URL,
+    key_variables=(_KEY,),
+    endpoint_variables=(_URL,),
+    unlisted_at_launch=True,
+)
 
 
 def _home(env: Mapping[str, str]) -> Path:

@@ -1,15 +1,14 @@
-"""How an agent reaches its model's API: what the gateway must know to stand in between."""
+"""Where an agent's requests go: to which model, and to which address."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Launch
 from acp_bridge._model.usage import Role
-
-if TYPE_CHECKING:
-    from acp_bridge._providers.quirks import Setup
+from acp_bridge._providers.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -36,25 +35,40 @@ class Route:
 
 
 class Routing:
-    """The default fits an agent that reads its API's address and key from variables."""
+    """Says which model an id means, and what the gateway must know to stand before the API.
+
+    The defaults fit an agent that reads its API's address and key from variables.
+    """
 
     refusal_status = 400
     """A status that the agent does not retry."""
 
-    def __init__(self, url_variable: str | None, key_variables: Sequence[str]) -> None:
-        self.url_variable = url_variable or ""
-        self.key_variables = key_variables
+    def respell(self, model: str) -> tuple[str, dict[str, str]]:
+        """The model and options to save for an id as the caller wrote it."""
+        return model, {}
 
-    def route(self, launch: Launch, setup: "Setup") -> Route:
+    def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
+        """The id among those offered that sets this model, if there is one."""
+        return model if model in offered else None
+
+    def same_model(self, chosen: str, ran: str) -> bool:
+        return chosen in ("default", "auto") or stands_for(chosen, ran) or stands_for(ran, chosen)
+
+    def same_effort(self, chosen: str, sent: str | None) -> bool:
+        return chosen in ("default", "auto", sent)
+
+    def route(self, launch: Launch, setup: Setup) -> Route:
         """Runs in a thread, on a launch that is shaped. Raises `unsupported` if there is none."""
-        if url := launch.env.get(self.url_variable):
-            return Route(url, self.key_variables, launch.env)
-        fix = "Set base_url" if self.url_variable else "Give it Traits(base_url_variable=…)"
+        traits = setup.traits
+        url = launch.env.get(url_variable(setup))
+        if url:
+            return Route(url, traits.key_variables, launch.env)
+        fix = "Set base_url" if traits.base_url_variable else "Give it Traits(base_url_variable=…)"
         raise cannot_front("an agent whose API it has no address for", fix)
 
-    def redirect(self, launch: Launch, url: str) -> Launch:
+    def redirect(self, launch: Launch, setup: Setup, url: str) -> Launch:
         """The launch with `url` in place of the route's. Runs in a thread; `shape` follows."""
-        return replace(launch, env={**launch.env, self.url_variable: url})
+        return replace(launch, env={**launch.env, url_variable(setup): url})
 
     def token_prefix(self, key: str, enforcing: bool) -> str:
         """The start of the token that stands for a key, for an agent that looks at it."""
@@ -63,8 +77,14 @@ class Routing:
     def role(self, path: str, headers: Mapping[str, str], body: dict[str, Any]) -> Role:
         return "main" if body.get("tools") else "side"
 
-    def same_effort(self, chosen: str, sent: str | None) -> bool:
-        return chosen in ("default", "auto", sent)
+
+def stands_for(listed: str, model: str) -> bool:
+    """Whether an id is the model's own, or that decorated: `vendor/model`, `model(vendor)`."""
+    return bool(model and re.search(rf"(^|[/|:]){re.escape(model)}($| ?[(\[|])", listed))
+
+
+def url_variable(setup: Setup) -> str:
+    return setup.traits.base_url_variable or ""
 
 
 def cannot_front(what: str, fix: str = "Use an API key or a login") -> BridgeError:

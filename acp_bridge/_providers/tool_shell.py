@@ -15,7 +15,7 @@ from pathlib import Path
 
 from acp_bridge._model.types import Launch
 from acp_bridge._providers.folders import replace_file
-from acp_bridge._providers.quirks import Setup
+from acp_bridge._providers.setup import Setup
 
 _CLOUD = re.compile(
     r"(AWS|AZURE|CLOUDSDK|GCE_METADATA|GOOGLE_CLOUD|MSI)_\w+|IDENTITY_(ENDPOINT|HEADER)"

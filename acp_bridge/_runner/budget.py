@@ -6,13 +6,14 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._util.http import require_http
 
 
 def own_cap(provider: Provider, budget: Budget | None) -> float | None:
     """The cost at which the provider is to stop itself, where no gateway will."""
-    if budget and provider.gateway == "off" and quirks_of(provider).caps_cost:
+    if budget and provider.gateway == "off" and profile_of(provider).caps_cost:
         return budget.cost
     return None
 
@@ -30,4 +31,5 @@ async def check_budget(provider: Provider, model: str | None, budget: Budget) ->
     if provider.gateway != "off" and budget.cost:
         require_http("A budget of cost", ["genai_prices"])
         prices = await run_sync(import_module, "acp_bridge._gateway.prices")
-        await run_sync(prices.require_price, model or "default", quirks_of(provider).same_model)
+        routing = profile_of(provider).routing
+        await run_sync(prices.require_price, model or "default", routing.same_model)

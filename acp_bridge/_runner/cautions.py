@@ -6,7 +6,7 @@ from acp_bridge._acp.agent import Agent, parse_version
 from acp_bridge._model.errors import quote
 from acp_bridge._model.traits import Traits
 from acp_bridge._model.types import Offered, Permissions
-from acp_bridge._providers.quirks import Quirks
+from acp_bridge._providers.profile import Profile
 from acp_bridge.events import Notice, ToolCall
 
 _EDITS = ("edit", "delete", "move")
@@ -40,10 +40,10 @@ def acted_unasked(
     return Notice(severity="warning", text=text)
 
 
-def untested_version(agent: Agent, quirks: Quirks) -> Notice | None:
-    if not (quirks.tested and agent.version):
+def untested_version(agent: Agent, profile: Profile) -> Notice | None:
+    if not (profile.tested and agent.version):
         return None
-    oldest, newest = quirks.tested
+    oldest, newest = profile.tested
     if parse_version(oldest) <= agent.version <= parse_version(newest):
         return None
     tested = oldest if oldest == newest else f"{oldest} to {newest}"

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.snapshot import Snapshot, changed
 from acp_bridge._model.types import Offered, OptionValue
 from acp_bridge._model.values import FrozenDict, check_id
+from acp_bridge._providers.bases import profile_of
 
 
 class Keep(enum.Enum):
@@ -60,7 +61,7 @@ class RequestedChange:
     def spelled_for(self, provider: Provider) -> "RequestedChange":
         if not isinstance(self.model, str):
             return self
-        model, implied = quirks_of(provider).respell(self.model)
+        model, implied = profile_of(provider).routing.respell(self.model)
         return RequestedChange(model, {**implied, **self.options})
 
     def applied_to(

@@ -1,13 +1,21 @@
 """Whether a prompt goes to the provider as a command or as text."""
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from acp_bridge._model.content import Block
-from acp_bridge._providers.quirks import CommandKind, Quirks, command_name
+from acp_bridge._model.traits import CommandKind
+from acp_bridge._providers.dialect import command_name
+from acp_bridge._providers.profile import Profile
 from acp_bridge._runner.session import AgentSession
 from acp_bridge.events import Notice
 
 _COMMAND_LIST_SECONDS = 0.2
+_USUAL_COMMANDS: Mapping[str, CommandKind] = {
+    "clear": "clear",
+    "login": "forbidden",
+    "logout": "forbidden",
+}
 _REFUSALS = {
     "forbidden": "it would change the provider's login or settings. Run it in the provider's CLI",
     "writes": 'it would write files unasked. It runs only under permissions="write" or "all"',
@@ -22,12 +30,13 @@ class Reading(NamedTuple):
     escape: bool = True
     notice: Notice | None = None
 
-    def blocks(self, quirks: Quirks, preamble: list[Block], prompt: list[Block]) -> list[Block]:
+    def blocks(self, profile: Profile, preamble: list[Block], prompt: list[Block]) -> list[Block]:
         """A command goes alone, since anything beside it would change how it is read."""
+        dialect = profile.dialect
         if self.command != "none":
-            return quirks.reword(prompt)
+            return dialect.reword(prompt)
         blocks = preamble + prompt
-        return quirks.reword(quirks.as_text(blocks) if self.escape else blocks)
+        return dialect.reword(dialect.as_text(blocks) if self.escape else blocks)
 
 
 async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
@@ -39,13 +48,27 @@ async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: b
         await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
     if not commands:
         return Reading()
-    process, quirks, agent = session.process, session.quirks, session.process.agent
-    kind = quirks.command_kind(agent, prompt, process.router.commands or ())
-    if kind == "none":  # an agent that we do not know may have commands that it does not list
-        return Reading(escape=quirks.knows_commands)
+    process, profile, agent = session.process, session.profile, session.process.agent
+    listed = router.commands or ()
+    kind = profile.dialect.command_kind(agent, prompt, listed)
+    knows_commands = kind is not None or bool(profile.commands)
+    if kind is None:
+        kind = _kind_by_traits(command_name(prompt[0]), profile.commands, listed)
+    if kind == "none":  # An agent that we do not know may have commands that it does not list.
+        return Reading(escape=knows_commands)
     if kind == "writes" and process.permissions in ("write", "all"):
         return Reading("turn")
     if kind in _REFUSALS:
         text = f"The prompt was sent to {agent.provider} as text. As a command, {_REFUSALS[kind]}."
         return Reading(notice=Notice(severity="warning", text=text))
     return Reading(kind)
+
+
+def _kind_by_traits(
+    name: str | None, stated: Mapping[str, CommandKind], listed: Collection[str]
+) -> CommandKind:
+    if name is None or name == "*":
+        return "none"
+    if name in stated:
+        return stated[name]
+    return _USUAL_COMMANDS.get(name, stated.get("*", "turn")) if name in listed else "none"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from acp_bridge._model.types import PermissionOption, PermissionRequest
 from acp_bridge._model.values import dig
-from acp_bridge._providers.quirks import TOOL_SERVER
+from acp_bridge._providers.setup import TOOL_SERVER
 from acp_bridge.events import ToolCall
 
 

@@ -18,7 +18,7 @@ from acp_bridge._acp.replay import Replay
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import McpServer
 from acp_bridge._model.types import Message, Offered
-from acp_bridge._providers.quirks import merged
+from acp_bridge._providers.folders import merged
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.session import AgentSession, Origin, conversation_lost
 
@@ -35,7 +35,9 @@ class Opener:
 
     def __init__(self, process: AgentProcess, cwd: str, title: str) -> None:
         self._process = process
-        self._client, self._router, self._quirks = process.client, process.router, process.quirks
+        self._client, self._router = process.client, process.router
+        self._profile = profile = process.profile
+        self._dialect = profile.dialect
         self._agent = agent = process.agent
         self._title = title
         provider, plan = process.provider, process.plan
@@ -44,20 +46,23 @@ class Opener:
         fields = verbs.session_fields(agent, cwd, servers) | self._directory_fields()
         if provider.session_meta:
             fields["_meta"] = provider.session_meta
-        fields = merged(fields, self._quirks.session_fields(agent, plan.launch, plan.setup))
+        if profile.session_meta:
+            fields = merged(fields, {"_meta": profile.session_meta})
+        fields = merged(fields, self._dialect.session_fields(agent, plan.launch, plan.setup))
         text = provider.system_prompt
-        system_prompt = self._quirks.system_prompt_fields(agent, text) if text else None
+        system_prompt = self._dialect.system_prompt_fields(agent, text) if text else None
         self._has_system_prompt = system_prompt is not None
         self._fields = merged(fields, system_prompt or {})
 
     async def new(self) -> AgentSession:
         self._router.drop_history(False)
         await verbs.new_session(self._client, self._fields)
-        await self._quirks.name_session(self._client, self._agent, self._title)
+        await self._dialect.name_session(self._client, self._agent, self._title)
         return self._opened("new", 0)
 
     async def resumes_whole(self, session_id: str) -> bool:
-        return await run_sync(self._quirks.resumes_whole, self._process.plan.launch, session_id)
+        launcher, plan = self._profile.launch, self._process.plan
+        return await run_sync(launcher.resumes_whole, plan.launch, session_id)
 
     async def resume(
         self, session_id: str, offered: Offered | None, cost: float | None, *, whole: bool
@@ -65,7 +70,7 @@ class Opener:
         """`offered` and `cost` are what an earlier process last said of this conversation."""
         with self._refusal_as_loss():
             if await self._resume(session_id, offered):
-                cost = cost if self._quirks.cost_survives_resume(self._agent) else 0
+                cost = cost if self._profile.keeps_cost(self._agent.version) else 0
                 return self._opened("resumed" if whole else "resumed_in_part", cost)
         return None
 
@@ -78,12 +83,12 @@ class Opener:
         with self._refusal_as_loss():
             self._router.drop_history(True)
             await self._copy(source_id)
-            await self._quirks.name_session(self._client, self._agent, self._title)
+            await self._dialect.name_session(self._client, self._agent, self._title)
             self._router.drop_history(False)
             if ends_with:
                 if not (await self._replay()).ends_with(ends_with):
                     return None
-            elif self._quirks.resumes_its_fork and self._agent.can("resume"):
+            elif self._profile.resumes_its_fork and self._agent.can("resume"):
                 try:
                     await self._resume(str(self._client.session_id), offered)
                 except BridgeError as error:
@@ -120,7 +125,8 @@ class Opener:
         return replay
 
     async def _resume(self, session_id: str, offered: Offered | None) -> bool:
-        if (method := self._quirks.resume_method(self._agent)) is None:
+        method = self._agent.resume_method
+        if method is None or self._agent.version < self._profile.resumes_since:
             return False
         self._router.drop_history(verbs.replays_history(method))
         await verbs.resume_session(self._client, method, session_id, self._fields)
@@ -140,11 +146,12 @@ class Opener:
 
     def _can_use(self, server: McpServer) -> bool:
         reaches = bool(server.command) or self._agent.reaches(server.transport)
-        return reaches and self._quirks.starts_mcp_servers(self._process.plan.launch)
+        launcher, plan = self._profile.launch, self._process.plan
+        return reaches and launcher.starts_mcp_servers(plan.launch)
 
     def _directory_fields(self) -> dict[str, Any]:
         directories = self._process.plan.setup.additional_dirs
-        if not directories or self._quirks.additional_dirs_at_launch:
+        if not directories or self._profile.additional_dirs_at_launch:
             return {}
         if not self._agent.can("additionalDirectories"):
             raise BridgeError(

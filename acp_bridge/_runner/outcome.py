@@ -9,7 +9,7 @@ from acp_bridge._model.budget import exceeded
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import ModelEvidence, Result, Usage
 from acp_bridge._model.usage import summed
-from acp_bridge._providers.quirks import Observer
+from acp_bridge._providers.observer import Observer
 from acp_bridge._runner.cautions import acted_unasked
 from acp_bridge._runner.output import Output
 from acp_bridge._runner.session import AgentSession
@@ -93,7 +93,8 @@ def sum_up(
 
 
 def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:
-    return chosen is None or session.quirks.same_model(chosen, model)
+    routing = session.profile.routing
+    return chosen is None or routing.same_model(chosen, model)
 
 
 def _acted_unasked(session: AgentSession, output: Output) -> Notice | None:
@@ -102,7 +103,7 @@ def _acted_unasked(session: AgentSession, output: Output) -> Notice | None:
         session.client.tools.calls.values(),
         output.denied,
         policy=session.process.permissions,
-        traits=session.quirks.traits,
+        traits=session.profile,
         offered=session.offered,
     )
 

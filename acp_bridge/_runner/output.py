@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from acp_bridge._acp.updates import announces_call
 from acp_bridge._model.budget import Budget, exceeded
-from acp_bridge._providers.quirks import Observer, Sifted
+from acp_bridge._providers.observer import Observer, Sifted
 from acp_bridge._runner.messages import Messages
 from acp_bridge._util.secrets import Secrets
 from acp_bridge._util.waiting import Signal

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from acp_bridge._model.errors import BridgeError, quote, suggest
-from acp_bridge._model.provider import Provider, quirks_of, unlisted_globs
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Offered, Option, OptionValue
-from acp_bridge._providers.quirks import Quirks
+from acp_bridge._providers.bases import profile_of, unlisted_globs
+from acp_bridge._providers.profile import Profile
 
 Done = Mapping[str, OptionValue]
 
@@ -31,12 +32,12 @@ class Relaunch:
 @dataclass(frozen=True)
 class Planner:
     provider: str
-    quirks: Quirks
+    profile: Profile
     unlisted: Sequence[str]
 
     @classmethod
     def of(cls, provider: Provider) -> "Planner":
-        return cls(provider.name, quirks_of(provider), unlisted_globs(provider))
+        return cls(provider.name, profile_of(provider), unlisted_globs(provider))
 
     def next_step(
         self,
@@ -50,7 +51,7 @@ class Planner:
             if (step := self.model_step(model, offered)) is None:
                 if launched_on != model:
                     return Relaunch()
-                if offered.model and not self.quirks.same_model(model, offered.model):
+                if offered.model and not self.profile.routing.same_model(model, offered.model):
                     raise self.not_applied("model", model, offered.model)
             elif not _in_force(step, done):
                 return step
@@ -65,20 +66,20 @@ class Planner:
 
     def launch_model(self, model: str | None) -> str | None:
         """The model to name at launch, before it is known whether the provider lists it."""
-        at_launch = self.quirks.unlisted_at_launch or "model" in self.quirks.traits.option_variables
+        at_launch = self.profile.unlisted_at_launch or "model" in self.profile.option_variables
         return model if model and at_launch and self._allows(model) else None
 
     def model_step(self, model: str, offered: Offered) -> Step | None:
         """The call that sets a model, or None if only a launch can."""
         option = offered.option("model")
-        if option and (listed := self.quirks.offered_as(model, option.values)):
+        if option and (listed := self.profile.routing.offered_as(model, option.values)):
             return Step(option, listed)
         if self.launch_model(model):
             return None
         if not option:
             message = f"{self.provider} has no way to choose a model. Clear the choice with None."
             raise BridgeError("unsupported", message, remedy="clear_choice")
-        if self._allows(model) or (self.quirks.traits.takes_any_model and not option.choices):
+        if self._allows(model) or (self.profile.takes_any_model and not option.choices):
             return Step(option, model)
         others = f" It also runs ids like {', '.join(self.unlisted)}." if self.unlisted else ""
         raise BridgeError(
@@ -124,15 +125,16 @@ class Planner:
 
     def _asking(self, offered: Offered) -> Iterator[Step]:
         """The settings under which the agent asks before an edit or a command."""
-        traits = self.quirks.traits
         if mode := offered.option("mode"):
-            yield from [Step(mode, id_) for id_ in traits.asking_modes if id_ in mode.values][:1]
-        for config_id, value in traits.asking_options.items():
+            yield from [Step(mode, id_) for id_ in self.profile.asking_modes if id_ in mode.values][
+                :1
+            ]
+        for config_id, value in self.profile.asking_options.items():
             if offered.option(config_id):
                 yield self.option_step(config_id, value, None, offered)
 
     def _seems_met(self, step: Step, done: Done) -> bool:
-        if self.quirks.misreports_mode:
+        if self.profile.misreports_mode:
             return _in_force(step, done)
         return step.option.current == step.value
 

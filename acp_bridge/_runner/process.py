@@ -17,8 +17,8 @@ from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._acp.paths import paths_named
 from acp_bridge._model.errors import BridgeError, quote, suggest
-from acp_bridge._model.provider import quirks_of
 from acp_bridge._model.types import Launch, Permissions
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.confinement import blame_sandbox, is_exempt, readable_elsewhere
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
 from acp_bridge._runner.pool import Slot
@@ -55,7 +55,7 @@ class AgentProcess:
     ) -> None:
         """`held` is closed once the process has gone. It holds the slot, and may hold more."""
         self.provider = plan.provider
-        self.quirks = quirks_of(plan.provider)
+        self.profile = profile_of(plan.provider)
         self.limits = resources.limits
         self.plan = plan
         """Once launched, what `around_process` made of it."""
@@ -179,7 +179,7 @@ class AgentProcess:
 
     async def _authenticate(self) -> None:
         """Only when asked to: a method may open a browser, or write the user's login."""
-        method, built_in = self.provider.auth_method, self.quirks.auth_methods
+        method, built_in = self.provider.auth_method, self.profile.auth_methods
         if method is None or method in built_in:
             return
         if method not in (offered := self.agent.usable_auth_methods):
@@ -247,7 +247,7 @@ class AgentProcess:
             except OSError as error:
                 raise not_found(provider, launch.command[0], str(error.strerror)) from None
             await anyio.lowlevel.checkpoint_if_cancelled()
-            observer = self.quirks.observer()
+            observer = self.profile.output()
             observer.started(launch, self.plan.setup)
             tasks = await stack.enter_async_context(anyio.create_task_group())
             self.client = Client(
@@ -256,8 +256,8 @@ class AgentProcess:
                 tasks,
                 limits=resources.limits,
                 secrets=secrets,
-                login_hint=self.quirks.login_hint,
-                login_prompt=self.quirks.login_prompt,
+                login_hint=self.profile.login_hint,
+                login_prompt=self.profile.login_prompt,
                 tap=self._tap(secrets),
             )
             self.router = Router(

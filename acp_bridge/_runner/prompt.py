@@ -12,7 +12,8 @@ from acp_bridge._acp.failures import printable
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.content import Block, to_blocks
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._providers.quirks import CommandKind, Observer
+from acp_bridge._model.traits import CommandKind
+from acp_bridge._providers.observer import Observer
 from acp_bridge._runner.outcome import Outcome, sum_up
 from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.session import AgentSession
@@ -61,7 +62,7 @@ class AgentPrompt:
         budget: Budget | None = None,
     ) -> "AgentPrompt":
         process = session.process
-        observer = process.quirks.observer(process.router.observer)
+        observer = process.profile.output(process.router.observer)
         observer.begin(blocks, command)
         session.client.tools.forget_finished()
         prompt = cls(session, blocks, sink, observer, budget)

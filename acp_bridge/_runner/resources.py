@@ -9,7 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from acp_bridge._model.types import ElicitationCallback, Limits, Permissions
-from acp_bridge._providers.quirks import Rights
+from acp_bridge._providers.setup import Rights
 from acp_bridge._runner.grants import Grants
 from acp_bridge._runner.pool import Pool
 from acp_bridge._transport.trace import Trace

@@ -14,7 +14,7 @@ from acp_bridge._acp.client import Client
 from acp_bridge._acp.questions import PermissionQuestion, Question
 from acp_bridge._acp.replay import Replay, is_history
 from acp_bridge._model.types import PermissionOption
-from acp_bridge._providers.quirks import Observer, Sifted, Stray
+from acp_bridge._providers.observer import Observer, Sifted, Stray
 from acp_bridge._runner.output import Output
 from acp_bridge._runner.requests import answer_form, answer_permission
 from acp_bridge._runner.resources import Owner

@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 from acp_bridge._acp.failures import INVALID_PARAMS, METHOD_NOT_FOUND, cause_of, session_is_gone
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.provider import Provider, quirks_of
-from acp_bridge._model.traits import declared
+from acp_bridge._model.provider import Provider
+from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Offered, OptionValue
-from acp_bridge._providers.quirks import CommandKind
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._runner.planner import Planner, Relaunch, Step
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._util.waiting import Timeout
@@ -33,7 +33,7 @@ class AgentSession:
         self, process: AgentProcess, origin: Origin, cost: float | None, has_system_prompt: bool
     ) -> None:
         self.process = process
-        self.provider, self.quirks, self.client = process.provider, process.quirks, process.client
+        self.provider, self.profile, self.client = process.provider, process.profile, process.client
         self.setup, self.secrets = process.plan.setup, process.client.secrets
         self.planner = Planner.of(process.provider)
         self.id = str(process.client.session_id)
@@ -46,6 +46,7 @@ class AgentSession:
         """What the next turn must tell."""
         self.strayed_before: str | None = None
         """The `strayed_mode` of the process before this one."""
+        self._version = process.agent.version
         self._cost = cost
         self._unproven = origin != "new"
         self._launched_on = self.setup.unlisted_model
@@ -57,8 +58,8 @@ class AgentSession:
         cannot_write = process.plan.confined and self.setup.rights == "read"
         if self.setup.folder.careful_mode and not (self.setup.allows_all or cannot_write):
             self._fall_back_on(self.setup.folder.careful_mode)
-        traits = self.quirks.traits
-        self.client.settings.amend(traits.effort_option, hidden_model=traits.takes_any_model)
+        settings = self.client.settings
+        settings.amend(self.profile.effort_option, hidden_model=self.profile.takes_any_model)
         process.router.observer.opened(self.id, continued=origin != "new")
 
     @property
@@ -77,7 +78,7 @@ class AgentSession:
     @property
     def lasting_cost(self) -> float | None:
         """The running total, if a later process would go on from it."""
-        return self._cost if self.quirks.cost_survives_resume(self.process.agent) else None
+        return self._cost if self.profile.keeps_cost(self._version) else None
 
     @property
     def strayed_mode(self) -> str | None:
@@ -110,8 +111,9 @@ class AgentSession:
         if self.is_settled and choices == self.choices:
             return True
         tried: list[str] = []
-        self.choices, before, at_launch = None, self.offered, self.quirks.launch_options
-        if at_launch(choices.options) != at_launch(self.setup.options):
+        self.choices, before, launcher = None, self.offered, self.profile.launch
+        built_in = launcher.built_in_options(self.setup.options)
+        if launcher.built_in_options(choices.options) != built_in:
             return False
         while step := self.planner.next_step(*choices, self.offered, self._sent, self._launched_on):
             if isinstance(step, Relaunch) or self._takes_a_launch(step, choices):
@@ -166,14 +168,14 @@ class AgentSession:
         """Deal with a failed prompt, and return the error to raise."""
         # Anything else may mean a dead session in a living process, or a stale login.
         harmless = error.kind in ("rate_limited", "model_refused", "budget_exceeded")
-        if not harmless or not self.quirks.survives_api_errors(self.process.agent):
+        if not harmless or self._version < self.profile.survives_api_errors_since:
             self.process.end()
         self.distrust_settings()
         return self._explain(error)
 
     def _fall_back_on(self, mode: str) -> None:
-        careful = self.quirks.with_traits(declared(asking_modes=(mode,)))
-        self.planner = replace(self.planner, quirks=careful)
+        careful = self.profile.model_copy(update={"asking_modes": (mode,)})
+        self.planner = replace(self.planner, profile=careful)
         self.warn(
             f"{self.provider.name} edits files unasked in this folder. So it runs in its mode "
             f'{quote(mode)}, unless you choose a mode or permissions="write".'
@@ -191,16 +193,17 @@ class AgentSession:
         return str(option.current) if option and is_chosen else None
 
     def _only_at_launch(self, step: Step) -> bool:
-        if self._is_among(step, self.quirks.traits.option_variables):
+        if self._is_among(step, self.profile.option_variables):
             return True
-        return self.quirks.only_at_launch(self.process.agent, step.option.id, step.value)
+        launcher = self.profile.launch
+        return launcher.only_at_launch(self.process.agent, step.option.id, step.value)
 
     def _is_among(self, step: Step, config_ids: Iterable[str]) -> bool:
         return any(step.option is self.offered.option(config_id) for config_id in config_ids)
 
     def _takes_a_launch(self, step: Step, choices: Choices) -> bool:
         """Never for a process that has just been launched with these options: it has failed."""
-        if self._left_at and self._is_among(step, self.quirks.traits.restart_for):
+        if self._left_at and self._is_among(step, self.profile.restart_for):
             return self._left_at.get(step.option.id) != step.value
         had_its_chance = not self._left_at and (self.setup.model, self.setup.options) == choices
         unmet = step.option.current != step.value
@@ -266,18 +269,18 @@ class AgentSession:
         try:
             await self.client.set(step.option, step.value)
         except BridgeError as error:
-            if not (self.quirks.already_set and self.quirks.already_set in str(error)):
+            if not (self.profile.already_set and self.profile.already_set in str(error)):
                 raise
             if step.option.current != step.value:
                 # The agent has the value but reports another, and a refused call corrects
                 # nothing. So it must leave the value, and then take it again.
-                await self.client.set(step.option, self.quirks.traits.asking_modes[0])
+                await self.client.set(step.option, self.profile.asking_modes[0])
                 await self.client.set(step.option, step.value)
 
     def _refusal(self, step: Step, error: BridgeError) -> BridgeError:
         if error.kind != "provider_error":
             return error
-        hint = self.quirks.mode_hint if step.option is self.offered.option("mode") else ""
+        hint = self.profile.mode_hint if step.option is self.offered.option("mode") else ""
         return BridgeError(
             "unsupported" if error.code == METHOD_NOT_FOUND else "not_applied",
             f"Could not set {quote(step.option.id)} to {quote(step.value)}. "
@@ -291,7 +294,7 @@ class AgentSession:
 
 def conversation_lost(provider: Provider, refusal: BridgeError | None) -> BridgeError:
     cause = cause_of(refusal) if refusal else "It cannot resume it, and there is no transcript."
-    hint = quirks_of(provider).resume_hint
+    hint = profile_of(provider).resume_hint
     return BridgeError(
         "conversation_lost",
         f"{provider.name} no longer has this session's conversation: {cause}\n"

@@ -16,7 +16,8 @@ import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.launch import Plan, empty_directory, plan_launch, scope_of
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.resources import Nobody, Resources
@@ -50,7 +51,9 @@ class _Recipe:
     @classmethod
     async def of(cls, plan: Plan, takes_forms: bool) -> "_Recipe | None":
         provider, launch = plan.provider, plan.launch
-        if (terms := quirks_of(provider).spare_terms(plan.setup)) is None:
+        rules = profile_of(provider).folder
+        terms = rules.spare_terms(plan.setup) if rules else ()
+        if terms is None:
             return None
         # A gateway takes its address from the folder's settings too, once.
         folder = plan.setup.folder.findings if provider.gateway != "off" else None
@@ -105,10 +108,10 @@ class Spares:
 
         Only a session shows the list. After a wrong guess the session starts again, knowing it.
         """
-        quirks = quirks_of(self._provider)
+        profile = profile_of(self._provider)
         if self._listed is None:
-            return quirks.lists_full_ids
-        return quirks.offered_as(model, self._listed) is not None
+            return profile.lists_full_ids
+        return profile.routing.offered_as(model, self._listed) is not None
 
     def note_offer(self, agent: AgentSession) -> None:
         if agent.setup.unlisted_model is None:  # or that would be in the list
@@ -222,7 +225,8 @@ class Spares:
             resources.pool.idle(slot, process.end, first=True)
             try:
                 await process.initialize(takes_forms=recipe.takes_forms)
-                if not process.quirks.can_be_spare(process.agent):
+                rules = process.profile.folder
+                if rules and not rules.can_be_spare(process.agent):
                     await process.stop()
                     return False
             except BaseException as error:

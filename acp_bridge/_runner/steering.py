@@ -60,7 +60,7 @@ class Steering:
         return not (self._prompt.done or self._output.cancelling)
 
     async def _offer(self, blocks: list[Block]) -> bool:
-        client, quirks = self._session.client, self._session.quirks
+        client, profile = self._session.client, self._session.profile
 
         def on_reply() -> None:
             self._unanswered -= 1
@@ -73,7 +73,7 @@ class Steering:
 
         call = Call()
         call.on_done(on_reply)
-        verbs.steer(client, quirks.reword(quirks.as_text(blocks)), call)
+        verbs.steer(client, profile.dialect.reword(profile.dialect.as_text(blocks)), call)
         self._unanswered += 1
         while not call.done:
             await self._output.changed.wait()

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import PermissionRequest
-from acp_bridge._providers.quirks import TOOL_SERVER
+from acp_bridge._providers.setup import TOOL_SERVER
 from acp_bridge._tools.function import check_tools
 from acp_bridge.testing._trial import NoPass, Trial, check
 

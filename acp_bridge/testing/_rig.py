@@ -12,9 +12,10 @@ from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
 from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.environment import inherited, own_variables
-from acp_bridge._providers.quirks import Quirks
+from acp_bridge._providers.profile import Profile
 from acp_bridge._providers.registry import Registry
 from acp_bridge._util.secrets import secret_arguments
+from acp_bridge.testing._recipes import RECIPES
 from fake_providers.stubs import AnthropicStub, ChatStub, GeminiStub, OpenAIStub, Stub
 
 DUMMY_KEY = "dummy-key-for-the-stub"
@@ -46,20 +47,19 @@ APIS = {
 }
 
 
-def api_for(name: str, quirks: Quirks) -> Api:
+def api_for(name: str, profile: Profile) -> Api:
     """One of `APIS`, with the variables that this agent reads if its traits name them."""
-    api, keys = APIS[name], quirks.key_variables
+    api, keys = APIS[name], profile.key_variables
     return replace(
         api,
-        url_variable=quirks.base_url_variable or api.url_variable,
+        url_variable=profile.base_url_variable or api.url_variable,
         key_variable=keys[0] if keys and api.key_variable not in keys else api.key_variable,
     )
 
 
 API_OF_BASE = {
-    name: replace(api_for(recipe.api, quirks), env=recipe.env, files=recipe.files)
-    for name, quirks in BASES.items()
-    if (recipe := quirks.stub_recipe)
+    name: replace(api_for(recipe.api, BASES[name]), env=recipe.env, files=recipe.files)
+    for name, recipe in RECIPES.items()
 }
 
 

@@ -8,15 +8,14 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._api.session import Session
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import quirks_of
 from acp_bridge._model.types import PermissionRequest
-from acp_bridge._providers.quirks import stands_for
-from acp_bridge._providers.recipes import LivedIn
-from acp_bridge._providers.trait_observer import SAID_NOTHING
+from acp_bridge._providers.observer import SAID_NOTHING
+from acp_bridge._providers.routing import stands_for
 from acp_bridge.events import Text
 from acp_bridge.testing import _confinement, _features
-from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, furnish
+from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, LivedIn, furnish
 from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
+from acp_bridge.testing._recipes import RECIPES
 from acp_bridge.testing._rig import API_OF_BASE
 from acp_bridge.testing._trial import NoPass, Scenario, Trial, check
 from fake_providers.stubs import Shell, Stub, WriteFile
@@ -132,7 +131,7 @@ async def permissions(trial: Trial) -> str:
 
 async def api_errors(trial: Trial) -> str:
     retried, unexplained = [], []
-    recipe = quirks_of(trial.provider).stub_recipe
+    recipe = RECIPES.get(trial.provider.base or "")
     server_error = recipe.server_error if recipe else 500
     kinds = {429: "rate_limited", server_error: "provider_error", 401: "auth_required"}
     async with trial.session() as session:

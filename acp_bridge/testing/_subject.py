@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Timeouts
 from acp_bridge._model.values import check_id
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.confinement import is_fake
 from acp_bridge._providers.environment import environment
+from acp_bridge.testing._recipes import RECIPES
 from acp_bridge.testing._rig import API_OF_BASE, APIS, DUMMY_KEY, Api, api_for, connect, isolated
 from acp_bridge.testing._witness import FakeWitness, StubWitness, Witness
 from fake_providers import Fake
@@ -90,18 +92,18 @@ class Subject:
     @property
     def _api(self) -> Api | None:
         if self.api:
-            return api_for(self.api, quirks_of(self.provider))
+            return api_for(self.api, profile_of(self.provider))
         return API_OF_BASE.get(self.provider.base or "")
 
     @property
     def models_to_try(self) -> Sequence[str]:
-        recipe = quirks_of(self.provider).stub_recipe
+        recipe = RECIPES.get(self.provider.base or "")
         return self.models or (recipe.models if recipe else ())
 
     @property
     def _command(self) -> list[str]:
         """With whole paths, since the agent runs in another directory and another home."""
-        program, *arguments = self.provider.command or quirks_of(self.provider).command
+        program, *arguments = self.provider.command or profile_of(self.provider).command
         if os.path.dirname(program):
             program = os.path.abspath(os.path.expanduser(program))
         return [program, *(os.path.abspath(a) if os.path.isfile(a) else a for a in arguments)]

@@ -13,9 +13,10 @@ from anyio.to_thread import run_sync
 from acp_bridge._api.bridge import Bridge
 from acp_bridge._api.session import Session
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Permissions, Result
 from acp_bridge._model.values import T
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._tools.function import Tools
 from acp_bridge.events import HistoryHandedOver
 from acp_bridge.testing._rig import scratch
@@ -158,10 +159,11 @@ class Trial:
         )
 
     def _restart_for(self, setting: str) -> Mend:
-        return {"restart_for": [*quirks_of(self.provider).traits.restart_for, setting]}
+        return {"restart_for": [*profile_of(self.provider).restart_for, setting]}
 
     def _ran(self, model: str | None, seen: Seen) -> bool:
-        return model is None or quirks_of(self.provider).same_model(model, seen.model or "")
+        routing = profile_of(self.provider).routing
+        return model is None or routing.same_model(model, seen.model or "")
 
 
 Scenario = Callable[[Trial], Awaitable[str]]

@@ -10,7 +10,7 @@ import pytest
 from acp_bridge import Bridge
 from tests.asgi.support import GATED, WRITE, kind_of, served
 from tests.rpc.test_serve import request
-from tests.session.quirky import Plain, play
+from tests.session.quirky import play
 from tests.support import until
 
 pytestmark = pytest.mark.anyio
@@ -193,10 +193,7 @@ async def test_a_busy_holder_that_drains_takes_no_turn_from_another_replica(stor
 async def test_a_call_is_answered_though_it_restarts_the_holders_provider(
     store, cwd, fake, monkeypatch
 ):
-    class Relaunched(Plain):
-        depends_on_policy = True
-
-    play(monkeypatch, Relaunched)
+    play(monkeypatch, depends_on_policy=True)
     async with replicas(store, cwd, True, True) as (holder, other):
         await holder.create()
         await holder.call("start", "s")

@@ -5,7 +5,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from acp_bridge import BridgeError, Offered, Option
-from acp_bridge._providers.quirks import Quirks
+from acp_bridge._providers.profile import Profile
 from acp_bridge._runner.planner import Planner
 
 MODELS = st.sampled_from(["small", "large", "tiny", "vendor-new"])
@@ -51,7 +51,7 @@ class Simulated:
 def test_it_reaches_the_choices_model_first_or_refuses_what_is_not_offered(
     catalogue, model, options, allows_unlisted
 ):
-    planner = Planner("agent", Quirks(), ["vendor-*"] if allows_unlisted else [])
+    planner = Planner("agent", Profile(), ["vendor-*"] if allows_unlisted else [])
     provider, done, calls = Simulated(catalogue), {}, []
     runnable = model in (None, *catalogue) or (allows_unlisted and model == "vendor-new")
     on_offer = catalogue.get(model or provider.values["model"], {})

@@ -15,8 +15,9 @@ from anyio.streams.tls import TLSStream
 from acp_bridge import Launch, Provider
 from acp_bridge._gateway.gateway import gateway
 from acp_bridge._gateway.monitor import Monitor
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.launch import Plan
-from acp_bridge._providers.quirks import Setup
+from acp_bridge._providers.setup import Setup
 from acp_bridge._util.http import serving
 from acp_bridge.events import ModelRequest, Notice
 
@@ -55,7 +56,7 @@ async def front(url, env=None, *, max_bytes=2**20, **fields):
     launch = Launch(["agent"], {name: value for name, value in env.items() if value}, "/")
     events = []
     monitor = Monitor(provider, events.append)
-    setup = Setup(None, None, None, False, Path("/nonexistent"), None)
+    setup = Setup(None, None, None, False, Path("/nonexistent"), None, traits=profile_of(provider))
     async with gateway(Plan(provider, launch, setup), monitor, max_bytes) as plan:
         led = plan.launch
         token = led.env.get("ANTHROPIC_API_KEY")

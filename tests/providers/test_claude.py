@@ -6,7 +6,8 @@ import os
 import pytest
 
 from acp_bridge._providers.bases import BASES
-from acp_bridge._providers.claude_commands import command_kind
+from acp_bridge._providers.claude.dialect import command_kind
+from acp_bridge._providers.setup import FolderQuery
 from fake_providers import Fake
 from fake_providers.stubs import AnthropicStub
 from tests.faults import lookalike_session
@@ -25,7 +26,7 @@ def write(folder, files):
 
 
 def judged(cwd, trust="none"):
-    return BASES["claude"].judge_folder({"HOME": str(cwd.parent / "home")}, cwd, trust)
+    return BASES["claude"].folder.judge(FolderQuery({"HOME": str(cwd.parent / "home")}, cwd, trust))
 
 
 @pytest.fixture
@@ -89,7 +90,9 @@ def test_the_users_own_files_are_not_a_folders(tmp_path):
     home = tmp_path / "home"
     write(home, {SETTINGS: {"hooks": HOOKS}, SKILL: "!`true`", "project/a.txt": ""})
     for cwd in (home, home / "project"):
-        assert not BASES["claude"].judge_folder({"HOME": str(home)}, cwd, "none").kept_out
+        assert (
+            not BASES["claude"].folder.judge(FolderQuery({"HOME": str(home)}, cwd, "none")).kept_out
+        )
 
 
 def test_a_worktree_is_judged_with_its_main_checkout(cwd):
@@ -121,7 +124,9 @@ def test_a_repository_that_is_the_home_does_not_open_the_home_to_links(tmp_path)
     (home / "unpacked/.claude/commands").mkdir()
     for name in ("CLAUDE.md", ".claude/commands/a.md"):
         (home / "unpacked" / name).symlink_to(home / "diary.md")
-    folder = BASES["claude"].judge_folder({"HOME": str(home)}, home / "unpacked", "none")
+    folder = BASES["claude"].folder.judge(
+        FolderQuery({"HOME": str(home)}, home / "unpacked", "none")
+    )
     assert (folder.instructions, folder.findings.plugin) == ("", None)
 
 

@@ -13,7 +13,7 @@ ID = IDS[2]
 
 
 def files_of(name, home, cwd="/srv/app", conversation=ID):
-    return BASES[name].conversation_files(Launch((), {"HOME": str(home)}, cwd), conversation)
+    return BASES[name].files(Launch((), {"HOME": str(home)}, cwd), conversation)
 
 
 def write(folder, files):

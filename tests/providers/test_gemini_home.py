@@ -9,7 +9,7 @@ import pytest
 
 from acp_bridge import Launch
 from acp_bridge._providers.bases import BASES
-from acp_bridge._providers.quirks import Setup
+from acp_bridge._providers.setup import FolderQuery, Setup
 from tests.providers.test_quirks_launch import write
 
 GEMINI = BASES["gemini"]
@@ -27,10 +27,10 @@ def process(tmp_path, cwd):
     @contextmanager
     def process(trust="none", **env):
         env["HOME"] = str(tmp_path / "home")
-        folder = GEMINI.judge_folder(env, cwd, trust)
+        folder = GEMINI.folder.judge(FolderQuery(env, cwd, trust))
         setup = Setup(None, None, None, False, tmp_path / "cache", None, trust, folder)
-        launch = GEMINI.shape(Launch(["gemini"], env, str(cwd)), setup)
-        with GEMINI.lifetime(launch, setup):
+        launch = GEMINI.launch.shape(Launch(["gemini"], env, str(cwd)), setup)
+        with GEMINI.launch.lifetime(launch, setup):
             yield Path(launch.env["GEMINI_CLI_HOME"], ".gemini")
 
     return process
@@ -127,10 +127,10 @@ def test_a_first_prompt_that_was_merged_away_is_parted_again_once(tmp_path):
     before = "".join(f"{json.dumps(record)}\n" for record in records) + '{"half a li'
     log = write(tmp_path / ".gemini/tmp/project/chats/session-today-12345678.jsonl", before)
     launch = Launch(["gemini"], {"HOME": str(tmp_path)}, str(tmp_path))
-    assert GEMINI.resumes_whole(launch, "12345678-other")
+    assert GEMINI.launch.resumes_whole(launch, "12345678-other")
     assert log.read_text() == before
     for _ in range(2):
-        assert GEMINI.resumes_whole(launch, "12345678-abcd")
+        assert GEMINI.launch.resumes_whole(launch, "12345678-abcd")
     rescued, patch = map(json.loads, log.read_text().removeprefix(before + "\n").splitlines())
     assert (rescued["type"], rescued["content"]) == ("user", [prompt])
     assert patch["$patch"]["orderIds"] == ["a", rescued["id"], "c"]

@@ -11,6 +11,7 @@ from acp_bridge import Bridge, Provider
 from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.install import installed
 from acp_bridge._providers.launch import plan_launch
+from acp_bridge._providers.setup import FolderQuery
 from tests.support import ROOT, provider_for, raises
 
 pytestmark = pytest.mark.anyio
@@ -167,7 +168,7 @@ def test_instructions_are_read_through_a_link_only_within_the_project(
     (folder / "AGENTS.md").symlink_to(tmp_path / target)
     (folder / "opencode.json").write_text("{}")
     (folder / ".env").touch()
-    judged = BASES[name].judge_folder({"HOME": str(tmp_path / "home")}, folder, "none")
+    judged = BASES[name].folder.judge(FolderQuery({"HOME": str(tmp_path / "home")}, folder, "none"))
     assert ("walrus" in judged.instructions) == is_read
     assert (folder / "AGENTS.md" in judged.kept_out) != is_read
 
@@ -221,9 +222,9 @@ async def test_kimi_plans_in_a_repository_until_all_is_allowed(fake, cwd):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_manual_lists_its_version_and_variables(name):
-    page, quirks = (ROOT / "docs/providers.md").read_text(), BASES[name]
-    assert f"| `{name}` | `{quirks.package.name}` | {quirks.package.version} |" in page
-    assert f"| `{name}` | {', '.join(f'`{glob}`' for glob in quirks.variables)} |" in page
+    page, profile = (ROOT / "docs/providers.md").read_text(), BASES[name]
+    assert f"| `{name}` | `{profile.package.name}` | {profile.package.version} |" in page
+    assert f"| `{name}` | {', '.join(f'`{glob}`' for glob in profile.variables)} |" in page
 
 
 @pytest.mark.parametrize(("libc", "build"), [("glibc", "baseline"), ("", "baseline-musl")])

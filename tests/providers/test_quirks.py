@@ -52,7 +52,7 @@ def start(bridge, cwd):
     ],
 )
 def test_an_alias_or_a_dated_id_is_no_other_model(base, chosen, ran, same):
-    assert BASES[base].same_model(chosen, ran) == same
+    assert BASES[base].routing.same_model(chosen, ran) == same
 
 
 @pytest.mark.parametrize("name", ["codex-2.13", "codex-0.16", "codex-0.15"])

@@ -75,9 +75,11 @@ def gemini_folder(launch):
     ],
 )
 def test_a_login_is_looked_for_in_the_providers_home(name, usual, moved):
-    quirks = BASES[name]
-    assert quirks.login_files({"HOME": "/h"}) == [Path(usual)]
-    assert quirks.login_files({"HOME": "/h", quirks.home_variable: "/x"}) == [Path(moved)]
+    profile = BASES[name]
+    assert profile.footprint.login_files({"HOME": "/h"}) == [Path(usual)]
+    assert profile.footprint.login_files({"HOME": "/h", profile.home_variable: "/x"}) == [
+        Path(moved)
+    ]
 
 
 @pytest.mark.parametrize("name", ["claude", "codex", "gemini"])

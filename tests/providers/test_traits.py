@@ -1,11 +1,17 @@
 """Each kind of fault that real agents have, played by the fake, with and without its trait."""
 
 import hashlib
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 
 from acp_bridge import Bridge, Provider, Traits
+from acp_bridge._model.content import to_blocks
+from acp_bridge._model.provider import BUILT_INS
 from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.observer import TraitObserver
 from fake_providers import Fake
 from tests.support import provider_for, raises
 
@@ -226,17 +232,23 @@ async def test_an_untested_version_is_told_once(tmp_path, cwd):
         assert not (await session.prompt("two")).notices
 
 
-@pytest.mark.parametrize("name", ["opencode", "copilot", "qwen", "kimi"])
-def test_a_newer_built_ins_name_implies_it_only_without_a_command(name):
-    assert Provider(name=name).base == name
-    assert Provider(name=name, command=["mine"]).base is None
-    assert Provider(name=name, base=name, command=["mine"]).base == name
-
-
 @pytest.mark.parametrize("name", BASES)
-def test_the_built_ins_traits_are_valid(name):
-    traits = BASES[name].traits
-    assert Traits(**dict(traits)).model_dump() == traits.model_dump()
+def test_what_a_provider_is_checked_against_agrees_with_the_profile(name):
+    checked, profile = BUILT_INS[name], BASES[name]
+    assert profile.command and profile.home_variable
+    assert checked.takes_base_url == bool(profile.base_url_variable)
+    assert checked.has_own_reading == (not issubclass(profile.output, TraitObserver))
+    kind = profile.dialect.command_kind(SimpleNamespace(version=()), to_blocks("hi"), ())
+    assert checked.has_own_reading == (kind is not None)
+
+
+def test_a_built_ins_code_is_imported_only_when_it_is_used():
+    code = (
+        "import sys; from acp_bridge import Bridge, Provider; "
+        "Bridge(providers=[Provider(name='claude')]); print(*sys.modules)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {f"acp_bridge._providers.{name}" for name in [*BASES, "fakes"]} & set(modules)
 
 
 def test_mistakes_name_the_trait_and_never_a_key():

@@ -1,14 +1,13 @@
 """Gives the scriptable fake a quirk, so that a test shows what the core makes of it."""
 
-from acp_bridge._providers.bases import BASES
+from acp_bridge._providers.fakes import PROFILES
 
-Plain = type(BASES["fake"])
+FakeObserver = PROFILES["fake"].output
 
 
-def play(monkeypatch, quirks):
-    """The built-in `fake` has these quirks, a subclass of `Plain`, until the test ends."""
-    vars(instance := quirks()).update(vars(BASES["fake"]))
-    monkeypatch.setitem(BASES, "fake", instance)
+def play(monkeypatch, **fields):
+    """The profile of the built-in `fake` has these fields until the test ends."""
+    monkeypatch.setitem(PROFILES, "fake", PROFILES["fake"].model_copy(update=fields))
 
 
 def sent(turn):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from acp_bridge._providers.quirks import ESCAPE, command_name
-from tests.session.quirky import Plain, play, sent, told
+from acp_bridge._providers.dialect import ESCAPE, Dialect, command_name
+from tests.session.quirky import play, sent, told
 from tests.support import provider_for, raises
 
 pytestmark = pytest.mark.anyio
@@ -17,14 +17,14 @@ KINDS = {
 }
 
 
-class Commanded(Plain):
+class Commanded(Dialect):
     def command_kind(self, agent, blocks, listed):
         return KINDS.get(command_name(blocks[0]), "none")
 
 
 @pytest.fixture
 def commanded(monkeypatch):
-    play(monkeypatch, Commanded)
+    play(monkeypatch, dialect=Commanded())
 
 
 async def test_what_must_not_be_a_command_goes_as_text(commanded, session, fake):

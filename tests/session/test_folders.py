@@ -6,26 +6,30 @@ from dataclasses import replace
 import pytest
 
 from acp_bridge import BridgeError
-from acp_bridge._providers.quirks import Folder
-from tests.session.quirky import Plain, play, sent, told
+from acp_bridge._providers.dialect import Dialect
+from acp_bridge._providers.parts import FolderRules, Launcher
+from acp_bridge._providers.setup import Folder
+from tests.session.quirky import play, sent, told
 from tests.support import is_running, provider_for, raises
 
 pytestmark = pytest.mark.anyio
 
 
-class Judging(Plain):
-    def judge_folder(self, env, cwd, trust):
-        notes = cwd / "NOTES.md"
-        kept_out = [*cwd.glob("*.json")] if trust == "none" else []
+class Judging(FolderRules):
+    def judge(self, query):
+        notes = query.cwd / "NOTES.md"
+        kept_out = [*query.cwd.glob("*.json")] if query.trust == "none" else []
         return Folder(kept_out, notes.read_text() if notes.exists() else "")
 
+
+class TellingTrust(Dialect):
     def session_fields(self, agent, launch, setup):
         return {"_meta": {"trust": setup.trust}}
 
 
 @pytest.fixture(autouse=True)
 def judging(monkeypatch):
-    play(monkeypatch, Judging)
+    play(monkeypatch, folder=Judging(), dialect=TellingTrust())
 
 
 def trusts(fake):
@@ -58,7 +62,7 @@ async def test_trust_follows_the_switch_and_the_policy(
 async def test_the_clis_own_switch_means_trust_unless_the_caller_says_otherwise(
     monkeypatch, bridge, fake, cwd, fields, trust
 ):
-    monkeypatch.setattr(Judging, "trust_variable", "TRUST_ALL")
+    play(monkeypatch, trust_variable="TRUST_ALL")
     monkeypatch.setenv("TRUST_ALL", "true")
     await (await bridge.create_session(provider_for(fake, **fields), cwd=cwd)).start()
     assert trusts(fake) == [trust]
@@ -101,11 +105,11 @@ async def test_instructions_ride_along_once_and_again_when_they_change(session, 
 
 
 async def test_a_refused_folder_opens_no_session(monkeypatch, session, fake):
-    class Refusing(Plain):
+    class Refusing(Dialect):
         def session_fields(self, agent, launch, setup):
             raise BridgeError("unsupported", "This version has no way.")
 
-    play(monkeypatch, Refusing)
+    play(monkeypatch, dialect=Refusing())
     with raises("unsupported", "no way"):
         await session.prompt("hi")
     assert not fake.requests("session/new") and not is_running(fake.starts[0].pid)
@@ -114,13 +118,13 @@ async def test_a_refused_folder_opens_no_session(monkeypatch, session, fake):
 async def test_what_lives_with_a_process_outlasts_it(monkeypatch, session, fake):
     was_running = []
 
-    class Holding(Plain):
+    class Holding(Launcher):
         @contextmanager
         def lifetime(self, launch, setup):
             yield replace(launch, command=[*launch.command, "--held"])
             was_running.append(is_running(fake.starts[0].pid))
 
-    play(monkeypatch, Holding)
+    play(monkeypatch, launch=Holding())
     await session.start()
     assert ("--held" in fake.starts[0].argv, was_running) == (True, [])
     await session.suspend()
@@ -130,14 +134,14 @@ async def test_what_lives_with_a_process_outlasts_it(monkeypatch, session, fake)
 async def test_an_option_that_is_built_into_the_launch_takes_a_new_process(
     monkeypatch, session, fake
 ):
-    class Building(Plain):
-        def launch_options(self, options):
+    class Building(Launcher):
+        def built_in_options(self, options):
             return {key: value for key, value in options.items() if key == "effort"}
 
         def shape(self, launch, setup):
             return replace(launch, command=[*launch.command, f"--{setup.options.get('effort')}"])
 
-    play(monkeypatch, Building)
+    play(monkeypatch, launch=Building())
     await session.prompt("one")
     await session.set_config_option("verbose", True)
     assert (await session.set_config_option("effort", "high")).status == "applied"
@@ -145,11 +149,11 @@ async def test_an_option_that_is_built_into_the_launch_takes_a_new_process(
 
 
 async def test_a_value_that_no_call_may_set_is_never_sent(monkeypatch, session, fake):
-    class Wary(Plain):
+    class Wary(Launcher):
         def only_at_launch(self, agent, option_id, value):
             return (option_id, value) == ("mode", "auto")
 
-    play(monkeypatch, Wary)
+    play(monkeypatch, launch=Wary())
     await session.start()
     with raises("not_applied", "auto"):  # this agent's launch does not set it either
         await session.set_config_option("mode", "auto")
@@ -160,11 +164,11 @@ async def test_a_value_that_no_call_may_set_is_never_sent(monkeypatch, session, 
 async def test_a_resume_that_would_lose_a_part_is_repaired_or_told(
     monkeypatch, bridge, fake, cwd, keep_transcript
 ):
-    class Lossy(Plain):
+    class Lossy(Launcher):
         def resumes_whole(self, launch, session_id):
             return False
 
-    play(monkeypatch, Lossy)
+    play(monkeypatch, launch=Lossy())
     provider = provider_for(fake, system_prompt="Be brief.")
     session = await bridge.create_session(provider, cwd=cwd, keep_transcript=keep_transcript)
     await session.prompt("one")

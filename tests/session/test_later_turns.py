@@ -3,9 +3,10 @@
 import pytest
 
 from acp_bridge import Budget
+from acp_bridge._providers.dialect import Dialect
 from acp_bridge._session.read_only import read_only
 from tests.faults import chunk
-from tests.session.quirky import Plain, play, told
+from tests.session.quirky import play, told
 from tests.support import raises, until_kind
 
 pytestmark = pytest.mark.anyio
@@ -93,11 +94,11 @@ async def test_a_list_of_commands_that_comes_late_is_waited_for(monkeypatch, ses
 
 
 async def test_a_command_without_a_slash_is_still_a_command(monkeypatch, bridge, fake, cwd):
-    class Dollars(Plain):
+    class Dollars(Dialect):
         def command_kind(self, agent, blocks, listed):
             return "clear" if blocks[0]["text"] == "$clear" else "none"
 
-    play(monkeypatch, Dollars)
+    play(monkeypatch, dialect=Dollars())
     session = await bridge.create_session("fake", cwd=cwd)
     for prompt in ("apple", "$clear", "banana"):
         await session.prompt(prompt)

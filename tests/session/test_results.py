@@ -5,11 +5,11 @@ import pytest
 
 from acp_bridge import Bridge, BridgeError, ModelUse, Usage, events
 from acp_bridge._model.usage import counted
-from acp_bridge._providers.quirks import Stray
 from acp_bridge._store.sql import SqlStore
+from acp_bridge._providers.observer import Stray
 from fake_providers import Fake
 from tests.faults import streamed
-from tests.session.quirky import Plain, play, sent, told
+from tests.session.quirky import FakeObserver, play, sent, told
 from tests.support import provider_for, raises
 
 pytestmark = pytest.mark.anyio
@@ -26,37 +26,36 @@ def script(fake, *steps, **reply):
     fake.script({"times": 1, "steps": [*steps, {"result": {"stopReason": "end_turn", **reply}}]})
 
 
-class Marked(Plain):
+class Marked(FakeObserver):
     """Reads a chunk such as `!reset` as a sign."""
 
-    class observer(Plain.observer):
-        jobs = ()
+    jobs = ()
 
-        def sift(self, event):
-            match getattr(event, "text", "").split():
-                case ["!reset"]:
-                    return events.TextDiscarded()
-                case ["!stray", text]:
-                    return [Stray(events.Text(text=text)), events.Notice(text="Not ours.")]
-                case ["!mode", mode]:
-                    return events.OptionsChanged(values={"mode": mode})
-                case ["!job", name]:
-                    self.lasting.jobs = [name]
-                case ["!refused"]:
-                    self.stop_reason = "refusal"
-                case ["!forgot"]:
-                    self.forgot = True
-                case _:
-                    return event
-            return None
+    def sift(self, event):
+        match getattr(event, "text", "").split():
+            case ["!reset"]:
+                return events.TextDiscarded()
+            case ["!stray", text]:
+                return [Stray(events.Text(text=text)), events.Notice(text="Not ours.")]
+            case ["!mode", mode]:
+                return events.OptionsChanged(values={"mode": mode})
+            case ["!job", name]:
+                self.lasting.jobs = [name]
+            case ["!refused"]:
+                self.stop_reason = "refusal"
+            case ["!forgot"]:
+                self.forgot = True
+            case _:
+                return event
+        return None
 
-        def background_jobs(self):
-            return self.jobs
+    def background_jobs(self):
+        return self.jobs
 
 
 @pytest.fixture
 def marked(monkeypatch):
-    play(monkeypatch, Marked)
+    play(monkeypatch, output=Marked)
 
 
 @pytest.mark.parametrize(
@@ -185,15 +184,14 @@ async def test_the_turns_usage_is_the_sum_over_its_models(monkeypatch, session):
         counted(input_tokens=10, output_tokens=20, thought_tokens=5),
     )
 
-    class Delegating(Plain):
-        class observer(Plain.observer):
-            def uses(self, reply, model):
-                return [
-                    ModelUse(model=model, role="main", usage=main),
-                    ModelUse(model="other", role="subagent", usage=other),
-                ]
+    class Delegating(FakeObserver):
+        def uses(self, reply, model):
+            return [
+                ModelUse(model=model, role="main", usage=main),
+                ModelUse(model="other", role="subagent", usage=other),
+            ]
 
-    play(monkeypatch, Delegating)
+    play(monkeypatch, output=Delegating)
     await session.set_model("fake-large")
     result = await session.prompt("hi")
     assert [use.model for use in result.models] == ["fake-large", "other"]

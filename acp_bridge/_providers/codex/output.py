@@ -1,0 +1,83 @@
+"""What codex means by its output."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import CommandKind
+from acp_bridge._model.types import Launch, ModelUse
+from acp_bridge._model.values import dig
+from acp_bridge._providers.codex.config import given_config
+from acp_bridge._providers.codex.dialect import split_command
+from acp_bridge._providers.observer import Observer
+from acp_bridge._providers.setup import Setup
+from acp_bridge.events import Event, Notice, Text, Thought, ToolCall, Unknown
+
+_REROUTED = re.compile(r"Model rerouted\W+(?:Switched )?from \S+ to (\S+?)[.,:]?(?:\s|$)")
+# 0.15 and 0.16 send each of these as one chunk of the answer, with nothing to mark it.
+_WARNINGS = (
+    "Context compacted\n",
+    "Exceeded skills context budget",
+    "Falling back from WebSockets to HTTPS transport",
+    "Heads up: Long threads and multiple compactions",
+    "Model metadata for `",
+    "Model rerouted from ",
+    "Skill descriptions were shortened to fit",
+    "This session was recorded with model `",
+    "Under-development features enabled: ",
+    "Your account was flagged for potentially high-risk",
+)
+
+
+class CodexObserver(Observer):
+    _command_name = ""
+    _review = ""
+    review_model: object = None
+    """A review runs on this, if it is set, and nothing on the wire says so."""
+
+    def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
+        super().begin(blocks, command)
+        self._command_name = "" if command == "none" else split_command(blocks[0])[0].lower()
+        if command == "turn" and self._command_name.startswith("review"):
+            self.saw_model(self.lasting.review_model)
+
+    def started(self, launch: Launch, setup: Setup) -> None:
+        super().started(launch, setup)
+        self.review_model = given_config(launch.env).get("review_model")
+
+    def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
+        uses = super().uses(reply, model)
+        if self._command_name == "compact":
+            return [use.model_copy(update={"role": "compaction"}) for use in uses]
+        return uses
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        if dig(call.meta, "is_mcp_tool_call"):
+            return bool(dig(call.raw_input, "server") == server)
+        return call.tool_kind == "other" and dig(call.raw_input, "server_name") == server  # 0.16
+
+    def sift(self, event: Event) -> Event | None:
+        if type(event) is Text and event.message_id is None:  # in 2.13, not the model's text
+            if self.error:
+                self.error["data"] = {"message": event.text.strip()}
+                return None
+            if event.text.startswith(_WARNINGS):
+                event = Notice(severity="warning", text=event.text.strip())
+            elif self._command_name.startswith("review"):  # 0.15 and 0.16 send it twice
+                if event.text.strip() == self._review:
+                    return None
+                self._review = event.text.strip()
+        if type(event) is Thought and event.text.startswith(_WARNINGS):
+            event = Notice(severity="warning", text=event.text.strip())
+        if type(event) is Notice:
+            if rerouted := _REROUTED.search(f"{event.text} {event.description or ''}"):
+                self.saw_model(rerouted[1])
+        elif type(event) is Unknown and (status := dig(event.data, "_meta", "codex")):
+            # 2.13 ends a failed request as `end_turn`, with this and the error as text.
+            if dig(status, "threadStatus", "type") == "systemError":
+                self.error = {"message": "The model's API refused the request."}
+            if dig(status, "error", "willRetry"):
+                return Notice(severity="warning", text=str(dig(status, "error", "message")))
+            return None if dig(status, "threadStatus") else event
+        return event

@@ -1,0 +1,177 @@
+"""Reading an agent's output as the agent means it."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from acp_bridge._acp.usage import read_usage
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import CommandKind, Traits
+from acp_bridge._model.types import Launch, ModelUse
+from acp_bridge._model.values import dig
+from acp_bridge._providers.setup import Setup
+from acp_bridge.events import Attachment, Event, Notice, Text, ToolCall
+
+Ask = Callable[[str], Awaitable[str]]
+"""Sends the provider a command of its own, and returns the answer, which nobody else sees."""
+
+SAID_NOTHING = "It ended the turn with nothing, and did not say why."
+
+Counts = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Stray:
+    """An event that is no part of the running turn. It goes to `Session.events`."""
+
+    event: Event
+
+
+Sifted = Event | Stray | list[Event | Stray] | None
+
+
+class Observer:
+    """Reads a provider's output as the provider means it.
+
+    One observer lives as long as the process, and reads what comes between turns. Each turn has
+    another, which reaches the first as `lasting`.
+    """
+
+    def __init__(self, lasting: Self | None = None) -> None:
+        self.lasting: Self = lasting or self
+        self.models: list[str] = []
+        """The models that the provider named as having answered."""
+        self.error: dict[str, Any] | None = None
+        """A failure, as a JSON-RPC error, that the provider will not report as one."""
+        self.hopeless = False
+        """Whether `error` is reason to end the turn without waiting for its reply."""
+        self.stop_reason: str | None = None
+        """The true one, if the reply's is not."""
+        self.reached_cap = False
+        """Whether the provider stopped itself at `Setup.cost_cap`."""
+        self.forgot = False
+        """Whether the turn may have dropped earlier prompts, and the instructions on them."""
+        self.command: CommandKind = "none"
+        """What the turn's prompt was sent as."""
+
+    def started(self, launch: Launch, setup: Setup) -> None:
+        """Told to the lasting observer, with what was launched in the end."""
+        self.launch, self.setup = launch, setup
+
+    def opened(self, session_id: str, *, continued: bool) -> None:
+        """Told to the lasting observer: the provider's session, and whether it has a past."""
+        self.session_id, self.continued = session_id, continued
+
+    def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
+        """The turn's prompt is about to be sent."""
+        self.command = command
+
+    def sift(self, event: Event) -> Sifted:
+        """The event as the caller should see it, several in its place, or None to drop it.
+
+        An `OptionsChanged` made here is taken into the settings. A `TextDiscarded` takes back
+        the message so far, and is given its text.
+        """
+        return event
+
+    def saw_model(self, model: object) -> None:
+        if isinstance(model, str) and model and model not in self.models:
+            self.models.append(model)
+
+    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
+        """Gather what else there is to know, once the turn has its reply. May add events to it."""
+        return None
+
+    def tokens(self, reply: Any) -> Any:
+        """The turn's token counts, in the shape of ACP's `usage`."""
+        return dig(reply, "usage")
+
+    def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
+        """What each model took. `model` is the main one; `reply` is None after a failure."""
+        if not (stated := self.tokens(reply)):
+            return [ModelUse(model=model, role="main")] if self.models else []
+        return [ModelUse(model=model, role="main", usage=read_usage(stated))]
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        """Whether it is known to be a call to this MCP server. The model can forge a title."""
+        return False
+
+    def background_jobs(self) -> Sequence[str]:
+        """Names for the work that would die with the process. Asked of the lasting observer."""
+        return ()
+
+
+class TraitObserver(Observer):
+    """Reads the output as the agent's traits say."""
+
+    _traits = Traits.model_construct()  # Between turns, text is left as it is.
+    _prefixes: tuple[str, ...] = ()
+    _held: Text | None = None
+    """What reads like a failure, until the turn shows whether it is one."""
+    _answered = False
+    _used_tools = False
+    _counts: Counts | None = None
+    total: Counts | None = None
+    """The lasting observer's: the running total as last stated."""
+
+    def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
+        super().begin(blocks, command)
+        traits = self._traits = self.lasting.setup.traits
+        self._prefixes = (*traits.notice_prefixes, *filter(None, [traits.error_prefix]))
+
+    def sift(self, event: Event) -> Sifted:
+        if type(event) is Text:
+            if not event.text:
+                return event
+            if event.text.startswith(self._prefixes):
+                return self._read_remark(event)
+        elif type(event) is ToolCall:
+            self._used_tools = True
+        elif type(event) is not Attachment:
+            return event
+        self._answered = True
+        if (held := self._held) is None:
+            return event
+        self._held = None
+        return [held, event]
+
+    def _read_remark(self, piece: Text) -> Sifted:
+        for prefix in self._traits.notice_prefixes:
+            if piece.text.startswith(prefix):
+                return Notice(text=piece.text.removeprefix(prefix).strip())
+        earlier, self._held = self._held, piece
+        return earlier
+
+    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
+        self._counts = self._share(_counts_in(reply))
+        if dig(reply, "stopReason") != "end_turn":
+            return [self._held] if self._held else None
+        if self._held:
+            if not self._answered and self._counts and self._counts.get("outputTokens"):
+                return [self._held]  # the model wrote something, and this is all that there is
+            self.error = {"message": self._held.text.removeprefix(self._traits.error_prefix or "")}
+        elif self._traits.empty_turn_fails and not self._answered and self.command == "none":
+            self.error = {"message": SAID_NOTHING}
+        return None
+
+    def tokens(self, reply: Any) -> Any:
+        return _counts_in(reply) if self._traits.token_counts == "turn" else self._counts
+
+    def _share(self, stated: Counts) -> Counts | None:
+        """The turn's own counts, or None if what is stated does not give them."""
+        covered = self._traits.token_counts
+        if covered in ("turn", "last_request"):
+            return None if covered == "last_request" and self._used_tools else stated
+        if not stated:
+            return None
+        before, self.lasting.total = self.lasting.total, stated
+        if before is None and covered == "conversation" and self.lasting.continued:
+            return None  # its total began in another process
+        share = {name: count - (before or {}).get(name, 0) for name, count in stated.items()}
+        return share if any(share.values()) and min(share.values()) >= 0 else None
+
+
+def _counts_in(reply: Any) -> Counts:
+    stated = dig(reply, "usage")
+    items = stated.items() if isinstance(stated, dict) else ()
+    return {name: count for name, count in items if type(count) is int}
