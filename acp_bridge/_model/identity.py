@@ -15,11 +15,37 @@ _KEY_INSIDE = re.compile(
     r"(?<=://)[^/@\s]*@|(?<=\w)\?\S*=\S*|(?<=Bearer )\S+|(?<=Basic )\S+|(?<=-key: )\S+",
     re.IGNORECASE,
 )
+# Under these names, a provider with a command once had no base. Its records have the command's
+# digest, and the same provider must still open them.
+_STORED_BY_COMMAND = ("opencode", "copilot", "qwen", "kimi")
 
 
 def agent_of(provider: Provider) -> str | list[str]:
-    if provider.base:
-        return provider.base
+    return provider.base or _command_of(provider)
+
+
+def digest_of(provider: Provider) -> str:
+    return _digest(agent_of(provider), provider)
+
+
+def is_owner(provider: Provider, digest: str) -> bool:
+    """Whether a record with this digest belongs to the provider."""
+    if digest == digest_of(provider):
+        return True
+    could_lack_base = provider.name == provider.base and provider.name in _STORED_BY_COMMAND
+    if could_lack_base and provider.command:
+        return digest == _digest(_command_of(provider), provider)
+    return False
+
+
+def identity_digest_of(provider: Provider) -> str:
+    """Of `identity` alone. Empty if there is none."""
+    identity = provider.identity
+    return hashlib.sha256(json.dumps(identity).encode()).hexdigest() if identity else ""
+
+
+def _command_of(provider: Provider) -> list[str]:
+    """The command, with each path cut to its last part and the keys left out."""
     program, *arguments = provider.command or ()
     parts, previous = [_base_name(program)], ""
     for argument in arguments:
@@ -35,16 +61,10 @@ def agent_of(provider: Provider) -> str | list[str]:
     return parts
 
 
-def digest_of(provider: Provider) -> str:
+def _digest(agent: str | list[str], provider: Provider) -> str:
     servers = sorted(server.name for server in provider.mcp_servers)
-    facts = [agent_of(provider), provider.system_prompt or "", servers, provider.identity or ""]
+    facts = [agent, provider.system_prompt or "", servers, provider.identity or ""]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-
-
-def identity_digest_of(provider: Provider) -> str:
-    """Of `identity` alone. Empty if there is none."""
-    identity = provider.identity
-    return hashlib.sha256(json.dumps(identity).encode()).hexdigest() if identity else ""
 
 
 def _base_name(path: str) -> str:

@@ -189,10 +189,7 @@ class Provider(Input):
     def _imply_base(cls, fields: Any) -> Any:
         if isinstance(fields, dict) and fields.get("base") is None:
             name = fields.get("name")
-            may_be_another = name in ("opencode", "copilot", "qwen", "kimi") and fields.get(
-                "command"
-            )
-            if isinstance(name, str) and name in BUILT_INS and not may_be_another:
+            if isinstance(name, str) and name in BUILT_INS:
                 return {**fields, "base": name}
         return fields
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from acp_bridge._model.errors import BridgeError, quote, suggest
-from acp_bridge._model.identity import digest_of
+from acp_bridge._model.identity import is_owner
 from acp_bridge._model.provider import Provider
 from acp_bridge._providers.bases import BASES
 
@@ -34,7 +34,7 @@ class Registry:
 
     def owner_of(self, name: str, digest: str, held: Provider | None) -> Provider:
         """The provider that a record belongs to: the one in use, or else the one of its name."""
-        if held and digest_of(held) == digest:
+        if held and is_owner(held, digest):
             return held
         if held and name not in self._given and name not in BASES:
             raise _mismatch(name)
@@ -59,7 +59,7 @@ def check_same_name(name: str, provider: Provider) -> None:
 
 
 def _checked(provider: Provider, name: str, digest: str) -> Provider:
-    if digest_of(provider) != digest:
+    if not is_owner(provider, digest):
         raise _mismatch(name)
     return provider
 

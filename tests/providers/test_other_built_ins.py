@@ -35,7 +35,7 @@ def plan(fake, cwd):
             (cwd / path).parent.mkdir(parents=True, exist_ok=True)
             (cwd / path).write_text(text)
         fields = {"command": fake.command, "base_url": base_url, **dict(fields)}
-        provider = Provider(name=name, base=name, **fields)
+        provider = Provider(name=name, **fields)
         how = {"model": "mine", "may_install": False, "watchdog": None, "report": print} | how
         return await plan_launch(provider, str(cwd), None, **how)
 
@@ -236,3 +236,44 @@ def test_the_native_build_that_runs_here_is_found(tmp_path, monkeypatch, libc, b
         (folder := modules / f"opencode-linux-x64{ending}" / "bin").mkdir(parents=True)
         (folder / "opencode").touch()
     assert installed(package, tmp_path).endswith(f"x64-{build}/bin/opencode")
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "gemini", *NAMES])
+def test_a_built_ins_name_implies_its_base_beside_a_command(name):
+    assert Provider(name=name, command=["mine"]).base == name
+    assert Provider(name=name, base="fake", command=["mine"]).base == "fake"
+
+
+async def test_opencode_under_a_command_of_ones_own_is_made_to_ask(fake, cwd):
+    async with Bridge() as bridge:
+        provider = Provider(name="opencode", command=fake.command, env=fake.env)
+        await (await bridge.create_session(provider, cwd=cwd)).start()
+    assert "OPENCODE_PERMISSION" in fake.starts[0].env
+
+
+@pytest.mark.parametrize("name", NAMES)
+async def test_a_session_that_was_stored_under_a_command_and_no_base_goes_on(fake, cwd, name):
+    provider = Provider(name=name, command=fake.command, env=fake.env)
+    without_base = provider.model_copy(update={"base": None})
+    async with Bridge(providers=[without_base]) as bridge:
+        await (await bridge.create_session(name, cwd=cwd, name="old")).prompt("one")
+    async with Bridge(providers=[provider]) as bridge:
+        another = Provider(name=name, command=["another-program"])
+        with raises("owner_mismatch"):
+            await bridge.open_session("old", provider=another)
+        session = await bridge.open_session("old")
+        await session.prompt("two")
+        await (await session.fork()).prompt("three")
+    first, second, third = fake.turns
+    assert second.session_id == first.session_id
+    assert third.history and fake.requests("session/fork")
+
+
+async def test_an_agent_that_only_had_a_built_ins_name_keeps_its_sessions_under_another(fake, cwd):
+    renamed = Provider(name="mine", command=fake.command, env=fake.env)
+    async with Bridge(providers=[renamed.model_copy(update={"name": "qwen"})]) as bridge:
+        await (await bridge.create_session("qwen", cwd=cwd, name="old")).prompt("one")
+    async with Bridge(providers=[renamed]) as bridge:
+        session = await bridge.open_session("old", provider="mine", rebind=True)
+        await session.prompt("two")
+    assert fake.turns[1].session_id == fake.turns[0].session_id
