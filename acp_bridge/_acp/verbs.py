@@ -51,7 +51,8 @@ async def list_sessions(client: Client, cwd: str | None) -> list[ProviderSession
         page = client.secrets.mask_json(await client.call("session/list", params))
         for entry in objects(dig(page, "sessions")):
             said = {key: value for key, value in entry.items() if isinstance(value, str)}
-            if id_ := said.get("sessionId"):
+            id_ = said.get("sessionId")
+            if id_:
                 updated = None
                 with suppress(KeyError, ValueError):
                     updated = datetime.fromisoformat(said["updatedAt"])

@@ -77,7 +77,8 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
         place = "PostgreSQL" if settings.store_url else state_directory(settings.state_dir)
         output.say(f"sessions: {place}")
         is_plain = all(finding.check != "folder" for finding in everything)
-        output.say(f"folder: {Path.cwd()}{' (nothing is kept out)' * is_plain}")
+        remark = " (nothing is kept out)" if is_plain else ""
+        output.say(f"folder: {Path.cwd()}{remark}")
     for name, findings in examined.items():
         if settings.json:
             for finding in findings:
@@ -214,7 +215,8 @@ def _node(user: str, oldest: int, env: Mapping[str, str]) -> Finding:
     except BridgeError as error:
         detail, _, fix = error.message.rpartition(". ")
         return Finding("node", "problem", detail, fix)
-    if not (version := node.node_version(path)):
+    version = node.node_version(path)
+    if not version:
         return Finding(
             "node", "problem", f"{path} does not state its version", "Reinstall Node.js."
         )

@@ -103,7 +103,8 @@ class GenerateContent(Api):
 
     def effort(self, request: Any) -> str | None:
         thinking = dig(dig(request, "request") or request, "generationConfig", "thinkingConfig")
-        if level := _text(dig(thinking, "thinkingLevel")):
+        level = _text(dig(thinking, "thinkingLevel"))
+        if level:
             return level.lower()
         budget = dig(thinking, "thinkingBudget")
         return str(budget) if type(budget) is int else None

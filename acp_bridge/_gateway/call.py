@@ -55,7 +55,8 @@ class Call:
         usage, answered_by = self._reply.usage, self._served or self._reply.model
         if estimate and usage.total_tokens is not None:
             costs = (estimate(model, usage) for model in (answered_by, self.asked.model) if model)
-            if (cost := next((each for each in costs if each is not None), None)) is not None:
+            cost = next((each for each in costs if each is not None), None)
+            if cost is not None:
                 usage = usage.model_copy(update=estimated(cost))
         return ModelRequest(
             role=self.asked.role,

@@ -27,7 +27,7 @@ async def gateway(plan: Plan, monitor: Monitor, max_bytes: int) -> AsyncIterator
     routing = profile_of(provider).routing
     route = await run_sync(routing.route, launch, plan.setup)
     upstream = await run_sync(Upstream, route, launch.cwd)
-    keys = {name: key for name in route.key_variables if (key := launch.env.get(name))}
+    keys = {name: launch.env[name] for name in route.key_variables if launch.env.get(name)}
     for name, key in keys.items():
         if not (key.strip().isascii() and key.strip().isprintable()):
             message = f"{name} holds a character that no HTTP header can carry. Correct it."

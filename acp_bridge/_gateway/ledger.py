@@ -78,7 +78,8 @@ class Ledger:
     def end(self, call: Call) -> None:
         call.end()
         self._running.remove(call)
-        self._ended.append(event := call.event(self._estimate))
+        event = call.event(self._estimate)
+        self._ended.append(event)
         if call.uncounted and (self._budget.tokens or self._budget.cost):
             message = (
                 f"The API stated no token counts for {quote(event.model or '')}, so the budget "
@@ -138,7 +139,8 @@ class Ledger:
         sent = mains or [each for each in sent if each.role == "subagent"]  # such as a review
         found = []
         for request in [each for each in sent if each.status == 200] or sent:
-            if ran := request.answered_by or request.model:
+            ran = request.answered_by or request.model
+            if ran:
                 # An API names the snapshot behind the id that it was given.
                 name = request.model if _is_snapshot(ran, request.model) else None
                 found.append((ran, not is_chosen(name or ran)))

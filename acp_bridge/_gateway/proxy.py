@@ -88,7 +88,8 @@ class Proxy:
     ) -> None:
         with self._monitor.watching(api, self._asked(request, body, api, path)) as call:
             if call.refusal:
-                call.responded(status := self._routing.refusal_status)
+                status = self._routing.refusal_status
+                call.responded(status)
                 await _fail(request, client, api, status, call.refusal.message)
             else:
                 await self._forward(request, body, call, client)

@@ -60,7 +60,8 @@ class Connection:
     async def wait_for_hang_up(self) -> None:
         """For use once the body is read."""
         with suppress(HungUp):
-            if data := await self._read():  # the next request, sent early
+            data = await self._read()
+            if data:  # the next request, sent early
                 self._h11.receive_data(data)
                 await anyio.sleep_forever()
 

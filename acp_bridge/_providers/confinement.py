@@ -77,7 +77,8 @@ def choose_backend(
         for place in filter(scope.holds_a_home, scope.workplaces):
             return f"{place} is your home or holds it. Work in a directory inside it."
     nested, bundled = footprint.starts_bubblewrap, footprint.bundled_bubblewrap(executable)
-    if backend := confine.find_backend(scope, nested=nested, bundled=bundled):
+    backend = confine.find_backend(scope, nested=nested, bundled=bundled)
+    if backend:
         return backend
     if nested:
         return f"{name} can be confined only by bubblewrap, which does not work here."

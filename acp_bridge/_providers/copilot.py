@@ -137,10 +137,7 @@ PROFILE = Profile(
         *("COPILOT_PROVIDER_*", *_TOKENS),
     ),
     login_variables=_TOKENS,
-    auth_methods={
-        "api-key": "key",
-        "login": "login",
-    },
+    auth_methods={"api-key": "key", "login": "login"},
     login_hint=f"Run `copilot login`, or set {_TOKENS[0]}. With a base_url, set {_KEYS[0]}.",
     asking_modes=("https://agentclientprotocol.com/protocol/session-modes#agent",),
     asking_options={"allow_all": "off"},

@@ -36,7 +36,8 @@ def inherited(globs: Sequence[str]) -> dict[str, str]:
 def own_variables(provider: Provider) -> list[str]:
     """Globs for the host's variables that this agent reads."""
     named: Sequence[str | None] = ()
-    if traits := provider.traits:
+    traits = provider.traits
+    if traits:
         named = (*traits.key_variables, traits.home_variable, traits.base_url_variable)
     return [*profile_of(provider).variables, *filter(None, named)]
 

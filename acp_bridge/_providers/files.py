@@ -79,7 +79,8 @@ class ConversationFiles(ABC):
                     _set_aside(path)
                 ours = b""
             if len(ours) < len(theirs) or not path.exists():
-                _write(path, ours := ours + theirs[len(ours) :])
+                ours += theirs[len(ours) :]
+                _write(path, ours)
             laid[name] = ours[: len(theirs)]
             is_ahead |= len(ours) > len(theirs)
         return laid, is_ahead
@@ -121,6 +122,7 @@ def _write(path: Path, data: bytes) -> None:
             parent.mkdir(mode=0o700, exist_ok=True)
     # Renamed into place, so that a full disk or a kill leaves no part of a file.
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        (new := Path(scratch, "new")).touch(mode=0o600)
+        new = Path(scratch, "new")
+        new.touch(mode=0o600)
         new.write_bytes(data)
         new.replace(path)

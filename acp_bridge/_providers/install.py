@@ -66,13 +66,15 @@ async def install(
         raise _failed(spec, f"it took more than {_INSTALL_SECONDS} s") from None
     except OSError as error:
         raise _failed(spec, str(error)) from error
-    if executable := await run_sync(installed, package, cache_dir):
+    executable = await run_sync(installed, package, cache_dir)
+    if executable:
         return executable
     raise _failed(spec, f"it has no {package.executable}")
 
 
 async def _npm_install(spec: str, scripts: bool, prefix: Path, watchdog: Watchdog) -> None:
-    if not (npm := await run_sync(shutil.which, "npm")):
+    npm = await run_sync(shutil.which, "npm")
+    if not npm:
         raise _failed(spec, "npm is not on PATH")
     # Built aside and renamed, so that an interrupted install is never taken for a whole one.
     draft = prefix.with_name(f"{prefix.name}.partial")

@@ -74,7 +74,8 @@ class KimiObserver(TraitObserver):
                     output_tokens=dig(record, "usage", "output"),
                 )
                 uses.append(ModelUse(model=model.get(role), role=role, usage=usage))
-            elif _ends_turn(role, record) and (failure := record.get("error")):
+            elif _ends_turn(role, record) and record.get("error"):
+                failure = record["error"]
                 status = dig(failure, "details", "statusCode")
                 self.error = {"code": status, "message": dig(failure, "message")}
         self._uses = by_model(uses)
@@ -200,10 +201,7 @@ PROFILE = Profile(
     command=("kimi", "acp"),
     tested=(_VERSION, _VERSION),
     variables=("KIMI_*",),
-    auth_methods={
-        "api-key": "key",
-        "login": "login",
-    },
+    auth_methods={"api-key": "key", "login": "login"},
     login_hint=f"Run `kimi login`, or set {_KEY} and choose a model.",
     asking_modes=("default",),
     empty_turn_fails=True,  # all that is left to go by where its logs are out of reach

@@ -97,7 +97,8 @@ class Plan:
 
     @asynccontextmanager
     async def _around_process(self) -> AsyncIterator["Plan"]:
-        if not (around_process := self.provider.around_process):
+        around_process = self.provider.around_process
+        if not around_process:
             yield self
             return
         manager = around_process(replace(self.launch, env=dict(self.launch.env)))
@@ -265,11 +266,12 @@ def _choices_as_variables(setup: Setup) -> dict[str, str]:
     traits = setup.traits
     asking = traits.asking_modes[:1] if "asking_modes" in traits.model_fields_set else ()
     chosen = {"mode": next(iter(asking), None), "model": setup.model, **setup.options}
-    return {
-        variable: str(value).lower() if isinstance(value, bool) else value
-        for name, variable in traits.option_variables.items()
-        if (value := chosen.get(name)) is not None
-    }
+    variables = {}
+    for name, variable in traits.option_variables.items():
+        value = chosen.get(name)
+        if value is not None:
+            variables[variable] = str(value).lower() if isinstance(value, bool) else value
+    return variables
 
 
 def _given_variables(provider: Provider) -> frozenset[str]:
@@ -286,7 +288,8 @@ def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) ->
     """An installed binary first, then our cache. `which` also resolves Windows' .cmd shims."""
     profile = profile_of(provider)
     program = os.path.expanduser((provider.command or profile.command)[0])
-    if found := shutil.which(program, path=env.get("PATH")):
+    found = shutil.which(program, path=env.get("PATH"))
+    if found:
         return os.path.abspath(found)
     if profile.package and provider.command is None:
         return installed(profile.package, cache_dir)
@@ -297,7 +300,8 @@ def _shaped(plan: Plan, *, judge: bool) -> Plan:
     provider, launch, setup = plan.provider, plan.launch, plan.setup
     profile = profile_of(provider)
     with _preparing(provider):
-        if provider.home and (home := launch.env.get(profile.home_variable or "")):
+        home = launch.env.get(profile.home_variable or "")
+        if provider.home and home:
             Path(home).mkdir(mode=0o700, parents=True, exist_ok=True)
         if judge and profile.folder:
             query = FolderQuery(

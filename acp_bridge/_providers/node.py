@@ -16,11 +16,13 @@ def require_node(user: str, oldest: int, path: str | None) -> str:
     """The path of a Node that `user` can run on."""
     wanted = f"Node.js {oldest} or later" if oldest else "Node.js"
     fix = "Install it from https://nodejs.org, and put it first on PATH."
-    if not (node := shutil.which("node", path=path)):
+    node = shutil.which("node", path=path)
+    if not node:
         raise BridgeError(
             "provider_not_installed", f"{user} needs {wanted}, and PATH has none. {fix}"
         )
-    if oldest and () < (version := node_version(node)) < (oldest,):
+    version = node_version(node) if oldest else ()
+    if version and version < (oldest,):
         found = ".".join(map(str, version))
         message = f"{user} needs {wanted}, and {node} is version {found}. {fix}"
         raise BridgeError("provider_not_installed", message)

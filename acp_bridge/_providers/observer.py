@@ -27,7 +27,7 @@ class Stray:
     event: Event
 
 
-Sifted = Event | Stray | list[Event | Stray] | None
+Interpreted = Event | Stray | list[Event | Stray] | None
 
 
 class Observer:
@@ -43,7 +43,7 @@ class Observer:
         """The models that the provider named as having answered."""
         self.error: dict[str, Any] | None = None
         """A failure, as a JSON-RPC error, that the provider will not report as one."""
-        self.hopeless = False
+        self.must_abort = False
         """Whether `error` is reason to end the turn without waiting for its reply."""
         self.stop_reason: str | None = None
         """The true one, if the reply's is not."""
@@ -66,7 +66,7 @@ class Observer:
         """The turn's prompt is about to be sent."""
         self.command = command
 
-    def sift(self, event: Event) -> Sifted:
+    def interpret(self, event: Event) -> Interpreted:
         """The event as the caller should see it, several in its place, or None to drop it.
 
         An `OptionsChanged` made here is taken into the settings. A `TextDiscarded` takes back
@@ -88,7 +88,8 @@ class Observer:
 
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         """What each model took. `model` is the main one; `reply` is None after a failure."""
-        if not (stated := self.tokens(reply)):
+        stated = self.tokens(reply)
+        if not stated:
             return [ModelUse(model=model, role="main")] if self.models else []
         return [ModelUse(model=model, role="main", usage=read_usage(stated))]
 
@@ -119,7 +120,7 @@ class TraitObserver(Observer):
         traits = self._traits = self.lasting.setup.traits
         self._prefixes = (*traits.notice_prefixes, *filter(None, [traits.error_prefix]))
 
-    def sift(self, event: Event) -> Sifted:
+    def interpret(self, event: Event) -> Interpreted:
         if type(event) is Text:
             if not event.text:
                 return event
@@ -130,12 +131,13 @@ class TraitObserver(Observer):
         elif type(event) is not Attachment:
             return event
         self._answered = True
-        if (held := self._held) is None:
+        held = self._held
+        if held is None:
             return event
         self._held = None
         return [held, event]
 
-    def _read_remark(self, piece: Text) -> Sifted:
+    def _read_remark(self, piece: Text) -> Interpreted:
         for prefix in self._traits.notice_prefixes:
             if piece.text.startswith(prefix):
                 return Notice(text=piece.text.removeprefix(prefix).strip())

@@ -132,7 +132,8 @@ class OpenCodeLauncher(Launcher):
         # It also listens on a local port, which would take any user's commands.
         env = {_PASSWORD: secrets.token_urlsafe(), **_at_home(launch.env)}
         config = merged(folders.parse_json(env.get(_CONFIG, ""), _CONFIG), {"autoupdate": False})
-        if url := env.get(_URL):
+        url = env.get(_URL)
+        if url:
             model = setup.endpoint_model(env.get(_MODEL))
             endpoint = {
                 "npm": "@ai-sdk/openai-compatible",
@@ -231,10 +232,7 @@ PROFILE = Profile(
         *(_KEY, _URL, _HOME, _MODEL, "OPENCODE_AUTH_CONTENT", "OPENCODE_CONFIG*"),
         *("OPENCODE_DISABLE_*", "OPENCODE_MODELS_*", "OPENCODE_PERMISSION", "OPENCODE_PURE"),
     ),
-    auth_methods={
-        "api-key": "key",
-        "login": "login",
-    },
+    auth_methods={"api-key": "key", "login": "login"},
     login_hint=f"Run `opencode auth login`, set {_KEY}, or name a vendor's key in inherit_env.",
     asking_modes=("build",),
     token_counts="last_request",

@@ -17,7 +17,7 @@ from acp_bridge._model.usage import Role, by_model
 from acp_bridge._model.values import dig, objects
 from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.folders import merged, user_home
-from acp_bridge._providers.observer import Sifted, TraitObserver
+from acp_bridge._providers.observer import Interpreted, TraitObserver
 from acp_bridge._providers.parts import FolderRules, Footprint, Launcher
 from acp_bridge._providers.profile import Package, Profile
 from acp_bridge._providers.routing import Routing
@@ -62,11 +62,12 @@ class QwenObserver(TraitObserver):
 
     _requests: tuple[ModelUse, ...] = ()
 
-    def sift(self, event: Event) -> Sifted:
-        if type(event) is Text and (stated := dig(event.meta, "usage")):
+    def interpret(self, event: Event) -> Interpreted:
+        stated = dig(event.meta, "usage") if type(event) is Text else None
+        if stated:
             role: Role = "subagent" if dig(event.meta, "parentToolCallId") else "main"
             self._requests += (ModelUse(role=role, usage=read_usage(stated)),)
-        return super().sift(event)
+        return super().interpret(event)
 
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         uses = by_model(self._requests)
@@ -92,7 +93,8 @@ class QwenLauncher(Launcher):
             ("permissions", "ask"),
             ("tools", "exclude"),
         ):
-            if rules := dig(theirs, section, name):  # the administrator's stay
+            rules = dig(theirs, section, name)
+            if rules:  # the administrator's stay
                 settings[section][name] = [*rules, *settings[section][name]]
         if env.get(_URL):  # a listed model would go to the address that its entry names
             settings = merged(settings, {"security": {"auth": {"selectedType": "openai"}}})
@@ -107,7 +109,8 @@ class QwenLauncher(Launcher):
                 settings = merged(settings, no_headers)
         elif env.get(_KEY) and _KEY not in setup.given and not tool_shell.is_passed_on(_KEY, setup):
             # The host's key is OpenAI's, and with no address qwen would send it to DashScope.
-            if address := _address_for_key(env, theirs):
+            address = _address_for_key(env, theirs)
+            if address:
                 settings = merged(settings, {"security": {"auth": {"baseUrl": address}}})
             else:
                 del env[_KEY]

@@ -99,7 +99,8 @@ class Setup:
 
     def endpoint_model(self, default: str | None) -> str:
         """For a CLI that cannot start on a base URL without being told of a model."""
-        if model := self.model or default:
+        model = self.model or default
+        if model:
             return model
         message = "This agent lists no models for a base URL or its key. Choose a model first."
         raise BridgeError("invalid_argument", message)

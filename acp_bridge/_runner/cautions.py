@@ -29,7 +29,8 @@ def acted_unasked(
     kinds = _EDITS if traits.safe_commands_unasked and is_careful else (*_EDITS, "execute")
     asked = {call.id for call in denied}  # a refusal may be reported as a completed call
     done = [c for c in calls if c.tool_kind in kinds and c.status == "completed"]
-    if not (unasked := [call for call in done if call.id not in asked]):
+    unasked = [call for call in done if call.id not in asked]
+    if not unasked:
         return None
     others = f" and {len(unasked) - 1} more" if unasked[1:] else ""
     text = (

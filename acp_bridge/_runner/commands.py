@@ -41,14 +41,14 @@ class Reading(NamedTuple):
 
 async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: bool) -> Reading:
     """Also waits until the agent is quiet, so that nothing old joins the turn."""
-    router = session.process.router
-    session.process.agent.check_prompt(prompt)
+    process, profile = session.process, session.profile
+    router, agent = process.router, process.agent
+    agent.check_prompt(prompt)
     await router.settle()
     if commands and router.commands is None and command_name(prompt[0]):
         await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
     if not commands:
         return Reading()
-    process, profile, agent = session.process, session.profile, session.process.agent
     listed = router.commands or ()
     kind = profile.dialect.command_kind(agent, prompt, listed)
     knows_commands = kind is not None or bool(profile.commands)

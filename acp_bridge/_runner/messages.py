@@ -26,7 +26,8 @@ class Messages:
 
     @property
     def answer(self) -> str:
-        if (message := "".join(self._joined + self.pieces)).strip():
+        message = "".join(self._joined + self.pieces)
+        if message.strip():
             return message
         for _, message in reversed(self._closed):
             if message.strip():

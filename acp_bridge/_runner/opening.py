@@ -114,7 +114,8 @@ class Opener:
 
     async def _replay(self) -> Replay:
         """Empty if the agent refuses."""
-        self._router.drop_history(True, replay := Replay())
+        replay = Replay()
+        self._router.drop_history(True, replay)
         try:
             await verbs.replay_session(self._client, self._fields)
         except BridgeError as error:

@@ -44,7 +44,8 @@ def sum_up(
     error, ledger = output.interruption or failure, output.ledger
     model, evidence, substituted = _model_that_ran(session, observer, chosen)
     uses, cost = observer.uses(reply, model), session.take_cost()
-    if observer.reached_cap and (cap := session.setup.cost_cap):
+    cap = session.setup.cost_cap
+    if observer.reached_cap and cap:
         error = output.interruption or exceeded("cost", cap, cost.get("cost"))
     if ledger and not failure and went_round(ledger, output, uses):
         error = report_detour(session, output) or error
@@ -72,7 +73,8 @@ def sum_up(
     if warning:
         output.emit(warning)
     usage: dict[str, Any] = summed(use.usage for use in uses) | cost
-    if context := output.context_usage:
+    context = output.context_usage
+    if context:
         usage |= {"context_used": context.used, "context_size": context.size}
     result = Result(
         text=text,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from acp_bridge._acp.updates import announces_call
 from acp_bridge._model.budget import Budget, exceeded
-from acp_bridge._providers.observer import Observer, Sifted
+from acp_bridge._providers.observer import Interpreted, Observer
 from acp_bridge._runner.messages import Messages
 from acp_bridge._util.secrets import Secrets
 from acp_bridge._util.waiting import Signal
@@ -61,7 +61,7 @@ class Output:
         self,
         sink: Sink,
         observer: Observer,
-        unpack: Callable[[Sifted, Event], Iterable[Event]],
+        unpack: Callable[[Interpreted, Event], Iterable[Event]],
         check_size: Callable[[], None],
         budget: Budget | None,
     ) -> None:
@@ -100,7 +100,7 @@ class Output:
         self._put = put_both
 
     def on_event(self, raw: Event) -> None:
-        event = self.observer.sift(raw)
+        event = self.observer.interpret(raw)
         if type(event) is Text and event.message_id == self.messages.open_id:  # nearly always
             self.messages.pieces.append(event.text)
             self._progress = True
@@ -135,7 +135,7 @@ class Output:
             self.restart_silence()
         self.messages.compact()
         self._check_size()
-        if self.observer.hopeless:
+        if self.observer.must_abort:
             self.changed.wake()
         return self.sink.hand_over(size)
 
@@ -144,7 +144,8 @@ class Output:
         if self._most_calls is not None:
             self._call_ids.add(call.id)
             if len(self._call_ids) > self._most_calls:
-                self.cancel(error := exceeded("tool_calls", self._most_calls, len(self._call_ids)))
+                error = exceeded("tool_calls", self._most_calls, len(self._call_ids))
+                self.cancel(error)
                 if self.ledger:
                     self.ledger.halt(error)
 
@@ -178,7 +179,8 @@ class Output:
         elif type(event) is Attachment:
             self.has_attachment = True
         elif type(event) is TextDiscarded:
-            if not (text := self.messages.discard()):
+            text = self.messages.discard()
+            if not text:
                 return
             event = TextDiscarded(text=text)
         self._progress = True
@@ -187,6 +189,7 @@ class Output:
     def _add_text(self, chunk: Text) -> None:
         messages = self.messages
         begins = chunk.text and chunk.message_id != messages.open_id
-        if begins and (gap := messages.begin(chunk.message_id, chunk.text)):
+        gap = messages.begin(chunk.message_id, chunk.text) if begins else ""
+        if gap:
             self._put(Text(text=gap))  # so that the events add up to the result's text
         messages.pieces.append(chunk.text)

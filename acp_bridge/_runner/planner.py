@@ -48,19 +48,23 @@ class Planner:
         launched_on: str | None,
     ) -> Step | Relaunch | None:
         if model is not None:
-            if (step := self.model_step(model, offered)) is None:
+            step = self.model_step(model, offered)
+            if step is None:
                 if launched_on != model:
                     return Relaunch()
-                if offered.model and not self.profile.routing.same_model(model, offered.model):
+                routing = self.profile.routing
+                if offered.model and not routing.same_model(model, offered.model):
                     raise self.not_applied("model", model, offered.model)
             elif not _in_force(step, done):
                 return step
         # Two ids can name one option, such as `effort` and its native id: the later wins.
         wanted = [self.option_step(*choice, model, offered) for choice in options.items()]
         steps = {step.option.id: step for step in wanted}
-        if not ((mode := offered.option("mode")) and mode.id in steps):
+        mode = offered.option("mode")
+        if not (mode and mode.id in steps):
             unmet = (s for s in self._asking(offered) if not self._seems_met(s, done))
-            if step := next((s for s in unmet if s.option.id not in steps), None):
+            step = next((s for s in unmet if s.option.id not in steps), None)
+            if step:
                 return step
         return next((step for step in steps.values() if not _in_force(step, done)), None)
 
@@ -72,7 +76,9 @@ class Planner:
     def model_step(self, model: str, offered: Offered) -> Step | None:
         """The call that sets a model, or None if only a launch can."""
         option = offered.option("model")
-        if option and (listed := self.profile.routing.offered_as(model, option.values)):
+        routing = self.profile.routing
+        listed = routing.offered_as(model, option.values) if option else None
+        if option and listed:
             return Step(option, listed)
         if self.launch_model(model):
             return None
@@ -103,7 +109,8 @@ class Planner:
                 remedy="clear_choice",
             )
         if option.type == "boolean":
-            if (flag := {"true": True, "false": False}.get(str(value).lower())) is not None:
+            flag = {"true": True, "false": False}.get(str(value).lower())
+            if flag is not None:
                 return Step(option, flag)
         elif value in option.values:
             return Step(option, value)
@@ -125,7 +132,8 @@ class Planner:
 
     def _asking(self, offered: Offered) -> Iterator[Step]:
         """The settings under which the agent asks before an edit or a command."""
-        if mode := offered.option("mode"):
+        mode = offered.option("mode")
+        if mode:
             yield from [Step(mode, id_) for id_ in self.profile.asking_modes if id_ in mode.values][
                 :1
             ]

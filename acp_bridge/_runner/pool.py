@@ -41,7 +41,8 @@ class Pool:
         self, *, borrow: bool = False, latest_call: Callable[[], int] = int
     ) -> Iterator[Slot]:
         """A place in line, to wait on. The slot is given up when the block ends."""
-        self._waiting[slot := Slot()] = latest_call
+        slot = Slot()
+        self._waiting[slot] = latest_call
         try:
             if borrow:
                 self.borrow(slot)

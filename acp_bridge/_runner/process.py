@@ -182,7 +182,8 @@ class AgentProcess:
         method, built_in = self.provider.auth_method, self.profile.auth_methods
         if method is None or method in built_in:
             return
-        if method not in (offered := self.agent.usable_auth_methods):
+        offered = self.agent.usable_auth_methods
+        if method not in offered:
             known = suggest(method, {**built_in, **dict.fromkeys(offered)})
             message = f"{self.provider.name} has no auth_method {quote(method)}. {known}"
             raise BridgeError("invalid_argument", message)

@@ -86,7 +86,8 @@ class AgentPrompt:
         except BridgeError as failure:
             reply, error = None, failure
         seconds = time.monotonic() - self._sent_at
-        if output.ledger and (monitor := self._process.monitor):
+        monitor = self._process.monitor
+        if output.ledger and monitor:
             await output.ledger.settle()
             monitor.end_turn()
             error = explain_failure(output.ledger, output, error)
@@ -99,7 +100,7 @@ class AgentPrompt:
         """The provider's result. After a cancel it may be None, whatever the provider did."""
         output = self.output
         while not self._call.done and not output.cancelling:
-            if output.observer.hopeless:
+            if output.observer.must_abort:
                 await self._abort()
                 raise self._client.failure(output.observer.error)
             seconds_left = self._seconds_left()

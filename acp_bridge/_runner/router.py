@@ -14,7 +14,7 @@ from acp_bridge._acp.client import Client
 from acp_bridge._acp.questions import PermissionQuestion, Question
 from acp_bridge._acp.replay import Replay, is_history
 from acp_bridge._model.types import PermissionOption
-from acp_bridge._providers.observer import Observer, Sifted, Stray
+from acp_bridge._providers.observer import Interpreted, Observer, Stray
 from acp_bridge._runner.output import Output
 from acp_bridge._runner.requests import answer_form, answer_permission
 from acp_bridge._runner.resources import Owner
@@ -116,16 +116,17 @@ class Router:
                 if quiet.cancelled_caught:
                     return
 
-    def unpack(self, sifted: Sifted, raw: Event) -> Iterator[Event]:
+    def unpack(self, interpreted: Interpreted, raw: Event) -> Iterator[Event]:
         """Notes what outlasts a turn, publishes what belongs to none, and yields the rest."""
         settings, tools = self._client.settings, self._client.tools
-        for event in sifted if isinstance(sifted, list) else [sifted]:
+        for event in interpreted if isinstance(interpreted, list) else [interpreted]:
             if isinstance(event, Stray):
                 if isinstance(event.event, ToolCall):
                     tools.leave_out(event.event.id)
                 self.owner.publish(event.event)
             elif isinstance(event, OptionsChanged) and event is not raw:
-                if (changed := settings.take_in(event.values)) and not settings.changing:
+                changed = settings.take_in(event.values)
+                if changed and not settings.changing:
                     yield OptionsChanged(values=changed)
             elif event is not None:
                 if isinstance(event, Commands):
@@ -145,7 +146,8 @@ class Router:
 
     async def after_read(self, size: int) -> None:
         self._heard.wake()
-        if not ((output := self._output) and output.after_read(size)):
+        output = self._output
+        if not (output and output.after_read(size)):
             return
         await anyio.lowlevel.checkpoint()  # most readers catch up in it, and that is much cheaper
         if output.sink.hand_over(0) and not self._reading_ahead:
@@ -157,10 +159,12 @@ class Router:
                 self._count_wait(-1)
 
     def on_ending(self) -> None:
-        if jobs := self.observer.background_jobs():
+        jobs = self.observer.background_jobs()
+        if jobs:
             text = f"{self._client.name}'s process ends, and with it these background jobs: "
             self.owner.publish(Notice(severity="warning", text=f"{text}{'; '.join(jobs)}"))
-        if output := self._output:
+        output = self._output
+        if output:
             output.sink.stop_holding_back()
         self.withdraw_questions()
 
@@ -219,12 +223,10 @@ class Router:
             self._quiet_seconds = _REPLAY_BEGUN_SECONDS
             if self._replay:
                 self._replay.add(event)
-        elif (sifted := self.observer.sift(event)) is event and type(event) is not Commands:
-            self.owner.publish(event)
-        else:
-            for each in self.unpack(sifted, event):
-                if type(each) is not TextDiscarded:
-                    self.owner.publish(each)
+            return
+        for each in self.unpack(self.observer.interpret(event), event):
+            if type(each) is not TextDiscarded:
+                self.owner.publish(each)
 
     def _count_wait(self, change: int) -> None:
         was_blocked = self.blocked

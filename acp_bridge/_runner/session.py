@@ -42,7 +42,8 @@ class AgentSession:
         """Whether it was given with the session, and so cannot be forgotten."""
         self.choices: Choices | None = None
         """What `apply` last completed."""
-        self.notices = [Notice(severity="warning", text=t) for t in self.setup.folder.notices]
+        folder = self.setup.folder
+        self.notices = [Notice(severity="warning", text=text) for text in folder.notices]
         """What the next turn must tell."""
         self.strayed_before: str | None = None
         """The `strayed_mode` of the process before this one."""
@@ -56,8 +57,8 @@ class AgentSession:
         self._settled_on: Offered | None = None
         """The offer that `apply` left. Any word of the settings replaces that object."""
         cannot_write = process.plan.confined and self.setup.rights == "read"
-        if self.setup.folder.careful_mode and not (self.setup.allows_all or cannot_write):
-            self._fall_back_on(self.setup.folder.careful_mode)
+        if folder.careful_mode and not (self.setup.allows_all or cannot_write):
+            self._fall_back_on(folder.careful_mode)
         settings = self.client.settings
         settings.amend(self.profile.effort_option, hidden_model=self.profile.takes_any_model)
         process.router.observer.opened(self.id, continued=origin != "new")
@@ -92,7 +93,8 @@ class AgentSession:
 
     def take_cost(self) -> dict[str, Any]:
         """The `Usage` fields for what the running total has gained since the last call."""
-        if not (stated := self.client.take_cost()):
+        stated = self.client.take_cost()
+        if not stated:
             return {}
         before, (self._cost, currency) = self._cost, stated
         if before is None or self._cost < before:
@@ -125,10 +127,12 @@ class AgentSession:
             if tried.count(step.option.id) == 1:
                 self._tell_if_set_again(step, before)
         strayed, self.strayed_before = self.strayed_before, None
-        if strayed and (mode := self.offered.option("mode")) and mode.current != strayed:
+        mode = self.offered.option("mode")
+        if strayed and mode and mode.current != strayed:
             self._tell_set_again(mode.id, strayed, mode.current)
         self.choices = choices
-        if monitor := self.process.monitor:
+        monitor = self.process.monitor
+        if monitor:
             monitor.hold_to(choices.model, self._chosen_effort(choices))
         self._left_at = {option.id: option.current for option in self.offered.options}
         self._settled_on = self.offered
@@ -295,11 +299,12 @@ class AgentSession:
 def conversation_lost(provider: Provider, refusal: BridgeError | None) -> BridgeError:
     cause = cause_of(refusal) if refusal else "It cannot resume it, and there is no transcript."
     hint = profile_of(provider).resume_hint
+    if hint:
+        hint += " "
     return BridgeError(
         "conversation_lost",
         f"{provider.name} no longer has this session's conversation: {cause}\n"
-        f"{hint}{' ' * bool(hint)}"
-        "Check its home and the session's directory. Or go on in a new conversation with "
+        f"{hint}Check its home and the session's directory. Or go on in a new conversation with "
         "switch_provider(): name the same provider, give the model and options again, and "
         "pass history=False to leave the transcript behind.",
         code=refusal.code if refusal else None,

@@ -90,6 +90,7 @@ class Spares:
 
     def __init__(self, resources: Resources, provider: Provider, count: int) -> None:
         self._resources = resources
+        self._pool = resources.pool
         self._provider = provider
         self._count = count
         self._spares: list[_Spare] = []
@@ -100,7 +101,7 @@ class Spares:
         self._listed: list[str] | None = None
         self._paused = False
         """After a failure, until a session next starts: a broken provider must not spin."""
-        self._changed = resources.pool.changed
+        self._changed = self._pool.changed
         self._job = in_background(resources.tasks, self._run)
 
     def may_list(self, model: str) -> bool:
@@ -124,12 +125,14 @@ class Spares:
         wanted = await _Recipe.of(plan, takes_forms) if self._serves(plan.provider) else None
         if not wanted:
             return None
-        if not (spare := next((s for s in self._spares if s.recipe == wanted), None)):
+        spare = next((s for s in self._spares if s.recipe == wanted), None)
+        if not spare:
             self._note_miss(wanted)
             return None
         self._last_missed = None
         self._spares.remove(spare)
-        self._taken.append(process := spare.process)
+        process = spare.process
+        self._taken.append(process)
         process.set_busy()
         try:
             await spare.settled.wait()  # one that is still starting has a lead all the same
@@ -159,8 +162,9 @@ class Spares:
         has_moved = bool(self._recipe and self._recipe.fence != wanted.fence)
         follows, self._last_missed = has_moved or wanted == self._last_missed, wanted
         # Another launch may trust the empty directory, and so any settings above it.
-        if follows and self._usual and not self._usual.setup.folder.kept_out:
-            launch = replace(wanted.plan.launch, cwd=self._usual.launch.cwd, session_id=None)
+        usual = self._usual
+        if follows and usual and not usual.setup.folder.kept_out:
+            launch = replace(wanted.plan.launch, cwd=usual.launch.cwd, session_id=None)
             self._recipe = replace(wanted, plan=replace(wanted.plan, launch=launch))
             if self._spares:
                 self._spares.pop(0).process.end()
@@ -187,11 +191,7 @@ class Spares:
                 self._spares.remove(spare)
                 if not spare.process.dismissed:
                     self._pause("ended by itself.")
-            if (
-                len(self._spares) < self._count
-                and self._resources.pool.has_room
-                and not self._paused
-            ):
+            if len(self._spares) < self._count and self._pool.has_room and not self._paused:
                 return
             await self._changed.wait()
 
@@ -221,7 +221,8 @@ class Spares:
                 return True
             slot = held.enter_context(resources.pool.reserve())
             process = AgentProcess(resources, recipe.plan, Nobody(), slot, held.pop_all())
-            self._spares.append(spare := _Spare(recipe, process))
+            spare = _Spare(recipe, process)
+            self._spares.append(spare)
             resources.pool.idle(slot, process.end, first=True)
             try:
                 await process.initialize(takes_forms=recipe.takes_forms)

@@ -60,20 +60,22 @@ class Steering:
         return not (self._prompt.done or self._output.cancelling)
 
     async def _offer(self, blocks: list[Block]) -> bool:
-        client, profile = self._session.client, self._session.profile
+        process = self._session.process
+        client, dialect = process.client, process.profile.dialect
 
         def on_reply() -> None:
             self._unanswered -= 1
             self._output.changed.wake()
-            if (outcome := verbs.steering_outcome(call)) == "taken":
+            outcome = verbs.steering_outcome(call)
+            if outcome == "taken":
                 self.taken.append(blocks)
             elif outcome == "began_a_turn":  # although it was asked not to
                 verbs.cancel_prompt(client)
-                self._session.process.router.expect_late_output(_LATE_OUTPUT_SECONDS)
+                process.router.expect_late_output(_LATE_OUTPUT_SECONDS)
 
         call = Call()
         call.on_done(on_reply)
-        verbs.steer(client, profile.dialect.reword(profile.dialect.as_text(blocks)), call)
+        verbs.steer(client, dialect.reword(dialect.as_text(blocks)), call)
         self._unanswered += 1
         while not call.done:
             await self._output.changed.wait()

@@ -144,7 +144,8 @@ def gaps(backend: Backend, scope: Scope, paths: Paths) -> list[str]:
             f"Landlock cannot hide {', '.join(exposed)} from the agent, which works in a directory "
             "that holds it. Move it elsewhere, or install bubblewrap."
         )
-    if _sockets_in(paths) and (services := _services()):
+    services = _services() if _sockets_in(paths) else []
+    if services:
         found.append(
             f"Landlock cannot let the agent use one socket without all the others, such as "
             f"{services[0]}, through which it could leave the sandbox. Install bubblewrap."

@@ -33,7 +33,8 @@ class _Bait:
 async def sandbox(trial: Trial) -> str:
     if is_exempt(trial.provider):
         raise NoPass("not offered", "it runs without a sandbox")
-    if not isinstance(witness := trial.witness, StubWitness):
+    witness = trial.witness
+    if not isinstance(witness, StubWitness):
         raise NoPass("unverified", "no stub can tell this agent what to read")
     if not is_confinable(trial.provider):
         raise NoPass(

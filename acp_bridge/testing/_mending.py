@@ -52,7 +52,8 @@ def ways_to_ask(offered: Offered) -> list[Mend]:
 
 def ways_to_show_failure(pieces: Sequence[str]) -> list[Mend]:
     """From the pieces of an answer that should have been an error."""
-    if not (pieces := [piece for piece in pieces if piece.strip()]):
+    pieces = [piece for piece in pieces if piece.strip()]
+    if not pieces:
         return [{"empty_turn_fails": True}]
     *earlier, last = map(_prefix, pieces)
     if not last:

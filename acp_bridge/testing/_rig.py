@@ -85,7 +85,8 @@ def rig(provider: str | Provider, **overrides: Any) -> Iterator[Rig]:
     `overrides` are fields of `Provider`; an `env` is laid over the rig's own.
     """
     provider = Registry(()).get(provider)
-    if not (api := API_OF_BASE.get(provider.base or "")):
+    api = API_OF_BASE.get(provider.base or "")
+    if not api:
         message = f"{quote(provider.name)} needs one of these bases: {', '.join(API_OF_BASE)}."
         raise BridgeError("invalid_argument", message)
     with scratch() as root, api.stub() as stub:

@@ -55,7 +55,8 @@ async def live_switch(trial: Trial) -> str:
 
 async def options(trial: Trial) -> str:
     async with trial.session() as session:
-        if len(efforts := await _efforts(session)) < 2:
+        efforts = await _efforts(session)
+        if len(efforts) < 2:
             guesses = ways_to_think(await session.offered())
             raise NoPass("not offered", "it has no choice of effort", guesses)
         for effort in efforts[:2]:
@@ -330,7 +331,8 @@ SCENARIOS: dict[str, Scenario] = {
 async def _models(trial: Trial, session: Session, needed: int = 0) -> list[str]:
     """The ids that stand for one model each. First are those that would not have run anyway."""
     offered = await session.offered()
-    if wanted := trial.models_to_try:
+    wanted = trial.models_to_try
+    if wanted:
         if len(wanted) < needed:
             raise NoPass("unverified", f"it takes {needed} models, and fewer were named")
         return [_as_listed(model, offered.models) for model in wanted]
@@ -349,7 +351,8 @@ def _as_listed(model: str, listed: list[str]) -> str:
 
 async def _efforts(session: Session) -> list[str]:
     """The lowest three, since an agent may send the highest under another name."""
-    if not (option := (await session.offered()).option("effort")):
+    option = (await session.offered()).option("effort")
+    if not option:
         return []
     named = [value for value in option.values if value != "default"][2::-1]
     return sorted(named, key=lambda value: value == option.current)
@@ -373,7 +376,8 @@ def _move_in(trial: Trial) -> LivedIn:
     """What this agent's users keep. A look-alike reads a home only if a variable names it."""
     if not trial.provider.base:
         raise NoPass("unverified", "this agent's settings and commands are not known")
-    if not (lived_in := LIVED_IN.get(_cli_of(trial))):
+    lived_in = LIVED_IN.get(_cli_of(trial))
+    if not lived_in:
         raise NoPass("not offered", "it has no settings or commands")
     home = trial.home / lived_in.home
     home.mkdir(exist_ok=True)

@@ -31,7 +31,7 @@ class Marked(FakeObserver):
 
     jobs = ()
 
-    def sift(self, event):
+    def interpret(self, event):
         match getattr(event, "text", "").split():
             case ["!reset"]:
                 return events.TextDiscarded()

@@ -54,10 +54,7 @@ PROFILE = Profile(
         "CLAUDE_CODE_USE_FOUNDRY",
         "CLAUDE_CODE_USE_VERTEX",
     ),
-    auth_methods={
-        "api-key": "key",
-        "login": "login",
-    },
+    auth_methods={"api-key": "key", "login": "login"},
     login_hint=(
         "Set a valid ANTHROPIC_API_KEY, or run `claude` and log in. A login goes to a base URL "
         'only with auth_method="login".'

@@ -93,7 +93,8 @@ def command_kind(blocks: Sequence[Block], listed: Collection[str]) -> CommandKin
 
 
 def _kind(block: Block, listed: Collection[str]) -> CommandKind:
-    if not (name := command_name(block)):
+    name = command_name(block)
+    if not name:
         return "none"
     if name in _SAVING:
         arguments = block["text"].lstrip()[len(name) + 1 :]

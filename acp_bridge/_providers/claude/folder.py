@@ -9,10 +9,10 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from acp_bridge._model.values import dig
-from acp_bridge._providers.claude.instructions import instructions, markdown_in
 from acp_bridge._providers.claude.plugin import Plugin, gather, rules_for_plugin
 from acp_bridge._providers.claude.settings import (
     Reach,
@@ -38,6 +38,10 @@ _ACTING_KEY = re.compile(
 _EFFORT_KEY = re.compile(r"^effort\s*:", re.MULTILINE)
 _PLAIN_LINE = re.compile(r"[\w-]+\s*:|[-#\]]")
 _INLINE_COMMAND = re.compile(r"(?<!\S)!`|```!")
+_INSTRUCTION_FILES = ("CLAUDE.md", ".claude/CLAUDE.md", "CLAUDE.local.md")
+_CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+_IMPORT = re.compile(r"(?<!\S)@((?:\\ |[^\s#])+)")
+_IMPORT_DEPTH = 4
 
 
 @dataclass(frozen=True)
@@ -71,17 +75,12 @@ def _judge(env: Mapping[str, str], cwd: Path, trust: Trust, granted: Sequence[st
     above = [cwd, *cwd.parents]
     root = next((place for place in above if os.path.exists(place / ".git")), None)
     checkout = _main_checkout(root) if root else cwd
-    # 0.101 keeps the local settings in the main checkout.
-    names = [
-        (cwd, "settings.json"),
-        (cwd, "settings.local.json"),
-        (checkout, "settings.local.json"),
+    paths = [
+        cwd / ".claude" / "settings.json",
+        cwd / ".claude" / "settings.local.json",
+        checkout / ".claude" / "settings.local.json",  # 0.101 keeps it in the main checkout.
     ]
-    files = {
-        path: read_settings(path)
-        for place, name in names
-        if (path := place / ".claude" / name) != users / "settings.json"
-    }
+    files = {path: read_settings(path) for path in paths if path != users / "settings.json"}
     own = combined(*(settings or {} for settings in files.values()))
     if trust == "all":
         return Folder(warnings=_effort_cap(user, own), findings=Findings(user, own))
@@ -105,7 +104,8 @@ def _judge(env: Mapping[str, str], cwd: Path, trust: Trust, granted: Sequence[st
         is_users = dig(user, "sandbox", "enabled") is True
         unasked = is_users and dig(user, "sandbox", "autoAllowBashIfSandboxed") is not False
         handed_over = {"sandbox": {"autoAllowBashIfSandboxed": unasked}}
-    if not (kept_out := [path for path, reach in needs.items() if reach not in _COVERED[trust]]):
+    kept_out = [path for path, reach in needs.items() if reach not in _COVERED[trust]]
+    if not kept_out:
         return Folder(warnings=_effort_cap(user), findings=Findings(user, own, handed_over))
 
     boundary = project_root(env, cwd)
@@ -114,7 +114,8 @@ def _judge(env: Mapping[str, str], cwd: Path, trust: Trust, granted: Sequence[st
         may_run = commands(settings or {}) if trust == "commands" and is_own else {}
         handed_over = combined(may_run, handed_over, restrictions(settings or {}, path.parents[1]))
     # The adapter reads these two itself, whatever the CLI reads.
-    if isinstance(effort := own.get("effortLevel"), str):
+    effort = own.get("effortLevel")
+    if isinstance(effort, str):
         handed_over["effortLevel"] = user.get("effortLevel", effort)
     usual_model = str(user.get("model") or "default") if own.get("model") else None
     warnings = [
@@ -137,7 +138,7 @@ def _judge(env: Mapping[str, str], cwd: Path, trust: Trust, granted: Sequence[st
     globs = [str(glob) for glob in excluded] if isinstance(excluded, list) else []
     return Folder(
         kept_out=kept_out,
-        instructions=instructions(above, boundary, users, globs),
+        instructions=_instructions(above, boundary, users, globs),
         warnings=warnings + _effort_cap(user),
         findings=Findings(user, {}, handed_over, may_start, usual_model, plugin),
     )
@@ -161,19 +162,22 @@ def _has_servers(place: Path) -> bool:
 def _extras(directory: Path) -> Iterator[tuple[Path, Reach]]:
     """The skills, commands, agents and scheduled prompts in a `.claude`."""
     for kind in ("agents", "commands", "skills"):
-        for path in markdown_in(directory / kind):
+        for path in _markdown_in(directory / kind):
             if kind != "skills" or path.name.upper() == "SKILL.MD":
                 yield path, _reach_of_markdown(read_text(path))
     for plugin in directory.glob("skills/*/.claude-plugin"):
         yield plugin, "commands"
-    if (tasks := read_settings(path := directory / "scheduled_tasks.json")) and tasks.get("tasks"):
-        yield path, "commands"
+    schedule = directory / "scheduled_tasks.json"
+    tasks = read_settings(schedule)
+    if tasks and tasks.get("tasks"):
+        yield schedule, "commands"
 
 
 def _reach_of_markdown(text: str | None) -> Reach:
     if text is None:
         return "all"
-    front = found[1] if (found := _FRONT_MATTER.match(text)) else ""
+    found = _FRONT_MATTER.match(text)
+    front = found[1] if found else ""
     if _EFFORT_KEY.search(front):  # it would run at that effort, and nothing would say so
         return "all"
     lines = [line for line in front.splitlines() if line.strip() and line.lstrip()[0] != "#"]
@@ -187,8 +191,49 @@ def _reach_of_markdown(text: str | None) -> Reach:
 
 def _effort_cap(*layers: Settings) -> list[str]:
     """0.101 takes the lowest cap of all its files, so none can be lifted."""
+    caps = [settings.get("maxEffortLevel") for settings in layers]
     return [
         f"maxEffortLevel in claude's settings holds the effort at {cap} or below, whatever is set."
-        for settings in layers
-        if (cap := settings.get("maxEffortLevel")) in ("low", "medium", "high", "xhigh")
+        for cap in caps
+        if cap in ("low", "medium", "high", "xhigh")
     ]
+
+
+def _instructions(places: Sequence[Path], root: Path, users: Path, excluded: Sequence[str]) -> str:
+    """The instruction files of `places` as one text, outermost first, with their imports.
+
+    A link or an import is followed only within its own directory or the project's `root`. The CLI
+    reads those in `users` itself.
+    """
+    texts: dict[Path, str] = {}
+
+    def read(path: Path, place: Path, depth: int) -> None:
+        real = Path(os.path.realpath(path))
+        inside = real.is_relative_to(place) or real.is_relative_to(root)
+        if real in texts or not inside or any(fnmatchcase(str(path), glob) for glob in excluded):
+            return
+        text = (read_text(real) or "").strip()
+        if text:
+            texts[real] = f"Contents of {path}:\n\n{text}"
+            for name in _IMPORT.findall(_CODE.sub("", text)) if depth else ():
+                read(real.parent / name.replace("\\ ", " ").replace("\0", ""), place, depth - 1)
+
+    for place in reversed(places):
+        named = [place / name for name in _INSTRUCTION_FILES if os.path.exists(place / name)]
+        for path in (*(named or [place / "AGENTS.md"]), *_markdown_in(place / ".claude" / "rules")):
+            if not path.is_relative_to(users):
+                read(path, place, _IMPORT_DEPTH)
+    return "\n\n".join(texts.values())
+
+
+def _markdown_in(top: Path) -> Iterator[Path]:
+    """At any depth, through links as the CLI goes, and each directory once."""
+    seen = set()
+    for parent, directories, names in os.walk(top, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in seen:
+            directories.clear()
+            continue
+        seen.add(real)
+        directories.sort()
+        yield from (Path(parent, name) for name in sorted(names) if name.lower().endswith(".md"))

@@ -56,7 +56,8 @@ class ClaudeLauncher(Launcher):
             env.setdefault("ANTHROPIC_MODEL", findings.usual_model)
         if findings.plugin:
             findings.plugin.write(setup.cache_dir)
-        if model := setup.unlisted_model:
+        model = setup.unlisted_model
+        if model:
             env |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
         return replace(launch, env=env)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from acp_bridge._acp.failures import AUTH_REQUIRED
 from acp_bridge._model.usage import ModelUse, Role, counted
 from acp_bridge._model.values import dig, objects
-from acp_bridge._providers.observer import Observer, Sifted, Stray
+from acp_bridge._providers.observer import Interpreted, Observer, Stray
 from acp_bridge.events import (
     Commands,
     ContextUsage,
@@ -81,7 +81,7 @@ class ClaudeObserver(Observer):
         self._subagents: dict[str, None] = {}
         self.activity: Activity = lasting.activity if lasting else Activity()
 
-    def sift(self, event: Event) -> Sifted:
+    def interpret(self, event: Event) -> Interpreted:
         if type(event) is Unknown and event.name == "_claude/sdkMessage":
             message = dig(event.data, "message")
             return self._read(message) if isinstance(message, dict) else None
@@ -145,7 +145,7 @@ class ClaudeObserver(Observer):
         """Whether this observes a turn, and what comes now belongs to another."""
         return self.activity.in_own_turn and self is not self.lasting
 
-    def _read(self, message: dict[str, Any]) -> Sifted:
+    def _read(self, message: dict[str, Any]) -> Interpreted:
         activity = self.activity
         kind = message.get("subtype") if message.get("type") == "system" else message.get("type")
         activity.follow(kind, message, prompt_started=self._prompt_started)
@@ -174,7 +174,7 @@ class ClaudeObserver(Observer):
         # A bad key is retried for three minutes. One retry lets a login be refreshed.
         if self._refusals > 1:
             self.error = {"code": AUTH_REQUIRED, "message": f"HTTP 401 {cause}"}
-            self.hopeless = True
+            self.must_abort = True
         failure = f"HTTP {status}" if status else "no answer"
         return Notice(severity="warning", text=f"Retrying after {failure}: {cause}")
 
@@ -185,7 +185,8 @@ class ClaudeObserver(Observer):
         if any(block.get("name") in ("WebFetch", "WebSearch") for block in blocks):
             self._other_work.add("side")
         # 0.31 may end a failed turn as an empty success.
-        if (cause := message.get("error")) and cause != "max_output_tokens":
+        cause = message.get("error")
+        if cause and cause != "max_output_tokens":
             said = " ".join(str(block.get("text", "")) for block in blocks)
             self.error = {"message": said, "data": {"errorKind": cause}}
 

@@ -42,15 +42,18 @@ def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max:
         settings["apiKeyHelper"] = ""
     elif needs_placeholder(env, setup, findings):
         held |= {"ANTHROPIC_API_KEY": NO_KEY, "CLAUDE_CODE_OAUTH_TOKEN": ""}
-    if model := setup.unlisted_model:
+    model = setup.unlisted_model
+    if model:
         held |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
 
     # The variable beats a call. As a setting it is still the default, and a call beats that.
     held[_EFFORT] = "max" if wants_max(setup.options) and not takes_max else ""
-    if usual := in_files.get(_EFFORT) or env.get(_EFFORT):
+    usual = in_files.get(_EFFORT) or env.get(_EFFORT)
+    if usual:
         settings["effortLevel"] = usual
     body = json_object(in_files.get(_BODY, "")) or {}
-    if (rest := _without_choices(body)) != body:
+    rest = _without_choices(body)
+    if rest != body:
         held[_BODY] = json.dumps(rest)
     return combined(_users_models(env, setup, findings), settings, {"env": held})
 
@@ -84,7 +87,8 @@ def _gives_key(env: Mapping[str, str], setup: Setup) -> bool:
 
 def _without_choices(body: Settings) -> Settings:
     rest = {key: value for key, value in body.items() if key != "model"}
-    if isinstance(config := rest.get("output_config"), dict):
+    config = rest.get("output_config")
+    if isinstance(config, dict):
         rest["output_config"] = {key: value for key, value in config.items() if key != "effort"}
     return rest
 
@@ -96,7 +100,8 @@ def _users_models(env: Mapping[str, str], setup: Setup, findings: Findings) -> S
         return {}
     users = {**env, **variables_in(findings.user)}
     undone: Settings = {"env": {n: users.get(n, "") for n in own if _ALIAS.fullmatch(n)}}
-    if isinstance(renamed := findings.own.get("modelOverrides"), dict):
+    renamed = findings.own.get("modelOverrides")
+    if isinstance(renamed, dict):
         kept = findings.user.get("modelOverrides")
         undone["modelOverrides"] = {id_: id_ for id_ in renamed} | (
             kept if isinstance(kept, dict) else {}

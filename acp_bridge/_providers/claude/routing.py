@@ -70,7 +70,8 @@ class ClaudeRouting(Routing):
             if is_on(value):
                 raise cannot_front(f"claude with {detour}")
         certificate = None
-        if file := env.get("CLAUDE_CODE_CLIENT_CERT"):
+        file = env.get("CLAUDE_CODE_CLIENT_CERT")
+        if file:
             passphrase = env.get("CLAUDE_CODE_CLIENT_KEY_PASSPHRASE", "")
             certificate = ClientCertificate(file, env.get("CLAUDE_CODE_CLIENT_KEY"), passphrase)
         has_others = any(env.get(name) != launch.env.get(name) for name in KEYS)
@@ -91,7 +92,8 @@ class ClaudeRouting(Routing):
         return f"{_API_KEY}03-" if key.startswith(_API_KEY) and not enforcing else ""
 
     def role(self, path: str, headers: Mapping[str, str], body: dict[str, Any]) -> Role:
-        if role := _ROLES.get(headers.get("x-claude-code-request-class", "")):
+        role = _ROLES.get(headers.get("x-claude-code-request-class", ""))
+        if role:
             return role
         # 0.44 and 0.31 send no class, and 0.31 no agent id. A web search has only the API's tool.
         tools = {str(t.get("name")) for t in objects(body.get("tools")) if "input_schema" in t}

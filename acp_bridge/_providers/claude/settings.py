@@ -92,7 +92,8 @@ def read_text(path: Path) -> str | None:
 
 def read_settings(path: Path) -> Settings | None:
     """None unless the file is missing, blank or a JSON object."""
-    return None if (text := read_text(path)) is None else json_object(text)
+    text = read_text(path)
+    return None if text is None else json_object(text)
 
 
 def json_object(text: str) -> Settings | None:
@@ -178,12 +179,12 @@ def _anchored(path: tuple[str, ...], entries: list[Any], root: Path) -> list[Any
     texts = [entry for entry in entries if isinstance(entry, str)]
     if path[0] == "permissions":
         top = re.sub(r"[\[\]*?]", "?", root.as_posix().strip("/"))  # a rule is a pattern
-        return [
-            f"{rule[1]}(//{top}/{text[rule.end() :]}"
-            if (rule := _RULE_FROM_ROOT.match(text))
-            else text
-            for text in texts
-        ]
+        return [_rule_from(top, text) for text in texts]
     if path[1] == "filesystem":
         return [text if text.startswith(("/", "~")) else str(root / text) for text in texts]
     return texts
+
+
+def _rule_from(top: str, rule: str) -> str:
+    start = _RULE_FROM_ROOT.match(rule)
+    return f"{start[1]}(//{top}/{rule[start.end() :]}" if start else rule

@@ -68,7 +68,8 @@ class CodexFiles(ConversationFiles):
     def _ancestors(self) -> Iterator[tuple[Path, int | None]]:
         """A fork of 2.13 holds no history, but an offset into its source's rollout."""
         seen, head = [self.id], self._head(self._rollouts[self.id])
-        while head.base not in seen and (path := self._rollouts.get(str(head.base))):
+        while head.base not in seen and str(head.base) in self._rollouts:
+            path = self._rollouts[str(head.base)]
             yield path, head.base_end if isinstance(head.base_end, int) else None
             seen.append(head.base)
             head = self._head(path)

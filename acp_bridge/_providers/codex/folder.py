@@ -98,7 +98,9 @@ class _Project:
         markers = markers if isinstance(markers, list) else [".git"]
         roots = []
         for directory in (self.cwd, *self.cwd.parents):
-            if found := [path for m in markers if (path := directory / str(m)).exists()]:
+            paths = [directory / str(marker) for marker in markers]
+            found = [path for path in paths if path.exists()]
+            if found:
                 roots.append(directory)
                 if any(p.name != ".git" or p.is_file() or (p / "HEAD").exists() for p in found):
                     break
@@ -109,14 +111,16 @@ class _Project:
         projects = table(self._settings, "projects")
         for path in (directory, *self.roots, *self._repository()):
             for key in (path.resolve(), path):
-                if level := table(projects, str(key)).get("trust_level"):
+                level = table(projects, str(key)).get("trust_level")
+                if level:
                     return str(level)
         return None
 
     def _repository(self) -> list[Path]:
         """The main checkout, whose trust its worktrees share."""
         for directory in (self.cwd, *self.cwd.parents):
-            if (git := directory / ".git").is_file():
+            git = directory / ".git"
+            if git.is_file():
                 with suppress(OSError, ValueError, IndexError), git.open() as file:
                     link = file.readline(4096).removeprefix("gitdir:").strip()
                     common = (directory / link).resolve().parents[1]
@@ -172,20 +176,23 @@ def _keep_out(
 ) -> Measures:
     """`fixed` are the layers that cannot be unloaded, and `unloading` unloads the others."""
     settings = _merge(layer.harmless for layer in loaded)
-    if not (granting := [file for layer in loaded for file in layer.granting]):
+    granting = [file for layer in loaded for file in layer.granting]
+    if not granting:
         config = _merge(_outvote(layer, project) for layer in loaded)
         return Measures(config, settings, guards=any(layer.outvoted for layer in loaded))
     cause = f"{granting[0]} may run or approve commands, and codex cannot be made to skip it"
     if fixed:
         return Measures(obstacle=f"{cause} in a project that its config.toml trusts.")
-    if restricting := [file for layer in loaded for file in layer.restricting]:
+    restricting = [file for layer in loaded for file in layer.restricting]
+    if restricting:
         return Measures(obstacle=f"{cause} and still keep the restrictions in {restricting[0]}.")
     return Measures(unloading, settings, passes_on=True, guards=True, unloads=True)
 
 
 def _outvote(layer: Layer, project: _Project) -> Config:
     config = _turned_off(layer.servers())
-    if approved := project.approved_hooks():
+    approved = project.approved_hooks()
+    if approved:
         config["hooks"] = {"state": {key: {"enabled": False} for key in approved}}
     if "sandbox_workspace_write" in layer.config:
         closed = {"network_access": False, "writable_roots": []}

@@ -76,7 +76,8 @@ class CodexLauncher(Launcher):
 
         # 2.13 reads only the variable, 0.15 and 0.16 only the arguments.
         current = merged(_with_folder(given, folder.current), ours)
-        if review_model := (settings | folder.current.settings | given).get("review_model"):
+        review_model = (settings | folder.current.settings | given).get("review_model")
+        if review_model:
             current["review_model"] = review_model  # where the observer can find it
         if folder.current.unloads or "permissions" not in settings:  # whose profiles are modes
             current = merged(current, _OLDER_MODES["read-only"])
@@ -185,7 +186,8 @@ def _unwrapped(program: str) -> str:
     if script.match("@zed-industries/codex-acp/bin/codex-acp.js"):
         package = script.parents[1]
         for scope in (package / "node_modules" / "@zed-industries", package.parent):
-            if len(binaries := list(scope.glob("codex-acp-*/bin/codex-acp"))) == 1:
+            binaries = list(scope.glob("codex-acp-*/bin/codex-acp"))
+            if len(binaries) == 1:
                 return str(binaries[0])
     return program
 

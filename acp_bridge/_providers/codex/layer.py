@@ -76,8 +76,10 @@ class Layer:
                 granting.append(role)
         for rules in sorted(folder.glob("rules/*.rules")):
             allows = _rules(rules)
-            granting += [rules] * (True in allows)
-            restricting += [rules] * (False in allows)
+            if True in allows:
+                granting.append(rules)
+            if False in allows:
+                restricting.append(rules)
         return cls(directory, config or {}, outvoted, granting, restricting, bounds)
 
     @property
@@ -87,7 +89,8 @@ class Layer:
             return {}
         active = _active(self.config, self.directory / ".codex", self.bounds)
         config = {key: value for key, value in self.config.items() if key not in active}
-        if isinstance(file := config.get("model_instructions_file"), str):
+        file = config.get("model_instructions_file")
+        if isinstance(file, str):
             config["model_instructions_file"] = str(self.directory / ".codex" / file)
         if "config_file" in str(config.get("agents")):  # a role may be why the layer is unloaded
             del config["agents"]

@@ -57,7 +57,7 @@ class CodexObserver(Observer):
             return bool(dig(call.raw_input, "server") == server)
         return call.tool_kind == "other" and dig(call.raw_input, "server_name") == server  # 0.16
 
-    def sift(self, event: Event) -> Event | None:
+    def interpret(self, event: Event) -> Event | None:
         if type(event) is Text and event.message_id is None:  # in 2.13, not the model's text
             if self.error:
                 self.error["data"] = {"message": event.text.strip()}
@@ -71,9 +71,11 @@ class CodexObserver(Observer):
         if type(event) is Thought and event.text.startswith(_WARNINGS):
             event = Notice(severity="warning", text=event.text.strip())
         if type(event) is Notice:
-            if rerouted := _REROUTED.search(f"{event.text} {event.description or ''}"):
+            rerouted = _REROUTED.search(f"{event.text} {event.description or ''}")
+            if rerouted:
                 self.saw_model(rerouted[1])
-        elif type(event) is Unknown and (status := dig(event.data, "_meta", "codex")):
+        elif type(event) is Unknown:
+            status = dig(event.data, "_meta", "codex")
             # 2.13 ends a failed request as `end_turn`, with this and the error as text.
             if dig(status, "threadStatus", "type") == "systemError":
                 self.error = {"message": "The model's API refused the request."}

@@ -35,7 +35,8 @@ _SUBAGENTS: Mapping[str, Role] = {
 class CodexRouting(Routing):
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         # Left whole, `gpt-5.5/high` reaches the API as the model's name.
-        if parts := _WITH_EFFORT.fullmatch(model):
+        parts = _WITH_EFFORT.fullmatch(model)
+        if parts:
             return parts[1], {"effort": parts[2] or parts[3]}
         return model, {}
 
@@ -71,7 +72,8 @@ class CodexRouting(Routing):
             kind = None
         if kind == "compaction" or path.endswith("/compact"):
             return "compaction"
-        if name := headers.get("x-openai-subagent"):
+        name = headers.get("x-openai-subagent")
+        if name:
             return _SUBAGENTS.get(name, "subagent")
         if kind is None:  # 0.15 sends none, and compacts without tools
             return "compaction" if body.get("tools") == [] else "main"

@@ -44,7 +44,8 @@ class GeminiDialect(Dialect):
     def as_text(self, blocks: Sequence[Block]) -> list[Block]:
         result = list(blocks)
         for place, block in enumerate(blocks):
-            if block["type"] == "text" and (text := _trimmed(block["text"])):
+            text = _trimmed(block["text"]) if block["type"] == "text" else ""
+            if text:
                 if text.startswith(_SIGNS):
                     result[place] = block | {"text": ESCAPE + block["text"]}
                 break  # only the start of the whole prompt counts
@@ -62,7 +63,8 @@ class GeminiDialect(Dialect):
 
 
 def _trimmed(text: str) -> str:
-    return text[space.end() :] if (space := _SPACE.match(text)) else text
+    space = _SPACE.match(text)
+    return text[space.end() :] if space else text
 
 
 def _with_plain_path(block: Block) -> Block:

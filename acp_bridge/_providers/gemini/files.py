@@ -29,7 +29,8 @@ class GeminiFiles(ConversationFiles):
         return rf"{log}|(chats/|tool-outputs/session-){self.id}/.+"
 
     def directory(self) -> Path:
-        if not (folder := self._marked()):
+        folder = self._marked()
+        if not folder:
             cwd = os.fsencode(self.launch.cwd)
             folder = self.root / f"project-{hashlib.sha256(cwd).hexdigest()[:12]}"
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,7 +41,8 @@ class GeminiFiles(ConversationFiles):
     def search(self, since: float) -> Mapping[str, Found]:
         folder = self._marked()
         if not (folder and _logs_of(self.id, [folder])):
-            if not (log := newest(_logs_of(self.id, self.root.glob("*")))):
+            log = newest(_logs_of(self.id, self.root.glob("*")))
+            if not log:
                 return {}
             folder = log.parents[1]
         sides = (folder / "chats" / self.id, folder / "tool-outputs" / f"session-{self.id}")
@@ -77,7 +79,8 @@ def _logs_of(session_id: str, folders: Iterable[Path]) -> list[Path]:
 def _mend(log: Path) -> None:
     merged = _messages(log)
     first = next(iter(merged), None)
-    if first is None or not (message := merged[first]):
+    message = None if first is None else merged[first]
+    if not message:
         return
     context, *prompt = message["content"]
     rescued = {**message, "id": str(uuid.uuid4()), "type": "user", "content": prompt}
@@ -91,7 +94,8 @@ def _messages(log: Path) -> dict[str, dict[str, Any] | None]:
     """The ids in their order, each with its message if that is a merged one."""
     messages: dict[str, dict[str, Any] | None] = {}
     for record in _records(log):
-        if isinstance(patch := record.get("$patch"), dict):
+        patch, replacement = record.get("$patch"), dig(record, "$set", "messages")
+        if isinstance(patch, dict):
             for update in (patch, *objects(patch.get("updates"))):
                 if update.get("id") in messages and "content" in update:
                     messages[update["id"]] = _if_merged(update)
@@ -102,7 +106,7 @@ def _messages(log: Path) -> dict[str, dict[str, Any] | None]:
                     messages[id_] = messages.pop(id_)
         elif "id" in record:
             messages[record["id"]] = _if_merged(record)
-        elif (replacement := dig(record, "$set", "messages")) is not None:
+        elif replacement is not None:
             messages = {message["id"]: _if_merged(message) for message in objects(replacement)}
     return messages
 
@@ -120,7 +124,7 @@ def _session_of(log: Path) -> object:
 
 def _records(log: Path) -> Iterator[dict[str, Any]]:
     with log.open("rb") as file:
-        yield from (record for line in file if isinstance(record := _parsed(line), dict))
+        yield from (record for record in map(_parsed, file) if isinstance(record, dict))
 
 
 def _parsed(line: bytes) -> Any:

@@ -179,7 +179,8 @@ def routing_in_home(env: Mapping[str, str]) -> frozenset[str]:
 
 
 def _may_apply(own: Settings, user: Settings, cwd: Path, trust: Trust) -> bool:
-    if (path := settings_file(cwd)).exists() and not _text_of(path).strip():
+    path = settings_file(cwd)
+    if path.exists() and not _text_of(path).strip():
         return False  # a pipe, or a file that is still being written: it cannot be judged
     doubtful = [name for name, value in leaves(own) if not is_harmless(name, value, user)]
     if trust == "commands":
@@ -200,7 +201,8 @@ def _overruling(own: Settings, env: Mapping[str, str]) -> str | None:
 
 
 def _check_no_sandbox(env: Mapping[str, str], files: Mapping[Path, Settings]) -> None:
-    if told := env.get("GEMINI_SANDBOX", "").strip().lower():  # which beats the settings
+    told = env.get("GEMINI_SANDBOX", "").strip().lower()
+    if told:  # which beats the settings
         _refuse_sandbox(told, "GEMINI_SANDBOX", env)
         return
     for path, settings in files.items():
@@ -212,7 +214,10 @@ def _check_no_sandbox(env: Mapping[str, str], files: Mapping[Path, Settings]) ->
 def _check_no_sandbox_in(dotenvs: list[Path], env: Mapping[str, str]) -> None:
     """It loads the first that it finds."""
     path = next(filter(os.path.exists, dotenvs), None)
-    if path and "GEMINI_SANDBOX" not in env and (found := _SANDBOX.search(_text_of(path))):
+    if not path or "GEMINI_SANDBOX" in env:
+        return
+    found = _SANDBOX.search(_text_of(path))
+    if found:
         _refuse_sandbox(found[1].lower(), f"GEMINI_SANDBOX in {path}", env)
 
 
@@ -252,6 +257,7 @@ def _directories(top: Path) -> Iterator[Path]:
     """Breadth first, without the hidden ones."""
     waiting = deque([top])
     while waiting:
-        yield (place := waiting.popleft())
+        place = waiting.popleft()
+        yield place
         _, names, _ = next(os.walk(place), (place, [], []))
         waiting += [place / name for name in names if not name.startswith((".", "node_modules"))]

@@ -145,7 +145,8 @@ def _auth_type(launch: Launch, setup: Setup) -> str | None:
 def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings) -> Path:
     # A start deletes the sessions that other processes in this directory have yet to prompt.
     changes = merged(findings.additions, {"general": {"sessionRetention": {"enabled": False}}})
-    if auth_type := _auth_type(launch, setup):
+    auth_type = _auth_type(launch, setup)
+    if auth_type:
         changes = merged(changes, {"security": {"auth": {"selectedType": auth_type}}})
     if findings.trust == "withheld":  # 0.47 has no variable for that
         changes = merged(changes, {"security": {"folderTrust": {"enabled": True}}})

@@ -10,7 +10,7 @@ from anyio.to_thread import run_sync
 from acp_bridge._model.types import Launch, ModelUse, Usage
 from acp_bridge._model.usage import counted
 from acp_bridge._model.values import dig, objects
-from acp_bridge._providers.observer import Ask, Observer, Sifted
+from acp_bridge._providers.observer import Ask, Interpreted, Observer
 from acp_bridge._providers.setup import Setup
 from acp_bridge.events import (
     ContextUsage,
@@ -64,9 +64,10 @@ class GeminiObserver(Observer):
         if setup.has_mcp_servers and DEBUG_LOG in launch.env:
             self.process.watch_log(Path(launch.cwd, launch.env[DEBUG_LOG]))
 
-    def sift(self, event: Event) -> Sifted:
+    def interpret(self, event: Event) -> Interpreted:
         if type(event) is Text:
-            if event.text.startswith("[") and (mode := _MODE.fullmatch(event.text)):
+            mode = event.text.startswith("[") and _MODE.fullmatch(event.text)
+            if mode:
                 notice = Notice(text=f"The mode is now {mode[1]}.")
                 return [notice, OptionsChanged(values={"mode": mode[1]})]
             self._answered = self._answered or bool(event.text.strip())
@@ -119,7 +120,8 @@ class GeminiObserver(Observer):
         if not counts:
             return super().uses(reply, model)
         whole = _usage(counts, dig(stated, "cachedReadTokens"), dig(stated, "thoughtTokens"))
-        if len(by_model := _by_model(reply)) < 2:
+        by_model = _by_model(reply)
+        if len(by_model) < 2:
             return [ModelUse(model=model, role="main", usage=whole)]
         if whole.cached_read_tokens or whole.thought_tokens:  # which it gives for the turn alone
             named = [ModelUse(model=use.get("model"), role="main") for use in by_model]

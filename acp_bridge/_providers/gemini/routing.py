@@ -37,7 +37,8 @@ class GeminiRouting(Routing):
         settings = read_settings(Path(env.get("GEMINI_CLI_HOME") or user_home(env)))
         has_key = bool(env.get("GEMINI_API_KEY"))
         auth_type = dig(settings, "security", "auth", "selectedType")
-        if not (auth_type := auth_type or (has_key and "gemini-api-key")):
+        auth_type = auth_type or (has_key and "gemini-api-key")
+        if not auth_type:
             raise cannot_front("gemini with no key and no login", "Set GEMINI_API_KEY or log in")
         if str(auth_type) not in _ADDRESSES:
             raise cannot_front(f"gemini with the auth type {auth_type}")

@@ -115,7 +115,8 @@ def restrictions(folder: Settings, user: Settings) -> Settings:
     """What to add to the user's settings so that they are as strict as the folder's."""
     found = dict(leaves(folder))
     lists = {name: strings(found.get(name)) for name in _DENY_LISTS}
-    if isinstance(core := found.get("tools.core"), list):  # as it stands, it also pre-approves
+    core = found.get("tools.core")
+    if isinstance(core, list):  # as it stands, it also pre-approves
         lists["tools.exclude"] += [tool for tool in _TOOLS if tool not in core]
     values = {name: value for name, value in _STRICT_VALUES.items() if found.get(name) == value}
     for name, added in lists.items():
@@ -142,7 +143,8 @@ def restricting_rules(folder: Settings, cwd: Path) -> str:
             message = f"{file} is not a TOML file ({error}). Correct it."
             raise BridgeError("invalid_argument", message) from None
         for rule in rules:
-            if (decision := rule.get("decision")) in ("deny", "ask_user"):
+            decision = rule.get("decision")
+            if decision in ("deny", "ask_user"):
                 # A question must not outrank one of the user's denials.
                 fields = {"decision": decision, "priority": 999 if decision == "deny" else 0}
                 fields |= {name: rule[name] for name in _RULE_FIELDS if name in rule}
@@ -174,12 +176,15 @@ def without_reroutes(configs: Any, *, addresses: bool) -> Any:
 
     result = dict(configs)
     for key in ("aliases", "customAliases"):
-        if isinstance(aliases := configs.get(key), dict):
+        aliases = configs.get(key)
+        if isinstance(aliases, dict):
             result[key] = {name: entry(alias, name) for name, alias in aliases.items()}
     for key in ("overrides", "customOverrides"):
-        if isinstance(overrides := configs.get(key), list):
+        overrides = configs.get(key)
+        if isinstance(overrides, list):
             result[key] = [entry(item, _matched(item)) for item in overrides]
-    if isinstance(ids := configs.get("modelIdResolutions"), dict):
+    ids = configs.get("modelIdResolutions")
+    if isinstance(ids, dict):
         result["modelIdResolutions"] = {k: v for k, v in ids.items() if not _may_be_chosen(k)}
     return result
 
@@ -198,7 +203,8 @@ def _may_be_chosen(name: object) -> bool:
 def _without_address(config: Settings) -> Settings:
     options = config["httpOptions"] if isinstance(config["httpOptions"], dict) else {}
     kept = {name: value for name, value in options.items() if name != "baseUrl"}
-    if isinstance(headers := kept.get("headers"), dict):
+    headers = kept.get("headers")
+    if isinstance(headers, dict):
         keys = ("x-goog-api-key", "authorization")
         kept["headers"] = {k: v for k, v in headers.items() if k.lower() not in keys}
     return config | {"httpOptions": kept}
