@@ -16,8 +16,9 @@ from acp_bridge._cli.options import (
 )
 from acp_bridge._cli.signals import run_async
 from acp_bridge._model.errors import quote, suggest
-from acp_bridge._model.provider import Provider, quirks_of, unlisted_globs
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Change, Offered, Option
+from acp_bridge._providers.bases import profile_of, unlisted_globs
 
 _clear_option = click.option("--clear", is_flag=True, help="Stop enforcing the choice.")
 
@@ -131,7 +132,8 @@ def _choose(settings: Settings, name: str, config_id: str, value: str | None) ->
 
 def _warn_unless_offered(model: str, provider: Provider, offered: Offered | None) -> None:
     """No more than a warning, as the offer may have changed since."""
-    if offered and offered.models and not quirks_of(provider).offered_as(model, offered.models):
+    routing = profile_of(provider).routing
+    if offered and offered.models and not routing.offered_as(model, offered.models):
         known = suggest(model, offered.models, "It offered")
         output.note(
             f"warning: {provider.name} did not list {quote(model)} when it last ran. {known}",

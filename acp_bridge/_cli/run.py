@@ -32,8 +32,8 @@ from acp_bridge._cli.stored import complete_session
 from acp_bridge._cli.target import Target, provider_and_prompt
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.errors import BridgeError, quote, suggest
-from acp_bridge._model.provider import quirks_of
 from acp_bridge._model.types import Limits, Permissions, Result
+from acp_bridge._providers.bases import profile_of
 
 _LAST_WORDS_SECONDS = 1
 _FLAWS = {"substituted": "another model answered", "denied": "a tool call was refused"}
@@ -204,7 +204,7 @@ def run(
 
     async def work() -> Result:
         renderer = Renderer(
-            settings, discards_text=quirks_of(provider).discards_text, typed=schema is not None
+            settings, discards_text=profile_of(provider).discards_text, typed=schema is not None
         )
         answerer: Permissions | None = policy
         if keyboard is not None:

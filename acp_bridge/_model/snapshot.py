@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, StrictBool, StrictStr, ValidationError
 
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.identity import digest_of, identity_digest_of
+from acp_bridge._model.identity import digest_of, identity_digest_of, is_owner
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.values import Frozen, FrozenDict, Value, dig, explain
 
@@ -200,7 +200,7 @@ def switched(record: Snapshot, provider: Provider, messages: int, *, history: bo
 
 def check_identity(record: Snapshot, provider: Provider) -> None:
     """What `rebind="same_identity"` asks of the provider that a record moves to."""
-    if record.owner == digest_of(provider):
+    if is_owner(provider, record.owner):
         return
     if record.identity_digest is None:
         problem = "was saved by a release that kept no trace of its identity"
@@ -223,13 +223,13 @@ def _owned_by(record: Snapshot, provider: Provider) -> Snapshot:
 
 def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snapshot:
     if rebind_to:
-        told = record.system_prompt_sent and digest_of(rebind_to) == record.owner
+        told = record.system_prompt_sent and is_owner(rebind_to, record.owner)
         record = changed(_owned_by(record, rebind_to), system_prompt_sent=told)
     return changed(record, cwd=cwd or record.cwd)
 
 
 def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None) -> Snapshot:
-    if digest_of(provider) == record.owner and not is_unanswered(record):
+    if is_owner(provider, record.owner) and not is_unanswered(record):
         record = changed(record, conversation="borrowed", cost_total=None, strayed_mode=None)
     else:
         record = without_conversation(record)

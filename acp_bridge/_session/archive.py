@@ -14,11 +14,12 @@ from typing import NamedTuple
 from pydantic import Field, ValidationError
 
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.snapshot import Snapshot, read_record
 from acp_bridge._model.types import Launch, Message
 from acp_bridge._model.usage import Usage
 from acp_bridge._model.values import Value, explain
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._store.files import Copy, Index
 from acp_bridge._store.rows import Transcript
 
@@ -38,7 +39,7 @@ class Archive(NamedTuple):
         """Refuses a file that is no part of a conversation of this provider's."""
         if not self.copy:
             return None
-        conversation, kind = self.copy.index.conversation, quirks_of(provider).conversation_files
+        conversation, kind = self.copy.index.conversation, profile_of(provider).files
         if kind is None:
             return Copy(Index(conversation=conversation), {})
         files = kind(Launch((), {}, self.snapshot.cwd), conversation)

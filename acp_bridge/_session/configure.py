@@ -56,7 +56,7 @@ def _check_against_offer(
         planner.model_step(change.model, offered)
     model = saved_model if change.model is KEEP else change.model
     # Another model may have other options; those are checked when it is set.
-    if model is None or agent.quirks.offered_as(model, [offered.model or ""]):
+    if model is None or agent.profile.routing.offered_as(model, [offered.model or ""]):
         for config_id, value in change.options.items():
             if value is not None:
                 planner.option_step(config_id, value, model, offered)

@@ -21,7 +21,7 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import quirks_of
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.files import ConversationFiles, Found, is_log, read_file
 from acp_bridge._providers.launch import Plan
 from acp_bridge._runner.session import AgentSession
@@ -246,7 +246,7 @@ class ConversationCopy:
 
 
 def files_of(plan: Plan, conversation: str) -> ConversationFiles | None:
-    kind = quirks_of(plan.provider).conversation_files
+    kind = profile_of(plan.provider).files
     return kind(plan.launch, conversation) if kind else None
 
 

@@ -3,8 +3,9 @@
 from anyio.to_thread import run_sync
 
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Launch
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.environment import environment
 from acp_bridge._providers.files import read_file
 from acp_bridge._providers.launch import secrets_of
@@ -36,7 +37,7 @@ async def _conversation(session: OpenSession) -> Copy | None:
             raise BridgeError("store_failed", message, retryable=True)
         return copy
     provider = record.provider
-    if provider.around_process and quirks_of(provider).conversation_files and not runtime.live:
+    if provider.around_process and profile_of(provider).files and not runtime.live:
         await runtime.warm_up()  # only a launch tells the home, and the keys to mask
     if agent := runtime.live:
         launch, secrets = agent.process.plan.launch, agent.secrets
@@ -45,7 +46,7 @@ async def _conversation(session: OpenSession) -> Copy | None:
         secrets = secrets_of(provider, launch)
     if not (conversation := record.snapshot.provider_session_id):
         return None
-    kind = quirks_of(provider).conversation_files
+    kind = profile_of(provider).files
 
     def read() -> Copy:
         found = kind(launch, conversation).find() if kind else {}
@@ -67,4 +68,4 @@ async def _conversation(session: OpenSession) -> Copy | None:
 
 
 def _usual_launch(provider: Provider, cwd: str) -> Launch:
-    return Launch(provider.command or quirks_of(provider).command, environment(provider), cwd)
+    return Launch(provider.command or profile_of(provider).command, environment(provider), cwd)

@@ -8,7 +8,7 @@ from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Offered, PermissionRequest, Permissions
 from acp_bridge._providers.modes import unasking
-from acp_bridge._providers.quirks import Rights
+from acp_bridge._providers.setup import Rights
 from acp_bridge._runner.change import Options
 from acp_bridge._runner.requests import passes_read, pick_option
 from acp_bridge._session.read_only import read_only

@@ -9,8 +9,9 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 
 from acp_bridge._model.errors import BridgeError, quote
-from acp_bridge._model.provider import Provider, quirks_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Offered, OptionValue, PermissionOption, PermissionRequest
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.confinement import is_confinable
 from acp_bridge._providers.modes import is_mode, unasking
 from acp_bridge._runner.requests import passes_read
@@ -35,7 +36,7 @@ def check_options(
     """`confined` is whether the process is, once there is one."""
     if not read_only.get():
         return
-    traits = quirks_of(provider).traits
+    traits = profile_of(provider)
     if confined is None:
         confined = is_confinable(provider)
     refused = unasking(options, provider, offered)

@@ -11,7 +11,7 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.provider import Provider, quirks_of, trust_of
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import (
     AgentInfo,
     Confinement,
@@ -19,10 +19,11 @@ from acp_bridge._model.types import (
     Offered,
     Permissions,
 )
+from acp_bridge._providers.bases import profile_of, trust_of
 from acp_bridge._providers.confinement import is_confinable, is_exempt
 from acp_bridge._providers.launch import Plan, can_hold_writes, plan_launch
 from acp_bridge._providers.modes import unasking
-from acp_bridge._providers.quirks import Rights
+from acp_bridge._providers.setup import Rights
 from acp_bridge._runner.cautions import untested_version
 from acp_bridge._runner.change import Options
 from acp_bridge._runner.grants import Grants
@@ -289,7 +290,7 @@ class Runtime:
     def describe(self, provider: Provider | None = None, edit: Edit = as_it_is) -> spans.Attributes:
         """The session, as its spans name it."""
         provider, model = provider or self._record.provider, edit(self._record.stored).record.model
-        return spans.about(provider.name, quirks_of(provider).vendor, self.session_id, model)
+        return spans.about(provider.name, profile_of(provider).vendor, self.session_id, model)
 
     def watch_starts(self, callback: Callable[[AgentSession], None]) -> None:
         """It is given each process that becomes the current one."""
@@ -351,9 +352,9 @@ class Runtime:
         if sandbox_matters and agent.setup.rights != rights:
             return False
         allows_all = rights in ("write", "all")
-        if agent.quirks.depends_on_policy and agent.setup.allows_all != allows_all:
+        if agent.profile.depends_on_policy and agent.setup.allows_all != allows_all:
             return False
-        return not agent.quirks.judges_folders or agent.setup.trust == trust_of(provider, rights)
+        return not agent.profile.folder or agent.setup.trust == trust_of(provider, rights)
 
     async def _end_if_sandbox_is_stale(self) -> None:
         agent = self.live
@@ -384,7 +385,7 @@ class Runtime:
     def _make_current(self, agent: AgentSession) -> None:
         self._agent, self._conversation_is_saved, self._last_offer = agent, False, agent.offered
         gaps = [Notice(severity="warning", text=text) for text in agent.process.plan.notices]
-        for notice in (untested_version(agent.process.agent, agent.quirks), *gaps):
+        for notice in (untested_version(agent.process.agent, agent.profile), *gaps):
             if notice and notice.text not in self._told:
                 self._told.add(notice.text)
                 agent.notices.append(notice)

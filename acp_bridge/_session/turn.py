@@ -139,7 +139,7 @@ async def _send(
     # Not the record's model, which may have changed by the time of a repair.
     chosen = agent.choices.model if agent.choices else None
     asked = [*prompt.blocks, prompt.output.request()] if prompt.output else prompt.blocks
-    blocks = reading.blocks(agent.quirks, prepared.preamble, asked)
+    blocks = reading.blocks(agent.profile, prepared.preamble, asked)
     sent = AgentPrompt.send(agent, blocks, reading.command, sink, prompt.budget)
     session.running.set(prompt.blocks, sent)
     output, request = sent.output, current_request()

@@ -16,11 +16,12 @@ from pydantic_core import to_json
 
 from acp_bridge._model.content import Block, Image, to_blocks
 from acp_bridge._model.errors import BridgeError, quote, suggest
-from acp_bridge._model.provider import McpServer, Provider, quirks_of
+from acp_bridge._model.provider import McpServer, Provider
 from acp_bridge._model.types import Permissions
 from acp_bridge._model.values import valid_text
+from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.environment import environment, has_proxy, loopback_exemption
-from acp_bridge._providers.quirks import TOOL_SERVER
+from acp_bridge._providers.setup import TOOL_SERVER
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._tools.function import BadArguments, Tool
 from acp_bridge._util.descriptors import limit_reached
@@ -56,7 +57,7 @@ class ToolServer:
             raise BridgeError("invalid_argument", message)
         await run_sync(_import_server)
         started = anyio.Event()
-        job = Job(partial(self._serve, quirks_of(provider).host_tool_meta, started)).start(tasks)
+        job = Job(partial(self._serve, profile_of(provider).host_tool_meta, started)).start(tasks)
         held.push_async_callback(job.stop)
         await started.wait()
         if not self._port:
@@ -70,7 +71,8 @@ class ToolServer:
 
     def serve_for(self, process: AgentProcess) -> None:
         self._process = process
-        process.router.know_host_tools(partial(process.quirks.calls_server, server=TOOL_SERVER))
+        router = process.router
+        router.know_host_tools(partial(router.observer.calls_server, server=TOOL_SERVER))
 
     async def _serve(self, meta: Mapping[str, Any], started: anyio.Event) -> None:
         from acp_bridge._tools.mcp_app import mcp_app
