@@ -158,8 +158,8 @@ class Guard:
             await self._check_record(read_record(named["snapshot"], "The snapshot"), "the snapshot")
         elif "data" in named:
             await self._check_record(await run_sync(snapshot_in, named["data"]), "the archive")
-        elif provider := named.get("provider"):
-            check_options(self._options(), self._sessions.providers.get(provider), None)
+        elif named.get("provider"):
+            check_options(self._options(), self._sessions.providers.get(named["provider"]), None)
         return named
 
     def check_session(self, session: OpenSession) -> None:

@@ -35,7 +35,8 @@ class Questions:
 
     def on_reply(self, reply: dict[str, Any]) -> None:
         """Never answered, or two peers could trade errors for ever."""
-        if isinstance(question := reply.get("id"), str) and question in self._replies:
+        question = reply.get("id")
+        if isinstance(question, str) and question in self._replies:
             self._replies[question] = self._replies[question] or reply
             self._changed.wake()
         else:
@@ -65,6 +66,7 @@ class Questions:
             while not self._replies[question] and not self._input_ended:
                 await self._changed.wait()
         finally:
-            if not (reply := self._replies.pop(question)):
+            reply = self._replies.pop(question)
+            if not reply:
                 self._outbox.notify("question_withdrawn", {"id": question})
         return reply.get("result", refusal) if reply and not reply.get("error") else refusal

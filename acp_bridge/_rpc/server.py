@@ -76,7 +76,8 @@ class Server:
             return
         is_batch = isinstance(message, list) and bool(message)
         members = message if is_batch else [message]
-        if (most := self._waiting.limit) and len(members) > most:
+        most = self._waiting.limit
+        if most and len(members) > most:
             text = f"A batch has more than {most:,} requests. Split it."
             self._outbox.send(wire.error_reply(None, wire.INVALID_REQUEST, "limit_exceeded", text))
             return
@@ -100,10 +101,11 @@ class Server:
             reply(index, self._encode(outcome, members[index]) if outcome else b"")
 
         for index, member in enumerate(members):
+            full = self._waiting.refusal(makes_room=dig(member, "method") in _MAKE_ROOM)
             if _is_response(member):  # at once, since the input may end right behind it
                 self._connection.questions.on_reply(member)
                 reply(index, b"")
-            elif full := self._waiting.refusal(makes_room=dig(member, "method") in _MAKE_ROOM):
+            elif full:
                 reply(index, _over_limit(member, full))
             else:
                 self._waiting.add(size)
@@ -172,7 +174,8 @@ def _handler(name: str, connection: Connection, request_id: Any) -> Callable[...
 
 def _over_limit(request: Any, message: str) -> bytes:
     """Nothing, to a notification."""
-    if (request_id := dig(request, "id")) is None:
+    request_id = dig(request, "id")
+    if request_id is None:
         logger.warning("Dropped a notification. %s", message)
         return b""
     error = BridgeError("limit_exceeded", message, retryable=True)

@@ -72,7 +72,8 @@ class Service:
     @contextmanager
     def at_work(self) -> Iterator[None]:
         """For a drain to wait for. A side question or a turn that is passed on is in no queue."""
-        self._under_way.add(done := anyio.Event())
+        done = anyio.Event()
+        self._under_way.add(done)
         try:
             yield
         finally:
@@ -84,12 +85,10 @@ class Service:
         self.draining = True
         sessions = sessions_of(self.bridge)
         sessions.drain()
-        scheduler = sessions.scheduler
         with anyio.move_on_after(seconds) as timer:
             for done in list(self._under_way):
                 await done.wait()
-            while running := [r for key in scheduler.busy_keys() for r in scheduler.running(key)]:
-                await running[0].done.wait()
+            await sessions.scheduler.until_idle()
         return not timer.cancelled_caught
 
 

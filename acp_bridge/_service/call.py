@@ -87,6 +87,10 @@ class WrongQueue(Exception):
         self.queue_key = queue_key
 
 
+class InDoubt(BridgeError):
+    """The `session_busy` for a call whose holder stopped while carrying it out."""
+
+
 @dataclass(frozen=True)
 class Call:
     sessions: Sessions
@@ -235,9 +239,9 @@ async def _itself(session: OpenSession) -> OpenSession:
 
 
 def _holder_gone(session_id: str) -> BridgeError:
-    return BridgeError(
+    return InDoubt(
         "session_busy",
         f"The host that had session {session_id} stopped while it carried out this call, which may "
-        "or may not have taken effect. Try again.",
+        "or may not have taken effect.",
         retryable=True,
     )

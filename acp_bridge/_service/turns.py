@@ -15,7 +15,7 @@ from acp_bridge._model.types import Result
 from acp_bridge._model.values import check_id
 from acp_bridge._providers.modes import unasking
 from acp_bridge._runner.output import Sink
-from acp_bridge._service.call import Call, WrongQueue
+from acp_bridge._service.call import Call, InDoubt, WrongQueue
 from acp_bridge._session.log.follow import Follower
 from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.submitted import SubmittedTurn, turn_id_for
@@ -104,8 +104,7 @@ async def _submit(
         async def here() -> str:
             cap = cap_from_caller(call, session, caller)
             turn = SubmittedTurn(named, cap, request, session.log)
-            # A turn from another host may be sent twice, so its id counts as a key.
-            if await session.turns.accept(turn, has_key=key is not None or caller is not None):
+            if await session.turns.accept(turn):
                 accepted.append(turn)
             return named.id
 
@@ -146,7 +145,7 @@ async def _route(call: Call, prompt: Prompt) -> tuple[OpenSession, int] | None:
     after = session.log.length
     sent = {"prompt": prompt.to_json(), "caller": cap_for_holder(call, session)}
     try:
-        as_submit = call.sent_as("submit", repeatable=True)
+        as_submit = call.sent_as("submit")
         is_taken = await as_submit.at_holder(record.id, here, sent, lets_pass=False)
     except BridgeError as error:
         raise _out_of_sight(error, session, prompt.id) from None
@@ -190,8 +189,9 @@ async def _copy_events(follower: Follower, turn_id: str, sink: Sink) -> None:
 
 
 def _out_of_sight(cause: BridgeError, session: OpenSession, turn_id: str) -> BridgeError:
-    """If this replica has failed the turn may not have, so the client must not simply retry."""
-    if cause.prompt_sent or not (cause.kind == "store_failed" or session.closing):
+    """If this replica has lost sight of the turn it may be running, and must not be retried."""
+    is_in_doubt = isinstance(cause, InDoubt) or cause.kind == "store_failed" or session.closing
+    if cause.prompt_sent or not is_in_doubt:
         return cause
     message = f"{cause} The turn may be running on another replica. Ask for its result."
     error = BridgeError(cause.kind, message, data={"turn_id": turn_id})

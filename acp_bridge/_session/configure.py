@@ -68,7 +68,8 @@ async def switch_provider(
     record, runtime = session.record, session.runtime
     check_modes(change.options, provider, None, session.policy)
     await record.flush()
-    if not (live := runtime.live):
+    live = runtime.live
+    if not live:
         await record.refresh(lambda snapshot: record.provider)  # for the transcript's length
     messages, was = record.messages, record.snapshot
     had_history = was.has_history or not steps.is_unanswered(was)

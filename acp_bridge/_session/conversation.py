@@ -33,7 +33,8 @@ async def open_conversation(
     snapshot, name = stored.record, process.provider.name
     opener = Opener(process, snapshot.cwd, snapshot.name or "acp-bridge")
     has_transcript = record.messages > snapshot.history_start
-    arrival = await files.arrive(process.plan, earlier := snapshot.provider_session_id)
+    earlier = snapshot.provider_session_id
+    arrival = await files.arrive(process.plan, earlier)
     if earlier is None:
         return await opener.new()
     agent, refusal, whole = None, None, arrival.is_whole
@@ -42,9 +43,11 @@ async def open_conversation(
             raise loss
         if steps.is_borrowed(snapshot):
             agent = await _fork(opener, record, stored, earlier) if whole else None
-        elif (whole := whole and await opener.resumes_whole(earlier)) or not has_transcript:
-            cost = snapshot.cost_total if arrival.knows_cost else None
-            agent = await opener.resume(earlier, stored.offered, cost, whole=whole)
+        else:
+            whole = whole and await opener.resumes_whole(earlier)
+            if whole or not has_transcript:
+                cost = snapshot.cost_total if arrival.knows_cost else None
+                agent = await opener.resume(earlier, stored.offered, cost, whole=whole)
     except BridgeError as error:
         if error.kind != "conversation_lost":
             raise
@@ -58,7 +61,7 @@ async def open_conversation(
             raise refusal or conversation_lost(process.provider, None)
         agent = await opener.new()
         if is_lost:
-            where = " after the move" * files.was_left_behind
+            where = " after the move" if files.was_left_behind else ""
             agent.warn(
                 f"{name} no longer has this session's conversation{where}, so it starts anew and "
                 "is given the transcript."

@@ -252,7 +252,8 @@ def files_of(plan: Plan, conversation: str) -> ConversationFiles | None:
 
 def place_of(plan: Plan) -> str:
     """Tells one machine and home from another. Any agent's home is in a variable of such a name."""
-    if files := files_of(plan, ""):
+    files = files_of(plan, "")
+    if files:
         homes: object = str(files.root)
     else:
         env, given = plan.launch.env, plan.setup.given

@@ -31,7 +31,8 @@ async def export(session: OpenSession) -> bytes:
 async def _conversation(session: OpenSession) -> Copy | None:
     """The store's copy if there is one, or else what is in the provider's home."""
     record, runtime = session.record, session.runtime
-    if copy := await session.files.stored_copy():
+    copy = await session.files.stored_copy()
+    if copy:
         if not await run_sync(lambda: copy.is_whole):
             message = "The conversation changed while it was read, or is damaged. Try again."
             raise BridgeError("store_failed", message, retryable=True)
@@ -39,12 +40,14 @@ async def _conversation(session: OpenSession) -> Copy | None:
     provider = record.provider
     if provider.around_process and profile_of(provider).files and not runtime.live:
         await runtime.warm_up()  # only a launch tells the home, and the keys to mask
-    if agent := runtime.live:
+    agent = runtime.live
+    if agent:
         launch, secrets = agent.process.plan.launch, agent.secrets
     else:
         launch = _usual_launch(provider, record.snapshot.cwd)
         secrets = secrets_of(provider, launch)
-    if not (conversation := record.snapshot.provider_session_id):
+    conversation = record.snapshot.provider_session_id
+    if not conversation:
         return None
     kind = profile_of(provider).files
 

@@ -102,7 +102,8 @@ class Feed:
         key = Commands if type(event) is Commands else next(self._numbers)
         if key in self._events:
             self._take(key)
-        self._events[key] = event, (size := size_of(event))
+        size = size_of(event)
+        self._events[key] = event, size
         self._bytes += size
         while len(self._events) > 1 and (
             len(self._events) > self._limits.queued_events
@@ -124,7 +125,8 @@ class Feed:
             if self._closed:
                 raise StopAsyncIteration
             await self._arrived.wait()
-        if dropped := self._dropped:
+        dropped = self._dropped
+        if dropped:
             self._dropped = 0
             raise BridgeError(
                 "limit_exceeded",

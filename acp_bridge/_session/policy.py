@@ -74,8 +74,9 @@ def cap_of(policy: Permissions) -> Cap:
 def gives_more(policy: Permissions, cap: Cap) -> bool:
     """Whether a turn under `policy` may do what a caller with this cap may not."""
     widening = ["deny", "read", "ask", "write", "all"]
-    name = "read" if isinstance(policy, ReadsOnly) else "ask" if callable(policy) else policy
-    return widening.index(name) > widening.index(cap)
+    if callable(policy):
+        policy = "read" if isinstance(policy, ReadsOnly) else "ask"
+    return widening.index(policy) > widening.index(cap)
 
 
 def resolved(callback: Any, ask: Asker, *, submitted: bool) -> Any:
@@ -99,7 +100,8 @@ def capped(policy: Permissions, cap: Cap, ask: Asker) -> Permissions:
         chosen = []
         for judge in (policy, limit):
             verdict: Any = await maybe_await(judge(request)) if callable(judge) else True
-            chosen.append(option := pick_option(request.options, verdict, may_allow_always=False))
+            option = pick_option(request.options, verdict, may_allow_always=False)
+            chosen.append(option)
             if not (option and option.kind.startswith("allow")):
                 return verdict
         # A standing grant from one of them would let later calls past the other.

@@ -33,7 +33,8 @@ def budget_left(budget: Budget | None, first: Result) -> Budget | None:
 def for_whole_turn(error: BridgeError, budget: Budget | None, turn: Result) -> BridgeError:
     """The error with the caller's own limit, and not what was left of it for the repair."""
     what: Any = dig(error.data, "budget") if error.kind == "budget_exceeded" else None
-    if (limit := getattr(budget, what or "", None)) is None:
+    limit = getattr(budget, what or "", None)
+    if limit is None:
         return error
     return exceeded(what, limit, _used(turn)[what])
 

@@ -129,7 +129,8 @@ class Runtime:
     @property
     def offer(self) -> Offered | None:
         """The latest that is known, even from a start that then failed."""
-        if agent := self.live:
+        agent = self.live
+        if agent:
             return agent.offered
         return self._record.stored.offered or self._last_offer
 
@@ -152,11 +153,14 @@ class Runtime:
         while True:
             await self._follow_mode(self._record.provider, edit(self._record.stored))
             await self._end_if_sandbox_is_stale()
-            if not (agent := self.live) or not self._is_up_to_date(agent):
+            agent = self.live
+            if not agent or not self._is_up_to_date(agent):
                 await self.stop()
-                self._make_current(agent := await self._start(None, edit, borrow))
+                agent = await self._start(None, edit, borrow)
+                self._make_current(agent)
+            choices = _choices(edit(self._record.stored))
             try:
-                if await agent.apply(choices := _choices(edit(self._record.stored))):
+                if await agent.apply(choices):
                     # Only now is it known which of the options are modes.
                     self._check_modes(choices.options, agent.provider, agent.offered)
                     confined = bool(agent.process.plan.confined)
@@ -179,7 +183,8 @@ class Runtime:
     def recover_from(self, error: BridgeError) -> bool:
         """True if the open conversation has proved lost, and the next start will replace it."""
         is_lost = error.kind == "conversation_lost"
-        if recovers := is_lost and survives_loss(self._record, self._files):
+        recovers = is_lost and survives_loss(self._record, self._files)
+        if recovers:
             self._loss = error
         return recovers
 
@@ -394,7 +399,8 @@ class Runtime:
 
     async def _start(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:
         """Start a process and open the conversation. Leaves nothing behind if it fails."""
-        if not (tracer := spans.tracer()):
+        tracer = spans.tracer()
+        if not tracer:
             return await self._open(provider, edit, borrow)
         with spans.start_span(tracer, self.describe(provider, edit)) as span:
             agent = await self._open(provider, edit, borrow)
@@ -406,12 +412,15 @@ class Runtime:
         loss, self._loss = self._loss, None
         async with AsyncExitStack() as held:
             # A spare first, since asking for a slot may evict it.
-            if spares := host.spares.get((provider or self._record.provider).name):
+            spares = host.spares.get((provider or self._record.provider).name)
+            if spares:
                 # A switch cannot start again if the model proves to be unlisted.
                 start = await self._prepare(provider, edit, held, None if provider else spares)
-                if process := await spares.take(start.plan, bool(self.on_elicitation)):
+                process = await spares.take(start.plan, bool(self.on_elicitation))
+                if process:
                     process.hand_over(start.plan, self, held.pop_all())
-                    spares.note_offer(agent := await self._converse(process, start, loss))
+                    agent = await self._converse(process, start, loss)
+                    spares.note_offer(agent)
                     return agent
                 await held.aclose()  # other hosts are not shut out during a wait for a slot
             latest_call = current_request().latest_in_queue
@@ -436,7 +445,8 @@ class Runtime:
         await held.enter_async_context(record.lease())
         at_exit = await held.enter_async_context(AsyncExitStack())
         provider, stored = provider or record.provider, edit(record.stored)
-        if tools := ToolServer(self._tools) if self._callbacks().tools else None:
+        tools = ToolServer(self._tools) if self._callbacks().tools else None
+        if tools:
             provider = await tools.start(provider, host.tasks, held)
         at_launch = Planner.of(provider).launch_model(stored.record.model)
         plan = await plan_launch(

@@ -238,6 +238,10 @@ class Scheduler:
         """This session's requests that have started."""
         return [request for request in self._queues.get(key, ()) if request.started]
 
+    async def until_idle(self) -> None:
+        while self._unfinished:
+            await next(iter(self._unfinished)).done.wait()
+
     def is_called_back(self, key: str | None = None) -> bool:
         """Whether a request, of this session if `key` is given, is waiting for the caller."""
         return any(key is None or _is_for(request, key) for request in self._calling_back())
@@ -252,7 +256,8 @@ class Scheduler:
         self._readers.setdefault(reader, []).append(turn)
 
         def stop() -> None:
-            if turn in (turns := self._readers.get(reader, [])):
+            turns = self._readers.get(reader, [])
+            if turn in turns:
                 turns.remove(turn)
                 if not turns:
                     del self._readers[reader]
@@ -348,8 +353,7 @@ class Scheduler:
 
     def _callers(self) -> list[Request[Any]]:
         """The requests that may be waiting for the code that is running."""
-        read = self._readers.get(_caller(), []) if self._readers else []
-        return self._calling_back() + read
+        return self._calling_back() + self._readers.get(_caller(), [])
 
     def _calling_back(self) -> list[Request[Any]]:
         requests = [reference() for reference in _running.get()]

@@ -1,8 +1,6 @@
 """One turn: sending the prompt, and saving what came of it."""
 
 import logging
-from collections.abc import Awaitable
-from typing import TYPE_CHECKING
 
 import anyio
 
@@ -27,21 +25,19 @@ from acp_bridge._store.rows import Stored
 from acp_bridge._util import spans
 from acp_bridge.events import Notice, Text
 
-if TYPE_CHECKING:
-    from opentelemetry.trace import Tracer
-
 logger = logging.getLogger("acp_bridge")
 
 _SAVE_AFTER_CANCEL_SECONDS = 1
 
 
-def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Awaitable[Result]:
-    async def traced(tracer: "Tracer") -> Result:
-        with spans.turn_span(tracer, session.runtime.describe(), prompt.id, prompt.blocks) as span:
-            span.note_result(result := await _run_turn(session, prompt, sink))
-            return result
-
-    return traced(tracer) if (tracer := spans.tracer()) else _run_turn(session, prompt, sink)
+async def run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
+    tracer = spans.tracer()
+    if not tracer:
+        return await _run_turn(session, prompt, sink)
+    with spans.turn_span(tracer, session.runtime.describe(), prompt.id, prompt.blocks) as span:
+        result = await _run_turn(session, prompt, sink)
+        span.note_result(result)
+        return result
 
 
 async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
@@ -143,7 +139,8 @@ async def _send(
     sent = AgentPrompt.send(agent, blocks, reading.command, sink, prompt.budget)
     session.running.set(prompt.blocks, sent)
     output, request = sent.output, current_request()
-    if span := spans.current_turn.get():
+    span = spans.current_turn.get()
+    if span:
         span.note_sent(chosen, agent.secrets)
         output.copy_to(span.on_event)
 
@@ -221,7 +218,8 @@ async def _save(
 def _after_turn(session: OpenSession, prepared: Prepared, outcome: Outcome, messages: int) -> Edit:
     agent, command = prepared.agent, prepared.reading.command
     # While the transcript is owed the conversation stays new, so that the next prompt brings it.
-    if answered := command == "none" or (command == "turn" and not prepared.handover):
+    answered = command == "none" or (command == "turn" and not prepared.handover)
+    if answered:
         agent.after_answer()
     with_conversation = session.runtime.with_conversation(agent)
 

@@ -117,7 +117,8 @@ class App:
             ],
             redirect_slashes=False,
         )
-        if page := settings.page:
+        page = settings.page
+        if page:
             html = partial(FileResponse, page, headers=_PAGE_HEADERS, media_type="text/html")
             self._router.add_route("/", lambda request: html())
         self._with_cors: ASGIApp = CORSMiddleware(

@@ -48,7 +48,8 @@ async def assert_agreement(session, fake, choices, provider="fake"):
 def failing_writes(tmp_path):
     with closing(sqlite3.connect(tmp_path / "state/sessions.db", isolation_level=None)) as db:
         db.execute(
-            "CREATE TRIGGER full BEFORE UPDATE ON acp_bridge_sessions BEGIN SELECT RAISE(ABORT, 'full'); END"
+            "CREATE TRIGGER full BEFORE UPDATE ON acp_bridge_sessions"
+            " BEGIN SELECT RAISE(ABORT, 'full'); END"
         )
         yield
         db.execute("DROP TRIGGER full")

@@ -5,8 +5,8 @@ import pytest
 
 from acp_bridge import Bridge, BridgeError, ModelUse, Usage, events
 from acp_bridge._model.usage import counted
-from acp_bridge._store.sql import SqlStore
 from acp_bridge._providers.observer import Stray
+from acp_bridge._store.sql import SqlStore
 from fake_providers import Fake
 from tests.faults import streamed
 from tests.session.quirky import FakeObserver, play, sent, told

@@ -175,14 +175,15 @@ class Turns:
                 return turn
         return None
 
-    async def accept(self, turn: SubmittedTurn, *, has_key: bool) -> bool:
+    async def accept(self, turn: SubmittedTurn) -> bool:
         """Save a turn, and later the outcome of its request. False if it exists already."""
         # Only the content is compared: a retry may come from a program with a newer output type.
         asked = encode(turn.prompt.blocks)
-        digest = hashlib.sha256(turn.id.encode() + asked).hexdigest() if has_key else None
+        digest = hashlib.sha256(turn.id.encode() + asked).hexdigest()
         async with AsyncExitStack() as held:
             lease = await held.enter_async_context(self._log.writing())
-            earlier = await self._store.turn(self._record.id, turn.id) if has_key else None
+            # Even a turn with no key may exist, if it was passed to a host that has since gone.
+            earlier = await self._store.turn(self._record.id, turn.id)
             if lease != self._swept or (earlier and earlier.status != "ended"):
                 await self.end_lost()
                 earlier = earlier and await self._store.turn(self._record.id, turn.id)
