@@ -25,13 +25,12 @@ class Where(enum.Enum):
     """Who carries a method out while its session is live in another host."""
 
     HERE = enum.auto()
-    """This host, which needs only the store."""
+    """This host, which needs only the store. To delete or replace a session for an HTTP client, it
+    first has the holder suspend it."""
     HOLDER = enum.auto()
     """The host that has the session, for any caller."""
     SERVER = enum.auto()
     """The same, but only from one HTTP server to another."""
-    FREED = enum.auto()
-    """This host. For an HTTP client it first has the holder suspend the session."""
 
 
 class Effect(enum.Enum):
@@ -150,7 +149,8 @@ class Call:
     async def find(self) -> OpenSession:
         """For a call that has no place in the order. It waits only for its session to open."""
         session = self.sessions.opened(self.key) if isinstance(self.target, str) else self.target
-        if session and (session.record.held or not self.caller.is_http):
+        is_known = session and (session.record.held or not self.caller.is_http)
+        if session and is_known and not session.closing:
             return await self.session()
         return await self.place(_itself, Kind.STATUS).result()
 
@@ -183,7 +183,7 @@ class Call:
 
         if self.caller.params is None:
             return await here()
-        request = PassedOn(self.name, self.caller.params, True, read_only.get())
+        request = PassedOn(self.name, self.caller.params, read_only.get())
         try:
             return await self._pass_on(session_id, unless_live_elsewhere, request, lets_pass)
         except NoServer:
@@ -202,7 +202,7 @@ class Call:
         With `lets_pass`, status calls go past this one's place once the holder has claimed it. The
         holder keeps the order from then on, and a `cancel` may be what the call is waiting for.
         """
-        request = PassedOn(self.name, arguments, False, read_only.get())
+        request = PassedOn(self.name, arguments, read_only.get())
         return await self._pass_on(session_id, here, request, lets_pass)
 
     def sent_as(self, name: str, **changes: Any) -> "Call":

@@ -19,16 +19,16 @@ from acp_bridge._session.state import OpenSession
 
 TURN, CHANGE, READ = Kind.TURN, Kind.CHANGE, Kind.READ
 BARRIER, STATUS = Kind.BARRIER, Kind.STATUS
-HERE, HOLDER, SERVER, FREED = Where.HERE, Where.HOLDER, Where.SERVER, Where.FREED
+HERE, HOLDER, SERVER = Where.HERE, Where.HOLDER, Where.SERVER
 STARTS, WAITS, UNBLOCKS = Effect.STARTS, Effect.WAITS, Effect.UNBLOCKS
 
 METHODS: dict[str, Method] = {
     # Those of a bridge. One that moves or replaces a session is a barrier instead of a read.
     "create_session": Method(lifecycle.create_session, READ, HERE),
     "open_session": Method(lifecycle.open_session, READ, SERVER),
-    "restore_session": Method(lifecycle.restore_session, READ, FREED),
-    "import_session": Method(lifecycle.import_session, READ, FREED),
-    "delete_session": Method(lifecycle.delete_session, BARRIER, FREED),
+    "restore_session": Method(lifecycle.restore_session, READ, HERE),
+    "import_session": Method(lifecycle.import_session, READ, HERE),
+    "delete_session": Method(lifecycle.delete_session, BARRIER, HERE),
     "list_sessions": Method(lifecycle.list_sessions, READ, HERE),
     "provider_sessions": Method(lifecycle.provider_sessions, READ, HERE, STARTS),
     # Reading a session.
@@ -100,7 +100,7 @@ async def carry_out(sessions: Sessions, session: OpenSession, passed: PassedOn) 
             raise server_stopping()
         await dispatch(call_to(sessions, "suspend", session))
         raise NotCarriedOut
-    if not passed.is_request:
+    if method.where is HOLDER:
         run = method.passed_on or method.run
         return await run(call_to(sessions, passed.method, session), **passed.arguments)
     if not server.run_request:

@@ -36,8 +36,7 @@ class PassedOn(NamedTuple):
 
     method: str
     arguments: dict[str, Any]
-    is_request: bool
-    """Whether `arguments` are an HTTP client's parameters, which only a server can check."""
+    """For a method that only a server takes, these are the HTTP client's own parameters."""
     is_read_only: bool
 
 

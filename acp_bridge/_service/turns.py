@@ -68,8 +68,10 @@ async def submit(
     return await _submit(call, checked, None if key is None else check_id(key, "key"), None)
 
 
-async def submit_for_other_host(call: Call, prompt: dict[str, Any], caller: dict[str, Any]) -> str:
-    return await _submit(call, Prompt.from_json(prompt), None, caller)
+async def submit_for_other_host(
+    call: Call, prompt: dict[str, Any], key: str | None, caller: dict[str, Any]
+) -> str:
+    return await _submit(call, Prompt.from_json(prompt), key, caller)
 
 
 def cap_for_holder(call: Call, session: OpenSession) -> dict[str, Any]:
@@ -104,11 +106,12 @@ async def _submit(
         async def here() -> str:
             cap = cap_from_caller(call, session, caller)
             turn = SubmittedTurn(named, cap, request, session.log)
-            if await session.turns.accept(turn):
+            if await session.turns.accept(turn, key):
                 accepted.append(turn)
             return named.id
 
-        sent = {"prompt": named.to_json(), "caller": caller or cap_for_holder(call, session)}
+        rights = caller or cap_for_holder(call, session)
+        sent = {"prompt": named.to_json(), "key": key, "caller": rights}
         # A `cancel` that went past would find the place that this turn has yet to give up.
         return await call.at_holder(session_id, here, sent, lets_pass=False)
 
@@ -143,7 +146,7 @@ async def _route(call: Call, prompt: Prompt) -> tuple[OpenSession, int] | None:
 
     await session.log.refresh()
     after = session.log.length
-    sent = {"prompt": prompt.to_json(), "caller": cap_for_holder(call, session)}
+    sent = {"prompt": prompt.to_json(), "key": None, "caller": cap_for_holder(call, session)}
     try:
         as_submit = call.sent_as("submit")
         is_taken = await as_submit.at_holder(record.id, here, sent, lets_pass=False)

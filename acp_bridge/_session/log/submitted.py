@@ -175,11 +175,11 @@ class Turns:
                 return turn
         return None
 
-    async def accept(self, turn: SubmittedTurn) -> bool:
+    async def accept(self, turn: SubmittedTurn, key: str | None) -> bool:
         """Save a turn, and later the outcome of its request. False if it exists already."""
         # Only the content is compared: a retry may come from a program with a newer output type.
         asked = encode(turn.prompt.blocks)
-        digest = hashlib.sha256(turn.id.encode() + asked).hexdigest()
+        digest = None if key is None else hashlib.sha256(encode(key) + asked).hexdigest()
         async with AsyncExitStack() as held:
             lease = await held.enter_async_context(self._log.writing())
             # Even a turn with no key may exist, if it was passed to a host that has since gone.
