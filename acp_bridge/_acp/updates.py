@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
 from acp_bridge._acp.settings import Settings
 from acp_bridge._model.values import dig, size_of
@@ -41,49 +41,35 @@ _SUBSTANCE: dict[type[Event], tuple[str, ...]] = {
 }
 
 
-class ToolUpdate(ToolCall):
-    """What one update says of a call. On the wire, `kind` is the tool's and not the event's."""
-
-    kind: Any = None
-    tool_kind: str = Field(default="other", validation_alias="kind")
-
-
 class Tools:
     """The merged state of each tool call. An update replaces fields, so none accumulates."""
 
     def __init__(self) -> None:
-        self._known: dict[str, ToolCall] = {}
+        self._known: dict[str, dict[str, Any]] = {}
+        """The fields that the updates to each call have stated so far."""
         self._sizes: dict[str, int] = {}
         self.calls: dict[str, ToolCall] = {}
         self.size = 0
         """The sum of each call's largest update, in bytes."""
 
-    def merge(self, update: dict[str, Any]) -> ToolCall:
-        """As `take`, for an update that may be malformed."""
-        fields = _without_nulls(update)
-        fields["toolCallId"] = str(fields.get("toolCallId", ""))
-        return self.take(_lenient(ToolUpdate, fields), size_of(update))
+    def merge(self, update: dict[str, Any], size: int | None = None) -> ToolCall:
+        """The whole call, with this update laid over the earlier ones.
 
-    def take(self, update: ToolUpdate, size: int) -> ToolCall:
-        """Makes the update itself into the whole call: validating again would double its cost."""
-        fields, stated = update.__dict__, update.__pydantic_fields_set__
-        if known := self._known.get(call_id := fields["id"]):
-            news = fields.copy()
-            fields.update(known.__dict__)
-            for name in stated:
-                if news.get(name) is not None:
-                    fields[name] = news[name]
-            stated |= known.__pydantic_fields_set__
-        if update.__pydantic_extra__ or (known and known.__pydantic_extra__):
-            _merge_extras(update, known)
-        fields["kind"] = "tool_call"
-        stated.discard("kind")
-        object.__setattr__(update, "__class__", ToolCall)  # the two differ only in how they parse
-        self.calls[call_id] = self._known[call_id] = update
-        if size > (largest := self._sizes.get(call_id, 0)):
+        `size` is that of the update's line, if the caller knows it.
+        """
+        news = _without_nulls(update)
+        call_id = news["toolCallId"] = str(news.get("toolCallId", ""))
+        if "kind" in news:  # On the wire it is the tool's kind, and not the event's.
+            news["tool_kind"] = news.pop("kind")
+        known = self._known.get(call_id, {})
+        self.calls[call_id] = call = _lenient(ToolCall, known, news)
+        self._known[call_id] = known | news
+        size = size or size_of(update)
+        largest = self._sizes.get(call_id, 0)
+        if size > largest:
             self._sizes[call_id] = size
             self.size += size - largest
-        return update
+        return call
 
     def leave_out(self, call_id: str) -> None:
         """Of the running turn's calls."""
@@ -101,13 +87,6 @@ class Tools:
         if self._known:
             self._known = {call_id: self._known[call_id] for call_id in self.unfinished}
             self.calls, self._sizes, self.size = {}, {}, 0
-
-
-def _merge_extras(update: ToolCall, known: ToolCall | None) -> None:
-    earlier = (known and known.model_extra) or {}
-    extra = earlier | _without_nulls(update.model_extra or {})
-    extra.pop("tool_kind", None)  # in a dump it would hide the field, which `kind` has set
-    object.__setattr__(update, "__pydantic_extra__", extra)
 
 
 def announces_call(call: ToolCall) -> bool:
@@ -133,16 +112,16 @@ def _event(kind: type[Event], name: str, update: dict[str, Any]) -> Event:
     fields = _without_nulls(update)
     fields.pop("kind", None)
     try:
-        return _lenient(kind, fields)
+        return _lenient(kind, {}, fields)
     except ValidationError:
         return Unknown(name=name, data=update)
 
 
-def _lenient(kind: type[E], fields: dict[str, Any]) -> E:
-    """A malformed field must not hide the rest: it is taken out of `fields`."""
+def _lenient(kind: type[E], known: dict[str, Any], fields: dict[str, Any]) -> E:
+    """The event with `fields` laid over `known`. A malformed one is taken out of `fields`."""
     while True:
         try:
-            return kind.model_validate(fields)
+            return kind.model_validate(known | fields)
         except ValidationError as error:
             malformed = {str(problem["loc"][0]) for problem in error.errors()} & fields.keys()
             if not malformed or not malformed.isdisjoint(_SUBSTANCE.get(kind, ())):

@@ -53,8 +53,6 @@ async def floor():
 @asynccontextmanager
 async def ours():
     async def turn(prompt):
-        if prompt == EMPTY:
-            return len((await session.prompt(prompt)).text)
         count = 0
         async with session.stream(prompt) as events:
             async for _ in events:
