@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
-from anyio.abc import ByteReceiveStream, ByteSendStream, Process
+from anyio.abc import ByteSendStream, Process
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Launch
@@ -32,16 +32,13 @@ class Child:
         self,
         process: Process,
         stdin: ByteSendStream | None,
-        stdout: ByteReceiveStream | None,
-        stderr: ByteReceiveStream | None,
         marker: str,
         watchdog: Watchdog,
     ) -> None:
-        """The streams that are None are those that anyio has made."""
+        """`stdin` is None if anyio has made the process's input."""
         stdin = stdin or process.stdin
-        stdout, stderr = stdout or process.stdout, stderr or process.stderr
-        assert stdin and stdout and stderr
-        self.stdin, self.stdout, self.stderr = stdin, stdout, stderr
+        assert stdin and process.stdout and process.stderr
+        self.stdin, self.stdout, self.stderr = stdin, process.stdout, process.stderr
         self.wait = process.wait
         self.pid = process.pid
         self.forced = False
@@ -140,19 +137,15 @@ async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
     async with watchdog.guard() as marker, AsyncExitStack() as own_end:
         with anyio.CancelScope(shield=True), _naming_limits(), ExitStack() as childs_end:
             its_stdin, stdin = _input_pipe(childs_end, own_end)
-            its_stdout, stdout = _output_pipe(childs_end, own_end)
-            its_stderr, stderr = _output_pipe(childs_end, own_end)
             process = await anyio.open_process(
                 launch.command,
                 stdin=its_stdin,
-                stdout=its_stdout,
-                stderr=its_stderr,
                 cwd=launch.cwd,
                 env={**launch.env, **inherited, marker: "1"},
                 start_new_session=True,
             )
         watchdog.track(marker, process.pid)
-        child = Child(process, stdin, stdout, stderr, marker, watchdog)
+        child = Child(process, stdin, marker, watchdog)
         try:
             yield child
         finally:
@@ -170,18 +163,6 @@ def _input_pipe(childs_end: ExitStack, own_end: AsyncExitStack) -> tuple[int, Pi
     reading, writing = os.pipe()
     childs_end.callback(os.close, reading)
     return reading, own_end.push_async_exit(Pipe(writing))
-
-
-def _output_pipe(
-    childs_end: ExitStack, own_end: AsyncExitStack
-) -> tuple[int, ByteReceiveStream | None]:
-    if os.name != "posix" or anyio.get_cancelled_exc_class().__module__ != "asyncio.exceptions":
-        return subprocess.PIPE, None
-    from acp_bridge._transport.asyncio_pipe import ReadingPipe  # a trio host is spared the import
-
-    reading, writing = os.pipe()
-    childs_end.callback(os.close, writing)
-    return writing, own_end.push_async_exit(ReadingPipe(reading))
 
 
 @contextmanager

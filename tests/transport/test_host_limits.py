@@ -1,6 +1,5 @@
 """A host that runs out of descriptors, forks, or cannot write to its home."""
 
-import fcntl
 import os
 import signal
 import subprocess
@@ -92,17 +91,3 @@ def test_the_fake_runs_with_a_home_that_cannot_be_written(tmp_path):
     for name in ("FAKE_PROVIDER_HOME", "ACP_BRIDGE_STATE_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME"):
         env.pop(name, None)
     assert "heard: hi" in cli("run", "fake", "hi", env=env).stdout
-
-
-@pytest.mark.anyio
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can resize a pipe")
-async def test_a_pipe_is_enlarged_only_for_an_agent_that_fills_it(session, fake):
-    def pipe_size():
-        with open(f"/proc/{fake.starts[0].pid}/fd/1", "wb") as pipe:
-            return fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ)
-
-    fake.script({"match": "flood", "steps": [{"say": "x" * 100, "count": 5000}]})
-    await session.prompt("hi")
-    assert pipe_size() == 16 * os.sysconf("SC_PAGE_SIZE")
-    await session.prompt("flood")
-    assert pipe_size() == 256 * 1024
