@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import AliasPath, ConfigDict, Field
 
+from acp_bridge._model.base import Value
 from acp_bridge._model.usage import Role, Usage
-from acp_bridge._model.values import Value
 
 __all__ = [
     "Attachment",

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
-    from acp_bridge._model.types import Result
+    from acp_bridge._model.result import Result
 
 ErrorKind = Literal[
     "invalid_argument",

@@ -3,19 +3,19 @@
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Annotated, Any, Generic, Literal, cast
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
-from typing_extensions import TypeVar
 
+from acp_bridge._model.result import ModelEvidence as ModelEvidence
+from acp_bridge._model.result import OutputT as OutputT
+from acp_bridge._model.result import Result as Result
 from acp_bridge._model.usage import ModelUse as ModelUse
 from acp_bridge._model.usage import Usage as Usage
 from acp_bridge._model.values import Frozen, Input, Value, valid_text
-from acp_bridge.events import Notice, ToolCall
+from acp_bridge.events import ToolCall
 
-OutputT = TypeVar("OutputT", default=Any)
 OptionValue = str | bool
-ModelEvidence = Literal["witnessed", "observed", "reported", "accepted"]
 _Seconds = Annotated[float, Field(gt=0, strict=True)]
 _ValidText = Annotated[str, AfterValidator(valid_text)]
 _Count = Annotated[int, Field(gt=0, strict=True)]
@@ -171,36 +171,6 @@ class Change(Value):
     status: Literal["deferred", "applied"]
     model: str | None
     config_options: Frozen[OptionValue]
-
-
-class Result(Value, Generic[OutputT]):
-    """The outcome of one turn."""
-
-    text: str = ""
-    """All the turn's messages, parted by a blank line unless white space parts them."""
-    answer: str = ""
-    """The last message alone."""
-    output: OutputT = cast(Any, None)
-    """That message as a value of the prompt's `output`. None without one, or after a cancel."""
-    stop_reason: str
-    """end_turn, max_tokens, max_turn_requests, refusal, cancelled, or a provider's own."""
-    model: str | None = None
-    """The model that ran, as far as `model_evidence` goes."""
-    model_evidence: ModelEvidence | None = None
-    substituted: bool = False
-    """Whether that is another model than the one chosen."""
-    models: tuple[ModelUse, ...] = ()
-    """Each model that is known to have worked on the turn."""
-    usage: Usage = Field(default_factory=Usage)
-    """The sum of their tokens, with the turn's cost."""
-    tool_calls: tuple[ToolCall, ...] = ()
-    denied: tuple[ToolCall, ...] = ()
-    """The tool calls that were refused permission."""
-    notices: tuple[Notice, ...] = ()
-    turn_id: str = ""
-    """Made when the turn is asked for, and unique among all turns."""
-    seconds: float = 0
-    """From sending the prompt to the turn's end. Waiting in line and starting are not in it."""
 
 
 class Message(Value):

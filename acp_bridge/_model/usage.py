@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from acp_bridge._model.values import Value
+from acp_bridge._model.base import Value
 
 Role = Literal["main", "subagent", "compaction", "side"]
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
+from acp_bridge._model.base import Value as Value
 from acp_bridge._model.errors import BridgeError, quote, suggest
 
 T = TypeVar("T")
@@ -26,11 +27,6 @@ class FrozenDict(dict[str, T]):
 
 
 Frozen = Annotated[Mapping[str, T], AfterValidator(FrozenDict)]
-
-
-class Value(BaseModel):
-    # Building validators on first use keeps the import quick.
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Input(Value):
