@@ -5,14 +5,14 @@ The server is anycorn and the client httpx2. Both run on asyncio and trio.
 
 import logging
 import math
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from typing import Any
 
 import anyio
-from anyio.abc import Listener, SocketAttribute, SocketStream
+from anyio.abc import ByteStream, Listener, SocketAttribute, SocketStream
+from anyio.streams.stapled import StapledByteStream
 
 from acp_bridge._model.errors import BridgeError
 
@@ -57,9 +57,9 @@ async def serving(
             if len(streams) >= max_connections:
                 return
             streams.add(stream)
-            tasks.start_soon(_cut_when_cancelled, stream.extra(SocketAttribute.raw_socket))
+            tasks.start_soon(_cut_when_cancelled, stream)
             try:
-                await run(stream)
+                await run(_Connection(stream))
             except Exception:  # one connection's failure must not end the others
                 _log.exception("An HTTP connection failed")
             finally:
@@ -88,9 +88,23 @@ async def serving(
         raise failure
 
 
+class _Connection(StapledByteStream):
+    """A socket's stream whose `send_eof` fails on uvloop as it does on other event loops."""
+
+    def __init__(self, stream: SocketStream) -> None:
+        super().__init__(stream, stream)
+        self._stream = stream
+
+    async def send_eof(self) -> None:
+        try:
+            await self._stream.send_eof()
+        except RuntimeError as error:  # This is how uvloop says that the socket is closed.
+            raise anyio.ClosedResourceError from error
+
+
 def _connection_runner(
     app: App, settings: dict[str, Any]
-) -> Callable[[SocketStream], Awaitable[None]]:
+) -> Callable[[ByteStream], Awaitable[None]]:
     # Not `anycorn.serve`, which gives no way to cut a connection.
     from anycorn.app_wrappers import ASGIWrapper
     from anycorn.config import Config
@@ -103,10 +117,9 @@ def _connection_runner(
     return tcp_server_handler(ASGIWrapper(app), config, WorkerContext(None), {})
 
 
-async def _cut_when_cancelled(connection: socket.socket) -> None:
+async def _cut_when_cancelled(stream: SocketStream) -> None:
     """Anycorn shields its writes, so a client that has stopped reading would hold us for ever."""
     try:
         await anyio.sleep_forever()
     finally:
-        with suppress(OSError):  # closed already
-            connection.shutdown(socket.SHUT_RDWR)
+        await anyio.aclose_forcefully(stream)
