@@ -3,9 +3,9 @@
 Fields that a provider adds are kept in `model_extra`; kinds that it adds arrive as `Unknown`.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AliasPath, ConfigDict, Field
+from pydantic import AliasPath, ConfigDict, FailFast, Field
 
 from acp_bridge._model.base import Value
 from acp_bridge._model.usage import Role, Usage
@@ -30,6 +30,10 @@ __all__ = [
     "ToolCall",
     "Unknown",
 ]
+
+_T = TypeVar("_T")
+# An agent can send any number of bad items, and pydantic would report on each.
+_Items = Annotated[tuple[_T, ...], FailFast()]
 
 
 class _Open(Value):
@@ -89,8 +93,8 @@ class ToolCall(Event):
     """read, search, think, fetch, edit, delete, move, execute, switch_mode or other."""
     status: str = "pending"
     """pending, in_progress, completed or failed."""
-    content: tuple[dict[str, Any], ...] = ()
-    locations: tuple[dict[str, Any], ...] = ()
+    content: _Items[dict[str, Any]] = ()
+    locations: _Items[dict[str, Any]] = ()
     raw_input: Any = Field(default=None, validation_alias="rawInput")
     raw_output: Any = Field(default=None, validation_alias="rawOutput")
 
@@ -113,7 +117,7 @@ class Plan(Event):
     """The agent's whole plan as it now stands."""
 
     kind: Literal["plan"] = "plan"
-    entries: tuple[PlanEntry, ...] = ()
+    entries: _Items[PlanEntry] = ()
 
 
 class Notice(Event):
@@ -150,7 +154,7 @@ class Commands(Event):
     """The slash commands that the provider now accepts."""
 
     kind: Literal["commands"] = "commands"
-    commands: tuple[Command, ...] = Field(default=(), validation_alias="availableCommands")
+    commands: _Items[Command] = Field(default=(), validation_alias="availableCommands")
 
 
 class ModelRequest(Event):

@@ -6,12 +6,21 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, StrictBool, StrictStr, ValidationError
+from pydantic import ConfigDict, FailFast, Field, StrictBool, StrictStr, ValidationError
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.identity import digest_of, identity_digest_of, is_owner
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.values import Frozen, FrozenDict, Value, dig, explain
+from acp_bridge._model.values import (
+    MOST_JSON_VALUES,
+    Frozen,
+    FrozenDict,
+    Value,
+    dig,
+    explain,
+    first_fields,
+    has_more_values,
+)
 
 FORMAT_VERSION = 2
 """Format 1 is the same with fewer fields, and the missing ones take their defaults."""
@@ -49,7 +58,7 @@ class Snapshot(Value):
     identity_digest: StrictStr | None = None
     """Of the provider's `identity` alone. None in a record from before format 2."""
     cwd: _Word
-    additional_dirs: tuple[_Word, ...] = ()
+    additional_dirs: Annotated[tuple[_Word, ...], FailFast()] = ()
     model: _Word | None = None
     config_options: Frozen[StrictStr | StrictBool] = Field(default_factory=FrozenDict)
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
@@ -74,10 +83,13 @@ class Snapshot(Value):
 def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -> Snapshot:
     """Check a record that has been out of our hands, whatever form it comes in."""
     advice = "Restore it from a copy, or delete the session."
+    if isinstance(source, str | bytes) and has_more_values(source, MOST_JSON_VALUES):
+        problem = f"It has more than {MOST_JSON_VALUES:,} JSON values."
+        raise BridgeError("record_damaged", f"{what} is damaged. {problem} {advice}")
     try:
         if isinstance(source, str | bytes):
             source = json.loads(source.lstrip("\ufeff") if isinstance(source, str) else source)
-        fields = dict(source) if isinstance(source, Snapshot | Mapping) else source
+        fields = first_fields(dict(source)) if isinstance(source, Snapshot | Mapping) else source
         version = dig(fields, "format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise BridgeError(

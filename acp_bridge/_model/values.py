@@ -1,16 +1,24 @@
 """What the public values are made of: frozen models, frozen mappings and valid text."""
 
+import re
 from collections.abc import Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, FailFast, ValidationError
 
 from acp_bridge._model.base import Value as Value
 from acp_bridge._model.errors import BridgeError, quote, suggest
 
 T = TypeVar("T")
 
+MOST_JSON_VALUES = 4_000_000
+"""In one document from outside. Parsed, a value such as `{}` takes twenty times its bytes."""
+
 _LONGEST_ID = 1024
+_MOST_FIELDS = 200  # This is more than any model has.
+# A string, the start of an array or an object, or a bare word. None of them can backtrack.
+_JSON_VALUE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s"\[\]{},:]++')
 
 
 class FrozenDict(dict[str, T]):
@@ -26,7 +34,8 @@ class FrozenDict(dict[str, T]):
         return FrozenDict, (dict(self),)
 
 
-Frozen = Annotated[Mapping[str, T], AfterValidator(FrozenDict)]
+# Without `FailFast` pydantic reports on every bad item, at about a kilobyte each.
+Frozen = Annotated[Mapping[str, T], FailFast(), AfterValidator(FrozenDict)]
 
 
 class Input(Value):
@@ -38,9 +47,29 @@ class Input(Value):
 
         def __init__(self, /, **fields):
             try:
-                super().__init__(**fields)
+                super().__init__(**first_fields(fields))
             except ValidationError as error:
                 raise BridgeError("invalid_argument", explain(error, type(self))) from None
+
+
+def first_fields(fields: Mapping[str, T]) -> dict[str, T]:
+    """All that a model which forbids unknown fields needs to see.
+
+    If any are left out, those that remain include an unknown one, so the model still refuses them.
+    Pydantic would report on each, and has no `FailFast` for this.
+    """
+    return dict(islice(fields.items(), _MOST_FIELDS))
+
+
+def has_more_values(document: str | bytes, limit: int) -> bool:
+    """Whether JSON has more than `limit` values and keys, found out without building them."""
+    if len(document) <= limit:
+        return False
+    data = document.encode(errors="replace") if isinstance(document, str) else document
+    # Each value but the first follows one of these marks, which are much quicker to count.
+    if sum(data.count(mark) for mark in b",:[{") < limit:
+        return False
+    return any(islice(_JSON_VALUE.finditer(data), limit, None))
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> str:

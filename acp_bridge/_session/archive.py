@@ -9,16 +9,16 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import Field, ValidationError
+from pydantic import FailFast, Field, ValidationError
 
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.snapshot import Snapshot, read_record
 from acp_bridge._model.types import Launch, Message
 from acp_bridge._model.usage import Usage
-from acp_bridge._model.values import Value, explain
+from acp_bridge._model.values import MOST_JSON_VALUES, Value, explain, has_more_values
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._store.files import Copy, Index
 from acp_bridge._store.rows import Transcript
@@ -50,7 +50,7 @@ class Archive(NamedTuple):
 
 
 class _Contents(Value):
-    transcript: list[Message]
+    transcript: Annotated[list[Message], FailFast()]
     transcript_is_whole: bool
     conversation: Index | None
     usage: Usage = Field(default_factory=Usage)
@@ -70,6 +70,7 @@ def pack(archive: Archive, limit: int) -> bytes:
     }
     members |= {_FILES + name: data for name, data in copy.files.items()} if copy else {}
     _check_size(sum(map(len, members.values())), limit)
+    _check_values(members[_CONTENTS])
     with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file:
         for name, data in members.items():
             file.writestr(name, data)
@@ -91,10 +92,13 @@ def unpack(data: bytes, limit: int) -> Archive:
         _check_size(max(len(data), sum(sizes.values())), limit)
         wanted = (name for name in sizes if name != _SNAPSHOT and not name.endswith("/"))
         members = {name: _read(file, name, sizes[name]) for name in wanted}
+    if _CONTENTS not in members:
+        raise _damaged(f"It has no {_CONTENTS}.")
+    _check_values(members[_CONTENTS])
     try:
-        contents = _Contents.model_validate(json.loads(members.pop(_CONTENTS)))
-    except KeyError:
-        raise _damaged(f"It has no {_CONTENTS}.") from None
+        # Left to itself `json` would also read UTF-16, in which the count of values is wrong.
+        text = members.pop(_CONTENTS).decode("utf-8-sig")
+        contents = _Contents.model_validate(json.loads(text))
     except ValidationError as error:
         raise _damaged(explain(error, _Contents)) from None
     except (ValueError, RecursionError):
@@ -136,6 +140,15 @@ def _check_size(size: int, limit: int) -> None:
     if size > limit:
         message = f"The archive holds more than {limit:,} bytes. Raise Limits.conversation_bytes."
         raise BridgeError("limit_exceeded", message, remedy="raise_limit")
+
+
+def _check_values(contents: bytes) -> None:
+    if has_more_values(contents, MOST_JSON_VALUES):
+        message = (
+            f"The archive's {_CONTENTS} has more than {MOST_JSON_VALUES:,} JSON values. "
+            "Move a session with so long a transcript as a snapshot."
+        )
+        raise BridgeError("limit_exceeded", message)
 
 
 def _damaged(problem: str) -> BridgeError:
