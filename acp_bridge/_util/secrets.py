@@ -10,6 +10,9 @@ MASK = "[masked]"
 _SHORTEST = 6  # masking anything shorter would garble ordinary words
 TELLTALE = 4
 """This much of the beginning of a secret is reason to wait for the rest."""
+MESSAGE_GAP = "\n\n"
+"""What the bridge puts between two messages of a turn, even in the middle of a secret."""
+_GAP_IN_JSON = json.dumps(MESSAGE_GAP)[1:-1]
 _WORDS = (
     r"KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|COOKIE|HEADERS"
     r"|(?:AUTH|[_-]PASS|[_-]PWD|[_-]PAT)\b(?!-)"
@@ -84,10 +87,20 @@ class Secrets:
     def mask(self, text: str) -> str:
         for value in self._values:
             text = text.replace(value, MASK)
+        if self._values and MESSAGE_GAP in text:
+            joined = text.replace(MESSAGE_GAP, "")
+            for value in self._values:
+                if value in joined:
+                    text = re.sub(f"(?:{MESSAGE_GAP})?".join(map(re.escape, value)), MASK, text)
         return text
 
     def are_in(self, data: bytes) -> bool:
-        return bool(self._values) and any(map(data.decode().__contains__, self._values))
+        """Whether `mask_json` would find any in this JSON."""
+        if not self._values:
+            return False
+        text = data.decode()
+        joined = text.replace(_GAP_IN_JSON, "")
+        return any(value in text or value in joined for value in self._values)
 
     def may_follow(self, text: str) -> bool:
         """Whether the text ends in the beginning of a secret."""

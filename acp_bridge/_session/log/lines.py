@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from acp_bridge import entries, events
 from acp_bridge._util.json import encode, encode_event
-from acp_bridge._util.secrets import MASK, TELLTALE, Secrets
+from acp_bridge._util.secrets import MASK, MESSAGE_GAP, TELLTALE, Secrets
 from acp_bridge.entries import Entry
-from acp_bridge.events import Event, Text, Thought, Unknown
+from acp_bridge.events import Event, Text, TextDiscarded, Thought, Unknown
 
 
 def to_json(event: Event, secrets: Secrets) -> bytes:
@@ -42,37 +42,63 @@ def _classes() -> dict[str, type[Event]]:
 
 
 class Chunks:
-    """A key arrives a few characters at a time, and must be masked all the same.
+    """Masks a key that arrives a few characters at a time, in the answer or in the thoughts.
 
-    Chunks wait here while they end in the beginning of a key. They are joined only if it completes.
+    Other events may come between its pieces. They go ahead of the chunks that are held, since a
+    question that waited behind them would never be answered.
     """
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._answer = _HeldChunks(secrets)
+        self._thoughts = _HeldChunks(secrets)
+
+    def sift(self, events: Iterable[Event]) -> list[Event]:
+        """The events that can be logged now."""
+        ready: list[Event] = []
+        for event in events:
+            if isinstance(event, Text):
+                ready += self._answer.add(event)
+            elif isinstance(event, Thought):
+                ready += self._thoughts.add(event)
+            elif isinstance(event, TextDiscarded):  # It must follow the text that it takes back.
+                ready += [*self._answer.release(), event]
+            else:
+                ready.append(event)
+        return ready
+
+    def release(self) -> list[Text | Thought]:
+        """The chunks that are still held when the turn ends."""
+        return self._thoughts.release() + self._answer.release()
+
+
+class _HeldChunks:
+    """Chunks wait here while they end in the beginning of a key, and are joined if it completes."""
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
         self._held: list[Text | Thought] = []
-        self._passed = ""  # the end of the earlier text, too little of a key to be held
+        self._text = ""
+        """What the agent wrote in them."""
+        self._passed = ""
+        """The end of the earlier text, which is too little of a key to be held."""
 
-    def sift(self, events: Iterable[Event]) -> list[Event]:
-        ready: list[Event] = []
-        for event in events:
-            if self._held and type(event) is not type(self._held[0]):
-                ready += self.release()
-            if not isinstance(event, Text | Thought):
-                ready.append(event)
-                continue
-            self._held.append(event)
-            if not self._secrets.may_follow(self._text()):
-                ready += self.release()
-        return ready
+    def add(self, chunk: Text | Thought) -> list[Text | Thought]:
+        """The chunks that need wait no longer."""
+        self._held.append(chunk)
+        is_our_gap = chunk.text == MESSAGE_GAP and not chunk.origin
+        if not is_our_gap:
+            self._text += chunk.text
+        if self._secrets.may_follow(self._passed + self._text):
+            return []
+        return self.release()
 
     def release(self) -> list[Text | Thought]:
-        masked = self._secrets.mask(text := self._text())
-        held, self._held = self._held, []
-        if held and masked != text:
-            new = masked[min(len(self._passed), masked.index(MASK)) :]
-            held = [type(held[0])(text=new, message_id=held[0].message_id)]
-        self._passed = masked[1 - TELLTALE :]
-        return held
-
-    def _text(self) -> str:
-        return self._passed + "".join(chunk.text for chunk in self._held)
+        chunks, self._held = self._held, []
+        text = self._passed + "".join(chunk.text for chunk in chunks)
+        masked = self._secrets.mask(text)
+        if masked != text:
+            unsent = masked[min(len(self._passed), masked.index(MASK)) :]
+            chunks = [type(chunks[0])(text=unsent, message_id=chunks[0].message_id)]
+        self._passed = masked.removesuffix(MESSAGE_GAP)[1 - TELLTALE :]
+        self._text = ""
+        return chunks
