@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from typing import Any, Self, TypeAlias
 
@@ -13,14 +14,22 @@ from pydantic_core import from_json
 from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import OutputT
-from acp_bridge._model.values import valid_text
+from acp_bridge._model.values import has_more_values, valid_text
 
 OutputSpec: TypeAlias = type[OutputT] | TypeAdapter[OutputT] | Mapping[str, Any]
 
 _SHOWN_PROBLEMS = 10
 _PROBLEM_CHARS = 300
-# A JSON string cannot hold a line break, so a fence that ends a line is never inside one.
-_FENCE = re.compile(r"```(?:[a-zA-Z]+\d?(?=[\s{\[]))?(.*?)```+[ \t\r]*$", re.DOTALL | re.MULTILINE)
+_MOST_SCHEMA_VALUES = 10_000
+_MOST_ANSWER_VALUES = 200_000
+# A JSON string cannot hold a line break, so a fence that ends a line is never inside one. A fence
+# that is never closed matches to the end of the text, or each later one would be searched again.
+_FENCE = re.compile(
+    r"`{3,}+(?:[a-zA-Z]++\d?(?=[\s{\[]))?(?P<code>.*?)(?:(?<!`)(?P<end>`{3,}+)[ \t\r]*+$|\Z)",
+    re.DOTALL | re.MULTILINE,
+)
+# The keywords whose schemas apply to the same value as the schema that holds them.
+_SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 
 
 class Mismatch(Exception):
@@ -61,17 +70,28 @@ class OutputFormat:
 
     def read(self, answer: str) -> Any:
         """The value in a message, which may be in a code fence. Of several, the last counts."""
-        if not (text := answer.strip("\ufeff \t\r\n")):
-            raise Mismatch("There was no answer.")
-        errors = []
-        for candidate in (text, *reversed(_FENCE.findall(text))):
-            try:
-                from_json(candidate, allow_inf_nan=False)
-            except ValueError as error:
-                errors.append(error)
-            else:
-                return self._validate(candidate)
-        raise Mismatch(f"It is not JSON: {errors[min(1, len(errors) - 1)]}.")
+        return self._validate(_json_in(answer))
+
+
+def _json_in(answer: str) -> str:
+    text = answer.strip("\ufeff \t\r\n")
+    if not text:
+        raise Mismatch("There was no answer.")
+    if has_more_values(text, _MOST_ANSWER_VALUES):
+        raise Mismatch(f"It has more than {_MOST_ANSWER_VALUES:,} JSON values.")
+    fenced = [fence["code"] for fence in _FENCE.finditer(text) if fence["end"]]
+    for candidate in (text, *reversed(fenced)):
+        if not _syntax_error(candidate):
+            return candidate
+    raise Mismatch(f"It is not JSON: {_syntax_error(fenced[-1] if fenced else text)}.")
+
+
+def _syntax_error(text: str) -> str | None:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _from_type(spec: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
@@ -89,7 +109,8 @@ def _from_type(spec: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
         try:
             return adapter.validate_json(text)
         except ValidationError as error:
-            raise _mismatch((each["loc"], each["msg"]) for each in error.errors()) from None
+            problems = error.errors(include_url=False, include_context=False, include_input=False)
+            raise _mismatch((each["loc"], each["msg"]) for each in problems) from None
 
     return schema, validate
 
@@ -103,13 +124,19 @@ def _from_schema(given: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[st
     from referencing.jsonschema import DRAFT202012
 
     try:
-        schema = json.loads(json.dumps(dict(given), allow_nan=False))
+        document = json.dumps(dict(given), allow_nan=False)
+        if has_more_values(document, _MOST_SCHEMA_VALUES):
+            message = f"output has more than {_MOST_SCHEMA_VALUES:,} JSON values. Simplify it."
+            raise BridgeError("invalid_argument", message)
+        schema = json.loads(document)
         dialect = validator_for(schema, default=Draft202012Validator)
         dialect.check_schema(schema)
         root = Resource.from_contents(schema, default_specification=DRAFT202012)
-        _resolve_references(root, Registry().resolver_with_root(root))
+        _check_references(root, Registry().resolver_with_root(root))
     except SchemaError as error:
         problem = f"At {_path(error.absolute_path)}: {error.message[:_PROBLEM_CHARS]}."
+    except CycleError:
+        problem = "A $ref leads back to itself for the same value, so checking would never end."
     except Unresolvable as error:
         problem = f"Its $ref {quote(error.ref)} is not in it. Put what it refers to under $defs."
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
@@ -126,12 +153,25 @@ def _from_schema(given: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[st
     raise BridgeError("invalid_argument", f"output is not a valid JSON Schema. {problem}")
 
 
-def _resolve_references(resource: Any, resolver: Any) -> None:
-    """Now, since the validator would meet a bad one only after the turn has been paid for."""
-    if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-        resolver.lookup(resource.contents["$ref"])
-    for part in resource.subresources():
-        _resolve_references(part, resolver.in_subresource(part))
+def _check_references(root: Any, root_resolver: Any) -> None:
+    """Now, since the validator would meet a bad one only after the turn has been paid for.
+
+    Raises `Unresolvable`, or `CycleError` if a schema applies itself to the value that it checks.
+    """
+    applies = TopologicalSorter[int]()
+    pending = [(root, root_resolver)]
+    while pending:
+        resource, resolver = pending.pop()
+        schema = resource.contents
+        if not isinstance(schema, dict):
+            continue
+        if "$ref" in schema:
+            applies.add(id(schema), id(resolver.lookup(schema["$ref"]).contents))
+        for keyword in schema.keys() & _SAME_VALUE:
+            parts = schema[keyword] if isinstance(schema[keyword], list) else [schema[keyword]]
+            applies.add(id(schema), *map(id, parts))
+        pending += [(part, resolver.in_subresource(part)) for part in resource.subresources()]
+    applies.prepare()
 
 
 def _mismatch(problems: Iterable[tuple[Iterable[str | int], str]]) -> Mismatch:

@@ -143,3 +143,33 @@ async def test_a_command_takes_no_output(session, fake):
     with raises("invalid_argument", "commands=False"):
         await session.prompt("/plan", output=int)
     assert (await session.prompt("/plan", output=int, commands=False)).output == 1
+
+
+async def test_fences_that_never_close_are_read_in_one_pass(session, fake):
+    # At this length a search from each of them would outlast the test's timeout.
+    answers(fake, "```x" * 250_000, "```x\n```\n```json\n[1]\n```")
+    assert (await session.prompt("List.", output=list[int])).output == [1]
+
+
+async def test_an_answer_with_too_many_values_is_not_parsed(session, fake):
+    fake.script({"steps": [{"say": json.dumps([{}] * 200_000)}]})
+    with raises("invalid_output", "more than 200,000 JSON values"):
+        await session.prompt("Review it.", output=list[Review])
+
+
+async def test_a_schema_that_is_endless_or_too_large_is_refused_before_the_turn(session, fake):
+    through_a_definition = {"a": {"anyOf": [{"type": "null"}, {"not": {"$ref": "#/$defs/a"}}]}}
+    for output, problem in [
+        ({"$ref": "#"}, "leads back to itself"),
+        ({"items": {"$ref": "#/$defs/a"}, "$defs": through_a_definition}, "leads back to itself"),
+        ({"allOf": [{}] * 10_000}, "more than 10,000 JSON values"),
+    ]:
+        with raises("invalid_argument", problem):
+            await session.prompt("Count.", output=output)
+    assert not fake.starts
+
+
+async def test_a_schema_may_refer_to_itself_for_a_part_of_the_value(session, fake):
+    answers(fake, "[[], [[]]]")
+    tree = {"anyOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#"}}]}
+    assert (await session.prompt("Nest.", output=tree)).output == [[], [[]]]
