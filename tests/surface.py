@@ -1,11 +1,13 @@
 """Lists the public names, parameters, flags and JSON-RPC methods, one a line.
 
-At a release: python -m tests.surface > tests/released.txt
+Only those that the manual shows are a promise. At a release, this writes them:
+python -m tests.surface > tests/released.txt
 """
 
 import dataclasses
 import inspect
 import json
+import re
 import subprocess
 import sys
 from importlib import import_module
@@ -14,15 +16,20 @@ from typing import get_args
 import click
 from pydantic import BaseModel
 
+from tests.support import ROOT
+
 PACKAGES = ("acp_bridge", "fake_providers")
 MODULES = [
     "acp_bridge",
+    "acp_bridge.entries",
     "acp_bridge.events",
     "acp_bridge.sync",
     "acp_bridge.testing",
     "fake_providers",
     "fake_providers.stubs",
 ]
+# The words of a line that are no name of the API's, or that a page need not spell out.
+IMPLIED_WORDS = {"at", "error", "rpc", "self", "sends", "takes", *".".join(MODULES).split(".")}
 
 
 def parameters(name, function):
@@ -96,5 +103,23 @@ def surface():
     return {*python(), *flags("acp-bridge", import_module("acp_bridge._cli").cli), *json_rpc()}
 
 
+def shown_in_manual(lines):
+    """The lines whose names all appear in the code of one page, inline or in a block."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    shown = [names_in(page.read_text()) for page in pages if page.name != "architecture.md"]
+
+    def is_shown(line):
+        subject = line.partition(" requires ")[0]  # What a shown name requires is always listed.
+        names = set(re.findall(r"-*[A-Za-z_][\w-]*", subject)) - IMPLIED_WORDS
+        return any(names <= on_page for on_page in shown)
+
+    return set(filter(is_shown, lines))
+
+
+def names_in(page):
+    code = " ".join(re.findall(r"(?s:```.*?```)|`[^`]+`|^ {4}.*", page, re.MULTILINE))
+    return {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
+
+
 if __name__ == "__main__":
-    print(*sorted(surface()), sep="\n")
+    print(*sorted(shown_in_manual(surface())), sep="\n")

@@ -1,4 +1,4 @@
-"""What a program written against the release may use, and that every face has all of it."""
+"""What the manual promised at the last release, and that every face has all of the API."""
 
 import inspect
 
