@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -20,7 +20,7 @@ from pydantic import (
 from acp_bridge._model.errors import quote, suggest
 from acp_bridge._model.traits import Traits, stated_in
 from acp_bridge._model.types import Launch, Timeouts
-from acp_bridge._model.values import Frozen, FrozenDict, Input, T
+from acp_bridge._model.values import Frozen, FrozenDict, Input, Items, T
 
 AroundProcess = Callable[
     [Launch], AbstractAsyncContextManager[Launch] | AbstractContextManager[Launch]
@@ -109,7 +109,7 @@ def _http_url(text: str) -> str:
 _Text = Annotated[str, BeforeValidator(_path_as_text), AfterValidator(_fit_for_a_process)]
 _Word = Annotated[_Text, AfterValidator(_not_blank)]
 _Url = Annotated[_Text, AfterValidator(_http_url)]
-_List = Annotated[Sequence[T], BeforeValidator(_not_a_string), AfterValidator(tuple)]
+_List = Annotated[Items[T], BeforeValidator(_not_a_string)]
 
 
 class McpServer(Input):

@@ -3,12 +3,11 @@
 A built-in's `Profile` has the same fields, and a `Provider`'s traits replace those that they state.
 """
 
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, StrictBool
 
-from acp_bridge._model.values import Frozen, FrozenDict, Input, T
+from acp_bridge._model.values import Frozen, FrozenDict, Input, Items, T
 
 CommandKind = Literal["none", "local", "turn", "clear", "writes", "forbidden"]
 """What a provider would make of a prompt.
@@ -44,7 +43,7 @@ _Text = Annotated[str, AfterValidator(_printable)]
 # An agent's own words, which may hold a line break, a no-break space or a joined emoji.
 _Prefix = Annotated[str, AfterValidator(_not_blank)]
 _Variable = Annotated[str, AfterValidator(_variable_name)]
-_List = Annotated[Sequence[T], AfterValidator(tuple)]
+_List = Items[T]
 
 
 class Traits(Input):

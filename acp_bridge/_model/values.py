@@ -1,11 +1,20 @@
 """What the public values are made of: frozen models, frozen mappings and valid text."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, FailFast, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    FailFast,
+    GetCoreSchemaHandler,
+    GetPydanticSchema,
+    ValidationError,
+)
+from pydantic_core import CoreSchema, core_schema
 
 from acp_bridge._model.base import Value as Value
 from acp_bridge._model.errors import BridgeError, quote, suggest
@@ -36,6 +45,23 @@ class FrozenDict(dict[str, T]):
 
 # Without `FailFast` pydantic reports on every bad item, at about a kilobyte each.
 Frozen = Annotated[Mapping[str, T], FailFast(), AfterValidator(FrozenDict)]
+
+
+def _check_sequence(value: object) -> object:
+    if isinstance(value, str | bytes) or not isinstance(value, Sequence):
+        raise ValueError("give a list")
+    return value
+
+
+def _items_schema(source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+    """Pydantic cannot apply `FailFast` to a `Sequence`, and a `tuple` would take a set too."""
+    item = handler.generate_schema(get_args(source)[0])
+    items = core_schema.tuple_schema([item], variadic_item_index=0, fail_fast=True)
+    return core_schema.no_info_before_validator_function(_check_sequence, items)
+
+
+Items = Annotated[Sequence[T], GetPydanticSchema(_items_schema)]
+"""Any sequence, kept as a tuple. Checking stops at its first bad item."""
 
 
 class Input(Value):

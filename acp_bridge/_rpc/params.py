@@ -30,7 +30,7 @@ from acp_bridge._model.types import (
     OptionValue,
     Usage,
 )
-from acp_bridge._model.values import Input, Value
+from acp_bridge._model.values import Input, Items, Value
 from acp_bridge._runner.change import KEEP
 from acp_bridge._session.arguments import PathLike
 from acp_bridge._session.state import OpenSession
@@ -48,7 +48,7 @@ _Part = str | TextPart | Image | Resource
 
 _BY_TYPE: dict[Any, Any] = {bool: StrictBool, PathLike: str, PathLike | None: str | None}
 _BY_NAME: dict[str, Any] = {
-    "additional_dirs": list[str],
+    "additional_dirs": Items[str],
     "answer.value": Annotated[bool | str | dict[str, Any] | None, SkipValidation],
     "config_options": Annotated[dict[str, OptionValue | None] | None, SkipValidation],
     "content": Annotated[_Part | list[_Part], SkipValidation],
@@ -57,7 +57,7 @@ _BY_NAME: dict[str, Any] = {
     "output": Annotated[dict[str, Any] | None, Field(description="A JSON Schema.")],
     "rebind": StrictBool | Literal["same_identity"],
     "snapshot": Annotated[Snapshot | str, SkipValidation],
-    "transcript": list[Message] | None,
+    "transcript": Items[Message] | None,
     "value": Annotated[OptionValue | None, SkipValidation],
 }
 _WHOLE_FIELDS: dict[str, tuple[Any, Any]] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Result
-from acp_bridge._model.values import Value
+from acp_bridge._model.values import MOST_JSON_VALUES, Value, has_more_values
 from acp_bridge._transport.framing import Line, depth
 
 LINE_BYTES = 128 * 1024 * 1024
@@ -55,6 +55,9 @@ def decode(line: Line) -> Any:
     """The JSON in a line. None is what the framer gives for a line that was too long."""
     if line is None:
         message = f"A line is longer than {LINE_BYTES:,} bytes. Link to large files by their URI."
+        raise BadLine(INVALID_REQUEST, "limit_exceeded", message)
+    if has_more_values(line, MOST_JSON_VALUES):
+        message = f"A line has more than {MOST_JSON_VALUES:,} JSON values. Send fewer at a time."
         raise BadLine(INVALID_REQUEST, "limit_exceeded", message)
     try:
         value = json.loads(line.decode("utf-8-sig"), parse_float=_finite, parse_constant=_finite)

@@ -19,7 +19,7 @@ from acp_bridge._model.provider import Provider
 from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot, queue_key, read_record
 from acp_bridge._model.types import Message, Permissions, ProviderSession
 from acp_bridge._model.usage import Usage
-from acp_bridge._model.values import Input, check_id
+from acp_bridge._model.values import Input, Items, check_id
 from acp_bridge._providers.modes import unasking
 from acp_bridge._providers.registry import check_same_name
 from acp_bridge._runner.change import Keep, Options, RequestedChange
@@ -80,7 +80,7 @@ class _Contents(NamedTuple):
 
 
 class _Messages(Input, title="restore_session"):
-    transcript: Sequence[Message] | None
+    transcript: Items[Message] | None
 
 
 class _Page(Input, title="list_sessions"):

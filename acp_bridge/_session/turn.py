@@ -80,7 +80,8 @@ async def _with_output(
     repaired = False
     while result.stop_reason != "cancelled":
         try:
-            return result.model_copy(update={"output": prompt.output.read(result.answer)})
+            value = await prompt.output.read(result.answer)
+            return result.model_copy(update={"output": value})
         except Mismatch as mismatch:
             problem = agent.secrets.mask(str(mismatch))
         if repaired:

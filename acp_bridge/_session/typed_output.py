@@ -1,13 +1,17 @@
-"""`output=`: telling the model which JSON to end with, and reading its answer. No I/O."""
+"""`output=`: telling the model which JSON to end with, and reading its answer."""
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+import signal
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from typing import Any, Self, TypeAlias
 
+import anyio
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json
 
@@ -15,12 +19,17 @@ from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import OutputT
 from acp_bridge._model.values import has_more_values, valid_text
+from acp_bridge._util import schema_check_main
 
 OutputSpec: TypeAlias = type[OutputT] | TypeAdapter[OutputT] | Mapping[str, Any]
+_Validate = Callable[[str], Awaitable[Any]]
 
+_CHECK_PROCESSOR_SECONDS = 3
+_CHECK_SECONDS = 30
 _SHOWN_PROBLEMS = 10
 _PROBLEM_CHARS = 300
 _MOST_SCHEMA_VALUES = 10_000
+_MOST_MIXED_ITEMS = 500
 _MOST_ANSWER_VALUES = 200_000
 # A JSON string cannot hold a line break, so a fence that ends a line is never inside one. A fence
 # that is never closed matches to the end of the text, or each later one would be searched again.
@@ -40,7 +49,7 @@ class Mismatch(Exception):
 class OutputFormat:
     schema: dict[str, Any]
     """Plain JSON, from which `of` makes an equivalent format on another host."""
-    _validate: Callable[[str], Any]
+    _validate: _Validate
 
     @classmethod
     def of(cls, spec: object) -> Self:
@@ -54,8 +63,8 @@ class OutputFormat:
     def as_data(self) -> Self:
         """Checks the same, and gives the JSON itself. A type's value may be one that JSON lacks."""
 
-        def validate(text: str) -> Any:
-            self._validate(text)
+        async def validate(text: str) -> Any:
+            await self._validate(text)
             return from_json(text)
 
         return replace(self, _validate=validate)
@@ -68,9 +77,9 @@ class OutputFormat:
         )
         return {"type": "text", "text": valid_text(text)}
 
-    def read(self, answer: str) -> Any:
+    async def read(self, answer: str) -> Any:
         """The value in a message, which may be in a code fence. Of several, the last counts."""
-        return self._validate(_json_in(answer))
+        return await self._validate(_json_in(answer))
 
 
 def _json_in(answer: str) -> str:
@@ -94,7 +103,7 @@ def _syntax_error(text: str) -> str | None:
     return None
 
 
-def _from_type(spec: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
+def _from_type(spec: Any) -> tuple[dict[str, Any], _Validate]:
     try:
         adapter = spec if isinstance(spec, TypeAdapter) else TypeAdapter(spec)
         schema = adapter.json_schema()
@@ -105,7 +114,7 @@ def _from_type(spec: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
             f"{str(error).splitlines()[0]}",
         ) from None
 
-    def validate(text: str) -> Any:
+    async def validate(text: str) -> Any:
         try:
             return adapter.validate_json(text)
         except ValidationError as error:
@@ -115,7 +124,7 @@ def _from_type(spec: Any) -> tuple[dict[str, Any], Callable[[str], Any]]:
     return schema, validate
 
 
-def _from_schema(given: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[str], Any]]:
+def _from_schema(given: Mapping[str, Any]) -> tuple[dict[str, Any], _Validate]:
     # Imported here, as they take longer to load than all the rest.
     from jsonschema import Draft202012Validator, SchemaError
     from jsonschema.validators import validator_for
@@ -128,7 +137,7 @@ def _from_schema(given: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[st
         if has_more_values(document, _MOST_SCHEMA_VALUES):
             message = f"output has more than {_MOST_SCHEMA_VALUES:,} JSON values. Simplify it."
             raise BridgeError("invalid_argument", message)
-        schema = json.loads(document)
+        schema = json.loads(document, object_hook=_check_arrays)
         dialect = validator_for(schema, default=Draft202012Validator)
         dialect.check_schema(schema)
         root = Resource.from_contents(schema, default_specification=DRAFT202012)
@@ -142,15 +151,65 @@ def _from_schema(given: Mapping[str, Any]) -> tuple[dict[str, Any], Callable[[st
     except (AttributeError, TypeError, ValueError, RecursionError) as error:
         problem = f"{error}."
     else:
-        validator = dialect(schema, registry=Registry())  # the default one would fetch URLs
-
-        def validate(text: str) -> Any:
-            if errors := list(islice(validator.iter_errors(value := from_json(text)), 100)):
-                raise _mismatch((error.absolute_path, error.message) for error in errors)
-            return value
-
-        return schema, validate
+        return schema, partial(_validate_in_child, schema)
     raise BridgeError("invalid_argument", f"output is not a valid JSON Schema. {problem}")
+
+
+def _check_arrays(fields: dict[str, Any]) -> dict[str, Any]:
+    """To find duplicates in an array that it cannot sort, `check_schema` compares every pair."""
+    for value in fields.values():
+        is_long = isinstance(value, list) and len(value) > _MOST_MIXED_ITEMS
+        if is_long and {type(item) for item in value} not in ({str}, {int}):
+            message = (
+                f"output has an array of more than {_MOST_MIXED_ITEMS} items that are not all "
+                "strings or all integers. Split it with anyOf or allOf."
+            )
+            raise BridgeError("invalid_argument", message)
+    return fields
+
+
+async def _validate_in_child(schema: dict[str, Any], text: str) -> Any:
+    """The value in `text`. `schema_check_main` says why this takes a process."""
+    request = {
+        "schema": schema,
+        "answer": text,
+        "seconds": _CHECK_PROCESSOR_SECONDS,
+        "most_problems": _SHOWN_PROBLEMS,
+        "sys_path": [str(entry) for entry in sys.path],
+    }
+    try:
+        # The shield lets a turn that is cancelled after its answer still have its result.
+        with anyio.fail_after(_CHECK_SECONDS, shield=True):
+            child = await anyio.run_process(
+                [sys.executable, "-I", schema_check_main.__file__],
+                input=json.dumps(request).encode(),
+                check=False,
+                start_new_session=True,  # The terminal's Ctrl-C is for the host.
+            )
+    except TimeoutError:
+        raise _too_slow(f"{_CHECK_SECONDS} s") from None
+    except OSError as error:
+        raise _unchecked(str(error)) from None
+    if sys.platform != "win32" and child.returncode == -signal.SIGPROF:
+        raise _too_slow(f"{_CHECK_PROCESSOR_SECONDS} s of processor time")
+    if child.returncode != 0:
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise _unchecked(last_line or f"exit status {child.returncode}")
+    problems = json.loads(child.stdout)
+    if problems:
+        raise _mismatch(problems)
+    return from_json(text)
+
+
+def _too_slow(limit: str) -> Mismatch:
+    return Mismatch(
+        f"Checking it against the schema took more than {limit}. "
+        "A pattern may be backtracking on a string that does not match it."
+    )
+
+
+def _unchecked(cause: str) -> Mismatch:
+    return Mismatch(f"It could not be checked against the schema: {_shortened(cause)}.")
 
 
 def _check_references(root: Any, root_resolver: Any) -> None:

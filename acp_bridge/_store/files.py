@@ -6,9 +6,9 @@ An index is saved in one transaction with the bytes that it counts, so it says w
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import FailFast, Field, NonNegativeInt
 
 from acp_bridge._model.values import Value
 
@@ -26,7 +26,7 @@ class Index(Value):
     """The provider's id for it."""
     place: str = ""
     """A digest of the machine and home that last had it. Empty if it came in an archive."""
-    files: dict[str, Entry] = Field(default_factory=dict)
+    files: Annotated[dict[str, Entry], FailFast()] = Field(default_factory=dict)
     """Empty if the bridge does not know this agent's files."""
     messages: NonNegativeInt = 0
     """The length of the transcript when they were saved."""

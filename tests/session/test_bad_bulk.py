@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from acp_bridge import Limits, Provider
+from tests.rpc.test_serve import connected, request
 from tests.support import raises
 
 pytestmark = pytest.mark.anyio
@@ -94,3 +95,43 @@ async def test_an_agents_update(session, fake):
         async with session.stream("Plan.") as turn:
             kinds = [event.kind async for event in turn]
     assert "unknown" in kinds
+
+
+async def test_an_archive_with_a_bad_index_of_files(bridge, session):
+    contents = {"conversation": {"conversation": "c", "files": numbered_keys()}}
+    contents |= {"transcript": [], "transcript_is_whole": True}
+    archive = with_contents(await session.export(), json.dumps(contents))
+    with no_report_on_each(), raises("record_damaged", r"files\.k0"):
+        await bridge.import_session(archive, replace=True)
+
+
+async def test_a_transcript_as_an_argument(bridge, session):
+    transcript = [{}] * MANY
+    with no_report_on_each(), raises("invalid_argument", r"transcript\.0\.role"):
+        await bridge.restore_session(session.snapshot(), fork=True, transcript=transcript)
+
+
+def test_a_list_in_a_provider():
+    with no_report_on_each(), raises("invalid_argument", r"command\.0"):
+        Provider(name="mine", command=[0] * MANY)
+    with no_report_on_each(), raises("invalid_argument", r"asking_modes\.0"):
+        Provider(name="fake", traits={"asking_modes": [0] * MANY})
+
+
+@pytest.mark.parametrize(
+    ("method", "field"),
+    [("restore_session", "transcript"), ("create_session", "additional_dirs")],
+)
+async def test_a_list_over_json_rpc(bridge, cwd, method, field):
+    params = {"snapshot": "{}"} if field == "transcript" else {"provider": "fake", "cwd": str(cwd)}
+    line = json.dumps(request(1, method, **params, **{field: [{}] * MANY})).encode()
+    with no_report_on_each():
+        async with connected(bridge) as client:
+            client.server.receive(line)
+    assert f"{field}.0" in client.messages[0]["error"]["message"]
+
+
+async def test_a_request_with_too_many_values_is_not_parsed(bridge):
+    async with connected(bridge) as client:
+        client.server.receive(b'{"params":[' + b"{}," * 4_000_000 + b"0]}")
+    assert "4,000,000 JSON values" in client.messages[0]["error"]["message"]

@@ -163,6 +163,7 @@ async def test_a_schema_that_is_endless_or_too_large_is_refused_before_the_turn(
         ({"$ref": "#"}, "leads back to itself"),
         ({"items": {"$ref": "#/$defs/a"}, "$defs": through_a_definition}, "leads back to itself"),
         ({"allOf": [{}] * 10_000}, "more than 10,000 JSON values"),
+        ({"type": ["a", *range(500)]}, "more than 500 items"),
     ]:
         with raises("invalid_argument", problem):
             await session.prompt("Count.", output=output)
@@ -173,3 +174,31 @@ async def test_a_schema_may_refer_to_itself_for_a_part_of_the_value(session, fak
     answers(fake, "[[], [[]]]")
     tree = {"anyOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#"}}]}
     assert (await session.prompt("Nest.", output=tree)).output == [[], [[]]]
+
+
+def doubling_references(levels):
+    steps = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(levels)}
+    return {"$ref": "#/$defs/d0", "$defs": steps | {f"d{levels}": {}}}
+
+
+@pytest.mark.parametrize(
+    "schema", [{"pattern": r"^(\w+\s?)*$"}, doubling_references(60)], ids=["pattern", "references"]
+)
+async def test_a_check_that_would_never_end_is_stopped(session, fake, schema):
+    answers(fake, json.dumps("a" * 60 + "!"), "No.")
+    with raises("invalid_output") as caught:
+        await session.prompt("Name it.", output=schema)
+    assert "more than 3 s of processor time" in fake.turns[1].text
+    assert "more than 3 s" in caught.value.partial.notices[0].text
+
+
+@both_backends[1]
+async def test_a_pattern_may_look_ahead(session, fake, anyio_backend):
+    answers(fake, '".a"', '"a"')
+    assert (await session.prompt("Name it.", output={"pattern": r"^(?!\.)"})).output == "a"
+
+
+async def test_a_schema_that_fails_only_on_a_value_is_invalid_output(session, fake):
+    answers(fake, "1", "2")
+    with raises("invalid_output", "could not be checked.*RecursionError"):
+        await session.prompt("Count.", output={"$dynamicRef": "#"})

@@ -41,7 +41,7 @@ def _classes() -> dict[str, type[Event]]:
     return {c.model_fields["kind"].default: c for c in named if issubclass(c, Event)}
 
 
-class Chunks:
+class ChunkMasker:
     """Masks a key that arrives a few characters at a time, in the answer or in the thoughts.
 
     Other events may come between its pieces. They go ahead of the chunks that are held, since a
@@ -52,7 +52,7 @@ class Chunks:
         self._answer = _HeldChunks(secrets)
         self._thoughts = _HeldChunks(secrets)
 
-    def sift(self, events: Iterable[Event]) -> list[Event]:
+    def mask(self, events: Iterable[Event]) -> list[Event]:
         """The events that can be logged now."""
         ready: list[Event] = []
         for event in events:

@@ -19,7 +19,7 @@ from acp_bridge._model.content import as_text
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import Result
 from acp_bridge._runner.output import Sink
-from acp_bridge._session.log.lines import Chunks, read_entry, to_json, to_line
+from acp_bridge._session.log.lines import ChunkMasker, read_entry, to_json, to_line
 from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
 from acp_bridge._session.prompt import Prompt
@@ -82,11 +82,12 @@ class SubmittedTurn(Sink):
         self._sent = False
         self._holds_back = True
         self._secrets = Secrets()
-        self._chunks: Chunks | None = None
+        self._masker: ChunkMasker | None = None
 
     async def before_send(self, secrets: Secrets) -> None:
         """Saved first, so that a turn which the store calls unsent never was sent."""
-        self._secrets, self._chunks = secrets, Chunks(secrets) if secrets.longest else None
+        self._secrets = secrets
+        self._masker = ChunkMasker(secrets) if secrets.longest else None
         if not self._sent:
             self._sent = True
             self._add([TurnStarted(prompt=as_text(self.prompt.blocks))])
@@ -98,7 +99,7 @@ class SubmittedTurn(Sink):
 
     def hand_over(self, size: int) -> bool:
         if self._events:
-            self._add(self._chunks.sift(self._events) if self._chunks else self._events)
+            self._add(self._masker.mask(self._events) if self._masker else self._events)
             self._events.clear()
         if self._log.error:
             self.request.cancel(self._log.error)
@@ -116,8 +117,8 @@ class SubmittedTurn(Sink):
     def end(self, private: bool) -> tuple[bytes, Saving]:
         """Once its request is done: the last event, on its way to the store."""
         self.hand_over(0)
-        if self._chunks:
-            self._add(self._chunks.release())
+        if self._masker:
+            self._add(self._masker.release())
         try:
             cancelled = Result(stop_reason="cancelled", turn_id=self.id)
             ended = TurnEnded(result=self.request.outcome(lambda: cancelled))
