@@ -29,7 +29,7 @@ from acp_bridge._service.methods import call_to, dispatch
 from acp_bridge._service.sessions import Sessions
 from acp_bridge._session.arguments import Callbacks, OnChange
 from acp_bridge._session.feed import TurnQueue
-from acp_bridge._session.log.follow import Entries, Follower
+from acp_bridge._session.follow import Entries, Follower
 from acp_bridge._session.log.questions import Answer
 from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.state import OpenSession

@@ -29,7 +29,7 @@ from acp_bridge._rpc.params import (
     params_of,
 )
 from acp_bridge._service.methods import dispatch
-from acp_bridge._session.log.follow import Follower
+from acp_bridge._session.follow import Follower
 from acp_bridge._session.state import OpenSession
 
 

@@ -21,7 +21,7 @@ from acp_bridge._service.lifecycle import Hooks
 from acp_bridge._service.methods import call_to, dispatch
 from acp_bridge._service.sessions import server_stopping
 from acp_bridge._session.arguments import check_key
-from acp_bridge._session.log.follow import Follower
+from acp_bridge._session.follow import Follower
 from acp_bridge._session.read_only import read_only
 
 

@@ -19,7 +19,7 @@ from acp_bridge._service.call import Call
 from acp_bridge._service.side_question import SideQuestion
 from acp_bridge._service.turns import cap_for_holder, cap_from_caller
 from acp_bridge._session import configure as changes
-from acp_bridge._session.log.follow import Follower
+from acp_bridge._session.follow import Follower
 from acp_bridge._session.log.questions import Answer
 from acp_bridge._session.policy import Cap
 from acp_bridge._session.prompt import Prompt

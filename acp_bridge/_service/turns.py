@@ -16,7 +16,7 @@ from acp_bridge._model.values import check_id
 from acp_bridge._providers.modes import unasking
 from acp_bridge._runner.output import Sink
 from acp_bridge._service.call import Call, InDoubt, WrongQueue
-from acp_bridge._session.log.follow import Follower
+from acp_bridge._session.follow import Follower
 from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.submitted import SubmittedTurn, turn_id_for
 from acp_bridge._session.policy import Cap, cap_of

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._rpc.shared import Service
-from acp_bridge._session.log.follow import Follower
+from acp_bridge._session.follow import Follower
 from acp_bridge._session.log.log import Lines
 from acp_bridge.asgi._calls import until_hang_up
 from acp_bridge.asgi._refusal import Refusal
