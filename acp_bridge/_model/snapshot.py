@@ -22,8 +22,8 @@ from acp_bridge._model.values import (
     has_more_values,
 )
 
-FORMAT_VERSION = 2
-"""Format 1 is the same with fewer fields, and the missing ones take their defaults."""
+FORMAT_VERSION = 3
+"""Of records, archives and stores alike. A field that an earlier record lacks takes its default."""
 
 Conversation = Literal["new", "borrowed", "forked", "established"]
 """How far the provider's own conversation has come.
@@ -104,7 +104,7 @@ def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -
     except (ValueError, RecursionError):
         problem = "It is not JSON with valid text."
     else:
-        if version not in (1, FORMAT_VERSION):
+        if version not in range(1, FORMAT_VERSION + 1):
             problem = "It has no valid format_version."
         elif not record.owner.strip():
             problem = "It has no owner digest."

@@ -27,7 +27,7 @@ import psycopg
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._store import schema
-from acp_bridge._store.migrations import migrate
+from acp_bridge._store.migrations import migrate_postgres
 from acp_bridge._store.postgres_address import Address
 from acp_bridge._util.descriptors import probe_limit
 from acp_bridge._util.threads import off_loop
@@ -40,6 +40,7 @@ _CONNECTIONS = 8
 _AWAY_SECONDS = 5  # how long a call waits for a database that it has reached before
 _BUSY_SECONDS = 30
 _ANSWER_SECONDS = 15
+_MIGRATION_SECONDS = 3600  # for one statement, which may copy gigabytes
 _ATTEMPT_SECONDS = 0.5  # a wait for a lock is made of these, so that it can be cancelled
 _CANCEL_SECONDS = 0.25
 _STATEMENT_BYTES = 1024 * 1024
@@ -52,6 +53,10 @@ _AWAY = (
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,
 )
+_COMMITS = (
+    "CREATE TABLE acp_bridge_commits (writer text PRIMARY KEY, serial bigint NOT NULL,"
+    " written timestamptz NOT NULL DEFAULT now()) WITH (fillfactor = 50)"
+)
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
@@ -60,6 +65,8 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     in_ids = "= ANY (:ids)"
     answered_at = 0.0
     """When the server last took a part of a long write."""
+    extra_seconds = 0.0
+    """How much longer than usual the server may be silent in this transaction."""
 
     def rows(self, statement: str, /, **values: object) -> list[tuple[Any, ...]]:
         return self.execute(_for_psycopg(statement), values).fetchall()
@@ -129,7 +136,7 @@ class _Link:
             try:
                 began = time.monotonic()
                 while not done.is_set() and (left := self._patience(began)) > 0:
-                    with anyio.move_on_after(left):
+                    with anyio.move_on_after(min(left, _ANSWER_SECONDS)):
                         await done.wait()
             finally:
                 try:
@@ -155,8 +162,9 @@ class _Link:
                 part.close()
 
     def _patience(self, began: float) -> float:
-        answered_at = self._db.answered_at if self._db else began
-        return max(began, answered_at) + _ANSWER_SECONDS - time.monotonic()
+        db = self._db
+        since = max(began, db.answered_at) + db.extra_seconds if db else began
+        return since + _ANSWER_SECONDS - time.monotonic()
 
     def _connect(self) -> Connection:
         if not self._db:
@@ -218,6 +226,8 @@ def _transaction(db: Connection, begin: str, values: Sequence[object] = ()) -> I
         with suppress(psycopg.Error):  # the connection is lost, which ends it too
             db.rollback()
         raise
+    finally:
+        db.answered_at, db.extra_seconds = time.monotonic(), 0
 
 
 def _prepare(db: Connection, where: str) -> None:
@@ -231,13 +241,10 @@ def _prepare(db: Connection, where: str) -> None:
         "SELECT FROM pg_tables"
         " WHERE tablename = 'acp_bridge_format' AND schemaname = ANY (current_schemas(false))"
     ):
-        migrate(db, 0, schema.POSTGRES)
+        schema.create_tables(db, schema.POSTGRES)
+        db.run(_COMMITS)
         db.run("CREATE TABLE acp_bridge_format (version integer NOT NULL)")
         db.run("INSERT INTO acp_bridge_format VALUES (:version)", version=schema.VERSION)
-        db.run(
-            "CREATE TABLE acp_bridge_commits (writer text PRIMARY KEY, serial bigint NOT NULL,"
-            " written timestamptz NOT NULL DEFAULT now()) WITH (fillfactor = 50)"
-        )
     [(version,)] = db.rows("SELECT coalesce(max(version), 0) FROM acp_bridge_format")
     if version > schema.VERSION:
         raise BridgeError(
@@ -245,10 +252,24 @@ def _prepare(db: Connection, where: str) -> None:
             f"{where} has format {version}, and this release reads up to {schema.VERSION}. "
             "Upgrade acp-bridge.",
         )
-    if version != schema.VERSION:
+    if version == 2:
+        _migrate(db)
+    elif version != schema.VERSION:
         problem = f"{where} has no valid version in acp_bridge_format. Restore it from a backup."
         raise BridgeError("record_damaged", problem)
     db.run("DELETE FROM acp_bridge_commits WHERE written < now() - interval '1 day'")
+
+
+def _migrate(db: Connection) -> None:
+    """The usual timers suit a small write. Here they would undo minutes of work, at every try."""
+    db.run(
+        "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '2 s';"
+        " SET LOCAL idle_in_transaction_session_timeout = '15 s'"
+    )
+    db.extra_seconds = _MIGRATION_SECONDS
+    migrate_postgres(db)
+    db.run(_COMMITS)
+    db.run("UPDATE acp_bridge_format SET version = :version", version=schema.VERSION)
 
 
 class Database:

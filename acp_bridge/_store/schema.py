@@ -5,9 +5,10 @@ Users' text is kept as bytes, since PostgreSQL's text cannot hold NUL. JSON esca
 
 from typing import NamedTuple
 
+from acp_bridge._model.snapshot import FORMAT_VERSION
 from acp_bridge._store.dialect import Db
 
-VERSION = 3
+VERSION = FORMAT_VERSION
 
 
 class Types(NamedTuple):

@@ -17,7 +17,7 @@ import anyio
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._store import schema
-from acp_bridge._store.migrations import migrate
+from acp_bridge._store.migrations import migrate_sqlite
 from acp_bridge._util.descriptors import limit_reached, probe_limit
 from acp_bridge._util.locks import lock, open_lock
 from acp_bridge._util.threads import off_loop
@@ -189,9 +189,11 @@ def _migrate(db: Connection, version: int) -> None:
     """One transaction, so a host that dies in it leaves the old format whole."""
     db.execute("BEGIN IMMEDIATE")
     with db:
-        migrate(db, version, schema.SQLITE)
+        migrate_sqlite(db, version)
         db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {schema.VERSION}")
+    if version:
+        db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # The log is as large as the store by now.
 
 
 def _code_of(error: Exception) -> int:

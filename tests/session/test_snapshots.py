@@ -81,7 +81,7 @@ async def test_a_runtimes_own_transcript_can_be_handed_back(session, fake):
 @pytest.mark.parametrize(
     ("change", "kind"),
     [
-        ({"format_version": 3, "new_field": 1}, "unsupported"),
+        ({"format_version": 4, "new_field": 1}, "unsupported"),
         ({"format_version": None}, "record_damaged"),
         ({"id": "../../etc/passwd"}, "record_damaged"),
         ({"model": " "}, "record_damaged"),
