@@ -65,3 +65,13 @@ def load(folder, url, db_path):
     else:
         db_path.parent.mkdir()
         shutil.copy(FORMATS / folder / "sessions.db", db_path)
+
+
+def add_records(db_path, records):
+    """Many at once, as JSON by their ids."""
+    with closing(sqlite3.connect(db_path)) as db, db:
+        db.executemany(
+            "INSERT INTO acp_bridge_sessions (id, record, incarnation, version,"
+            " transcript_is_whole) VALUES (?, ?, '', '', TRUE)",
+            records.items(),
+        )

@@ -1,15 +1,13 @@
 """The store under a host that times its calls out, forks, or has very many sessions."""
 
 import asyncio
-import sqlite3
 import subprocess
 import sys
-from contextlib import closing
 
 import pytest
 
 from acp_bridge import Bridge
-from tests.store.support import KINDS, stored
+from tests.store.support import KINDS, add_records, stored
 from tests.store.test_sqlite import locked_by_another_host
 from tests.support import raises
 
@@ -92,12 +90,10 @@ async def test_a_timeout_ends_a_call_that_waits_for_a_locked_store(session, db_p
 async def test_a_page_of_100_000_sessions_reads_only_that_page(db_path, caplog):
     async with Bridge() as bridge:
         await bridge.create_session("fake", cwd=".")
-        with closing(sqlite3.connect(db_path)) as db, db:
-            # Damaged, but for one page, so that reading any other would log a warning.
-            page = [f"s{n}" for n in range(90_000, 90_003)]
-            good = {each: stored(each).record.model_dump_json() for each in page}
-            rows = [(f"s{n}", good.get(f"s{n}", "{")) for n in range(100_000)]
-            db.executemany("INSERT INTO sessions (id, record) VALUES (?, ?)", rows)
+        # Damaged, but for one page, so that reading any other would log a warning.
+        page = [f"s{n}" for n in range(90_000, 90_003)]
+        good = {each: stored(each).record.model_dump_json() for each in page}
+        add_records(db_path, {f"s{n}": "{" for n in range(100_000)} | good)
         first = await bridge.list_sessions(limit=2, after="s89999")
         rest = await bridge.list_sessions(limit=1, after=first[-1].id)
         assert [each.id for each in first + rest] == page and not caplog.records

@@ -10,11 +10,11 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 import pytest
 
-from acp_bridge import BridgeError
+from acp_bridge import BridgeError, Usage
 from acp_bridge._store import open_store, postgres_connection
-from acp_bridge._store.rows import Append, Batch, Transcript
+from acp_bridge._store.files import FileChanges, Index, Part, entries_of
 from tests.postgres import PASSWORD, USER, execute
-from tests.store.support import EMPTY, said, stored
+from tests.store.support import create, page, said, save
 from tests.support import ROOT, both_backends, raises, until
 
 pytestmark = [*both_backends, pytest.mark.postgres]
@@ -43,32 +43,29 @@ async def acquire_once_free(store, session_id="a"):
 
 async def test_a_lease_that_has_expired_is_lost_though_nobody_took_it(store, url):
     for session_id in "ab":
-        await store.create(stored(session_id), EMPTY)
+        await create(store, session_id)
     (lost, row), (kept, _) = await store.acquire("a"), await store.acquire("b")
     execute(url, "UPDATE acp_bridge_sessions SET expires = now() WHERE id = 'a'")
     execute(url, "UPDATE acp_bridge_sessions SET expires = now() + '10 s' WHERE id = 'b'")
-    assert await store.renew([lost, kept]) == [lost]
+    assert await store.renew([lost, kept]) == {lost: False, kept: True}
     assert execute(url, "SELECT id FROM acp_bridge_sessions WHERE expires > now() + '15 s'") == [
         ("b",)
     ]
-    for call in (
-        store.append(lost, said("late")),
-        store.commit("a", stored(model="late"), version=row.version, lease=lost),
-    ):
-        with raises("session_busy", "lost its lease"):
-            await call
-    [refusal] = await store.write([Batch("a", [Append("log", b"late")], lost)])
-    assert (refusal.kind, await store.get("a")) == ("session_busy", row)
+    with raises("session_busy", "lost its lease"):
+        await save(store, row, lost, "late")
+    assert await store.write_logs([page(lost, 1)]) == {lost: False}
+    assert (await store.get("a"), await store.read_log("a", 0)) == (row, [])
 
 
 @direct_and_pooled
 @pytest.mark.slow
 async def test_a_host_frozen_inside_a_transaction_gives_way_and_writes_nothing(store, url):
-    await store.create(stored(), EMPTY)
+    await create(store)
     host = f"""
 import anyio, os, signal
 from acp_bridge import BridgeError, Message
 from acp_bridge._store import open_store
+from acp_bridge._store.rows import Update
 
 class Freezing(list):
     def __iter__(self):  # the row is locked by now
@@ -78,9 +75,10 @@ class Freezing(list):
 
 async def main():
     store = open_store(None, True, {url!r}, 2)
-    lease, _ = await store.acquire("a")
+    lease, row = await store.acquire("a")
+    messages = Freezing([Message(role="user", text="late")])
     try:
-        await store.append(lease, Freezing([Message(role="user", text="late")]))
+        await store.save(row, Update("u", row.stored, row.access, messages), lease)
     except BridgeError as error:
         os.write(1, str(error).encode())
 anyio.run(main)
@@ -89,8 +87,8 @@ anyio.run(main)
     async with await anyio.open_process(command, cwd=ROOT, stderr=None) as frozen:
         try:
             assert await frozen.stdout.receive() == b"freezing\n"
-            lease, _ = await acquire_once_free(store)
-            await store.append(lease, said("the new holder's"))
+            lease, row = await acquire_once_free(store)
+            await save(store, row, lease, "the new holder's")
         finally:
             frozen.send_signal(signal.SIGCONT)
         assert b"lost its lease" in await frozen.stdout.receive()
@@ -100,28 +98,28 @@ anyio.run(main)
 @direct_and_pooled
 async def test_a_restart_loses_no_lease_write_or_watch(store, connect, postgres, monkeypatch):
     monkeypatch.setattr(postgres_connection, "_AWAY_SECONDS", 60)
-    await store.create(stored(), EMPTY)
+    await create(store)
     other, (lease, _) = connect(), await store.acquire("a")
     async with anyio.create_task_group() as group:
         group.start_soon(other.run)
-        await other.watch("a", "log", 1)
-        watch = group.start_soon(other.watch, "a", "log", 0)
+        await other.watch("a", lambda now: True)
+        watch = group.start_soon(other.watch, "a", lambda now: now.log_length == 1)
         postgres.stop()
-        write = group.start_soon(store.write, [Batch("a", [Append("log", b"x")], lease)])
+        write = group.start_soon(store.write_logs, [page(lease, 1)])
         await anyio.to_thread.run_sync(postgres.start)
         await watch
-        assert await write == [{"log": 1}]
+        assert await write == {lease: True}
         group.cancel_scope.cancel()
-    assert await store.renew([lease]) == []
+    assert await store.renew([lease]) == {lease: True}
 
 
 async def test_a_database_that_stays_away_is_a_retryable_error(store, postgres, impatient):
-    await store.create(stored(), EMPTY)
+    await create(store)
     lease, row = await store.acquire("a")
     postgres.stop()
     try:
         with raises("store_failed", f"at 127.0.0.1:{postgres.port} cannot be used") as caught:
-            await store.append(lease, said("not saved"))
+            await save(store, row, lease, "not saved")
         await store.release(lease)
     finally:
         postgres.start()
@@ -132,7 +130,7 @@ async def test_a_database_that_stays_away_is_a_retryable_error(store, postgres, 
 async def test_a_silent_database_holds_up_no_cancel_and_no_call_for_ever(
     store, connect, postgres, monkeypatch, impatient
 ):
-    row, other = await store.create(stored(), EMPTY), connect()
+    row, other = await create(store), connect()
     await other.get("a")
     with postgres.frozen(), anyio.fail_after(10):
         with anyio.move_on_after(0.1) as scope:
@@ -187,14 +185,13 @@ async def test_a_write_whose_commit_is_in_doubt_happens_once(connect, postgres, 
             assert not faults
             return result
 
-        await despite_fault(store.create(stored(), EMPTY))
+        await despite_fault(create(store))
         lease, row = await despite_fault(store.acquire("a"))
-        await despite_fault(store.append(lease, said("once")))
-        row = await despite_fault(
-            store.commit("a", stored(model="m"), version=row.version, lease=lease)
-        )
-        batch = Batch("a", [Append("turn", b"x", at=0)], lease)
-        assert await despite_fault(store.write([batch])) == [{"turn": 1}]
+        row = await despite_fault(save(store, row, lease, "once", model="m"))
+        usage = await despite_fault(store.add_usage("a", Usage(input_tokens=1)))
+        assert await despite_fault(store.write_logs([page(lease, 1)])) == {lease: True}
+        row = row._replace(usage=usage)
+        assert usage.input_tokens == 1
         assert (await store.get("a"), row.messages) == (row, 1)
         await store.close()
 
@@ -204,29 +201,31 @@ async def test_a_direct_address_brings_notifications_past_pgbouncer(
 ):
     monkeypatch.setattr("acp_bridge._store.postgres._POLL_SECONDS", 600)
     monkeypatch.setattr("acp_bridge._store.postgres._RECHECK_SECONDS", 600)
-    await store.create(stored(), EMPTY)
+    await create(store)
+    lease, _ = await store.acquire("a")
     pooled = connect(f"{pgbouncer_url}?listen_port={postgres.port}")
     listeners = "SELECT 1 FROM pg_stat_activity WHERE query = 'LISTEN acp_bridge'"
     async with anyio.create_task_group() as group:
         group.start_soon(pooled.run)
-        for length in range(3):
-            watch = group.start_soon(pooled.watch, "a", "log", length)
+        for length in (1, 2, 3):
+            watch = group.start_soon(pooled.watch, "a", lambda now, n=length: now.log_length == n)
             await until(lambda: execute(url, listeners))
-            await store.write([Batch("a", [Append("log", b"x")], None)])
-            await watch
+            await store.write_logs([page(lease, length)])
+            with anyio.fail_after(20):
+                await watch
         group.cancel_scope.cancel()
 
 
 async def test_a_newer_format_is_refused_and_a_damaged_record_hides_no_other(store, connect, url):
     for session_id in "ab":
-        await store.create(stored(session_id), EMPTY)
+        await create(store, session_id)
     execute(url, "UPDATE acp_bridge_sessions SET record = '{' WHERE id = 'a'")
     assert [record.id for record in await store.records()] == ["b"]
     with raises("record_damaged"):
         await store.acquire("a")
     await store.delete("a")
-    execute(url, "UPDATE acp_bridge_format SET version = 3")
-    with raises("unsupported", "format 3"):
+    execute(url, "UPDATE acp_bridge_format SET version = 4")
+    with raises("unsupported", "format 4"):
         await connect().get("b")
 
 
@@ -271,17 +270,18 @@ open_store(None, True, "postgresql:///unused")
 @pytest.mark.slow
 async def test_writes_too_large_for_one_statement_land_whole_and_in_order(store):
     texts = ["x" * 9_000_000, *map(str, range(2500))]
-    await store.create(stored(), Transcript(said(*texts), True))
+    row = await create(store, texts=texts)
     assert [message.text for message in (await store.transcript("a")).messages] == texts
-    parts = [bytes([n]) * 2**20 for n in range(20)]
-    await store.write([Batch("a", [Append("file", part, len(part)) for part in parts], None)])
-    assert [chunk.data for chunk in await store.read("a", "file", size=2**30)] == parts
+    data = b"".join(bytes([n]) * 2**20 for n in range(20))
+    index = Index(conversation="c", files=entries_of({"file": data}))
+    await save(store, row, None, files=FileChanges(index, {"file": Part(0, data)}))
+    assert (await store.copy("a", index)).is_whole
 
 
 async def test_leases_that_are_released_together_take_few_writes(store, url):
     ids = [f"s{n}" for n in range(20)]
-    await anyio.gather(*(store.create(stored(each), EMPTY) for each in ids))
+    await anyio.gather(*(create(store, each) for each in ids))
     taken = await anyio.gather(*map(store.acquire, ids))
     await anyio.gather(*(store.release(lease) for lease, _ in taken))
-    query = "SELECT xmin::text FROM acp_bridge_sessions WHERE fence > 0 AND expires < now()"
+    query = "SELECT xmin::text FROM acp_bridge_sessions WHERE fence > 0 AND expires IS NULL"
     assert len(transactions := execute(url, query)) == 20 and len(set(transactions)) <= 2

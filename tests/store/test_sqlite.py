@@ -10,9 +10,8 @@ import anyio
 import pytest
 
 from acp_bridge._store import sqlite_file
-from acp_bridge._store.rows import Transcript
 from acp_bridge._store.sqlite_file import Database
-from tests.store.support import EMPTY, execute, said, stored
+from tests.store.support import add_records, create, execute, stored
 from tests.support import raises, until
 
 pytestmark = pytest.mark.anyio
@@ -62,7 +61,7 @@ async def test_a_call_that_asyncio_cancels_ends_before_the_connection_is_closed(
 
 
 async def test_an_acquire_that_asyncio_cancels_keeps_no_lease(store, connect):
-    await store.create(stored(), EMPTY)
+    await create(store)
     other = connect()
     for n in range(30):
         try:
@@ -75,7 +74,7 @@ async def test_an_acquire_that_asyncio_cancels_keeps_no_lease(store, connect):
 
 
 async def test_a_wait_for_another_host_holds_up_no_read_and_can_be_cancelled(store, db_path):
-    row = await store.create(stored(), EMPTY)
+    row = await create(store)
     with locked_by_another_host(db_path), anyio.fail_after(10):
         waiting = asyncio.create_task(store.delete("a"))
         for _ in range(3):
@@ -84,12 +83,12 @@ async def test_a_wait_for_another_host_holds_up_no_read_and_can_be_cancelled(sto
         with pytest.raises(asyncio.CancelledError):
             await waiting
         await store.close()
-    assert execute(db_path, "SELECT id FROM sessions") == [("a",)]
+    assert execute(db_path, "SELECT id FROM acp_bridge_sessions") == [("a",)]
 
 
 async def test_a_lock_that_is_never_released_is_an_error(store, db_path, monkeypatch):
     monkeypatch.setattr(sqlite_file, "_BUSY_SECONDS", 0.1)
-    await store.create(stored(), EMPTY)
+    await create(store)
     with locked_by_another_host(db_path), raises("store_failed", "locked for 0.1 s") as caught:
         await store.acquire("a")
     assert caught.value.retryable
@@ -97,12 +96,11 @@ async def test_a_lock_that_is_never_released_is_an_error(store, db_path, monkeyp
 
 @pytest.mark.slow
 async def test_a_long_listing_lets_other_calls_through(store, db_path):
-    await store.create(stored(), EMPTY)
+    await create(store)
     ids = [f"s{n}" for n in range(3000)]
-    with closing(sqlite3.connect(db_path)) as db, db:
-        values = [(each, stored(each).record.model_dump_json()) for each in ids]
-        db.executemany("INSERT INTO sessions (id, record) VALUES (?, ?)", values)
-        db.execute("UPDATE sessions SET record = '{' WHERE id = 's7'")
+    add_records(
+        db_path, {each: stored(each).record.model_dump_json() for each in ids} | {"s7": "{"}
+    )
     ids.remove("s7")
     listing, meanwhile = asyncio.create_task(store.records()), 0
     while not listing.done():
@@ -115,12 +113,12 @@ async def test_a_long_listing_lets_other_calls_through(store, db_path):
 
 @pytest.mark.parametrize("replace", [False, True], ids=["deleted", "replaced"])
 async def test_a_transcript_that_is_gone_is_in_no_file(store, connect, db_path, replace):
-    await store.create(stored(), Transcript(said("a private word " * 1000), True))
+    await create(store, texts=["a private word " * 1000])
     await connect().get("a")
 
     def readable():  # by another process, since closing a file drops this one's locks on it
         return subprocess.run(["grep", "-rq", "private word", db_path.parent]).returncode == 0
 
     assert readable()
-    await (store.create(stored(), EMPTY, replace=True) if replace else store.delete("a"))
+    await (create(store, replace=True) if replace else store.delete("a"))
     assert not readable()

@@ -122,11 +122,13 @@ async def test_files_are_private_whatever_the_umask(fake, cwd, db_path):
         (lambda path: path.write_bytes(b"not a database " * 100), "record_damaged"),
         (lambda path: os.truncate(path, 5000), "record_damaged"),
         (
-            lambda path: path.write_bytes(path.read_bytes()[:4096].ljust(24576, b"x")),
+            lambda path: path.write_bytes(
+                path.read_bytes()[:4096].ljust(path.stat().st_size, b"x")
+            ),
             "record_damaged",
         ),
         (lambda path: execute(path, "PRAGMA application_id = 7"), "record_damaged"),
-        (lambda path: execute(path, "PRAGMA user_version = 3"), "unsupported"),
+        (lambda path: execute(path, "PRAGMA user_version = 4"), "unsupported"),
     ],
 )
 async def test_a_damaged_or_newer_file_is_refused_by_name_and_left_untouched(
@@ -143,11 +145,11 @@ async def test_a_damaged_or_newer_file_is_refused_by_name_and_left_untouched(
     assert db_path.read_bytes() == before
 
 
-@pytest.mark.parametrize("garbage", ["{", "[]", b"\xff\xfe", 7, '{"format_version": 3}'])
+@pytest.mark.parametrize("garbage", ["{", "[]", b"\xff\xfe", 7, '{"format_version": 4}'])
 async def test_one_bad_record_hides_no_other_and_can_be_deleted(cwd, db_path, caplog, garbage):
     async with Bridge() as bridge:
         bad, good = [await bridge.create_session("fake", cwd=cwd, name=n) for n in ("bad", "good")]
-    execute(db_path, "UPDATE sessions SET record = ? WHERE name = 'bad'", garbage)
+    execute(db_path, "UPDATE acp_bridge_sessions SET record = ? WHERE id = ?", garbage, bad.id)
     async with Bridge() as bridge:
         assert await bridge.list_sessions() == [good.snapshot()]
         assert bad.id in caplog.text
