@@ -38,7 +38,11 @@ class Dialect(Protocol):
         """`work` is one statement, and may be run again."""
 
     async def write(self, work: Callable[[Db], T]) -> T:
-        """`work` is a transaction's body. It may be run again, and takes effect once."""
+        """`work` is a transaction's body. It may be run again, and takes effect once.
+
+        It must fetch nothing large: while that crosses a slow link, PostgreSQL sees the
+        transaction as idle, and ends it.
+        """
 
     async def holder(self, session_id: str) -> Holder | None: ...
 

@@ -1,5 +1,6 @@
 """A PostgreSQL URL, and keeping its password out of messages."""
 
+import os
 import re
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,6 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._util.secrets import Secrets
 
 _DEFAULTS = {
-    "connect_timeout": "3",
     "fallback_application_name": "acp-bridge",
     "keepalives_idle": "30",
     "keepalives_interval": "10",
@@ -54,4 +54,5 @@ def _parse(base: str, pairs: list[tuple[str, str]]) -> dict[str, Any]:
             "The store's URL is not valid. Write it as postgresql://USER:PASSWORD@HOST:PORT/NAME"
             "?SETTING=VALUE, with libpq's settings. Percent-encode any of @:/?&% inside a part.",
         )
+    settings.setdefault("connect_timeout", os.environ.get("PGCONNECT_TIMEOUT") or "3")
     return {**_DEFAULTS, **settings, "client_encoding": "UTF8"}

@@ -5,7 +5,8 @@ a connection between transactions, so it may be one of PgBouncer's.
 
 A host can be frozen anywhere, also while it has rows locked. The server ends a transaction that
 has been idle for a moment, and each statement goes as one message, so that it is idle until the
-whole of it has come.
+whole of it has come. So a large statement is given the time that a slow link needs to carry it.
+A large answer cannot be allowed for in that way, and is fetched outside any transaction.
 
 A commit whose answer is lost may or may not have happened. So each write leaves a receipt, which
 a second attempt looks for before it does anything.
@@ -17,13 +18,14 @@ import re
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
-from typing import Any, Generic, TypeVar
+from contextlib import closing, contextmanager, nullcontext, suppress
+from typing import Any, Generic, TypeVar, cast
 
 import anyio
 import psycopg
+from psycopg.abc import PQGen
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._store import schema
@@ -37,21 +39,31 @@ T = TypeVar("T")
 CHANNEL = "acp_bridge"
 LOCK_SPACE = 0x41435042  # "ACPB": the first key of each of our advisory locks
 _CONNECTIONS = 8
+_WAITING_CONNECTIONS = 4  # the most that are given to calls that have found a row locked
 _AWAY_SECONDS = 5  # how long a call waits for a database that it has reached before
 _BUSY_SECONDS = 30
 _ANSWER_SECONDS = 15
 _MIGRATION_SECONDS = 3600  # for one statement, which may copy gigabytes
-_ATTEMPT_SECONDS = 0.5  # a wait for a lock is made of these, so that it can be cancelled
+_ATTEMPT_SECONDS = 0.1  # a wait for a lock is made of these, so that other calls go between
 _CANCEL_SECONDS = 0.25
 _STATEMENT_BYTES = 1024 * 1024
 _ROW_BYTES = 1024  # counted for each row, so that a statement has at most a thousand
-_SLOWEST_BYTES_A_SECOND = 4 * 1024 * 1024
+_SLOWEST_BYTES_A_SECOND = 64 * 1024  # 1 Mbit/s, since bytes are sent in hexadecimal
 _BUSY = (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected)
 # The last is a primary that has become a standby: the address may lead to the new one by now.
 _AWAY = (
     psycopg.OperationalError,
     psycopg.errors.IdleInTransactionSessionTimeout,
     psycopg.errors.ReadOnlySqlTransaction,
+)
+# libpq gives no code for a connection that is refused, so only the words can tell.
+_REFUSED = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|no such (database|user)"
+    r'|(database|role) ".*" does not exist|permission denied for database|not permitted to log in'
+)
+_TIMERS = (
+    "set_config('idle_in_transaction_session_timeout', %s, true) AS idle,"
+    " set_config('lock_timeout', %s, true) AS locks"
 )
 _COMMITS = (
     "CREATE TABLE acp_bridge_commits (writer text PRIMARY KEY, serial bigint NOT NULL,"
@@ -64,39 +76,92 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
 
     in_ids = "= ANY (:ids)"
     answered_at = 0.0
-    """When the server last took a part of a long write."""
+    """When the server last took or sent any bytes."""
     extra_seconds = 0.0
     """How much longer than usual the server may be silent in this transaction."""
+    _idle_seconds = math.inf
+    """How long the server lets this transaction be idle."""
 
     def rows(self, statement: str, /, **values: object) -> list[tuple[Any, ...]]:
+        self._allow_for(values.values())
         return self.execute(_for_psycopg(statement), values).fetchall()
 
     def run(self, statement: str, /, **values: object) -> int:
+        self._allow_for(values.values())
         return self.execute(_for_psycopg(statement), values).rowcount
 
     def insert(self, statement: str, rows: Sequence[tuple[object, ...]]) -> None:
-        """Run it with the rows in the place of `VALUES`, a megabyte or one row at a time.
-
-        To the server a transaction is idle while a statement is being built and sent.
-        """
+        """Run it with the rows in the place of `VALUES`, a megabyte or one row at a time."""
         part: list[tuple[object, ...]] = []
         size = 0
         for row in rows:
             part.append(row)
-            size += _ROW_BYTES + sum(len(value) for value in row if isinstance(value, bytes))
+            size += _ROW_BYTES + _size_of(row)
             if size >= _STATEMENT_BYTES:
-                self._insert(statement, part, size)
+                self._insert(statement, part)
                 part, size = [], 0
         if part:
-            self._insert(statement, part, size)
+            self._insert(statement, part)
 
-    def _insert(self, statement: str, rows: list[tuple[object, ...]], size: int) -> None:
-        if seconds := size // _SLOWEST_BYTES_A_SECOND:
-            self.answered_at = time.monotonic() + seconds
-            self.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{seconds + 2} s'")
+    @contextmanager
+    def timed_transaction(
+        self, idle_seconds: float, first: str, values: Sequence[object] = ()
+    ) -> Iterator[int]:
+        """Yields the count of rows of `first`, which goes in one round trip with the `BEGIN`.
+
+        That statement must select from `_TIMERS`, whose values follow its own.
+        """
+        timers = [f"{seconds * 1000:.0f}" for seconds in (idle_seconds, _ATTEMPT_SECONDS)]
+        self._idle_seconds = idle_seconds
+        try:
+            begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+            cursor = self.execute(f"{begin}; {first}", [*values, *timers])
+            cursor.nextset()
+            yield cursor.rowcount
+            self.execute("COMMIT")
+        except Exception:
+            with suppress(psycopg.Error):  # the connection is lost, which ends it too
+                self.rollback()
+            raise
+        finally:
+            self._idle_seconds, self.extra_seconds = math.inf, 0
+
+    def allow_idle(self, seconds: float) -> None:
+        """For the rest of the transaction."""
+        if seconds > self._idle_seconds:
+            self.execute(f"SET LOCAL idle_in_transaction_session_timeout = {seconds * 1000:.0f}")
+            self._idle_seconds = seconds
+            self.extra_seconds = max(self.extra_seconds, seconds)
+
+    def wait(self, gen: PQGen[T], *arguments: Any, **options: Any) -> T:
+        """psycopg does all its waiting for the socket here, so a slow answer is not silence."""
+
+        def noting_progress() -> PQGen[T]:
+            try:
+                waits_for = next(gen)
+                while True:
+                    ready = yield waits_for
+                    if ready:
+                        self.answered_at = time.monotonic()
+                    waits_for = gen.send(ready)
+            except StopIteration as stop:
+                self.answered_at = time.monotonic()
+                return cast(T, stop.value)
+
+        return super().wait(noting_progress(), *arguments, **options)
+
+    def _insert(self, statement: str, rows: list[tuple[object, ...]]) -> None:
+        values = [*itertools.chain(*rows)]
+        self._allow_for(values)
         places = ", ".join([f"({', '.join(['%s'] * len(rows[0]))})"] * len(rows))
-        self.execute(statement.replace("VALUES", f"VALUES {places}"), [*itertools.chain(*rows)])
-        self.answered_at = time.monotonic()
+        self.execute(statement.replace("VALUES", f"VALUES {places}"), values)
+
+    def _allow_for(self, values: Iterable[object]) -> None:
+        self.allow_idle(_size_of(values) / _SLOWEST_BYTES_A_SECOND)
+
+
+def _size_of(values: Iterable[object]) -> int:
+    return sum(len(value) for value in values if isinstance(value, bytes | str))
 
 
 def _for_psycopg(statement: str) -> str:
@@ -162,18 +227,21 @@ class _Link:
                 part.close()
 
     def _patience(self, began: float) -> float:
-        db = self._db
-        since = max(began, db.answered_at) + db.extra_seconds if db else began
+        if not self._db:  # Connecting has a time limit of its own, which the user may set.
+            return _ANSWER_SECONDS
+        since = max(began, self._db.answered_at) + self._db.extra_seconds
         return since + _ANSWER_SECONDS - time.monotonic()
 
     def _connect(self) -> Connection:
         if not self._db:
-            self._db = Connection.connect(
+            db = Connection.connect(
                 **self._settings,
                 autocommit=True,
                 prepare_threshold=None,
                 cursor_factory=psycopg.ClientCursor,
             )
+            db.answered_at = time.monotonic()
+            self._db = db
             self._socket = socket.socket(fileno=socket.dup(self._db.fileno()))
         if self._is_cut:
             raise psycopg.OperationalError
@@ -191,9 +259,11 @@ class _Write(Generic[T]):
 
     result: T
 
-    def __init__(self, work: Callable[[Connection], T], begin: str, writer: str, serial: int):
+    def __init__(
+        self, work: Callable[[Connection], T], idle_seconds: float, writer: str, serial: int
+    ):
         self._work = work
-        self._begin = begin
+        self._idle_seconds = idle_seconds
         self._receipt = writer, serial
         self.in_doubt = False
         self.committed = False
@@ -201,33 +271,16 @@ class _Write(Generic[T]):
     def attempt(self, db: Connection) -> None:
         # This also waits for an earlier attempt that the server is still committing.
         receipt = (
-            "INSERT INTO acp_bridge_commits AS old VALUES (%s, %s) ON CONFLICT (writer)"
-            " DO UPDATE SET serial = excluded.serial, written = now()"
+            f"INSERT INTO acp_bridge_commits AS old SELECT %s, %s FROM {_TIMERS}"
+            " ON CONFLICT (writer) DO UPDATE SET serial = excluded.serial, written = now()"
             " WHERE old.serial < excluded.serial"
         )
-        with _transaction(db, f"{self._begin}; {receipt}", self._receipt) as is_new:
+        with db.timed_transaction(self._idle_seconds, receipt, self._receipt) as is_new:
             if is_new:
                 self.in_doubt = False
                 self.result = self._work(db)
                 self.in_doubt = True
         self.in_doubt, self.committed = False, True
-
-
-@contextmanager
-def _transaction(db: Connection, begin: str, values: Sequence[object] = ()) -> Iterator[int]:
-    """`begin` is several statements, in one round trip. Yields the last one's count of rows."""
-    try:
-        cursor = db.execute(begin, values)
-        while cursor.nextset():
-            pass
-        yield cursor.rowcount
-        db.execute("COMMIT")
-    except Exception:
-        with suppress(psycopg.Error):  # the connection is lost, which ends it too
-            db.rollback()
-        raise
-    finally:
-        db.answered_at, db.extra_seconds = time.monotonic(), 0
 
 
 def _prepare(db: Connection, where: str) -> None:
@@ -262,10 +315,8 @@ def _prepare(db: Connection, where: str) -> None:
 
 def _migrate(db: Connection) -> None:
     """The usual timers suit a small write. Here they would undo minutes of work, at every try."""
-    db.run(
-        "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '2 s';"
-        " SET LOCAL idle_in_transaction_session_timeout = '15 s'"
-    )
+    db.run("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = '2 s'")
+    db.allow_idle(15)
     db.extra_seconds = _MIGRATION_SECONDS
     migrate_postgres(db)
     db.run(_COMMITS)
@@ -278,14 +329,10 @@ class Database:
     def __init__(self, address: Address, lease_seconds: float) -> None:
         self._address = address
         # Short enough that a frozen host's locks cost nobody else a lease.
-        idle_seconds = min(2, lease_seconds / 4)
-        self._begin = (
-            "BEGIN ISOLATION LEVEL READ COMMITTED;"
-            f" SET LOCAL idle_in_transaction_session_timeout = {int(idle_seconds * 1000)};"
-            f" SET LOCAL lock_timeout = {int(_ATTEMPT_SECONDS * 1000)}"
-        )
+        self._idle_seconds = min(2, lease_seconds / 4)
         self._idle: list[_Link] = []
         self._queue = anyio.CapacityLimiter(_CONNECTIONS)
+        self._waiting = anyio.CapacityLimiter(_WAITING_CONNECTIONS)
         self._urgent = anyio.CapacityLimiter(1)
         self._free_writers: list[str] = []
         self._serials = itertools.count()
@@ -299,7 +346,7 @@ class Database:
     async def write(self, work: Callable[[Connection], T], *, urgent: bool = False) -> T:
         """`work` is a transaction's body, and may be run again. If `urgent` it skips the queue."""
         writer = self._free_writers.pop() if self._free_writers else uuid.uuid4().hex
-        write = _Write(work, self._begin, writer, next(self._serials))
+        write = _Write(work, self._idle_seconds, writer, next(self._serials))
         queue = self._urgent if urgent else self._queue
         try:
             try:
@@ -347,13 +394,15 @@ class Database:
 
     async def _run(self, work: Callable[[Connection], T], queue: anyio.CapacityLimiter) -> T:
         began, pause = time.monotonic(), 0.01
+        was_busy = False
         while True:
             try:
-                async with queue:
+                async with self._waiting if was_busy else nullcontext(), queue:
                     return await self._attempt(work)
             except (psycopg.Error, OSError) as error:
-                patience = _BUSY_SECONDS if isinstance(error, _BUSY) else 0
-                if not patience and isinstance(error, _AWAY):
+                was_busy = isinstance(error, _BUSY)
+                patience = _BUSY_SECONDS if was_busy else 0
+                if not was_busy and isinstance(error, _AWAY) and not _is_refusal(error):
                     self._close_idle()  # they have most likely gone the same way
                     patience = _AWAY_SECONDS if self._migrated else 0
                 if time.monotonic() - began >= patience:
@@ -366,7 +415,7 @@ class Database:
     async def _attempt(self, work: Callable[[Connection], T]) -> T:
         def migrate_and_work(db: Connection) -> T:
             if not self._migrated:
-                with _transaction(db, self._begin):
+                with db.timed_transaction(self._idle_seconds, f"SELECT FROM {_TIMERS}"):
                     _prepare(db, str(self._address))
                 self._migrated = True
             return work(db)
@@ -387,12 +436,23 @@ class Database:
     def _explain(self, error: Exception) -> BridgeError:
         if limit := probe_limit(3):
             return limit
-        said = error.diag.message_primary if isinstance(error, psycopg.Error) else None
-        cause = self._address.mask(said or str(error)).partition("\n")[0].rstrip(".")
-        fix = "Check that it is running, and the URL."
-        if isinstance(error, _BUSY):
+        retryable = isinstance(error, _AWAY)
+        if _is_refusal(error):
+            fix, retryable = "Check the user, the password and the database's name.", False
+        elif isinstance(error, _BUSY):
             fix = f"Another program has had it locked for {_BUSY_SECONDS} s."
-        elif not isinstance(error, _AWAY):
+        elif retryable:
+            fix = "Check that it is running, and the URL."
+        else:
             fix = "Check its log, and that the user may create and write tables."
-        message = f"{self._address} cannot be used: {cause}. {fix}"
-        return BridgeError("store_failed", message, retryable=isinstance(error, _AWAY))
+        said = error.diag.message_primary if isinstance(error, psycopg.Error) else None
+        lines = self._address.mask(said or str(error)).split("\n")
+        # With several hosts, psycopg gives the last one's error first, and then a list of all.
+        causes = [line.removeprefix("- ") for line in lines if line.startswith("- ")] or lines[:1]
+        message = f"{self._address} cannot be used: {'; '.join(causes).rstrip('.')}. {fix}"
+        return BridgeError("store_failed", message, retryable=retryable)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether a server has turned down the user, the password or the database."""
+    return isinstance(error, psycopg.OperationalError) and bool(_REFUSED.search(str(error)))

@@ -254,12 +254,13 @@ class SqlStore:
         """Take the lease, and read the row that it protects."""
         taken: list[Lease] = []
 
-        def acquire(db: Db) -> Row:
+        def acquire(db: Db) -> None:
             self._lock(db, session_id, None)
-            row = _get(db, session_id)
-            query = "SELECT fence FROM acp_bridge_sessions WHERE id = :id"
+            found = db.rows("SELECT fence FROM acp_bridge_sessions WHERE id = :id", id=session_id)
+            if not found:
+                raise errors.not_found(session_id)
             # The clock keeps a deleted session's fence from coming round again under its id.
-            fence = max(db.rows(query, id=session_id)[0][0] + 1, time.time_ns())
+            fence = max(found[0][0] + 1, time.time_ns())
             db.run(
                 "UPDATE acp_bridge_sessions SET fence = :fence, holder = :holder,"
                 " holder_id = :host_id WHERE id = :id",
@@ -277,13 +278,13 @@ class SqlStore:
             )
             taken.append(Lease(session_id, fence))
             self._dialect.begin_lease(db, taken[-1])
-            return row
 
         if session_id in self._held:
             raise errors.busy(session_id, errors.this_host())
         self._held[session_id] = None
         try:
-            row = await self._dialect.write(acquire)
+            await self._dialect.write(acquire)
+            row = await self.get(session_id)
         except BaseException:
             self._held.pop(session_id, None)
             await self._dialect.release(taken)
@@ -397,15 +398,19 @@ class SqlStore:
         """The ids and requests of the waiting calls, in order. Their text leaves the store."""
         session_id = lease.session_id
         waiting = "WHERE session_id = :id AND status = 'asked'"
+        query = f"SELECT id, request FROM acp_bridge_calls {waiting} ORDER BY number"
+        requests = dict(await self._read(query, id=session_id))
 
         def claim(db: Db) -> list[tuple[str, bytes]]:
             self._lock(db, session_id, lease)
-            query = f"SELECT id, request FROM acp_bridge_calls {waiting} ORDER BY number"
-            calls = db.rows(query, id=session_id)
             statement = f"UPDATE acp_bridge_calls SET status = 'claimed', request = NULL {waiting}"
-            db.run(statement, id=session_id)
+            claimed = []
+            for call_id, request in requests.items():
+                # Its caller may have withdrawn it since it was read.
+                if db.run(f"{statement} AND id = :call_id", id=session_id, call_id=call_id):
+                    claimed.append((call_id, request))
             self._dialect.notify(db, [session_id])
-            return calls
+            return claimed
 
         return await self._dialect.write(claim)
 
