@@ -15,7 +15,8 @@ GROUPS = {each.__name__: [each] for each in LOCAL} | {
 }
 GROUPS["spares"] = [real.spares]
 GROUPS["sandbox"] = [real.sandbox]
-GROUPS["hosts"] = [hosts.turn, hosts.idle, hosts.three_hosts, hosts.large]
+GROUPS["hosts"] = [hosts.turn, hosts.long_conversation, hosts.live_memory]
+GROUPS["hosts"] += [hosts.idle, hosts.three_hosts, hosts.large]
 
 if importlib.util.find_spec("opentelemetry"):
     sys.exit("opentelemetry slows the SDK, which would flatter us. Use .ci/bench.")

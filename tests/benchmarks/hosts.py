@@ -1,5 +1,6 @@
 """What sharing sessions through PostgreSQL costs: a turn, an idle session, and many of them."""
 
+import json
 import sys
 import tempfile
 import time
@@ -13,11 +14,13 @@ import anyio
 from acp_bridge import Bridge, Provider
 from acp_bridge._store import open_store
 from fake_providers import Fake
+from tests.benchmarks import scale
 from tests.benchmarks.clients import EMPTY, PROVIDER
 from tests.benchmarks.measure import ratio, rounds
 from tests.postgres import execute, running_pgbouncer, running_postgres
 
 ROUNDS, TURNS = 9, 40
+CONVERSATION_BYTES = 50 * 2**20
 LIVE, IDLE_SECONDS = 100, 60
 SESSIONS, MODELS = 1000, ["gpt-6.1-sol", "gpt-6.1-terra"]
 STORED, LEASES = 100_000, 1000
@@ -56,11 +59,11 @@ async def submissions(session):
 
 async def turn(report):
     cases = [
-        ("a prompt on fake", "fake", prompts),
-        ("one that carries files", "fake-codex", prompts),
-        ("a submitted one that does", "fake-codex", submissions),
+        ("a prompt on fake", "fake", prompts, 12),
+        ("one that carries files", "fake-codex", prompts, 12),
+        ("a submitted one that does", "fake-codex", submissions, 30),
     ]
-    for measure, name, turns in cases:
+    for measure, name, turns, most in cases:
         with database() as server, tempfile.TemporaryDirectory() as root:
             provider, contenders = Provider(name=name, env=Fake(f"{root}/fake").env), {}
             async with AsyncExitStack() as stack:
@@ -75,9 +78,46 @@ async def turn(report):
         added = median(p - s for p, s in zip(took["postgres"], took["sqlite"], strict=True))
         note = (
             f"SQLite {median(took['sqlite']) / TURNS * 1000:.1f} ms; "
-            f"{used.statements / count:.1f} statements, {used.cpu_ms / count:.2f} ms of its CPU"
+            f"{used.cpu_ms / count:.2f} ms of the server's CPU"
         )
         report.row(f"PostgreSQL adds to {measure}", added / TURNS * 1000, "ms", note=note)
+        report.row("  in", used.statements / count, "statements", at_most=most)
+
+
+async def long_conversation(report):
+    """The host's own CPU, while the provider's file is carried after each turn."""
+
+    async def measured(kind):
+        before = time.process_time()
+        await prompts(sessions[kind])
+        cpu[kind].append(time.process_time() - before)
+
+    line = json.dumps({"role": "assistant", "text": "x" * 1000}) + "\n"
+    sessions, cpu = {}, {"empty": [], "long": []}
+    with database() as server, tempfile.TemporaryDirectory() as root:
+        fake = Fake(f"{root}/fake")
+        provider = Provider(name="fake-codex", env=fake.env)
+        async with Bridge(store=server.url()) as bridge:
+            for kind in cpu:
+                sessions[kind] = await bridge.create_session(provider, cwd=root)
+                await sessions[kind].prompt("first")
+            async with await anyio.open_file(fake.turns[-1]._conversation, "a") as file:
+                await file.write(line * (CONVERSATION_BYTES // len(line) + 1))
+            await rounds(ROUNDS, **{kind: partial(measured, kind) for kind in cpu})
+        [(stored,)] = execute(server.url(), "SELECT sum(length(data)) FROM acp_bridge_files")
+        assert stored > CONVERSATION_BYTES
+    long, empty = cpu["long"][1:], cpu["empty"][1:]  # The round of warm-up made the first copy.
+    note = f"{median(long) / TURNS * 1000:.1f} ms against {median(empty) / TURNS * 1000:.1f} ms"
+    measure = "a turn's CPU with a 50 MiB conversation"
+    report.row(measure, ratio(long, empty), "x empty", at_most=1.5, note=note)
+
+
+async def live_memory(report):
+    with database() as server:
+        command = [sys.executable, "-m", scale.__name__, "paced 250", server.url()]
+        run = await anyio.run_process(command, stderr=None)
+    measure = f"host memory, {scale.LIVE} sessions on PostgreSQL"
+    report.row(measure, float(run.stdout), "KiB each", at_most=200)
 
 
 async def idle(report):
@@ -179,7 +219,7 @@ async def large(report):
         store = open_store(None, True, many_url, 3600)
         leases = [(await store.acquire(f"s{n * 97 % STORED + 1}"))[0] for n in range(LEASES)]
         took = await rounds(ROUNDS, renew=partial(store.renew, leases))
-        assert await store.renew(leases) == []
+        assert await store.renew(leases) == dict.fromkeys(leases, True)
         await store.close()
     report.row(f"renewing {LEASES:,} of their leases", median(took["renew"]) * 1000, "ms")
 
@@ -188,8 +228,8 @@ def _copy(url, session_id, count):
     """In SQL, since a call for each would take minutes."""
     execute(
         url,
-        "INSERT INTO acp_bridge_sessions (id, record, transcript_is_whole)"
-        " SELECT 's' || n, replace(record, id, 's' || n), true"
+        "INSERT INTO acp_bridge_sessions (id, record, incarnation, version, transcript_is_whole)"
+        " SELECT 's' || n, replace(record, id, 's' || n), incarnation, version, true"
         " FROM acp_bridge_sessions, generate_series(1, %s) AS n WHERE id = %s",
         count,
         session_id,

@@ -30,7 +30,7 @@ async def memory(report):
         )
 
 
-async def peak_kib_per_session(prompt):
+async def peak_kib_per_session(prompt, url=None):
     """Run in a fresh process: the growth of its peak resident size over one warm session's."""
 
     async def stream(session):
@@ -39,7 +39,7 @@ async def peak_kib_per_session(prompt):
                 pass
 
     provider = Provider(**PROVIDER)
-    async with Bridge(persist=False) as bridge:
+    async with Bridge(store=url, persist=bool(url)) as bridge:
         await (await bridge.create_session(provider, cwd=".")).prompt("small 1")
         before = psutil.Process().memory_info().rss / 1024
         sessions = [await bridge.create_session(provider, cwd=".") for _ in range(LIVE)]
@@ -98,4 +98,4 @@ async def slots(report):
 
 
 if __name__ == "__main__":
-    print(anyio.run(peak_kib_per_session, sys.argv[1]))
+    print(anyio.run(peak_kib_per_session, *sys.argv[1:]))
