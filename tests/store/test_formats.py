@@ -3,13 +3,14 @@
 Add a folder for a new format, and never edit one.
 """
 
+import anyio
 import pytest
 
 from acp_bridge import Bridge, Message
 from acp_bridge.entries import TurnEnded
 from tests.asgi.support import served
 from tests.formats.make import CUSTOM
-from tests.store.support import FORMATS, KINDS, both_databases, load
+from tests.store.support import FORMATS, KINDS, both_databases, execute, load
 from tests.support import raises, until_kind
 
 pytestmark = pytest.mark.anyio
@@ -161,3 +162,18 @@ async def test_a_denial_a_close_and_the_asking_of_forms_hold(bridge, fake):
 async def test_an_imported_conversation_is_laid_into_an_empty_home(bridge, fake, cwd):
     await (await bridge.open_session("imported", cwd=cwd)).prompt("again")
     assert (fake.turns[0].history[0], fake.turns[0].text) == ("packed", "again")
+
+
+@pytest.mark.parametrize("folder", ["3"])
+@pytest.mark.parametrize("kind", ["sqlite"])
+@pytest.mark.parametrize("garbage", [b"", b"\xff{", b"[]"])
+async def test_a_damaged_outcome_is_named_and_its_turn_is_not_run_again(
+    bridge, fake, db_path, garbage
+):
+    review = await bridge.open_session("review")
+    turn_id = await review.submit("write", key="asked")
+    execute(db_path, "UPDATE acp_bridge_turns SET outcome = ? WHERE id = ?", garbage, turn_id)
+    for call in (review.result(turn_id), review.submit("write", key="asked")):
+        with raises("record_damaged", "outcome"), anyio.fail_after(20):
+            await call
+    assert fake.starts == []

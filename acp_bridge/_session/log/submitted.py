@@ -231,7 +231,7 @@ class Turns:
             if not turn:
                 message = f"The session has no turn {quote(turn_id)}. Give what submit returned."
                 raise BridgeError("invalid_argument", message)
-            if turn.outcome:
+            if turn.outcome is not None:
                 logged = await self._logged(turn_id, 0) if self._private else []
                 ended = logged[-1] if logged and isinstance(logged[-1], TurnEnded) else None
                 return _result_of(ended or _read_outcome(turn.outcome))
@@ -353,7 +353,7 @@ class Turns:
 
 def _never_ran(turn: Turn) -> bool:
     """Whether it ended with its host or its session before it was sent."""
-    error = _read_outcome(turn.outcome).error if turn.outcome else None
+    error = None if turn.outcome is None else _read_outcome(turn.outcome).error
     return bool(error and error.kind in _NEVER_RAN and not error.prompt_sent)
 
 
@@ -400,7 +400,11 @@ async def _once_saved(job: Job[bytes | None]) -> TurnEnded | None:
 
 def _read_outcome(data: bytes) -> TurnEnded:
     """Pydantic's own parser does not go as deep as a tool's input may."""
-    return TurnEnded.model_validate(json.loads(data))
+    try:
+        return TurnEnded.model_validate(json.loads(data))
+    except ValueError:
+        message = "The turn has ended, but its stored outcome is damaged. Look for it in the log."
+        raise BridgeError("record_damaged", message) from None
 
 
 def _result_of(ended: TurnEnded) -> Result:
