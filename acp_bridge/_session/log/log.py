@@ -81,16 +81,21 @@ class Writer:
             self._urgent.set()
 
     async def run(self) -> None:
-        logs: list[Log] = []
+        last_count = 0
         while True:
             while not self._due:
                 await self._added.wait()
-            seconds = min(len(logs) * _SECONDS_PER_LOG, _LONGEST_BATCH_SECONDS)
+            seconds = min(last_count * _SECONDS_PER_LOG, _LONGEST_BATCH_SECONDS)
             with anyio.move_on_after(max(seconds, _BATCH_SECONDS)):
                 await self._urgent.wait()
-            logs, self._due, self._urgent = list(self._due), {}, anyio.Event()
-            writes = {log: log.next_write() for log in logs}
-            await self._write({log: write for log, write in writes.items() if write})
+            last_count = len(self._due)
+            await self._write(self._take_due())
+
+    def _take_due(self) -> dict["Log", LogWrite]:
+        """Apart from `run`, whose variables would keep the last batch's sessions in memory."""
+        logs, self._due, self._urgent = self._due, {}, anyio.Event()
+        writes = {log: log.next_write() for log in logs}
+        return {log: write for log, write in writes.items() if write}
 
     async def _write(self, writes: dict["Log", LogWrite]) -> None:
         """What is not saved is tried again, so a log outlasts a restart of the database."""
