@@ -151,7 +151,6 @@ class OtherHosts:
         return False
 
     async def _answer(self, session: OpenSession, call_id: str, call: PassedOn) -> None:
-        session_id = session.record.id
         reply: dict[str, Any]
         try:
             reply = {"result": await self._carry_out(session, call)}
@@ -165,9 +164,22 @@ class OtherHosts:
             text = f"{call.method} raised {type(error).__name__} in the host that has the session."
             reply = {"error": Failure(kind="provider_error", message=text)}
         try:
-            await _unheeded(session_id, self._store.answer_call(session_id, call_id, encode(reply)))
+            await _unheeded(session.record.id, self._save_reply(session, call_id, encode(reply)))
         finally:
             del self._running[call_id]
+
+    async def _save_reply(self, session: OpenSession, call_id: str, reply: bytes) -> None:
+        """Tries for as long as the caller waits: until a moment after the session is let go."""
+        held_at = anyio.current_time()
+        while True:
+            try:
+                return await self._store.answer_call(session.record.id, call_id, reply)
+            except BridgeError:
+                if session.record.held:
+                    held_at = anyio.current_time()
+                elif anyio.current_time() > held_at + _LAST_REPLY_SECONDS:
+                    raise
+            await anyio.sleep(_CHECK_SECONDS)
 
 
 def _has_waiting_calls(progress: Progress) -> bool:
