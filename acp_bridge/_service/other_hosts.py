@@ -77,7 +77,7 @@ class OtherHosts:
 
         `once_claimed` is entered when the call has its place in the holder's order.
         """
-        call_id = new_id()
+        call_id, holder = new_id(), None
         try:
             holder = await self._store.add_call(session_id, call_id, encode(call))
             if not holder:
@@ -85,6 +85,14 @@ class OtherHosts:
             await self._until_claimed(session_id, call_id, holder, timeouts)
             with once_claimed:
                 reply = json.loads(await self._reply(session_id, call_id, holder, timeouts))
+        except BridgeError as error:
+            if not holder or error.kind != "store_failed":
+                raise
+            message = (
+                f"{error} But the call had been passed to the host that has the session, and may "
+                "or may not have taken effect there."
+            )
+            raise BridgeError(error.kind, message, retryable=error.retryable) from None
         finally:
             with anyio.move_on_after(_LAST_REPLY_SECONDS, shield=True):
                 await _unheeded(session_id, self._store.delete_call(call_id))
