@@ -5,12 +5,13 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import httpx2
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from acp_bridge import Bridge
 from acp_bridge._util.http import serving
 from acp_bridge.asgi import create_app
 from tests.rpc.test_serve import request
@@ -18,6 +19,10 @@ from tests.rpc.test_serve import request
 TOKEN = "a-token-for-tests"
 GATED = {"match": "gated", "steps": [{"say": "before "}, {"wait": "go"}, {"say": "after"}]}
 WRITE = {"match": "write", "steps": [{"permission": "Write", "kind": "edit", "write": "out.txt"}]}
+READ_AND_WRITE = {
+    "match": "both",
+    "steps": [{"permission": "Read", "kind": "read"}, *WRITE["steps"]],
+}
 
 
 class Client(httpx2.AsyncClient):
@@ -86,6 +91,35 @@ async def served(bridge, root, **options):
     async with serving(app) as port, Client(f"http://127.0.0.1:{port}") as client:
         client.app = app
         yield client
+
+
+@asynccontextmanager
+async def replicas(store, root, *allow_writes, **options):
+    """A client of each, with its `bridge`. `options` are the bridges'."""
+    async with AsyncExitStack() as stack:
+        clients = []
+        for allowed in allow_writes:
+            bridge = await stack.enter_async_context(Bridge(store=store, **options))
+            client = await stack.enter_async_context(served(bridge, root, allow_writes=allowed))
+            client.bridge = bridge
+            clients.append(client)
+        yield clients
+
+
+def granted(fake):
+    """The titles of the tool calls that the agent was allowed, by its own record."""
+    return [entry["title"] for entry in fake.entries("permission") if entry["granted"]]
+
+
+async def grants_on(fake, *clients, name="s"):
+    """What a turn of `READ_AND_WRITE` is granted when each of these runs it itself."""
+    found = []
+    for client in clients:
+        before = len(granted(fake))
+        await client.call("prompt", name, content="both")
+        await client.call("suspend", name)
+        found.append(granted(fake)[before:])
+    return found
 
 
 @asynccontextmanager

@@ -1,36 +1,23 @@
 """Behind a round-robin balancer, replicas give the answers that one host would."""
 
+import gc
 import itertools
 import json
-from contextlib import AsyncExitStack, asynccontextmanager
+import sqlite3
+from contextlib import closing
 
 import anyio
 import pytest
 
 from acp_bridge import Bridge
-from tests.asgi.support import GATED, WRITE, kind_of, served
+from acp_bridge._api.bridge import sessions_of
+from acp_bridge._session.state import OpenSession
+from tests.asgi.support import GATED, WRITE, kind_of, replicas
 from tests.rpc.test_serve import request
 from tests.session.quirky import play
-from tests.support import until
+from tests.support import provider_for, until
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
-def store(request):
-    return request.getfixturevalue("postgres_url") if request.param == "postgres" else None
-
-
-@asynccontextmanager
-async def replicas(store, root, *allow_writes):
-    async with AsyncExitStack() as stack:
-        clients = []
-        for allowed in allow_writes:
-            bridge = await stack.enter_async_context(Bridge(store=store))
-            client = await stack.enter_async_context(served(bridge, root, allow_writes=allowed))
-            client.bridge = bridge
-            clients.append(client)
-        yield clients
 
 
 def story(name):
@@ -223,3 +210,99 @@ async def test_a_replica_that_stops_does_not_invite_a_repeat_of_a_prompt_that_it
         assert (in_time, errors[0]["prompt_sent"], errors[0]["retryable"]) == (False, True, False)
         fake.release("go")
         assert (await holder.call("result", "s", **errors[0]["data"]))["text"] == "before after"
+
+
+async def test_a_reader_of_a_log_that_was_replaced_is_told_when_it_reconnects(store, cwd):
+    async with replicas(store, cwd, True, True) as (a, b):
+        await a.create()
+        await a.submit("old")
+        old = await b.entries()
+        await a.call("restore_session", snapshot=await a.call("snapshot", "s"), replace=True)
+        for is_empty in (True, False):
+            for entry in (old[0], old[-1]):
+                headers = {"last-event-id": str(entry["seq"])}
+                async with b.stream("GET", "/sessions/s/events", headers=headers) as reply:
+                    assert reply.status_code == 410
+                    error = json.loads(await reply.aread())["error"]
+                assert error["kind"] == "limit_exceeded"
+            if is_empty:
+                await a.call("result", "s", turn_id=await a.submit("new"))
+        new = await b.entries(params={"after": error["data"]["after"]})
+        assert new == await b.entries()
+    assert (new[0]["seq"], new[0]["event"]["prompt"]) == (len(old) + 2, "new")
+
+
+@pytest.mark.parametrize("is_live", [False, True], ids=["suspended", "live"])
+async def test_a_close_ends_a_stream_on_another_replica(store, cwd, is_live):
+    async with replicas(store, cwd, True, True) as (a, b):
+        await a.create()
+        if is_live:
+            await a.call("start", "s")
+        async with b.stream("GET", "/sessions/s/events") as reply:
+            await a.call("close", "s")
+            with anyio.fail_after(30):
+                assert await reply.aread() == b"retry: 1000\n\n"
+
+
+async def test_a_draining_replicas_idle_sessions_move_while_its_turns_run_on(store, cwd, fake):
+    fake.script(GATED)
+    async with replicas(store, cwd, True, True) as (leaving, staying):
+        await leaving.create("idle")
+        await leaving.call("prompt", "idle", content="one")
+        await leaving.create("busy")
+        turn_id = await leaving.submit("gated", "busy")
+        await until(lambda: len(fake.turns) == 2)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(leaving.app.drain, 120)
+            assert (await leaving.get("/health")).status_code == 503
+            await staying.call("prompt", "idle", content="two")
+            fake.release("go")
+        assert (await staying.call("result", "busy", turn_id=turn_id))["text"] == "before after"
+    first, _, moved = fake.turns
+    assert moved.pid != first.pid and "one" in moved.history
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+async def test_a_key_in_the_answer_to_a_side_question_is_masked_in_the_store(
+    store, cwd, fake, tmp_path
+):
+    key = "sk-test-0123456789abcdefghij"
+    fake.script({"steps": [{"say": ["It is ", key[:12], key[12:]]}]})
+    providers = [provider_for(fake, env={"API_KEY": key})]
+    async with replicas(store, cwd, True, True, providers=providers) as (holder, other):
+        await holder.create()
+        await holder.call("start", "s")
+        with closing(sqlite3.connect(tmp_path / "state" / "sessions.db")) as db:
+            # The row stays, as it would if the replica that asked were killed.
+            db.execute(
+                "CREATE TRIGGER kept BEFORE DELETE ON acp_bridge_calls"
+                " BEGIN SELECT RAISE(IGNORE); END"
+            )
+            assert (await other.call("ask", "s", content="the key?"))["text"] == "It is [masked]"
+            [(reply,)] = db.execute("SELECT reply FROM acp_bridge_calls")
+    assert b"It is [masked]" in reply and key[12:].encode() not in reply
+
+
+@pytest.mark.slow
+async def test_a_replica_keeps_nothing_of_a_session_that_it_does_not_hold(store, cwd, monkeypatch):
+    def is_kept(client):
+        gc.collect()
+        return any(
+            each.record.id == session_id
+            for each in gc.get_objects()
+            if type(each) is OpenSession and each.scheduler is sessions_of(client.bridge).scheduler
+        )
+
+    # The look-out for a reader that has left ends after this long.
+    monkeypatch.setattr("acp_bridge._session.log.submitted._IDLE_SECONDS", 0.1)
+    async with replicas(store, cwd, True, True) as (holder, other):
+        session_id = await other.create(permissions="deny")
+        await holder.call("start", "s")
+        await other.call("open_session", "s", permissions="read")
+        await other.call("prompt", "s", content="hi")
+        await other.call("result", "s", turn_id=await other.submit("hi"))
+        await other.entries()
+        await until(lambda: not is_kept(other))
+        assert is_kept(holder)
+        await other.call("suspend", "s")
+        await until(lambda: not is_kept(holder))

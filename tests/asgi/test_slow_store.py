@@ -1,4 +1,8 @@
-"""A call that the store keeps waiting undoes nothing that later calls have done."""
+"""Whichever of a call's steps the store delays or fails, the last acknowledged policy holds.
+
+Each test repeats its call for step 1, 2, 3 and so on, until the call has no such step. A
+turn is held up only until it has the lease, since every later change then goes to its host.
+"""
 
 import itertools
 from contextlib import asynccontextmanager
@@ -7,225 +11,260 @@ from functools import partial
 import anyio
 import pytest
 
-from acp_bridge._service.served import Served
-from acp_bridge._store.sqlite import SqliteStore
-from tests.asgi.support import GATED, WRITE
-from tests.asgi.test_replicas import replicas
+from acp_bridge import BridgeError
+from acp_bridge._api.bridge import sessions_of
+from tests.asgi.support import GATED, READ_AND_WRITE, granted, grants_on, kind_of, replicas
 from tests.support import until
 
 pytestmark = pytest.mark.anyio
 
-
-class Stall:
-    """Holds up one call, at the store's next read or write of a stream, until `end`."""
-
-    def __init__(self):
-        self._reached, self._ended, self._answered = anyio.Event(), anyio.Event(), anyio.Event()
-
-    async def hold(self):
-        if not self._reached.is_set():
-            self._reached.set()
-            await self._ended.wait()
-
-    async def begin(self, tasks, call):
-        async def run():
-            await call
-            self._answered.set()
-
-        tasks.start_soon(run)
-        await self._reached.wait()
-
-    async def end(self):
-        self._ended.set()
-        await self._answered.wait()
+ALL, READ, NOTHING = ["Read", "Write"], ["Read"], []
+GRANTS = {"all": ALL, "read": READ, "deny": NOTHING}
 
 
-class SlowStore:
-    def __init__(self, tasks, monkeypatch):
-        self.tasks, self._monkeypatch = tasks, monkeypatch
+class Steps:
+    """Stands between one replica's store and its database. A step is one read or transaction."""
 
-    async def after_reading(self, stream, call, *, skip=0):
-        async def read(store, session_id, name, **options):
-            chunks = await real(store, session_id, name, **options)
-            if name == stream and next(reads) >= skip:
-                await stall.hold()
-            return chunks
+    def __init__(self, client):
+        self.sessions = sessions_of(client.bridge)
+        self._dialect, self.sessions.store._dialect = self.sessions.store._dialect, self
+        self._holds_in = self._fails_in = 0
+        self.is_held = self.has_failed = False
+        self._resumed = anyio.Event()
 
-        real, stall, reads = SqliteStore.read, Stall(), itertools.count()
-        self._monkeypatch.setattr(SqliteStore, "read", read)
-        await stall.begin(self.tasks, call)
-        return stall
+    def __getattr__(self, name):
+        return getattr(self._dialect, name)
 
-    async def saving_a_policy(self, call, *, committed=False):
-        async def write(store, batches):
-            streams = {change.stream for batch in batches for change in batch.changes}
-            if "served" in streams and not committed:
-                await stall.hold()
-            written = await real(store, batches)
-            if "served" in streams and committed:
-                await stall.hold()
-            return written
+    def hold(self, step):
+        """It takes effect, and its caller hears of that only after `resume`."""
+        self._holds_in, self.is_held, self._resumed = step, False, anyio.Event()
 
-        real, stall = SqliteStore.write, Stall()
-        self._monkeypatch.setattr(SqliteStore, "write", write)
-        await stall.begin(self.tasks, call)
-        return stall
+    def fail(self, write):
+        self._fails_in, self.has_failed = write, False
+
+    def resume(self):
+        self._holds_in = self._fails_in = 0
+        self._resumed.set()
+
+    async def read(self, work):
+        return await self._step(self._dialect.read(work))
+
+    async def holder(self, session_id):
+        return await self._step(self._dialect.holder(session_id))
+
+    async def write(self, work):
+        self._fails_in -= 1
+        if self._fails_in == 0:
+            self.has_failed = True
+            raise BridgeError("store_failed", "The disk is full.", retryable=True)
+        return await self._step(self._dialect.write(work))
+
+    async def _step(self, operation):
+        result = await operation
+        self._holds_in -= 1
+        if self._holds_in == 0:
+            self.is_held = True
+            with anyio.CancelScope(shield=True):
+                await self._resumed.wait()
+        return result
 
 
 @pytest.fixture
-def two_replicas(cwd, fake, monkeypatch):
+def two_replicas(cwd, fake):
     @asynccontextmanager
     async def start():
-        async with replicas(None, cwd, True, True) as (a, b), anyio.create_task_group() as tasks:
-            with anyio.fail_after(30):
-                yield a, b, SlowStore(tasks, monkeypatch)
+        async with replicas(None, cwd, True, True) as clients:
+            for client in clients:
+                client.steps = Steps(client)
+            yield clients
 
-    fake.script(WRITE, GATED, {"match": "later", "steps": [{"wait": "go"}, *WRITE["steps"]]})
+    fake.script(READ_AND_WRITE, GATED)
     return start
 
 
-async def are_writes_denied(*clients):
-    denied = []
-    for client in clients:
-        denied.append(bool((await client.call("prompt", "s", content="write"))["denied"]))
-        await client.call("suspend", "s")
-    return denied
+@asynccontextmanager
+async def held_up(client, step, call):
+    """The block runs while the call is held. It is given a list, which gets the call's reply.
+
+    Check `client.steps.is_held`: the call may have ended before it got that far.
+    """
+
+    async def run():
+        replies.append(await call())
+
+    replies = []
+    client.steps.hold(step)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(run)
+        try:
+            await until(lambda: client.steps.is_held or replies)
+            if not client.steps.is_held:
+                client.steps.resume()
+            yield replies
+        finally:
+            client.steps.resume()
 
 
-async def test_a_slow_read_brings_back_no_earlier_policy(two_replicas, fake):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="all")
-        slow = await store.after_reading("served", b.call("get_session", "s"))
-        await a.call("open_session", "s", permissions="deny")
-        turn_id = await b.submit("later")
-        await slow.end()
-        fake.release("go")
-        assert (await a.call("result", "s", turn_id=turn_id))["denied"]
+async def reopen(client, name, permissions):
+    await client.call("open_session", name, permissions=permissions)
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        [("open_session", {"permissions": "deny"})],
-        [("close", {})],
-        [("close", {}), ("open_session", {})],
-    ],
-    ids=["denied", "closed", "reopened"],
+async def close_and_open(client, name, permissions):
+    await client.call("close", name)
+    await client.call("open_session", name, permissions=permissions)
+
+
+async def restore(client, name, permissions):
+    snapshot = await client.call("snapshot", name)
+    await client.call("restore_session", snapshot=snapshot, replace=True, permissions=permissions)
+
+
+async def make_a_namesake(client, name, permissions):
+    await client.call("delete_session", name)
+    await client.create(name, permissions=permissions)
+
+
+each_way_to_give_a_policy = pytest.mark.parametrize(
+    "give", [reopen, close_and_open, restore, make_a_namesake]
 )
-async def test_a_slow_opening_brings_back_no_earlier_policy(two_replicas, cwd, changes):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="all")
-        slow = await store.after_reading("usage", b.reply("get_session", "s"))
-        for method, params in changes:
-            await a.call(method, "s", **params)
-        later = await store.after_reading("served", b.reply("get_session", "s"))
-        store.tasks.start_soon(later.end)
-        await slow.end()
-        await later.end()
-        kind = await b.kind("prompt", "s", content="write")
-    assert kind == ("session_closed" if changes[-1][0] == "close" else None)
-    assert not (cwd / "out.txt").exists()
+OVERTAKEN = {None, "session_closed", "session_not_found"}
 
 
-@pytest.mark.parametrize("ends_first", ["the read", "the save"])
-async def test_of_two_policies_given_at_once_the_last_saved_holds(two_replicas, ends_first):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="read")
-        save = await store.saving_a_policy(b.call("open_session", "s", permissions="deny"))
-        await a.call("open_session", "s", permissions="all")
-        read = await store.after_reading("served", b.call("get_session", "s"))
-        for stall in [read, save] if ends_first == "the read" else [save, read]:
-            await stall.end()
-            await b.call("get_session", "s")
-        assert await are_writes_denied(b, a) == [True, True]
-
-
-@pytest.mark.parametrize("slow_part", ["read", "write"])
-async def test_a_slow_save_brings_back_no_earlier_policy(two_replicas, fake, slow_part):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="all" if slow_part == "read" else "read")
-        await b.call("get_session", "s")
-        opening = b.call("open_session", "s", permissions="all")
-        if slow_part == "read":  # the call's first read is the one that catches up
-            slow = await store.after_reading("served", opening, skip=1)
-        else:
-            slow = await store.saving_a_policy(opening, committed=True)
-        await a.call("open_session", "s", permissions="deny")
-        turn_id = await b.submit("later")
-        await slow.end()
-        fake.release("go")
-        assert (await a.call("result", "s", turn_id=turn_id))["denied"]
-
-
-@pytest.mark.parametrize("hooks", [{}, {"on_elicitation": True}], ids=["none", "forms"])
-async def test_an_opening_with_no_policy_does_not_keep_a_slow_save_from_holding(
-    two_replicas, monkeypatch, hooks
+@pytest.mark.slow
+@each_way_to_give_a_policy
+@pytest.mark.parametrize("method", ["prompt", "submit"])
+async def test_a_slow_turn_is_granted_nothing_once_deny_is_acknowledged(
+    two_replicas, fake, method, give
 ):
-    async def save_opened(*args, **options):
-        opened.set()
-        await real(*args, **options)
+    async def turn():
+        reply = await b.reply(method, name, content=f"gate {step}.")
+        if method == "submit" and "result" in reply:
+            return await b.reply("result", name, **reply["result"])
+        return reply
 
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="read")
-        save = await store.saving_a_policy(b.call("open_session", "s", permissions="deny"))
-        await a.call("open_session", "s", permissions="all")
-        real, opened = Served.save_opened, anyio.Event()
-        monkeypatch.setattr(Served, "save_opened", save_opened)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(partial(b.call, "open_session", "s", **hooks))
-            await opened.wait()
-            await save.end()
-        assert await are_writes_denied(b, a) == [True, True]
-
-
-@pytest.mark.parametrize("slow_read", [0, 1], ids=["catching up", "saving"])
-@pytest.mark.parametrize("creator", [0, 1], ids=["a", "b"])
-async def test_a_slow_opening_with_no_policy_keeps_the_newest(two_replicas, creator, slow_read):
-    async with two_replicas() as (a, b, store):
-        await (a, b)[creator].create(permissions="all")
-        opening = b.call("open_session", "s", on_elicitation=True)
-        slow = await store.after_reading("served", opening, skip=slow_read)
-        await a.call("open_session", "s", permissions="deny")
-        await slow.end()
-        assert await are_writes_denied(b, a) == [True, True]
-
-
-@pytest.mark.parametrize("is_seen", [False, True], ids=["unseen", "seen"])
-async def test_a_slow_opening_with_no_policy_undoes_no_close(two_replicas, is_seen):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="all")
-        slow = await store.saving_a_policy(b.call("open_session", "s", on_elicitation=True))
-        await a.call("close", "s")
-        if is_seen:
-            await b.reply("get_session", "s")
-        await slow.end()
-        for client in (b, a):
-            assert await client.kind("prompt", "s", content="write") == "session_closed"
+    async with two_replicas() as (a, b):
+        for step in itertools.count(1):
+            name, gate = f"s{step}", f"go{step}"
+            steps = [{"wait": gate}, *READ_AND_WRITE["steps"]]
+            fake.script({"match": "gate", "steps": steps}, READ_AND_WRITE)
+            session_id = await a.create(name, permissions="all")
+            async with held_up(b, step, turn) as replies:
+                is_leased = await a.steps.holder(session_id)
+                if is_leased:  # From here on the holder decides, and the rival may wait for it.
+                    b.steps.resume()
+                    if give is not reopen:
+                        fake.release(gate)
+                await give(a, name, "deny")
+                before = granted(fake)
+                fake.release(gate)
+            assert kind_of(replies[0]) in OVERTAKEN, step
+            await b.call("prompt", name, content="both")
+            assert granted(fake) == before, step
+            if is_leased:
+                break
+    assert step > 2 and len(fake.entries("permission")) >= 2 * step
 
 
-async def test_a_slow_opening_with_no_policy_keeps_that_of_a_restore(two_replicas):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="all")
-        snapshot = await a.call("snapshot", "s")
-        slow = await store.saving_a_policy(b.call("open_session", "s", on_elicitation=True))
-        await a.call("restore_session", snapshot=snapshot, replace=True, permissions="deny")
-        await slow.end()
-        assert await are_writes_denied(b, a) == [True, True]
+@pytest.mark.slow
+@each_way_to_give_a_policy
+@pytest.mark.parametrize(
+    ("method", "params"), [("get_session", {}), ("open_session", {"on_elicitation": True})]
+)
+async def test_a_slow_call_that_gives_no_policy_brings_back_no_earlier_one(
+    two_replicas, fake, method, params, give
+):
+    async with two_replicas() as (a, b):
+        for step in itertools.count(1):
+            name = f"s{step}"
+            await a.create(name, permissions="all")
+            async with held_up(b, step, partial(b.reply, method, name, **params)) as replies:
+                await give(a, name, "deny")
+                if not b.steps.sessions.scheduler.running(name):  # Later calls can overtake it.
+                    await b.call("start", name)
+            assert kind_of(replies[0]) in OVERTAKEN, step
+            assert await grants_on(fake, b, name=name) == [NOTHING], step
+            if not b.steps.is_held:
+                break
+    assert step > 3
 
 
-async def test_a_slow_save_holds_for_a_session_that_was_reopened_meanwhile(two_replicas):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="read")
-        slow = await store.saving_a_policy(b.call("open_session", "s", permissions="deny"))
-        await a.call("close", "s")
-        await a.call("open_session", "s", permissions="all")
-        await b.call("get_session", "s")
-        await slow.end()
-        assert await are_writes_denied(b, a) == [True, True]
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "params"), [("get_session", {}), ("open_session", {"on_elicitation": True})]
+)
+async def test_a_slow_call_brings_back_no_right_to_write_that_a_close_ended(
+    two_replicas, fake, method, params
+):
+    async with two_replicas() as (a, b):
+        for step in itertools.count(1):
+            name = f"s{step}"
+            await a.create(name, permissions="all")
+            async with held_up(b, step, partial(b.reply, method, name, **params)):
+                await a.call("close", name)
+            if method == "get_session":  # An opening may count as the later of the two.
+                assert await b.kind("prompt", name, content="both") == "session_closed", step
+            await a.call("open_session", name)
+            assert await grants_on(fake, b, name=name) == [READ], step
+            if not b.steps.is_held:
+                break
+    assert step > 3
+
+
+@pytest.mark.slow
+@each_way_to_give_a_policy
+@pytest.mark.parametrize(("slow", "quick"), [("all", "deny"), ("deny", "all")])
+async def test_of_two_policies_given_at_once_the_last_saved_holds(
+    two_replicas, fake, slow, quick, give
+):
+    winners = set()
+    async with two_replicas() as (a, b):
+        for step in itertools.count(1):
+            name = f"s{step}"
+            await a.create(name, permissions="read")
+            opening = partial(b.reply, "open_session", name, permissions=slow)
+            async with held_up(b, step, opening) as replies:
+                was_saved = (await a.steps.sessions.store.get(name)).access.permissions == slow
+                await give(a, name, quick)
+                if not b.steps.sessions.scheduler.running(name):  # Later calls can overtake it.
+                    await b.call("open_session", name, on_elicitation=True)
+            assert kind_of(replies[0]) in OVERTAKEN, step
+            last = quick if was_saved or kind_of(replies[0]) else slow
+            assert await grants_on(fake, b, name=name) == [GRANTS[last]], step
+            winners.add(last)
+            if not b.steps.is_held:
+                break
+    assert winners == {slow, quick}
+
+
+async def test_a_turn_that_finds_a_session_as_it_is_created_runs_under_its_policy(
+    two_replicas, fake
+):
+    async with two_replicas() as (a, b):
+        for step in itertools.count(1):
+            name = f"s{step}"
+            async with held_up(b, step, partial(b.create, name, permissions="deny")):
+                kind = await a.kind("prompt", name, content="both")
+            if kind != "session_not_found":
+                break
+        assert (kind, b.steps.is_held) == (None, True)
+    assert (len(fake.turns), granted(fake)) == (1, [])
+
+
+async def test_a_call_that_is_slow_to_find_its_session_does_not_hold_up_a_cancel(
+    two_replicas, fake
+):
+    async with two_replicas() as (a, b):
+        await a.create()
+        turn_id = await a.submit("gated")
+        await until(lambda: fake.turns)
+        async with held_up(b, 1, partial(b.call, "get_session", "s")) as replies:
+            await b.call("cancel", "s")
+            assert (await a.call("result", "s", turn_id=turn_id))["stop_reason"] == "cancelled"
+            assert fake.requests("session/cancel") and not replies
 
 
 async def test_a_deleted_sessions_id_may_become_a_name(two_replicas):
-    async with two_replicas() as (a, b, _):
+    async with two_replicas() as (a, b):
         old_id = await a.create()
         await b.call("get_session", "s")
         await a.call("delete_session", "s")
@@ -233,40 +272,68 @@ async def test_a_deleted_sessions_id_may_become_a_name(two_replicas):
         assert (await b.call("get_session", old_id))["session_id"] == new_id
 
 
-async def test_a_deleted_sessions_policy_does_not_pass_to_its_namesake(two_replicas):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="all")
-        slow = await store.after_reading("served", b.reply("get_session", "s"))
-        await a.call("delete_session", "s")
+@pytest.mark.slow
+@pytest.mark.parametrize("live", ["nowhere", "here", "elsewhere"])
+@pytest.mark.parametrize(
+    "method", ["open_session", "restore_session", "fork", "close", "delete_session"]
+)
+async def test_a_call_whose_write_fails_is_carried_out_whole_or_changes_nothing(
+    two_replicas, fake, method, live
+):
+    async def state():
+        sessions = await a.call("list_sessions")
+        kinds = [await client.kind("get_session", name) for client in (a, b)]
+        return [(each["id"], each["model"]) for each in sessions], kinds
+
+    refusals = 0
+    async with two_replicas() as (a, b):
+        for failing in [b, a] if live == "elsewhere" else [b]:
+            for write in itertools.count(1):
+                name = f"s{write}-{failing is a}"
+                await a.create(name, permissions="deny")
+                snapshot = await a.call("snapshot", name) | {"model": "fake-large"}
+                params = {
+                    "open_session": {"session_id": name, "permissions": "all"},
+                    "restore_session": {
+                        "snapshot": snapshot,
+                        "replace": True,
+                        "permissions": "all",
+                    },
+                    "fork": {"session_id": name, "permissions": "all"},
+                }.get(method, {"session_id": name})
+                if live != "nowhere":
+                    await (b if live == "here" else a).call("start", name)
+                before = await state()
+                failing.steps.fail(write)
+                kind = await b.kind(method, **params)
+                failing.steps.resume()
+                if kind:
+                    refusals += 1
+                    assert (kind, await state()) == ("store_failed", before), write
+                    assert await grants_on(fake, b, name=name) == [NOTHING], write
+                elif method == "open_session":
+                    assert await grants_on(fake, b, name=name) == [ALL], write
+                else:
+                    assert await state() != before, write
+                if not failing.steps.has_failed:
+                    break
+    assert refusals
+
+
+async def test_a_call_whose_reply_cannot_be_read_says_that_it_may_have_taken_effect(
+    two_replicas, fake, monkeypatch
+):
+    async def fail(call_id):
+        while (await read(call_id))[0] != "answered":
+            pass
+        raise BridgeError("store_failed", "The database is away.", retryable=True)
+
+    async with two_replicas() as (a, b):
         await a.create(permissions="deny")
-        await b.call("get_session", "s")
-        await slow.end()
-        assert (await b.call("prompt", "s", content="write"))["denied"]
-
-
-async def test_a_slow_call_that_meets_a_namesake_runs_under_its_policy(two_replicas, cwd):
-    async with two_replicas() as (a, b, store):
-        await a.create(permissions="deny")
-        slow = await store.after_reading("served", b.call("prompt", "s", content="write"))
-        await a.call("delete_session", "s")
-        await a.create(permissions="all")
-        await slow.end()
-    assert (cwd / "out.txt").exists()
-
-
-async def test_a_call_during_a_creation_keeps_its_policy(two_replicas):
-    async with two_replicas() as (a, _, store):
-        creation = await store.saving_a_policy(a.create(permissions="all"))
-        assert not (await a.call("prompt", "s", content="write"))["denied"]
-        await creation.end()
-
-
-async def test_a_slow_read_does_not_hold_up_a_cancel(two_replicas, fake):
-    async with two_replicas() as (a, _, store):
-        await a.create()
-        turn_id = await a.submit("gated")
-        await until(lambda: fake.turns)
-        slow = await store.after_reading("served", a.call("get_session", "s"))
-        await a.call("cancel", "s")
-        assert (await a.call("result", "s", turn_id=turn_id))["stop_reason"] == "cancelled"
-        await slow.end()
+        await a.call("start", "s")
+        read = b.steps.sessions.store.call
+        monkeypatch.setattr(b.steps.sessions.store, "call", fail)
+        error = (await b.reply("open_session", "s", permissions="all"))["error"]
+        assert await grants_on(fake, a) == [ALL]
+    assert error["data"]["kind"] == "store_failed"
+    assert "may or may not have taken effect" in error["message"]
