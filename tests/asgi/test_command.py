@@ -11,9 +11,11 @@ import anyio
 import psutil
 import pytest
 
+from acp_bridge import Bridge
 from tests.asgi.browser import missing
 from tests.asgi.support import GATED, TOKEN, Client, command
-from tests.support import ROOT, survivors, until
+from tests.rpc.test_serve import request
+from tests.support import ROOT, raises, survivors, until
 
 pytestmark = pytest.mark.anyio
 
@@ -50,6 +52,39 @@ async def test_a_turn_that_outlasts_the_drain_is_ended_and_its_caller_told(fake,
     assert TOKEN not in str(client.said)
     assert "ACP_BRIDGE_STATE_DIR" in fake.starts[0].env
     assert "ACP_BRIDGE_TOKEN" not in fake.starts[0].env
+
+
+@pytest.mark.slow
+async def test_turns_that_sigterm_cuts_say_that_the_server_stopped(fake, cwd):
+    async def prompt(content):
+        errors.append((await client.reply("prompt", "s", content=content))["error"])
+
+    errors = []
+    fake.script(GATED)
+    async with command(cwd, "--drain-seconds", "0") as client:
+        await client.create()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(prompt, "gated")
+            await until(lambda: fake.turns)
+            # One batch keeps its order, so once its session exists its prompt is queued.
+            batch = [
+                request(1, "prompt", session_id="s", content="queued"),
+                request(2, "create_session", provider="fake", cwd=".", name="behind"),
+            ]
+
+            async def queue():
+                errors.append((await client.post("/rpc", json=batch)).json()[0]["error"])
+
+            tasks.start_soon(queue)
+            while await client.kind("get_session", "behind"):
+                pass
+            turn_id = await client.submit("submitted")
+            client.process.terminate()
+    async with Bridge() as bridge:
+        with raises("session_closed", "^The server stopped"):
+            await (await bridge.open_session("s")).result(turn_id)
+    assert [error["message"].startswith("The server stopped") for error in errors] == [True] * 2
+    assert [turn.text for turn in fake.turns] == ["gated"]
 
 
 @pytest.mark.parametrize(

@@ -107,6 +107,28 @@ def test_a_signal_fails_the_turn_and_leaves_no_process(fake, cwd, number, input_
     assert fake.children and not survivors(fake)
 
 
+@pytest.mark.slow
+def test_turns_that_sigterm_cuts_say_that_the_server_stopped(fake, cwd):
+    fake.script(STALL)
+    with serving(cwd) as server:
+        write(server, CREATE, request(2, "prompt", session_id="s", content="stall"))
+        read_until(server, b"working")
+        queued = request(3, "prompt", session_id="s", content="queued")
+        write(server, queued, request(4, "submit", session_id="s", content="submitted"))
+        submitted = read_until(server, b'"id":4')["result"]
+        server.terminate()
+        errors = {m["id"]: m["error"] for m in map(json.loads, server.stdout) if "error" in m}
+    asked = json.dumps(request(5, "result", session_id="s", **submitted))
+    later = subprocess.run(SERVE, input=asked.encode(), cwd=cwd, capture_output=True, check=True)
+    errors[5] = json.loads(later.stdout)["error"]
+    said = {
+        number: error["message"].startswith("The server stopped")
+        for number, error in errors.items()
+    }
+    assert said == {2: True, 3: True, 5: True}, errors
+    assert [turn.text for turn in fake.turns] == ["stall"]
+
+
 @pytest.mark.anyio
 @pytest.mark.slow
 async def test_sigterm_ends_a_server_whose_client_does_not_read(fake, cwd):

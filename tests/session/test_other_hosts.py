@@ -84,6 +84,18 @@ async def test_steer_reaches_the_holder(hosts, fake):
     assert "go left" in str(fake.received)
 
 
+async def test_a_host_with_fewer_rights_than_the_turn_cannot_steer_it(hosts, fake):
+    fake.script({"steps": STALL})
+    await (await hosts[0].open_session("s", permissions="all")).submit("hi")
+    await until(lambda: fake.reached("began"))
+    for fewer in (None, "deny", "read", "ask", lambda request: True, "write"):
+        there = await hosts[1].open_session("s", permissions=fewer)
+        with raises("forbidden", "may do more"):
+            await there.steer("with fewer")
+    assert await (await hosts[1].open_session("s", permissions="all")).steer("with as many")
+    assert [entry["text"] for entry in fake.entries("steer")] == ["with as many"]
+
+
 async def test_other_calls_are_busy_and_name_the_holder(pair):
     _, there = pair
     for call in (lambda: there.prompt("hi"), lambda: there.set_model("fake-large"), there.start):

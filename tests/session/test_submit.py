@@ -62,6 +62,50 @@ async def test_the_same_key_gives_the_same_turn_in_a_later_host_too(fake, cwd):
         assert await session.submit("hi", key="other") != turn_id
 
 
+async def test_a_key_that_was_used_for_other_content_is_refused(session, fake):
+    fake.script({"steps": [{"wait": "go"}]})
+    turn_id = await session.submit("one", key="k")
+    with raises("invalid_argument", "other content"):
+        await session.submit("two", key="k")
+    fake.release("go")
+    assert "heard: one" in (await session.result(turn_id)).text
+    with raises("invalid_argument", "other content"):
+        await session.submit("two", key="k")
+    await session.suspend()
+    assert [turn.text for turn in fake.turns] == ["one"]
+
+
+async def test_the_waiting_prompts_of_all_sessions_have_one_limit_in_bytes(
+    bridge, session, fake, cwd, monkeypatch
+):
+    monkeypatch.setattr("acp_bridge._session.log.submitted._WAITING_BYTES", 2500)
+    fake.script({"steps": [{"wait": "go"}]})
+    other = await bridge.create_session("fake", cwd=cwd)
+    turn_ids = [await session.submit(letter * 1000) for letter in "ab"]
+    for each in (session, other):
+        with raises("limit_exceeded", "2,500 bytes") as refusal:
+            await each.submit("c" * 1000, key="k")
+        assert refusal.value.retryable
+    fake.release("go")
+    await session.result(turn_ids[-1])
+    await session.result(await session.submit("d" * 2000, key="k"))
+    assert [turn.text[0] for turn in fake.turns] == ["a", "b", "d"]
+
+
+async def test_submit_and_cancel_answer_while_offered_waits_for_a_first_start(session, fake):
+    fake.script({"on": "session/new", "steps": [{"touch": "starting"}, {"wait": "go"}]})
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(session.offered)
+        await until(lambda: fake.reached("starting"))
+        with anyio.fail_after(20):
+            await session.cancel()
+            turn_id = await session.submit("hi")
+        assert not fake.turns
+        fake.release("go")
+    assert "heard: hi" in (await session.result(turn_id)).text
+    assert len(fake.starts) == 1
+
+
 async def test_submitted_turns_keep_their_place_among_other_calls(session, fake):
     fake.script({"match": "one", "steps": [{"touch": "began"}, {"wait": "go"}]})
     first = await session.submit("one")
