@@ -19,12 +19,12 @@ from pathlib import Path
 
 from acp_bridge import BridgeError, Provider, sync
 from fake_providers import Fake
-from tests.chaos import witness
-from tests.chaos.host import MODELS, SESSIONS, as_this_host
+from tests.chaos import refusals, witness
+from tests.chaos.host import MODELS, SERVED, SESSIONS, as_this_host
 from tests.postgres import execute, running_pgbouncer, running_postgres
 from tests.support import ROOT, survivors
 
-FAULTS = ["kill", "freeze", "restart", "pause", "kill and restart", "freeze and restart"]
+FAULTS = ["kill", "freeze", "restart", "refuse", "pause", "kill and restart", "freeze and restart"]
 SLACK_SECONDS = 2
 STUCK_SECONDS = 60
 
@@ -51,8 +51,14 @@ class Run:
         # One for each of the three, and one for this process, which takes over when they do not.
         self.fakes = [Fake(directory / f"home-{number}") for number in range(4)]
         self.pids = {fake: [] for fake in self.fakes[:3]} | {self.fakes[3]: [str(os.getpid())]}
+        pause = {"delay": witness.PAUSE_SECONDS}  # so that faults and changes land inside turns
+        read, write = (
+            {"permission": "Read", "kind": "read"},
+            {"permission": "Write", "kind": "edit"},
+        )
+        asking = {"match": "(served)", "steps": [pause, read, pause, write]}
         for fake in self.fakes:
-            fake.script({"steps": [{"delay": 0.1}]})  # so that faults land inside turns
+            fake.script(asking, {"steps": [pause]})
         self.hosts, self.takeovers = [], []
         (directory / "journal").touch()
 
@@ -65,9 +71,11 @@ class Run:
         with sync.Bridge(store=store, providers=providers, suspend_after=0.1) as self.bridge:
             self.bridge.list_sessions()
             execute(self.url, witness.TRIGGERS)
+            refusals.prepare(self.url)
             for name, provider in SESSIONS.items():
                 model = MODELS[provider][0]
                 self.bridge.create_session(provider, cwd=self.directory, name=name, model=model)
+            refusals.arm(self.url, self.chance)  # so that even the shortest run has some
             try:
                 for number in range(3):
                     self.hosts.append(self.start_host(number))
@@ -107,8 +115,9 @@ class Run:
         def have_answered():
             assert all(h.poll() is None for h in self.hosts), (self.directory / "log").read_text()
             calls = [call for call in witness.calls_in(self.directory) if call["time"] > began]
-            done = {c["session"] for c in calls if (c["method"], c["outcome"]) == ("prompt", "ok")}
-            return done == set(SESSIONS)
+            turns = [call for call in calls if call["method"] in ("prompt", "result")]
+            done = {call["session"] for call in turns if call["outcome"] == "ok"}
+            return done == {*SESSIONS, SERVED}
 
         wait_for(have_answered, "a turn of each session")
         time.sleep(self.chance.uniform(0, 0.3))
@@ -122,6 +131,9 @@ class Run:
         if fault == "restart":
             self.restart(seconds)
             return
+        if fault == "refuse":
+            refusals.arm(self.url, self.chance)
+            return
         number, *_ = wait_for(lambda: [n for n in order if self.held_by(self.hosts[n])], "a lease")
         victim, began = self.hosts[number], time.time()
         victim.send_signal(signal.SIGKILL if fault.startswith("kill") else signal.SIGSTOP)
@@ -131,7 +143,7 @@ class Run:
             if restarts := fault.endswith("restart"):
                 self.restart(seconds)
             with ThreadPoolExecutor() as pool:
-                held = self.held_by(victim)
+                held = [name for name in self.held_by(victim) if name != SERVED]
                 taken_at = list(pool.map(partial(self.take_over, victim, began), held))
             self.takeovers += [] if restarts else [each - began for each in taken_at]
         if fault.startswith("kill"):
@@ -165,11 +177,15 @@ class Run:
         turns, slowest = witness.turns_in(self.pids), max(self.takeovers, default=0)
         # None: its host ended during the call.
         expected = {"ok", "session_busy", "store_failed", "turn_lost", None}
+        # The last is for a turn that was submitted to the session before it was replaced.
+        overtaken = {"session_closed", "session_not_found", "session_exists", "invalid_argument"}
         problems = [
             f"an unexpected error: {call}"
             for call in calls
             if call["outcome"] not in expected and call["ended"] < closing_at
+            if not (call["session"] == SERVED and call["outcome"] in overtaken)
         ]
+        problems += [f"a call hung: {call}" for call in witness.unanswered(calls, STUCK_SECONDS)]
         for name in SESSIONS:
             transcript = self.bridge.open_session(name).transcript()
             problems += witness.problems(
@@ -178,12 +194,21 @@ class Run:
                 [turn for turn in turns if turn.text.startswith(f"{name}-")],
                 [message.text for message in transcript if message.role == "user"],
             )
+        decisions = witness.decisions_in(self.fakes)
+        problems += witness.served_problems(
+            [call for call in calls if call["session"] == SERVED],
+            [write for write in writes if write.session == SERVED],
+            [turn for turn in turns if turn.text.startswith(f"{SERVED}-")],
+            decisions,
+        )
         if slowest > self.lease_seconds + SLACK_SECONDS:
             problems.append(f"a session was out of use for {slowest:.1f} s")
         summary = {
             "faults": dict(Counter(plan)),
             "calls": dict(Counter(f"{call['method']} {call['outcome']}" for call in calls)),
             "writes": dict(Counter(write.what for write in writes)),
+            "writes refused": refusals.counted(self.postgres, self.url),
+            "granted": dict(Counter(f"{each.title} {each.granted}" for each in decisions)),
             "leases lost": sum("lost its lease" in call.get("message", "") for call in calls),
             "slowest takeover": f"{slowest:.2f} s, with a lease of {self.lease_seconds:g} s",
         }

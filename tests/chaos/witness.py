@@ -7,6 +7,7 @@ store's own checks. All three are on one machine's clock.
 import itertools
 import json
 import math
+import re
 from collections import Counter
 from typing import NamedTuple
 
@@ -15,25 +16,37 @@ from tests.postgres import execute
 TRIGGERS = """
 CREATE TABLE witness (
     number serial, session text, what text, time float8, writer text, holder text,
-    leased boolean, released boolean, model text, stream text
+    leased boolean, released boolean, model text
 );
 CREATE FUNCTION witness() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
     INSERT INTO witness SELECT nextval('witness_number_seq'), convert_from(name, 'UTF8'),
         TG_ARGV[0], extract(epoch FROM clock_timestamp()), current_setting('application_name'),
-        substring(holder FROM '\\d+$'), expires > clock_timestamp(), expires = '-infinity',
-        record::json ->> 'model', to_jsonb(NEW) ->> 'stream'
-    FROM acp_bridge_sessions WHERE id = to_jsonb(NEW) ->> TG_ARGV[1];
-    RETURN NEW;
+        substring(holder FROM '\\d+$'), expires > clock_timestamp(), expires IS NULL,
+        record::json ->> 'model'
+    FROM acp_bridge_sessions WHERE id = coalesce(to_jsonb(NEW), to_jsonb(OLD)) ->> TG_ARGV[1];
+    RETURN OLD;
 END $$;
 CREATE TRIGGER a AFTER INSERT OR UPDATE OF record ON acp_bridge_sessions
     FOR EACH ROW EXECUTE FUNCTION witness('record', 'id');
-CREATE TRIGGER b AFTER UPDATE OF fence ON acp_bridge_sessions
-    FOR EACH ROW EXECUTE FUNCTION witness('lease', 'id');
+CREATE TRIGGER a_deletion BEFORE DELETE ON acp_bridge_sessions
+    FOR EACH ROW EXECUTE FUNCTION witness('record', 'id');
+CREATE CONSTRAINT TRIGGER b AFTER UPDATE OF fence ON acp_bridge_sessions
+    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION witness('lease', 'id');
 CREATE TRIGGER c AFTER INSERT ON acp_bridge_messages
     FOR EACH ROW EXECUTE FUNCTION witness('message', 'session_id');
-CREATE TRIGGER d AFTER INSERT ON acp_bridge_chunks FOR EACH ROW
-    WHEN (NEW.stream NOT LIKE 'call%') EXECUTE FUNCTION witness('chunk', 'session_id');
+CREATE TRIGGER d AFTER INSERT ON acp_bridge_log
+    FOR EACH ROW EXECUTE FUNCTION witness('log', 'session_id');
+CREATE TRIGGER e AFTER INSERT OR UPDATE ON acp_bridge_turns
+    FOR EACH ROW EXECUTE FUNCTION witness('turn', 'session_id');
+CREATE TRIGGER f AFTER INSERT ON acp_bridge_files
+    FOR EACH ROW EXECUTE FUNCTION witness('file', 'session_id');
 """
+
+GRANTED_BY = {"Read": ("read", "all"), "Write": ("all",)}
+"""The tool calls that the served session's turns ask for, and the policies that allow them."""
+PAUSE_SECONDS = 0.1
+"""How long the agent waits before it asks for each."""
+_IN_DOUBT_SECONDS = 10  # for a holder to carry out a call whose caller has lost sight of it
 
 
 class Write(NamedTuple):
@@ -46,7 +59,6 @@ class Write(NamedTuple):
     leased: bool
     released: bool
     model: str
-    stream: str | None
 
 
 def calls_in(directory):
@@ -84,6 +96,85 @@ def turns_in(homes):
     )
 
 
+class Decision(NamedTuple):
+    """The bridge's answer to an agent, which it gave at some moment between these two."""
+
+    asked: float
+    answered: float
+    title: str
+    granted: bool
+
+
+def decisions_in(homes):
+    decisions = []
+    for fake in homes:
+        last = {}
+        for entry in sorted(fake.entries("turn") + fake.entries("permission"), key=_time):
+            if entry["type"] == "permission":
+                asked = last[entry["pid"]] + PAUSE_SECONDS
+                decisions.append(Decision(asked, entry["time"], entry["title"], entry["granted"]))
+            last[entry["pid"]] = entry["time"]
+    return decisions
+
+
+def unanswered(calls, seconds):
+    """The calls that had no answer after this long, while their hosts went on with others."""
+    last_began = {call["pid"]: call["time"] for call in calls}
+    return [c for c in calls if min(c["ended"], last_began[c["pid"]]) - c["time"] > seconds]
+
+
+def served_problems(calls, writes, turns, decisions):
+    """For the session that HTTP clients use, and its namesakes."""
+    yield from _fences(writes)
+    sent = Counter(turn.text for turn in turns)
+    yield from (f"sent {n} times: {text}" for text, n in sent.items() if n > 1)
+    for decision in decisions:
+        if decision.granted and not _may_be_granted(decision, calls):
+            acknowledged = [c for c in calls if c["policy"] and c["outcome"] == "ok"]
+            earlier = [call for call in acknowledged if call["ended"] < decision.asked]
+            yield f"a grant went against the policy: {decision}, after {earlier[-1:]}"
+
+
+def _may_be_granted(decision, calls):
+    """Whether a call gave a policy that allows it, and no later one was acknowledged in time.
+
+    Of two calls that overlap, either may be the later. So one that was still in flight when the
+    agent asked counts if it allows the grant, and does not count if it forbids it.
+    """
+    allowing = GRANTED_BY[decision.title]
+
+    def forbids(call):
+        if call["policy"]:
+            return call["policy"] not in allowing
+        is_closing = call["method"] == "close" and "read" not in allowing
+        return is_closing or call["method"] == "delete_session"
+
+    done = [call for call in calls if call["outcome"] == "ok" and call["ended"] < decision.asked]
+    forbidden_at = max(map(_time, filter(forbids, done)), default=0)
+    return any(
+        call["policy"] in allowing
+        and call["time"] < decision.answered
+        and _latest_effect(call, calls) > forbidden_at
+        for call in calls
+    )
+
+
+def _latest_effect(call, calls):
+    """The last moment at which the call can have taken effect. 0 if it was plainly refused."""
+    # A call whose session was replaced or deleted before its reply was read may have changed it.
+    is_overtaken = call["outcome"] in ("session_closed", "session_not_found")
+    if call["outcome"] == "ok" or is_overtaken:
+        return call["ended"]
+    if call["outcome"] is None:  # Its host ended soon after its last call began.
+        return max(each["time"] for each in calls if each["pid"] == call["pid"]) + _IN_DOUBT_SECONDS
+    is_in_doubt = re.search("may have been saved|may or may not", call["message"])
+    return call["ended"] + _IN_DOUBT_SECONDS if is_in_doubt else 0
+
+
+def _time(entry):
+    return entry["time"]
+
+
 def problems(calls, writes, turns, transcript):
     """For one session. `transcript` is its prompts."""
     yield from _fences(writes)
@@ -95,7 +186,9 @@ def problems(calls, writes, turns, transcript):
 def _fences(writes):
     for write in writes:
         is_holder = write.writer == write.holder and not write.released
-        if not is_holder and (write.what != "record" or write.leased):
+        # A restore needs no lease, and nor does a turn whose first save failed, if nobody has one.
+        needs_none = write.released and write.what in ("message", "file")
+        if not (is_holder or needs_none) and (write.what != "record" or write.leased):
             yield f"a write under an old fence: {write}"
 
 
