@@ -222,10 +222,12 @@ class AgentProcess:
         except anyio.get_cancelled_exc_class():
             self._error = stray_cancel()
         finally:
-            with anyio.CancelScope(shield=True):
-                await self._held.aclose()
-            self._launched.set()
-            self.ended.set()
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._held.aclose()
+            finally:
+                self._launched.set()
+                self.ended.set()
 
     async def _gateway(self) -> Callable[[Plan], AbstractAsyncContextManager[Plan]]:
         if self.provider.gateway == "off":

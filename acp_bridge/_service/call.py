@@ -9,7 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Timeouts
 from acp_bridge._runner.output import Sink
-from acp_bridge._service.other_hosts import HolderGone, NoServer, NotCarriedOut, PassedOn
+from acp_bridge._service.other_hosts import (
+    HolderGone,
+    NoServer,
+    NotCarriedOut,
+    PassedOn,
+    SessionGone,
+)
 from acp_bridge._service.sessions import Sessions
 from acp_bridge._session.read_only import read_only
 from acp_bridge._session.scheduler import Kind, Request, current_request
@@ -87,7 +93,7 @@ class WrongQueue(Exception):
 
 
 class InDoubt(BridgeError):
-    """The `session_busy` for a call whose holder stopped while carrying it out."""
+    """The `session_busy` for a call that was passed on, and may have taken effect."""
 
 
 @dataclass(frozen=True)
@@ -228,7 +234,11 @@ class Call:
                 return result
             except HolderGone:
                 if not self.method.repeatable:
-                    raise _holder_gone(session_id) from None
+                    raise _in_doubt(f"The host that had session {session_id} stopped") from None
+            except SessionGone:
+                # A turn is safe to repeat only by its row, which has gone with the session.
+                if not self.method.repeatable or self.method.effect is Effect.STARTS:
+                    raise _in_doubt(f"Session {session_id} was deleted or replaced") from None
             except NotCarriedOut:
                 if session:
                     await session.record.refresh()  # It may have been closed or deleted.
@@ -238,10 +248,6 @@ async def _itself(session: OpenSession) -> OpenSession:
     return session
 
 
-def _holder_gone(session_id: str) -> BridgeError:
-    return InDoubt(
-        "session_busy",
-        f"The host that had session {session_id} stopped while it carried out this call, which may "
-        "or may not have taken effect.",
-        retryable=True,
-    )
+def _in_doubt(what_happened: str) -> BridgeError:
+    message = f"{what_happened} during this call, which may or may not have taken effect."
+    return InDoubt("session_busy", message, retryable=True)

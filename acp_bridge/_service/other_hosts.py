@@ -52,6 +52,10 @@ class HolderGone(Exception):
     """The holder stopped after it had claimed the call, which may have taken effect."""
 
 
+class SessionGone(Exception):
+    """The session was deleted or replaced, and with it all trace of whether the call was run."""
+
+
 class OtherHosts:
     """Sends this host's calls, and owns those that it is carrying out for others."""
 
@@ -138,9 +142,9 @@ class OtherHosts:
         while True:
             status, reply = await self._store.call(call_id)
             if status == "answered":
-                return reply
-            if status is None:  # The next holder has withdrawn it, or the session is deleted.
-                raise NotCarriedOut
+                return reply or b"{}"
+            if status is None:
+                raise SessionGone
             if anyio.current_time() > held_at + _LAST_REPLY_SECONDS:
                 raise HolderGone
             if anyio.current_time() > began + timeouts.turn:

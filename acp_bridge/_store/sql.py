@@ -271,11 +271,13 @@ class SqlStore:
             )
             # Calls to the last holder are not ours to carry out. A living caller asks again.
             db.run(
-                "DELETE FROM acp_bridge_calls"
-                " WHERE session_id = :id AND (status = 'asked' OR made < :long_ago)",
+                "UPDATE acp_bridge_calls SET status = 'answered', request = NULL, reply = :empty"
+                " WHERE session_id = :id AND status = 'asked'",
                 id=session_id,
-                long_ago=int(time.time()) - _ABANDONED_CALL_SECONDS,
+                empty=b"",
             )
+            statement = "DELETE FROM acp_bridge_calls WHERE session_id = :id AND made < :long_ago"
+            db.run(statement, id=session_id, long_ago=int(time.time()) - _ABANDONED_CALL_SECONDS)
             taken.append(Lease(session_id, fence))
             self._dialect.begin_lease(db, taken[-1])
 
@@ -423,7 +425,10 @@ class SqlStore:
         await self._dialect.write(answer)
 
     async def call(self, call_id: str) -> tuple[CallStatus | None, bytes]:
-        """Its status and reply. It has no status once it has been withdrawn."""
+        """Its status, which is None if its row is gone, and its reply.
+
+        An empty reply means that the next holder turned it back.
+        """
         query = "SELECT status, reply FROM acp_bridge_calls WHERE id = :id"
         found = await self._read(query, id=call_id)
         return (found[0][0], found[0][1] or b"") if found else (None, b"")

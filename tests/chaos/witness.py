@@ -161,9 +161,7 @@ def _may_be_granted(decision, calls):
 
 def _latest_effect(call, calls):
     """The last moment at which the call can have taken effect. 0 if it was plainly refused."""
-    # A call whose session was replaced or deleted before its reply was read may have changed it.
-    is_overtaken = call["outcome"] in ("session_closed", "session_not_found")
-    if call["outcome"] == "ok" or is_overtaken:
+    if call["outcome"] == "ok":
         return call["ended"]
     if call["outcome"] is None:  # Its host ended soon after its last call began.
         return max(each["time"] for each in calls if each["pid"] == call["pid"]) + _IN_DOUBT_SECONDS

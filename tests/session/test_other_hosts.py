@@ -239,6 +239,20 @@ async def test_a_turn_that_the_holder_took_and_never_confirmed_runs_once(
     assert len(fake.turns) == 1
 
 
+async def test_a_passed_on_turn_is_not_run_again_on_the_session_that_replaces_its_own(
+    hosts, pair, fake, monkeypatch
+):
+    async def replace_instead(*arguments):
+        await until_kind(here.follow(), "turn_ended")
+        await hosts[0].restore_session(here.snapshot(), replace=True)
+
+    here, there = pair
+    monkeypatch.setattr(SqlStore, "answer_call", replace_instead)
+    with raises("session_busy", "deleted or replaced.*may or may not have taken effect"):
+        await there.submit("hi")
+    assert len(fake.turns) == 1
+
+
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)
 async def test_the_open_question_of_a_lost_turn_is_withdrawn(hosts, fake):
     fake.script({"steps": [WRITE]})
