@@ -21,6 +21,7 @@ from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.submitted import SubmittedTurn, turn_id_for
 from acp_bridge._session.policy import Cap, cap_of
 from acp_bridge._session.prompt import Prompt
+from acp_bridge._session.record import Ended
 from acp_bridge._session.scheduler import Kind, Request
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.turn import run_turn
@@ -193,7 +194,8 @@ async def _copy_events(follower: Follower, turn_id: str, sink: Sink) -> None:
 
 def _out_of_sight(cause: BridgeError, session: OpenSession, turn_id: str) -> BridgeError:
     """If this replica has lost sight of the turn it may be running, and must not be retried."""
-    is_in_doubt = isinstance(cause, InDoubt) or cause.kind == "store_failed" or session.closing
+    is_unread = cause.kind in ("store_failed", "session_not_found")
+    is_in_doubt = is_unread or isinstance(cause, InDoubt | Ended) or session.closing
     if cause.prompt_sent or not is_in_doubt:
         return cause
     message = f"{cause} The turn may be running on another replica. Ask for its result."

@@ -5,6 +5,7 @@ import itertools
 import json
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import anyio
 import pytest
@@ -121,6 +122,33 @@ async def test_a_prompt_over_a_websocket_gets_its_events_from_the_holder(store, 
     events = [message["params"]["event"] for message in messages[:-1]]
     assert "".join(e["text"] for e in events if e["kind"] == "text") == "fake-small heard: hi"
     assert messages[-1]["result"]["text"] == "fake-small heard: hi"
+
+
+@pytest.mark.parametrize("interrupt", [False, True])
+async def test_a_close_on_the_holder_costs_other_replicas_no_outcome(store, cwd, fake, interrupt):
+    async def prompt():
+        replies.append(await other.reply("prompt", "s", content="gated"))
+
+    async def read():
+        entries.extend(await other.entries())
+
+    replies, entries = [], []
+    fake.script(GATED)
+    async with replicas(store, cwd, True, True) as (holder, other):
+        await holder.create()
+        await holder.call("start", "s")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(read)
+            tasks.start_soon(prompt)
+            await holder.entries(until="text")
+            tasks.start_soon(partial(holder.call, "close", "s", interrupt=interrupt))
+            if not interrupt:
+                fake.release("go")
+    if interrupt:
+        assert replies[0]["error"]["data"]["partial"]["text"] == "before "
+    else:
+        assert replies[0]["result"]["text"] == "before after"
+    assert entries[-1]["event"]["kind"] == "turn_ended"
 
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)

@@ -249,16 +249,22 @@ class Log:
         return lines[after - pages[0].after :]
 
     async def refresh(self) -> None:
-        """Learn how long other hosts have made it. Raises if one has ended the session."""
+        """Learn how long other hosts have made it. Raises if one has replaced the session."""
         known = self.length
         progress = await self._store.progress(self._record.id)
-        self._record.check_not_ended(progress.incarnation, progress.closed)
+        self._record.check_not_ended(progress.incarnation, closed=False)
         if progress.log_length < known:
             raise not_found(self._record.id)
         self._seen, self.start = progress, progress.log_start
         if progress.log_length >= self.length and not self.is_ours:
             self._size = progress.log_size
             self._remember(LogPage(progress.log_length, progress.log_length, b""))
+
+    async def end_if_closed(self) -> None:
+        """Raise if a client has closed the session, once the log's last length is known."""
+        if self._seen and self._seen.closed:
+            await self.refresh()
+            self._record.check_not_ended(self._seen.incarnation, self._seen.closed)
 
     async def watch(self, seconds: float) -> None:
         """Wait this long at most for another host's entries, and fetch them for all readers."""

@@ -23,7 +23,7 @@ from acp_bridge._session.log.lines import ChunkMasker, read_entry, to_json, to_l
 from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
 from acp_bridge._session.prompt import Prompt
-from acp_bridge._session.record import Record
+from acp_bridge._session.record import Ended, Record
 from acp_bridge._session.scheduler import Request
 from acp_bridge._store.rows import Lease, Turn
 from acp_bridge._store.sql import SqlStore
@@ -221,6 +221,7 @@ class Turns:
         """Waits for it, whichever host runs the turn."""
         if turn_id not in self._jobs:
             await self._log.refresh()
+        closed: Ended | None = None
         while True:
             job = self._jobs.get(turn_id)
             ended = await _once_saved(job) if job else None
@@ -228,6 +229,8 @@ class Turns:
                 return _result_of(ended)
             length = self._log.length
             turn = await self._store.turn(self._record.id, turn_id)
+            if closed and not (turn and turn.outcome):
+                raise closed
             if not turn:
                 message = f"The session has no turn {quote(turn_id)}. Give what submit returned."
                 raise BridgeError("invalid_argument", message)
@@ -238,8 +241,11 @@ class Turns:
             if self._log.is_ours:
                 await self.end_lost()
             if self._log.length == length:  # An outcome is saved together with an entry.
-                with anyio.move_on_after(_CHECK_HOLDER_SECONDS):
-                    await self.wait_for_entries()
+                try:
+                    with anyio.move_on_after(_CHECK_HOLDER_SECONDS):
+                        await self.wait_for_entries()
+                except Ended as error:
+                    closed = error
 
     async def wait_for_entries(self) -> None:
         """Until the log may have grown, or the session has closed.
@@ -273,6 +279,8 @@ class Turns:
     async def _watch(self) -> None:
         try:
             is_running = await self.end_lost()
+            if not is_running:  # A close is saved before the outcomes of the turns that it ends.
+                await self._log.end_if_closed()
             await self._log.watch(_CHECK_HOLDER_SECONDS if is_running else _IDLE_SECONDS)
         except BridgeError as error:
             if error.kind != "store_failed" or not error.retryable:
