@@ -1,10 +1,10 @@
 """`Bridge`: owns the sessions, their tasks and their processes."""
 
 import os
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import anyio
 from pydantic import AfterValidator, Field
@@ -27,6 +27,7 @@ from acp_bridge._runner.change import Options
 from acp_bridge._runner.host import Host
 from acp_bridge._runner.pool import Pool
 from acp_bridge._runner.spares import Spares
+from acp_bridge._service.lifecycle import replaced_id
 from acp_bridge._service.methods import call_to, carry_out, dispatch
 from acp_bridge._service.sessions import HttpServer, Sessions
 from acp_bridge._session.arguments import (
@@ -40,8 +41,6 @@ from acp_bridge._tools.function import Tools
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._util.jobs import Job, in_background
-
-T = TypeVar("T")
 
 
 def _usable(path: Path) -> Path:
@@ -114,6 +113,7 @@ class Bridge:
         self._spares = [(self._providers.get(name), n) for name, n in self._settings.spares.items()]
         self._sessions: Sessions | None = None
         self._server = HttpServer()
+        self._arrivals = anyio.Lock(fast_acquire=True)
         self._hidden: list[Path] = []
 
     async def __aenter__(self) -> Self:
@@ -296,13 +296,13 @@ class Bridge:
 
         To page through them, give a `limit`, and then the id of the last one seen as `after`.
         """
-        return await self._call("list_sessions", limit=limit, after=after)
+        return list(await self._call("list_sessions", limit=limit, after=after))
 
     async def provider_sessions(
         self, provider: str | Provider, *, cwd: PathLike | None = None
     ) -> list[ProviderSession]:
         """The provider's own conversations, in `cwd` or anywhere. Starts it for a moment."""
-        return await self._call("provider_sessions", provider=provider, cwd=cwd)
+        return list(await self._call("provider_sessions", provider=provider, cwd=cwd))
 
     async def delete_session(self, id_or_name: str) -> None:
         """Close a session after the turns already asked for, and forget its record and transcript.
@@ -311,8 +311,14 @@ class Bridge:
         """
         await self._call("delete_session", check_key(id_or_name))
 
-    def _call(self, method: str, key: str = "", /, **arguments: Any) -> Awaitable[T]:
-        return dispatch(call_to(sessions_of(self), method, key), **arguments)
+    async def _call(self, method: str, key: str = "", /, **arguments: Any) -> Any:
+        sessions, key = sessions_of(self), key or replaced_id(arguments)
+        queue_key = None
+        if not sessions.opened(key):
+            # Calls wait here in turn, so that one by id keeps its place among those by name.
+            async with self._arrivals:
+                queue_key = await sessions.look_up_queue_key(key) if key else None
+        return await dispatch(call_to(sessions, method, key, queue_key=queue_key), **arguments)
 
     async def _open(self, method: str, key: str = "", /, **arguments: Any) -> Session:
         return session_for(sessions_of(self), await self._call(method, key, **arguments))

@@ -17,7 +17,7 @@ from acp_bridge._rpc.outbox import EventSink, Outbox
 from acp_bridge._rpc.params import Params
 from acp_bridge._rpc.questions import Questions
 from acp_bridge._service.call import Call, Caller
-from acp_bridge._service.lifecycle import Hooks
+from acp_bridge._service.lifecycle import Hooks, replaced_id
 from acp_bridge._service.methods import call_to
 from acp_bridge._service.sessions import server_stopped
 from acp_bridge._session.arguments import check_key
@@ -42,7 +42,7 @@ def key_in(params: dict[str, Any]) -> str:
     """The id or name of the session that a request is for. Empty if it is for none."""
     if "id_or_name" in params:
         return check_key(params["id_or_name"])
-    return str(params.get("session_id", ""))
+    return str(params.get("session_id") or replaced_id(params))
 
 
 @dataclass

@@ -181,7 +181,7 @@ class Guard:
 
     async def _check_record(self, record: Snapshot, what: str) -> None:
         """One from outside. Its id may be a stored session's, whose transcript it would get."""
-        await self._check_stored(record.id)
+        self.queue_key = await self._check_stored(record.id)
         cwd = self._named.get("cwd") or record.cwd
         await self._roots.check(record.model_copy(update={"cwd": cwd}), what)
         provider = self._sessions.providers.get(self._named.get("provider") or record.provider)

@@ -33,12 +33,16 @@ class Service:
     roots: Roots
     allow_writes: bool
     waiting: Waiting
-    draining: bool = False
     _under_way: set[anyio.Event] = field(default_factory=set)
     _replicas: "_SharedConnection | None" = None
 
     def __post_init__(self) -> None:
-        http_server_of(self.bridge).run_request = self._for_other_replica
+        server = http_server_of(self.bridge)
+        server.run_request, server.allows_writes = self._for_other_replica, self.allow_writes
+
+    @property
+    def draining(self) -> bool:
+        return http_server_of(self.bridge).is_draining
 
     @asynccontextmanager
     async def open_server(self, write: Write, *, with_events: bool) -> AsyncIterator[Server]:
@@ -82,7 +86,6 @@ class Service:
 
     async def drain(self, seconds: float) -> bool:
         """Refuse new turns and wait for the rest. Returns whether they ended in time."""
-        self.draining = True
         sessions = sessions_of(self.bridge)
         sessions.drain()
         with anyio.move_on_after(seconds) as timer:

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -49,6 +49,21 @@ class Effect(enum.Enum):
     """Lets other calls end, so it is let in when no more may wait."""
 
 
+class IfSlow(enum.Enum):
+    """What becomes of a call's place here while the holder is slow to answer it.
+
+    Until then the call keeps its place, so that a quick one is in order with all that run here.
+    A slow one may be waiting for a turn, which a `cancel` behind it must be able to end.
+    """
+
+    LEAVE = enum.auto()
+    """Later calls go on to the holder, which has them in order."""
+    LET_PASS = enum.auto()
+    """Only status calls go on, since the call has more to do here."""
+    STAY = enum.auto()
+    """For a call that waits for no turn, or that has no place."""
+
+
 class Method(NamedTuple):
     """A row of the method table."""
 
@@ -86,7 +101,10 @@ class Caller:
 
 
 class WrongQueue(Exception):
-    """A call that gave an id has found that its session has a name, and is queued under that."""
+    """A call has found that its id now means a session that is queued under another key.
+
+    Faces look the key up on arrival, so this takes a restore in between that gave it a new name.
+    """
 
     def __init__(self, queue_key: str) -> None:
         self.queue_key = queue_key
@@ -136,7 +154,7 @@ class Call:
 
     async def run(self, work: Work[T], **options: Any) -> T:
         """Carry out `work` in its place, or else have the session's holder carry the call out."""
-        return await self.place(self.wherever_held(work), **options).result()
+        return await self.place(self.or_at_server(work), **options).result()
 
     async def session(self) -> OpenSession:
         """The session that the call is for. Call it from the call's place."""
@@ -167,7 +185,7 @@ class Call:
         self.caller.on_use(session)
         return session
 
-    def wherever_held(self, work: Work[T]) -> Work[T]:
+    def or_at_server(self, work: Work[T]) -> Work[T]:
         """`work`, unless an HTTP client's call must go to the replica that has the session."""
 
         async def here_or_there(session: OpenSession) -> T:
@@ -176,7 +194,7 @@ class Call:
         return here_or_there if self.method.where is Where.SERVER else work
 
     async def at_server(
-        self, session_id: str, here: Callable[[], Awaitable[T]], *, lets_pass: bool = True
+        self, session_id: str, here: Callable[[], Awaitable[T]], if_slow: IfSlow = IfSlow.LEAVE
     ) -> T:
         """Run `here`, unless the call is an HTTP client's and another replica has the session.
 
@@ -189,9 +207,10 @@ class Call:
 
         if self.caller.params is None:
             return await here()
-        request = PassedOn(self.name, self.caller.params, read_only.get())
         try:
-            return await self._pass_on(session_id, unless_live_elsewhere, request, lets_pass)
+            return await self.at_holder(
+                session_id, unless_live_elsewhere, self.caller.params, if_slow
+            )
         except NoServer:
             return await here()
 
@@ -200,27 +219,10 @@ class Call:
         session_id: str,
         here: Callable[[], Awaitable[T]],
         arguments: dict[str, Any],
-        *,
-        lets_pass: bool = True,
+        if_slow: IfSlow = IfSlow.LEAVE,
     ) -> T:
-        """Run `here`. If it meets another host's lease, that host is given the JSON `arguments`.
-
-        With `lets_pass`, status calls go past this one's place once the holder has claimed it. The
-        holder keeps the order from then on, and a `cancel` may be what the call is waiting for.
-        """
-        request = PassedOn(self.name, arguments, read_only.get())
-        return await self._pass_on(session_id, here, request, lets_pass)
-
-    def sent_as(self, name: str, **changes: Any) -> "Call":
-        """This call as the holder is to see it. `changes` are fields of `Method`."""
-        return replace(self, name=name, method=self.method._replace(**changes))
-
-    async def _pass_on(
-        self, session_id: str, here: Callable[[], Awaitable[T]], request: PassedOn, lets_pass: bool
-    ) -> T:
-        sessions = self.sessions
-        session = sessions.opened(session_id)
-        timeouts = session.record.provider.timeouts if session else Timeouts()
+        """Run `here`. If it meets another host's lease, that host is given the JSON `arguments`."""
+        session = self.sessions.opened(session_id)
         is_private = bool(session and not session.record.snapshot.keep_transcript)
         while True:
             try:
@@ -228,9 +230,8 @@ class Call:
             except LiveElsewhere as error:
                 if error.prompt_sent or (self.method.has_text and is_private):
                     raise
-            claimed = sessions.scheduler.held_up() if lets_pass else nullcontext()
             try:
-                result: T = await sessions.other_hosts.send(session_id, request, timeouts, claimed)
+                result: T = await self._send(session_id, session, arguments, if_slow)
                 return result
             except HolderGone:
                 if not self.method.repeatable:
@@ -242,6 +243,43 @@ class Call:
             except NotCarriedOut:
                 if session:
                     await session.record.refresh()  # It may have been closed or deleted.
+            if if_slow is IfSlow.LEAVE and current_request().has_left:
+                raise _lost_its_place(session_id)
+
+    def sent_as(self, name: str, **changes: Any) -> "Call":
+        """This call as the holder is to see it. `changes` are fields of `Method`."""
+        return replace(self, name=name, method=self.method._replace(**changes))
+
+    async def _send(
+        self,
+        session_id: str,
+        session: OpenSession | None,
+        arguments: dict[str, Any],
+        if_slow: IfSlow,
+    ) -> Any:
+        scheduler = self.sessions.scheduler
+        passed = PassedOn(self.name, arguments, self.caller.is_http, read_only.get())
+        timeouts = session.record.provider.timeouts if session else Timeouts()
+
+        def give_way() -> None:
+            if if_slow is IfSlow.LEAVE:
+                scheduler.leave()
+            elif if_slow is IfSlow.LET_PASS:
+                until_answered.enter_context(scheduler.held_up())
+
+        with ExitStack() as until_answered:
+            try:
+                return await self.sessions.other_hosts.send(session_id, passed, timeouts, give_way)
+            except NoServer:
+                if if_slow is IfSlow.LEAVE and current_request().has_left:
+                    raise NotCarriedOut from None
+                raise
+
+
+def _lost_its_place(session_id: str) -> BridgeError:
+    """Later calls have gone on, so to carry it out now would be out of order."""
+    message = f"The host that had session {session_id} did not answer this call. Try again."
+    return BridgeError("session_busy", message, retryable=True)
 
 
 async def _itself(session: OpenSession) -> OpenSession:

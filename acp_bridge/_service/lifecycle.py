@@ -24,7 +24,7 @@ from acp_bridge._providers.modes import unasking
 from acp_bridge._providers.registry import check_same_name
 from acp_bridge._runner.change import Keep, Options, RequestedChange
 from acp_bridge._runner.listing import list_conversations
-from acp_bridge._service.call import Call
+from acp_bridge._service.call import Call, IfSlow
 from acp_bridge._session import fork as forking
 from acp_bridge._session.arguments import (
     Callbacks,
@@ -147,13 +147,12 @@ async def open_session(
     sessions, rebind = call.sessions, check_rebind(rebind)
     given = None if provider is None else sessions.providers.get(provider)
     may_move = bool(rebind) or cwd is not None or given is not None
-    # Naming what the session already has moves nothing. New callbacks still wait for the
-    # earlier turns, unless they come from inside one.
-    held = sessions.opened(call.key)
-    is_known = held and (held.record.held or not call.caller.is_http)
-    is_same = held and is_known and not rebind and cwd in (None, held.record.snapshot.cwd)
-    if is_same and (hooks == Hooks() or sessions.scheduler.is_inside(call.queue_key)):
-        may_move, cwd = False, None
+    # Naming what the session already has moves nothing, and so need not wait for its turns. New
+    # callbacks still do, unless they come from inside one.
+    if not rebind and _is_known_to_be_in(call, cwd):
+        is_inside = sessions.scheduler.is_inside(call.queue_key)
+        if is_inside or hooks == Hooks():
+            may_move, cwd = False, None
 
     async def open_() -> OpenSession:
         new_cwd = None if cwd is None else await check_cwd(cwd)
@@ -231,6 +230,17 @@ async def import_session(
     return session
 
 
+def replaced_id(arguments: Mapping[str, Any]) -> str:
+    """The session that a restore or an import would replace. Empty for any other call."""
+    if not arguments.get("replace"):
+        return ""
+    if "snapshot" in arguments:
+        return read_record(arguments["snapshot"], "The snapshot").id
+    from acp_bridge._session.archive import snapshot_in  # zipfile is slow to import.
+
+    return snapshot_in(arguments["data"]).id
+
+
 async def snapshot(call: Call) -> Snapshot:
     """Without opening the session, which would need its provider."""
 
@@ -296,8 +306,9 @@ async def close(call: Call, interrupt: bool) -> None:
         if session and not request.started and not request.done.is_set():
             begin(session, request)
 
+    kind = Kind.STATUS if interrupt else None
     try:
-        request = call.place(call.wherever_held(close), Kind.STATUS if interrupt else None)
+        request = call.place(call.or_at_server(close), kind, ends_session=True)
         if interrupt and not request.started:
             in_background(sessions.host.tasks, cut_short)
         await request.finish()
@@ -321,7 +332,7 @@ async def delete_session(call: Call) -> None:
         await _once_freed(call, session_id, partial(store.delete, session_id))
         call.sessions.set_closed([session_id, name or session_id], False)
 
-    await _queued(call, delete, call.queue_key)
+    await _queued(call, delete, call.queue_key, ends_session=True)
 
 
 async def _queued(
@@ -330,6 +341,14 @@ async def _queued(
     """For work that needs a place in a session's order, but not the open session."""
     scheduler = call.sessions.scheduler
     return await scheduler.submit(kind or call.method.place, work, key, **options).result()
+
+
+def _is_known_to_be_in(call: Call, cwd: PathLike | None) -> bool:
+    """Whether the session is open, with this directory if one is given."""
+    session = call.sessions.opened(call.key)
+    if not session or (call.caller.is_http and not session.record.held):
+        return False
+    return cwd in (None, session.record.snapshot.cwd)
 
 
 def _closed(access: Access) -> Access:
@@ -482,13 +501,18 @@ async def _bring_back(
         session.attach(hooks.callbacks)
         return call.opened(session)
 
-    source = sessions.opened(saved.id)
-    source_key, new_key = source.queue_key if source else queue_key(saved), queue_key(draft)
-    sessions.restoring[draft.id] = new_key
+    new_key = sessions.restoring[draft.id] = queue_key(draft)
     try:
-        kind = Kind.BARRIER if overwrite else None
+        if not overwrite:
+            return await _queued(call, bring_back, queue_key(saved), new_key=new_key)
         return await _queued(
-            call, bring_back, source_key, kind, new_key=new_key, resets_choices=overwrite
+            call,
+            bring_back,
+            call.queue_key,
+            Kind.BARRIER,
+            new_key=new_key,
+            resets_choices=True,
+            ends_session=True,
         )
     finally:
         sessions.restoring.pop(draft.id, None)
@@ -501,9 +525,10 @@ async def _once_freed(call: Call, session_id: str, write: Callable[[], Awaitable
         await call.sessions.store.check_unleased(session_id)
         return True
 
+    suspend = call.sent_as("suspend", repeatable=True)
     while True:
         if call.caller.is_http:
-            await call.sent_as("suspend", repeatable=True).at_holder(session_id, is_free, {})
+            await suspend.at_holder(session_id, is_free, {}, IfSlow.LET_PASS)
         try:
             session = call.sessions.opened(session_id)
             if session:

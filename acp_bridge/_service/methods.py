@@ -94,7 +94,8 @@ async def dispatch(call: Call, /, **arguments: Any) -> Any:
 async def carry_out(sessions: Sessions, session: OpenSession, passed: PassedOn) -> Any:
     """Another host's call, to a session whose lease this one has."""
     method, server = METHODS[passed.method], sessions.server
-    read_only.set(passed.is_read_only)
+    is_limited_here = passed.is_http and bool(server.run_request) and not server.allows_writes
+    read_only.set(passed.is_read_only or is_limited_here)
     if server.is_draining and method.effect is STARTS:
         if any(each.kind is TURN for each in sessions.scheduler.running(session.queue_key)):
             raise server_stopping()

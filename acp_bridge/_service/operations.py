@@ -15,7 +15,7 @@ from acp_bridge._model.types import Change, Message, OptionValue, Result
 from acp_bridge._model.values import check_id
 from acp_bridge._runner.change import KEEP, Keep, Options, RequestedChange
 from acp_bridge._runner.requests import check_form
-from acp_bridge._service.call import Call
+from acp_bridge._service.call import Call, IfSlow
 from acp_bridge._service.side_question import SideQuestion
 from acp_bridge._service.turns import cap_for_holder, cap_from_caller
 from acp_bridge._session import configure as changes
@@ -103,8 +103,13 @@ async def switch_provider(
 
 async def suspend(call: Call) -> None:
     async def suspend(session: OpenSession) -> None:
-        await call.at_holder(session.record.id, session.record.refuse_if_live_elsewhere, {})
-        await session.runtime.stop()
+        async def here() -> None:
+            await session.record.refuse_if_live_elsewhere()
+            await session.runtime.stop()
+
+        # Python's next prompt is not passed on, so it must wait until the session is free.
+        if_slow = IfSlow.LEAVE if call.caller.is_http else IfSlow.LET_PASS
+        await call.at_holder(session.record.id, here, {}, if_slow)
 
     await call.run(suspend)
 
@@ -171,7 +176,7 @@ async def ask(call: Call, content: Content, budget: Budget | None, output: objec
             raise
     # It waits for the answer outside the queue, as it would here.
     session = await call.find()
-    send = partial(call.at_server, session.record.id, here, lets_pass=False)
+    send = partial(call.at_server, session.record.id, here, IfSlow.STAY)
     return await session.start_job(send).result()
 
 
@@ -201,7 +206,7 @@ async def answer(call: Call, question_id: str, value: Answer) -> None:
 
     sent = {"question_id": question_id, "value": check_form(value) if is_form else value}
     passed = call.sent_as("answer", has_text=is_form)
-    send = partial(passed.at_holder, session.record.id, here, sent, lets_pass=False)
+    send = partial(passed.at_holder, session.record.id, here, sent, IfSlow.STAY)
     await session.start_job(send).result()
 
 

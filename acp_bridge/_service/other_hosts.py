@@ -7,7 +7,6 @@ while it is `asked`, so it is carried out once or not at all.
 import json
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,6 +36,7 @@ class PassedOn(NamedTuple):
     method: str
     arguments: dict[str, Any]
     """For a method that only a server takes, these are the HTTP client's own parameters."""
+    is_http: bool
     is_read_only: bool
 
 
@@ -75,11 +75,11 @@ class OtherHosts:
         session_id: str,
         call: PassedOn,
         timeouts: Timeouts,
-        once_claimed: AbstractContextManager[object],
+        if_slow: Callable[[], None],
     ) -> Any:
         """The holder's result as JSON. Raises its error, or one of this module's exceptions.
 
-        `once_claimed` is entered when the call has its place in the holder's order.
+        `if_slow` is called once if the holder has taken the call, and has no answer a moment later.
         """
         call_id, holder = new_id(), None
         try:
@@ -87,8 +87,9 @@ class OtherHosts:
             if not holder:
                 raise NotCarriedOut
             await self._until_claimed(session_id, call_id, holder, timeouts)
-            with once_claimed:
-                reply = json.loads(await self._reply(session_id, call_id, holder, timeouts))
+            if not await self._has_changed(session_id, call_id, "claimed"):
+                if_slow()
+            reply = json.loads(await self._reply(session_id, call_id, holder, timeouts))
         except BridgeError as error:
             if not holder or error.kind != "store_failed":
                 raise

@@ -1,8 +1,9 @@
 """Which sessions are open in this host.
 
 A session that Python or the stdio server has opened is kept until it is closed. One that only HTTP
-clients use is kept only by its process, its calls and its readers. So a replica has nothing of a
-session that it does not hold, and reads the row again for each call.
+clients use is kept only by its process, its calls and its readers. So a replica reads the row
+again for each call to a session that it does not hold. It keeps such a session only for what the
+store must not or could not take.
 """
 
 from collections import OrderedDict
@@ -11,13 +12,13 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 import anyio
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.snapshot import Snapshot, new_id
 from acp_bridge._providers.registry import Registry
 from acp_bridge._runner.host import Host
 from acp_bridge._runner.pool import Pool
@@ -43,6 +44,7 @@ class HttpServer:
 
     run_request: Callable[[str, dict[str, Any]], Awaitable[Any]] | None = None
     """Carries out a method with its JSON parameters, for another replica."""
+    allows_writes: bool = False
     is_draining: bool = False
 
 
@@ -86,7 +88,6 @@ class Sessions:
             on_closed=self._unregister,
         )
         self._by_key: WeakValueDictionary[str, OpenSession] = WeakValueDictionary()
-        self._all: WeakSet[OpenSession] = WeakSet()
         self._kept: set[OpenSession] = set()
         self._closed_keys: OrderedDict[str, None] = OrderedDict()
 
@@ -102,8 +103,10 @@ class Sessions:
         """The same, from the store. If that fails, the call itself will meet it and say why."""
         if key in self.restoring or key in self._by_key:
             return self.queue_key(key)
+        # As a request of its own, so that closing the bridge ends it before the store closes.
+        finding = self.scheduler.submit(Kind.READ, partial(self.store.find, key), new_id())
         try:
-            session_id, name = await self.store.find(key) or (key, None)
+            session_id, name = await finding.result() or (key, None)
         except BridgeError:
             return key
         return name or session_id
@@ -152,13 +155,14 @@ class Sessions:
 
     def register(self, row: Row, provider: Provider) -> OpenSession:
         session = OpenSession(self._shared, row, provider)
-        self._all.add(session)
         for key in session.keys:
             self._by_key[key] = session
         self.set_closed(session.keys, False)
 
         def keep_what_only_memory_has() -> None:
-            if session.record.has_unsaved_turn or not session.record.snapshot.keep_transcript:
+            has_private_log = not session.record.snapshot.keep_transcript
+            has_grants = session.runtime.grants.has_standing
+            if has_private_log or has_grants or session.record.has_unsaved_turn:
                 self.keep(session)
 
         session.record.on_lease(keep_what_only_memory_has)
@@ -190,7 +194,7 @@ class Sessions:
     def drain(self) -> None:
         """From now on a session is let go when it is idle, so that another replica can take it."""
         self.server.is_draining = True
-        for session in list(self._all):
+        for session in set(self._by_key.values()):
             running = self.scheduler.running(session.queue_key)
             if all(request.kind is Kind.STATUS for request in running):
                 session.runtime.end()
@@ -216,17 +220,16 @@ class Sessions:
 
     async def shut_down(self) -> None:
         why = server_stopped if self._shared.is_served() else _bridge_closed
-        for session in list(self._all):
+        for session in set(self._by_key.values()):
             session.begin_close(why=why)
         for request in self.scheduler.close(why):
             await request.done.wait()
-        for closing in [session.begin_close(why=why) for session in list(self._all)]:
+        for closing in [session.begin_close(why=why) for session in set(self._by_key.values())]:
             await closing.finish()
         await self.other_hosts.finish()
         await self._writing.stop()
 
     def _unregister(self, session: OpenSession) -> None:
-        self._all.discard(session)
         self._kept.discard(session)
         for key in session.keys:
             if self._by_key.get(key) is session:

@@ -1,7 +1,7 @@
 """`prompt` and `submit`: getting a turn to the host that has its session.
 
-Each takes two places in the queue. The first is a status request, which finds out where the turn
-will run and saves it. The second is the turn's own, and is given up if the turn goes elsewhere.
+Each takes two places in the queue. The first finds out where the turn will run, and saves a
+submitted one. The second is the turn's own, and is given up if the turn goes elsewhere.
 A turn goes to another host as a submitted one, which holds it to its caller's policy.
 """
 
@@ -15,7 +15,7 @@ from acp_bridge._model.types import Result
 from acp_bridge._model.values import check_id
 from acp_bridge._providers.modes import unasking
 from acp_bridge._runner.output import Sink
-from acp_bridge._service.call import Call, InDoubt, WrongQueue
+from acp_bridge._service.call import Call, IfSlow, InDoubt, Work
 from acp_bridge._session.follow import Follower
 from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.submitted import SubmittedTurn, turn_id_for
@@ -39,22 +39,17 @@ async def prompt(
     async def run(session: OpenSession) -> Result:
         return await run_turn(session, checked, call.caller.sink(session.record.id))
 
-    while True:
-        scheduler = call.sessions.scheduler
-        routing = None
-        if call.caller.is_http:
-            routing = scheduler.submit(Kind.STATUS, lambda: _route(call, checked), call.queue_key)
+    if not call.caller.is_http:
         request = call.place(run)
-        if routing:
-            routing.on_end(partial(_give_up_unless_here, request))
-            elsewhere = await routing.result()
-            if elsewhere:
-                return await _watch_elsewhere(call, *elsewhere, checked.id)
         await request.wait()
-        # Another replica may have taken the session while the turn waited here.
-        error = request.error
-        if not (routing and isinstance(error, LiveElsewhere) and not error.prompt_sent):
-            return request.outcome(checked.never_sent)
+        return request.outcome(checked.never_sent)
+    while True:
+        try:
+            return await _run_here_or_elsewhere(call, checked, run)
+        except LiveElsewhere as error:
+            # Another replica may have taken the session while the turn waited here.
+            if error.prompt_sent:
+                raise
 
 
 async def submit(
@@ -114,7 +109,7 @@ async def _submit(
         rights = caller or cap_for_holder(call, session)
         sent = {"prompt": named.to_json(), "key": key, "caller": rights}
         # A `cancel` that went past would find the place that this turn has yet to give up.
-        return await call.at_holder(session_id, here, sent, lets_pass=False)
+        return await call.at_holder(session_id, here, sent, IfSlow.STAY)
 
     async def run(session: OpenSession) -> Result:
         turn = accepted[0]
@@ -125,40 +120,50 @@ async def _submit(
         if not accepted:
             request.cancel()
 
-    accepting = call.place(accept)
+    # It goes past what waits for a turn, unless that would leave it with a session that has ended.
+    is_ending = call.sessions.scheduler.is_ending(call.queue_key)
+    accepting = call.place(accept, Kind.READ if is_ending else None)
     request = call.place(run, Kind.TURN, detached=True)
     accepting.on_end(give_up_unless_accepted)
     return await accepting.result()
 
 
-async def _route(call: Call, prompt: Prompt) -> tuple[OpenSession, int] | None:
-    """If another replica has taken the turn: the session, and the log's length before that."""
-    try:
-        session = await call.session()
-    except (BridgeError, WrongQueue):  # Earlier calls may mend it. If not, the turn will say so.
-        return None
-    record = session.record
-    if record.held or not await call.sessions.store.holder(record.id):
-        return None
+async def _run_here_or_elsewhere(call: Call, prompt: Prompt, run: Work[Result]) -> Result:
+    """An HTTP client's prompt, which the replica that has the session takes as a submitted turn."""
+    taken: list[tuple[OpenSession, int]] = []
 
-    async def here() -> bool:
-        await record.refuse_if_live_elsewhere()
-        return False
+    async def pass_on(session: OpenSession) -> None:
+        record = session.record
 
-    await session.log.refresh()
-    after = session.log.length
-    sent = {"prompt": prompt.to_json(), "key": None, "caller": cap_for_holder(call, session)}
-    try:
-        as_submit = call.sent_as("submit")
-        is_taken = await as_submit.at_holder(record.id, here, sent, lets_pass=False)
-    except BridgeError as error:
-        raise _out_of_sight(error, session, prompt.id) from None
-    return (session, after) if is_taken else None
+        async def here() -> bool:
+            await record.refuse_if_live_elsewhere()
+            return False
 
+        if turn.done.is_set() or record.held or not await call.sessions.store.holder(record.id):
+            return
+        await session.log.refresh()
+        log_length = session.log.length
+        sent = {"prompt": prompt.to_json(), "key": None, "caller": cap_for_holder(call, session)}
+        try:
+            if await call.sent_as("submit").at_holder(record.id, here, sent, IfSlow.STAY):
+                taken.append((session, log_length))
+        except LiveElsewhere as error:  # It cannot be passed on, so `prompt` must not try again.
+            raise BridgeError(error.kind, error.message, retryable=True) from None
+        except BridgeError as error:
+            raise _out_of_sight(error, session, prompt.id) from None
 
-def _give_up_unless_here(turn: Request[Result], routing: Request[Any]) -> None:
-    if routing.error or routing.outcome(lambda: True):
-        turn.cancel()
+    def give_up_unless_here(passing: Request[None]) -> None:
+        if taken or not passing.has_succeeded:
+            turn.cancel()
+
+    passing = call.place(pass_on, Kind.READ)
+    turn = call.place(run)
+    passing.on_end(give_up_unless_here)
+    await passing.result()
+    if taken:
+        return await _watch_elsewhere(call, *taken[0], prompt.id)
+    await turn.wait()
+    return turn.outcome(prompt.never_sent)
 
 
 async def _watch_elsewhere(call: Call, session: OpenSession, after: int, turn_id: str) -> Result:

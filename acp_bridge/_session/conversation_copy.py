@@ -28,7 +28,6 @@ from acp_bridge._runner.session import AgentSession
 from acp_bridge._session.record import Record
 from acp_bridge._store.files import Copy, Entry, FileChanges, Index, Part, entries_of
 from acp_bridge._store.sql import SqlStore
-from acp_bridge._util.jobs import lazy_lock
 from acp_bridge._util.secrets import Secrets
 from acp_bridge.events import Notice
 
@@ -71,8 +70,6 @@ class _Difference:
 class ConversationCopy:
     """Owns the copy in the store. It writes only under the lease, and reads anew at each start."""
 
-    _lock = lazy_lock()
-
     def __init__(self, store: SqlStore, record: Record, limit: int) -> None:
         self.was_left_behind = False
         """Whether the session has moved without its files, and has had no turn here yet."""
@@ -82,6 +79,7 @@ class ConversationCopy:
         self._saved: dict[str, _Saved] = {}
         self._files: ConversationFiles | None = None
         self._since = 0.0
+        self._lock = anyio.Lock(fast_acquire=True)
 
     async def arrive(self, plan: Plan, conversation: str | None) -> Arrival:
         """Lay the copy of this conversation into a process's home, before it opens that."""

@@ -8,7 +8,7 @@ from typing import Self
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.log.lines import read_entry
 from acp_bridge._session.log.log import Lines
-from acp_bridge._session.record import Ended
+from acp_bridge._session.record import Closed, Ended
 from acp_bridge._session.state import OpenSession
 from acp_bridge.entries import Entry
 
@@ -52,11 +52,13 @@ class Follower:
                 raise StopAsyncIteration
             try:
                 await session.turns.wait_for_entries()
-            except BridgeError as error:
-                if error.kind != "session_closed":
-                    raise
-                if isinstance(error, Ended) and after >= log.length:
+            except Closed:
+                if after >= log.length:
                     raise StopAsyncIteration from None
+            except BridgeError as error:
+                # If it is this host that closes the session, the last entries may still come.
+                if isinstance(error, Ended) or error.kind != "session_closed":
+                    raise
         lines = log.recent(after) or await session.start_job(partial(log.read, after)).result()
         self._after = lines[-1][0]
         return lines

@@ -6,7 +6,7 @@ is only the last one seen, so each write then reads it again.
 
 import logging
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -40,6 +40,10 @@ def as_it_is(stored: Stored) -> Stored:
 
 class Ended(BridgeError):
     """The `session_closed` for a session that a client has closed or replaced on another host."""
+
+
+class Closed(Ended):
+    """It was closed, so its log is whole."""
 
 
 class _FinishedTurn(NamedTuple):
@@ -173,11 +177,13 @@ class Record:
 
     def check_not_ended(self, incarnation: str, closed: bool) -> None:
         """Given what the store now says, raise if a client has ended what this object is for."""
-        is_replaced = incarnation != self._row.incarnation
-        if self._is_served() and (is_replaced or (closed and not self.access.closed)):
-            what = "replaced" if is_replaced else "closed"
-            message = f"Session {self.id} was {what} meanwhile. Open it again with open_session."
-            raise Ended("session_closed", message)
+        if not self._is_served():
+            return
+        advice = "Open it again with open_session."
+        if incarnation != self._row.incarnation:
+            raise Ended("session_closed", f"Session {self.id} was replaced meanwhile. {advice}")
+        if closed and not self.access.closed:
+            raise Closed("session_closed", f"Session {self.id} was closed meanwhile. {advice}")
 
     async def update(
         self,
@@ -372,20 +378,17 @@ class Record:
                 await self.refuse_if_live_elsewhere()
                 return row, row
             lease = self._lease.lease if self._lease else None
-            after = await self._noting_failure(self._store.save(row, update, lease))
+            try:
+                after = await self._store.save(row, update, lease)
+            except BridgeError as error:
+                self._is_stale = True
+                if lease and error.kind == "session_busy":
+                    self._leases.lose(lease)
+                    self._unsaved = None
+                raise
             if after:
                 return row, after
             row = await self._read()
-
-    async def _noting_failure(self, write: Awaitable[Row | None]) -> Row | None:
-        try:
-            return await write
-        except BridgeError as error:
-            self._is_stale = True
-            if self._lease and error.kind == "session_busy":
-                self._leases.lose(self._lease.lease)
-                self._unsaved = None
-            raise
 
 
 def worth_adding(usage: Usage) -> Usage | None:

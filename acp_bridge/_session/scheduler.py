@@ -88,6 +88,7 @@ class Request(Job[T]):
         work: Callable[[], Awaitable[T]],
         on_end: Callable[["Request[Any]"], None],
         resets_choices: bool,
+        ends_session: bool,
         detached: bool,
     ) -> None:
         super().__init__(work)
@@ -97,6 +98,8 @@ class Request(Job[T]):
         self.number = number
         self.queues = queues
         self.resets_choices = resets_choices
+        self.ends_session = ends_session
+        self.has_left = False
         self.started = False
         self.subject: object = None
         """The open session that it has begun to work on."""
@@ -201,6 +204,7 @@ class Scheduler:
         *,
         new_key: str | None = None,
         resets_choices: bool = False,
+        ends_session: bool = False,
         detached: bool = False,
     ) -> Request[T]:
         """Queue `work` for the session with this key. `new_key` is that of its fork.
@@ -219,7 +223,9 @@ class Scheduler:
             urgent = any(self._holds_slot(queue.key) for queue in others)
         queues = [self._queues.setdefault(each, Queue(each)) for each in keys]
         number = next(self._numbers)
-        request = Request(kind, number, queues, work, self._remove, resets_choices, detached)
+        request = Request(
+            kind, number, queues, work, self._remove, resets_choices, ends_session, detached
+        )
         self._unfinished.add(request)
         for queue in queues:
             queue.add(request)
@@ -237,6 +243,11 @@ class Scheduler:
     def running(self, key: str) -> list[Request[Any]]:
         """This session's requests that have started."""
         return [request for request in self._queues.get(key, ()) if request.started]
+
+    def is_ending(self, key: str) -> bool:
+        """Whether a request that will close, delete or replace this session has yet to end."""
+        queue = self._queues.get(key)
+        return bool(queue and any(request.ends_session for request in queue.lane(Kind.BARRIER)))
 
     async def until_idle(self) -> None:
         while self._unfinished:
@@ -306,6 +317,14 @@ class Scheduler:
             del self._held_up[request]
             if outer:
                 self._held_up[request] = outer
+
+    def leave(self) -> None:
+        """Give up the place in the session's queue, since another host now keeps the order."""
+        request = current_request()
+        request.has_left = True
+        queue = request.queues.pop(0)
+        queue.remove(request)
+        self._advance(queue)
 
     def fail_behind(self, turn: Request[Any], unread_seconds: float) -> None:
         """Nobody reads this turn's stream, perhaps because they wait for a request behind it."""

@@ -29,7 +29,7 @@ from acp_bridge._session.scheduler import Kind, Request, Scheduler
 from acp_bridge._store.leases import Leases
 from acp_bridge._store.rows import Lease, Row
 from acp_bridge._store.sql import SqlStore
-from acp_bridge._util.jobs import Job, lazy_lock
+from acp_bridge._util.jobs import Job
 from acp_bridge._util.secrets import Secrets
 
 logger = logging.getLogger("acp_bridge")
@@ -61,9 +61,6 @@ class Shared:
 class OpenSession:
     """Owns the callbacks that the host's own code gave, and whether the session is closing."""
 
-    asking = lazy_lock()
-    """Lets one side question at a time have a process."""
-
     def __init__(self, shared: Shared, row: Row, provider: Provider) -> None:
         host, store = shared.host, shared.store
         self.keys = keys_of(row.stored.record)
@@ -75,6 +72,8 @@ class OpenSession:
         """The `Session` that Python's callers were given for it."""
         self.closing: Job[None] | None = None
         self.closed = False
+        self.asking = anyio.Lock(fast_acquire=True)
+        """Lets one side question at a time have a process."""
         self._shared = shared
         self._callbacks = Callbacks()
         self._given_at = row.access.policy_number
@@ -112,9 +111,9 @@ class OpenSession:
         The first is only in memory and the second only in the row. Neither is copied to the other.
         """
         own, access = self._callbacks.permissions, self.record.access
-        if not self._shared.is_served() or not access.permissions:
+        if not self._shared.is_served() or (own and self._given_at == access.policy_number):
             return own
-        return own if own and self._given_at == access.policy_number else access.permissions
+        return access.permissions
 
     def attach(self, callbacks: Callbacks) -> None:
         """Those that are None stay as they were."""

@@ -8,7 +8,6 @@ import logging
 import math
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
-from functools import cached_property
 from inspect import isawaitable
 from typing import Generic, NoReturn, Self, TypeVar
 
@@ -53,6 +52,10 @@ class Job(Generic[T]):
     @property
     def is_cancelled(self) -> bool:
         return bool(self._scope and self._scope.cancel_called)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return bool(self._outcome)
 
     async def stop(self) -> None:
         """Cancel the work and wait until it has cleaned up."""
@@ -121,11 +124,6 @@ def _cancelled() -> NoReturn:
 
 def stray_cancel() -> RuntimeError:
     return RuntimeError("A callback raised CancelledError, as awaiting a cancelled future does.")
-
-
-def lazy_lock() -> "cached_property[anyio.Lock]":
-    """A class attribute. Each object's lock is made on first use, as it takes 0.8 KiB."""
-    return cached_property(lambda _: anyio.Lock(fast_acquire=True))
 
 
 async def maybe_await(value: T | Awaitable[T]) -> T:

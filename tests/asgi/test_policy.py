@@ -1,5 +1,6 @@
 """The last policy that a client was told is saved holds, on every replica."""
 
+import gc
 import sqlite3
 from contextlib import closing
 from functools import partial
@@ -140,3 +141,42 @@ async def test_a_holder_that_is_no_server_keeps_the_policy_from_changing(store, 
         assert await client.kind("open_session", "s", permissions="all") == "session_busy"
         await client.call("open_session", "s", permissions="deny")
         assert await grants_on(fake, client) == [[]]
+
+
+@only_sqlite
+async def test_a_close_does_not_bring_back_the_policy_of_the_hosts_own_code(store, cwd, fake):
+    async with replicas(store, cwd, True, True) as (a, b):
+        await a.bridge.create_session("fake", cwd=cwd, name="s", permissions="all")
+        await b.call("open_session", "s", permissions="write")
+        await b.call("close", "s")
+        await b.call("open_session", "s")
+        assert (await a.call("prompt", "s", content="write"))["denied"]
+    assert not (cwd / "out.txt").exists()
+
+
+@only_sqlite
+async def test_a_holder_without_allow_writes_grants_no_write_for_another_replica(store, cwd):
+    async with replicas(store, cwd, False, True) as (holder, other):
+        await holder.create(permissions="ask")
+        await holder.call("start", "s")
+        await other.submit("write")
+        question_id = (await other.entries(until="question"))[-1]["event"]["question_id"]
+        assert await other.kind("answer", "s", question_id=question_id, value=True) == "forbidden"
+    assert not (cwd / "out.txt").exists()
+
+
+@only_sqlite
+async def test_a_standing_grant_outlasts_a_suspend(store, cwd, fake):
+    async with replicas(store, cwd, True) as (client,):
+        await client.create(permissions="ask")
+        turn_id = await client.submit("write")
+        entries = await client.call("follow", "s")
+        while entries[-1]["event"]["kind"] != "question":
+            entries = await client.call("follow", "s", after=entries[-1]["seq"])
+        question_id = entries[-1]["event"]["question_id"]
+        await client.call("answer", "s", question_id=question_id, value="allow_always")
+        await client.call("result", "s", turn_id=turn_id)
+        await client.call("suspend", "s")
+        gc.collect()
+        with anyio.fail_after(30):
+            assert not (await client.call("prompt", "s", content="write"))["denied"]

@@ -256,3 +256,19 @@ async def test_20_000_queued_prompts_are_cancelled_newest_first(session, fake):
     await turn
     await session.prompt("last")
     assert [turn.text for turn in fake.turns] == ["gated", "last"]
+
+
+async def test_a_call_by_id_keeps_its_place_among_calls_by_name(bridge, fake, cwd):
+    fake.script({"steps": [WRITE]})
+    stored = await bridge.create_session("fake", cwd=cwd, name="s")
+    await stored.close()
+    _, session = await asyncio.gather(
+        bridge.open_session(stored.id, permissions="all"),
+        bridge.open_session("s", permissions="deny"),
+    )
+    assert (await session.prompt("write")).denied
+    await session.close()
+    _, created = await asyncio.gather(
+        bridge.delete_session(stored.id), bridge.create_session("fake", cwd=cwd, name="s")
+    )
+    assert [record.id for record in await bridge.list_sessions()] == [created.id]

@@ -135,7 +135,6 @@ class Log:
         self._writer = writer
         self._record = record
         self._limit = limit
-        self._private = not record.snapshot.keep_transcript
         self._lease: Lease | None = None
         self._writers = 0
         self._size = 0
@@ -282,6 +281,10 @@ class Log:
         elif not self.is_ours:
             for page in pages:
                 self._remember(page)
+
+    @property
+    def _private(self) -> bool:
+        return not self._record.snapshot.keep_transcript
 
     def _batch(self, urgent: bool) -> Saving:
         self._unsaved = self._unsaved or Saving()

@@ -27,7 +27,7 @@ from acp_bridge._session.record import Ended, Record
 from acp_bridge._session.scheduler import Request
 from acp_bridge._store.rows import Lease, Turn
 from acp_bridge._store.sql import SqlStore
-from acp_bridge._util.jobs import Job, lazy_lock
+from acp_bridge._util.jobs import Job
 from acp_bridge._util.json import encode
 from acp_bridge._util.secrets import Secrets
 from acp_bridge._util.waiting import Signal
@@ -140,8 +140,6 @@ class SubmittedTurn(Sink):
 class Turns:
     """Owns the session's submitted turns that this host has yet to finish."""
 
-    _lock = lazy_lock()  # against calling a turn lost as it is accepted
-
     def __init__(
         self,
         tasks: TaskGroup,
@@ -151,13 +149,14 @@ class Turns:
         backlog: Backlog,
         start_job: Callable[[Callable[[], Awaitable[None]]], Job[None]],
     ) -> None:
+        # The lock keeps a turn from being called lost while it is being accepted.
+        self._lock = anyio.Lock(fast_acquire=True)
         self._backlog = backlog
         self._start_job = start_job
         self._tasks = tasks
         self._store = store
         self._record = record
         self._log = log
-        self._private = not record.snapshot.keep_transcript
         self._mine: dict[str, SubmittedTurn] = {}
         self._jobs: dict[str, Job[bytes | None]] = {}
         self._closed: BridgeError | None = None
@@ -275,6 +274,10 @@ class Turns:
                         await self._end_lost(turn)
         self._swept = lease
         return False
+
+    @property
+    def _private(self) -> bool:
+        return not self._record.snapshot.keep_transcript
 
     async def _watch(self) -> None:
         try:
