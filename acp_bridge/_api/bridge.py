@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 from acp_bridge._api.session import Session, hooks_of, session_for
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot
+from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot, could_be_id
 from acp_bridge._model.types import (
     ElicitationCallback,
     Limits,
@@ -113,7 +113,6 @@ class Bridge:
         self._spares = [(self._providers.get(name), n) for name, n in self._settings.spares.items()]
         self._sessions: Sessions | None = None
         self._server = HttpServer()
-        self._arrivals = anyio.Lock(fast_acquire=True)
         self._hidden: list[Path] = []
 
     async def __aenter__(self) -> Self:
@@ -313,11 +312,12 @@ class Bridge:
 
     async def _call(self, method: str, key: str = "", /, **arguments: Any) -> Any:
         sessions, key = sessions_of(self), key or replaced_id(arguments)
-        queue_key = None
-        if not sessions.opened(key):
-            # Calls wait here in turn, so that one by id keeps its place among those by name.
-            async with self._arrivals:
-                queue_key = await sessions.look_up_queue_key(key) if key else None
+        queue_key, name = None, arguments.get("name")
+        # The id of a session that is not open takes a look-up, and later calls that may be for
+        # that session wait for it. A name needs none, since it is its own queue's key.
+        if not (sessions.opened(key) or (isinstance(name, str) and sessions.opened(name))):
+            async with sessions.own_arrivals:
+                queue_key = await sessions.look_up_queue_key(key) if could_be_id(key) else None
         return await dispatch(call_to(sessions, method, key, queue_key=queue_key), **arguments)
 
     async def _open(self, method: str, key: str = "", /, **arguments: Any) -> Session:

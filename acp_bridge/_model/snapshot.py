@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
@@ -117,6 +118,11 @@ def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -
 
 def new_id() -> str:
     return os.urandom(16).hex()
+
+
+def could_be_id(key: str) -> bool:
+    """Whether it has the form that `new_id` gives."""
+    return re.fullmatch(r"[0-9a-f]{32}", key) is not None
 
 
 def keys_of(record: Snapshot) -> tuple[str, ...]:

@@ -103,6 +103,8 @@ class _SharedConnection(Connection):
         self._service = service
         self._with_events = with_events
         self._is_replica = is_replica
+        if is_replica:
+            self.arrivals = self.sessions.passed_on_arrivals
 
     async def call(self, method: str, run: Run, given: Params, request_id: Any) -> Any:
         service = self._service

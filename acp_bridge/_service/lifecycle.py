@@ -308,7 +308,7 @@ async def close(call: Call, interrupt: bool) -> None:
 
     kind = Kind.STATUS if interrupt else None
     try:
-        request = call.place(call.or_at_server(close), kind, ends_session=True)
+        request = call.place(call.or_at_server(close), kind, blocks_submit=True)
         if interrupt and not request.started:
             in_background(sessions.host.tasks, cut_short)
         await request.finish()
@@ -332,7 +332,7 @@ async def delete_session(call: Call) -> None:
         await _once_freed(call, session_id, partial(store.delete, session_id))
         call.sessions.set_closed([session_id, name or session_id], False)
 
-    await _queued(call, delete, call.queue_key, ends_session=True)
+    await _queued(call, delete, call.queue_key, blocks_submit=True)
 
 
 async def _queued(
@@ -512,7 +512,7 @@ async def _bring_back(
             Kind.BARRIER,
             new_key=new_key,
             resets_choices=True,
-            ends_session=True,
+            blocks_submit=True,
         )
     finally:
         sessions.restoring.pop(draft.id, None)

@@ -102,7 +102,8 @@ async def carry_out(sessions: Sessions, session: OpenSession, passed: PassedOn) 
         await dispatch(call_to(sessions, "suspend", session))
         raise NotCarriedOut
     if method.where is HOLDER:
-        run = method.passed_on or method.run
+        async with sessions.passed_on_arrivals:  # An earlier call may still be being checked.
+            run = method.passed_on or method.run
         return await run(call_to(sessions, passed.method, session), **passed.arguments)
     if not server.run_request:
         raise NoServer

@@ -111,7 +111,9 @@ async def suspend(call: Call) -> None:
         if_slow = IfSlow.LEAVE if call.caller.is_http else IfSlow.LET_PASS
         await call.at_holder(session.record.id, here, {}, if_slow)
 
-    await call.run(suspend)
+    opened = call.sessions.opened(call.key)
+    may_wait_for_holder = not call.caller.is_http and not (opened and opened.record.held)
+    await call.run(suspend, blocks_submit=may_wait_for_holder)
 
 
 async def cancel(call: Call) -> None:
@@ -119,13 +121,17 @@ async def cancel(call: Call) -> None:
     is_called_back = scheduler.is_called_back(call.queue_key)
 
     async def cancel(session: OpenSession) -> None:
-        turn = scheduler.earlier_turn()
-        if not turn:
-            await call.at_holder(session.record.id, session.record.refuse_if_live_elsewhere, {})
-            return
-        turn.cancel()
-        if not is_called_back:  # A callback's turn is waiting for it.
-            await turn.done.wait()
+        async def here() -> None:
+            turn = scheduler.earlier_turn()
+            # A turn that only waits here is not the oldest, if another host has the session.
+            if not (turn and turn.started):
+                await session.record.refuse_if_live_elsewhere()
+            if turn:
+                turn.cancel()
+                if not is_called_back:  # A callback's turn is waiting for it.
+                    await turn.done.wait()
+
+        await call.at_holder(session.record.id, here, {})
 
     await call.run(cancel)
 

@@ -69,6 +69,8 @@ class OtherHosts:
         self._store = store
         self._carry_out = carry_out
         self._running: dict[str, Job[None]] = {}
+        self._slow: dict[str, str] = {}
+        """The sessions of this host's calls that are slow to be answered, by the calls' ids."""
 
     async def send(
         self,
@@ -80,6 +82,7 @@ class OtherHosts:
         """The holder's result as JSON. Raises its error, or one of this module's exceptions.
 
         `if_slow` is called once if the holder has taken the call, and has no answer a moment later.
+        It is called at once if an earlier call to the session is slow already.
         """
         call_id, holder = new_id(), None
         try:
@@ -87,7 +90,9 @@ class OtherHosts:
             if not holder:
                 raise NotCarriedOut
             await self._until_claimed(session_id, call_id, holder, timeouts)
-            if not await self._has_changed(session_id, call_id, "claimed"):
+            is_behind_slow = session_id in self._slow.values()
+            if is_behind_slow or not await self._has_changed(session_id, call_id, "claimed"):
+                self._slow[call_id] = session_id
                 if_slow()
             reply = json.loads(await self._reply(session_id, call_id, holder, timeouts))
         except BridgeError as error:
@@ -99,6 +104,7 @@ class OtherHosts:
             )
             raise BridgeError(error.kind, message, retryable=error.retryable) from None
         finally:
+            self._slow.pop(call_id, None)
             with anyio.move_on_after(_LAST_REPLY_SECONDS, shield=True):
                 await _unheeded(session_id, self._store.delete_call(call_id))
         if "error" in reply:

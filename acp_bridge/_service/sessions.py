@@ -72,6 +72,10 @@ class Sessions:
         self.other_hosts = OtherHosts(host.tasks, store, partial(carry_out, self))
         self.restoring: dict[str, str] = {}
         """For each id that is about to be restored, the key of the queue that it will have."""
+        self.own_arrivals = anyio.Lock(fast_acquire=True)
+        """Held while a Python call's session is looked up, so that no later call passes it."""
+        self.passed_on_arrivals = anyio.Lock(fast_acquire=True)
+        """The same, while a call from another host is checked."""
         self._carry_out = carry_out
         writer = Writer(store)
         self._writing = in_background(host.tasks, writer.run)

@@ -8,6 +8,8 @@ A turn goes to another host as a submitted one, which holds it to its caller's p
 from functools import partial
 from typing import Any
 
+import anyio
+
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.content import Content
 from acp_bridge._model.errors import BridgeError
@@ -23,7 +25,7 @@ from acp_bridge._session.policy import Cap, cap_of
 from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.record import Ended
 from acp_bridge._session.scheduler import Kind, Request
-from acp_bridge._session.state import OpenSession
+from acp_bridge._session.state import OpenSession, closed_error
 from acp_bridge._session.turn import run_turn
 from acp_bridge._store.errors import LiveElsewhere
 from acp_bridge.entries import Question, QuestionEnded, TurnEnded, TurnStarted
@@ -120,9 +122,12 @@ async def _submit(
         if not accepted:
             request.cancel()
 
-    # It goes past what waits for a turn, unless that would leave it with a session that has ended.
-    is_ending = call.sessions.scheduler.is_ending(call.queue_key)
-    accepting = call.place(accept, Kind.READ if is_ending else None)
+    must_wait = call.sessions.scheduler.submit_must_wait(call.queue_key)
+    if must_wait and caller:
+        # Its sender keeps its own queue waiting for the answer, which so must wait for no turn.
+        message = f"Session {call.key} is about to be closed or replaced. Try again after that."
+        raise BridgeError("session_busy", message, retryable=True)
+    accepting = call.place(accept, Kind.READ if must_wait else None)
     request = call.place(run, Kind.TURN, detached=True)
     accepting.on_end(give_up_unless_accepted)
     return await accepting.result()
@@ -150,7 +155,11 @@ async def _run_here_or_elsewhere(call: Call, prompt: Prompt, run: Work[Result]) 
         except LiveElsewhere as error:  # It cannot be passed on, so `prompt` must not try again.
             raise BridgeError(error.kind, error.message, retryable=True) from None
         except BridgeError as error:
-            raise _out_of_sight(error, session, prompt.id) from None
+            if isinstance(error, InDoubt) or error.kind == "store_failed":
+                raise _out_of_sight(error, prompt.id) from None
+            raise
+        except anyio.get_cancelled_exc_class():  # The session or the bridge is closing here.
+            raise _out_of_sight(closed_error(record.id), prompt.id) from None
 
     def give_up_unless_here(passing: Request[None]) -> None:
         if taken or not passing.has_succeeded:
@@ -176,7 +185,10 @@ async def _watch_elsewhere(call: Call, session: OpenSession, after: int, turn_id
             await _copy_events(Follower(itself, after), turn_id, sink)
         return await session.start_job(partial(session.turns.outcome, turn_id)).result()
     except BridgeError as error:
-        raise _out_of_sight(error, session, turn_id) from None
+        is_unread = isinstance(error, Ended) or error.kind in ("store_failed", "session_not_found")
+        if not error.prompt_sent and (is_unread or session.closing):
+            raise _out_of_sight(error, turn_id) from None
+        raise
 
 
 async def _copy_events(follower: Follower, turn_id: str, sink: Sink) -> None:
@@ -197,12 +209,8 @@ async def _copy_events(follower: Follower, turn_id: str, sink: Sink) -> None:
         sink.put(Notice(severity="warning", text=text))
 
 
-def _out_of_sight(cause: BridgeError, session: OpenSession, turn_id: str) -> BridgeError:
-    """If this replica has lost sight of the turn it may be running, and must not be retried."""
-    is_unread = cause.kind in ("store_failed", "session_not_found")
-    is_in_doubt = is_unread or isinstance(cause, InDoubt | Ended) or session.closing
-    if cause.prompt_sent or not is_in_doubt:
-        return cause
+def _out_of_sight(cause: BridgeError, turn_id: str) -> BridgeError:
+    """This replica has lost sight of a turn that may be running, and so must not be retried."""
     message = f"{cause} The turn may be running on another replica. Ask for its result."
     error = BridgeError(cause.kind, message, data={"turn_id": turn_id})
     error.prompt_sent = True

@@ -88,7 +88,7 @@ class Request(Job[T]):
         work: Callable[[], Awaitable[T]],
         on_end: Callable[["Request[Any]"], None],
         resets_choices: bool,
-        ends_session: bool,
+        blocks_submit: bool,
         detached: bool,
     ) -> None:
         super().__init__(work)
@@ -98,7 +98,7 @@ class Request(Job[T]):
         self.number = number
         self.queues = queues
         self.resets_choices = resets_choices
-        self.ends_session = ends_session
+        self.blocks_submit = blocks_submit
         self.has_left = False
         self.started = False
         self.subject: object = None
@@ -204,11 +204,13 @@ class Scheduler:
         *,
         new_key: str | None = None,
         resets_choices: bool = False,
-        ends_session: bool = False,
+        blocks_submit: bool = False,
         detached: bool = False,
     ) -> Request[T]:
         """Queue `work` for the session with this key. `new_key` is that of its fork.
 
+        A barrier that `blocks_submit` ends the session or takes it from another host, so a turn
+        must not be handed over ahead of it.
         The caller does not wait for a `detached` request, so rules 3 and 4 are not for it.
         """
         if self._closed:
@@ -224,7 +226,7 @@ class Scheduler:
         queues = [self._queues.setdefault(each, Queue(each)) for each in keys]
         number = next(self._numbers)
         request = Request(
-            kind, number, queues, work, self._remove, resets_choices, ends_session, detached
+            kind, number, queues, work, self._remove, resets_choices, blocks_submit, detached
         )
         self._unfinished.add(request)
         for queue in queues:
@@ -244,10 +246,10 @@ class Scheduler:
         """This session's requests that have started."""
         return [request for request in self._queues.get(key, ()) if request.started]
 
-    def is_ending(self, key: str) -> bool:
-        """Whether a request that will close, delete or replace this session has yet to end."""
+    def submit_must_wait(self, key: str) -> bool:
+        """Whether an unfinished barrier was submitted with `blocks_submit`."""
         queue = self._queues.get(key)
-        return bool(queue and any(request.ends_session for request in queue.lane(Kind.BARRIER)))
+        return bool(queue and any(request.blocks_submit for request in queue.lane(Kind.BARRIER)))
 
     async def until_idle(self) -> None:
         while self._unfinished:

@@ -68,11 +68,25 @@ async def test_a_submit_behind_a_close_runs_on_the_session_that_is_opened_again(
         await until(lambda: fake.turns)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(send)
-            await until(lambda: sessions_of(client.bridge).scheduler.is_ending("s"))
+            await until(lambda: sessions_of(client.bridge).scheduler.submit_must_wait("s"))
             await client.call("has_live_session", "s")
             fake.release("go")
         await client.call("result", "s", **replies[-1]["result"])
     assert (fake.turns[-1].text, granted(fake)) == ("write", [])
+
+
+@only_sqlite
+@pytest.mark.parametrize("turn", ["prompt", "submit"])
+async def test_a_turn_behind_a_close_at_the_holder_blocks_no_cancel(store, cwd, fake, turn):
+    fake.script(GATED)
+    async with replicas(store, cwd, True, True) as (holder, other):
+        await holder.create()
+        await holder.submit("gated")
+        await until(lambda: fake.turns)
+        with anyio.fail_after(30):
+            replies = await batch(other, ("close", {}), (turn, {"content": "hi"}), ("cancel", {}))
+    assert [kind_of(reply) for reply in replies] == [None, "session_busy", None]
+    assert (replies[1]["error"]["data"]["prompt_sent"], len(fake.turns)) == (False, 1)
 
 
 @only_sqlite

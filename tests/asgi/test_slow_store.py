@@ -6,6 +6,7 @@ turn is held up only until it has the lease, since every later change then goes 
 
 import itertools
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from functools import partial
 
 import anyio
@@ -13,6 +14,7 @@ import pytest
 
 from acp_bridge import BridgeError
 from acp_bridge._api.bridge import sessions_of
+from acp_bridge._session.read_only import read_only
 from tests.asgi.support import GATED, READ_AND_WRITE, granted, grants_on, kind_of, replicas
 from tests.support import until
 
@@ -61,6 +63,8 @@ class Steps:
 
     async def _step(self, operation):
         result = await operation
+        if read_only not in copy_context():  # Only a request sets it, so this is background work.
+            return result
         self._holds_in -= 1
         if self._holds_in == 0:
             self.is_held = True

@@ -272,3 +272,18 @@ async def test_a_call_by_id_keeps_its_place_among_calls_by_name(bridge, fake, cw
         bridge.delete_session(stored.id), bridge.create_session("fake", cwd=cwd, name="s")
     )
     assert [record.id for record in await bridge.list_sessions()] == [created.id]
+
+
+async def test_looking_one_id_up_reorders_no_calls_for_an_open_session(bridge, cwd):
+    await bridge.create_session("fake", cwd=cwd, name="s")
+    outcomes = await asyncio.gather(
+        bridge.open_session("0" * 32),
+        bridge.create_session("fake", cwd=cwd, name="s"),
+        bridge.delete_session("s"),
+        return_exceptions=True,
+    )
+    assert [error and error.kind for error in outcomes] == [
+        "session_not_found",
+        "session_exists",
+        None,
+    ]

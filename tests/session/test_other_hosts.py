@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 import psutil
@@ -9,6 +10,7 @@ import pytest
 
 from acp_bridge import Bridge, Budget, Provider, Timeouts
 from acp_bridge._service import other_hosts
+from acp_bridge._session.scheduler import Scheduler
 from acp_bridge._store.sql import SqlStore
 from tests.support import ROOT, raises, until, until_kind
 
@@ -72,6 +74,29 @@ async def test_cancel_and_suspend_reach_the_holder(pair, fake):
     await there.suspend()
     assert not here.has_live_session
     await there.prompt("now mine")
+
+
+async def test_a_submit_passes_no_deny_that_waits_behind_a_suspend(hosts, fake, cwd, monkeypatch):
+    async def submit():
+        await there.result(await there.submit("write"))
+
+    def held_up(scheduler, *arguments):
+        is_slow.set()
+        return real(scheduler, *arguments)
+
+    real, is_slow = Scheduler.held_up, anyio.Event()
+    monkeypatch.setattr(Scheduler, "held_up", held_up)
+    fake.script({"match": "write", "steps": [WRITE]}, {"steps": [{"wait": "go"}]})
+    here, there = [await host.open_session("s", permissions="all") for host in hosts]
+    await here.submit("first")
+    await until(lambda: fake.turns)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(there.suspend)
+        tasks.start_soon(partial(hosts[1].open_session, "s", permissions="deny"))
+        tasks.start_soon(submit)
+        await is_slow.wait()
+        await there.cancel()
+    assert (fake.turns[-1].text, (cwd / "notes.txt").exists()) == ("write", False)
 
 
 async def test_steer_reaches_the_holder(hosts, fake):
