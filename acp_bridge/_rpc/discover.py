@@ -50,17 +50,17 @@ class _Generator(GenerateJsonSchema):
 DISCOVER = "rpc.discover"
 
 
-async def _discover(request: object, given: params.Params) -> dict[str, Any]:
-    return document()
+async def discover(*unused: object) -> dict[str, Any]:
+    return _document()
 
 
 ALL_METHODS = RPC_METHODS | {
-    DISCOVER: RpcMethod(_discover, params.Params, dict[str, Any], "This document.")
+    DISCOVER: RpcMethod(discover, params.Params, dict[str, Any], "This document.")
 }
 
 
 @cache
-def document() -> dict[str, Any]:
+def _document() -> dict[str, Any]:
     taken: Literal["validation"] = "validation"
     given: Literal["serialization"] = "serialization"
     types: list[tuple[str, JsonSchemaMode, Any]] = [

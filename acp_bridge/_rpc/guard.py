@@ -121,8 +121,9 @@ class Guard:
     def __init__(
         self, sessions: Sessions, roots: Roots, method: str, named: dict[str, Any]
     ) -> None:
-        for name in named.keys() - MEANINGS.keys():
-            message = f"{quote(name)} is not served over HTTP. Use Python or stdio."
+        unclassed = [name for name in named if name not in MEANINGS]
+        if unclassed:
+            message = f"{quote(unclassed[0])} is not served over HTTP. Use Python or stdio."
             raise BridgeError("forbidden", message)
         self.queue_key: str | None = None
         """Once admitted, that of the stored session that the request is for."""

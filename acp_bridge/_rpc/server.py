@@ -14,7 +14,7 @@ from acp_bridge._model.errors import BridgeError, quote, suggest
 from acp_bridge._model.values import dig
 from acp_bridge._rpc import wire
 from acp_bridge._rpc.connection import Connection, SoleConnection
-from acp_bridge._rpc.discover import ALL_METHODS, DISCOVER, document
+from acp_bridge._rpc.discover import ALL_METHODS, DISCOVER, discover
 from acp_bridge._rpc.outbox import Outbox, Write
 from acp_bridge._service.call import Effect
 from acp_bridge._service.methods import METHODS
@@ -160,7 +160,7 @@ def _handler(name: str, connection: Connection, request_id: Any) -> Callable[...
                 raise BridgeError("invalid_argument", "Give params as an object, by name.")
             given = method.params(**named)
             if name == DISCOVER:  # It is about the server, and is no call to the bridge.
-                return Success(document())
+                return Success(await discover())
             return Success(await connection.call(name, method.run, given, request_id))
         except BridgeError as error:
             return Error(*wire.error_of(error))

@@ -271,6 +271,7 @@ class Call:
             try:
                 return await self.sessions.other_hosts.send(session_id, passed, timeouts, give_way)
             except NoServer:
+                # The call would now run here. Without its place, only a status call can do so.
                 has_left = if_slow is IfSlow.LEAVE and current_request().has_left
                 if has_left and self.method.place is not Kind.STATUS:
                     raise NotCarriedOut from None

@@ -521,18 +521,15 @@ async def _bring_back(
 async def _once_freed(call: Call, session_id: str, write: Callable[[], Awaitable[T]]) -> T:
     """Close the session, and then make a write that removes its row."""
 
-    async def is_free() -> bool:
-        await call.sessions.store.check_unleased(session_id)
-        return True
-
+    check_free = partial(call.sessions.store.check_unleased, session_id)
     suspend = call.sent_as("suspend", repeatable=True)
     while True:
         if call.caller.is_http:
-            await suspend.at_holder(session_id, is_free, {}, IfSlow.LET_PASS)
+            await suspend.at_holder(session_id, check_free, {}, IfSlow.LET_PASS)
         try:
             session = call.sessions.opened(session_id)
             if session:
-                await is_free()  # It is not closed for a write that is bound to be refused.
+                await check_free()  # It is not closed for a write that is bound to be refused.
                 await session.begin_close(current_request()).done.wait()
             return await write()
         except LiveElsewhere:

@@ -94,7 +94,7 @@ async def dispatch(call: Call, /, **arguments: Any) -> Any:
 async def carry_out(sessions: Sessions, session: OpenSession, passed: PassedOn) -> Any:
     """Another host's call, to a session whose lease this one has."""
     method, server = METHODS[passed.method], sessions.server
-    is_limited_here = passed.is_http and bool(server.run_request) and not server.allows_writes
+    is_limited_here = passed.is_http and server.exists and not server.allows_writes
     read_only.set(passed.is_read_only or is_limited_here)
     if server.is_draining and method.effect is STARTS:
         if any(each.kind is TURN for each in sessions.scheduler.running(session.queue_key)):
@@ -102,8 +102,9 @@ async def carry_out(sessions: Sessions, session: OpenSession, passed: PassedOn) 
         await dispatch(call_to(sessions, "suspend", session))
         raise NotCarriedOut
     if method.where is HOLDER:
-        async with sessions.passed_on_arrivals:  # An earlier call may still be being checked.
-            run = method.passed_on or method.run
+        async with sessions.passed_on_arrivals:
+            pass  # An earlier call that the server is still checking takes its place first.
+        run = method.passed_on or method.run
         return await run(call_to(sessions, passed.method, session), **passed.arguments)
     if not server.run_request:
         raise NoServer

@@ -47,6 +47,10 @@ class HttpServer:
     allows_writes: bool = False
     is_draining: bool = False
 
+    @property
+    def exists(self) -> bool:
+        return self.run_request is not None
+
 
 class Sessions:
     """Owns the open sessions: one object for each, found by its id or its name.
@@ -87,7 +91,7 @@ class Sessions:
             providers=providers,
             writer=writer,
             backlog=Backlog(),
-            is_served=lambda: server.run_request is not None,
+            is_served=lambda: server.exists,
             serve_calls=self.other_hosts.serve,
             on_closed=self._unregister,
         )
@@ -131,7 +135,7 @@ class Sessions:
         """The open object for this key. One that another replica has ended is closed first."""
         while session := self._by_key.get(key):
             record = session.record
-            if self._shared.is_served() and not (session.closing or record.held):
+            if self.server.exists and not (session.closing or record.held):
                 try:
                     await record.refresh(partial(_provider_of, session) if keep_provider else None)
                 except BridgeError as error:
@@ -223,7 +227,7 @@ class Sessions:
                 await store.close()
 
     async def shut_down(self) -> None:
-        why = server_stopped if self._shared.is_served() else _bridge_closed
+        why = server_stopped if self.server.exists else _bridge_closed
         for session in set(self._by_key.values()):
             session.begin_close(why=why)
         for request in self.scheduler.close(why):

@@ -87,7 +87,7 @@ def cap_from_caller(call: Call, session: OpenSession, caller: dict[str, Any] | N
     # An HTTP client's policy is the one in the row, which the holder has the latest word on.
     from_clients = session.record.access.permissions if caller["is_http"] else None
     if from_clients:
-        return "all" if call.sessions.server.run_request else from_clients
+        return "all" if call.sessions.server.exists else from_clients
     cap: Cap = caller["cap"]
     return cap
 

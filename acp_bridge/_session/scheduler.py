@@ -21,7 +21,8 @@ and requests behind a stream that nobody reads fail after `Timeouts.unread`.
 
 A session has one queue, under its name, or under its id if it has no name. The queue exists only
 while it has requests. So it keeps the order across close, delete and create, and for a session that
-is not open yet.
+is not open yet. A request that waits long for another host may `leave` its queue, since that host
+then keeps the order.
 """
 
 import enum
@@ -211,6 +212,7 @@ class Scheduler:
 
         A barrier that `blocks_submit` ends the session or takes it from another host, so a turn
         must not be handed over ahead of it.
+
         The caller does not wait for a `detached` request, so rules 3 and 4 are not for it.
         """
         if self._closed:

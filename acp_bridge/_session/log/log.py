@@ -151,6 +151,11 @@ class Log:
         return self._writers > 0
 
     @property
+    def is_private(self) -> bool:
+        """Whether its entries are kept out of the store."""
+        return not self._record.snapshot.keep_transcript
+
+    @property
     def is_full(self) -> bool:
         return self._unsaved is not None and self._unsaved.size > _UNSAVED_BYTES
 
@@ -197,7 +202,7 @@ class Log:
             self.on_written(self.error or lease_lost(self._record.id))
             return None
         batch = self._under_way
-        data = b"" if self._private else b"\n".join(batch.lines)
+        data = b"" if self.is_private else b"\n".join(batch.lines)
         page = LogPage(self.length, self.length + len(batch.lines), data)
         return LogWrite(self._lease, page, self._size + batch.size, self._limit, batch.turns)
 
@@ -241,7 +246,7 @@ class Log:
         lines = self.recent(after)
         if lines:
             return lines
-        pages = [] if self._private else await self._store.read_log(self._record.id, after)
+        pages = [] if self.is_private else await self._store.read_log(self._record.id, after)
         if not pages or pages[0].after > after:
             raise self._behind(after, pages)
         lines = [line for page in pages for line in _Page.of(page.after, page.data).lines]
@@ -282,10 +287,6 @@ class Log:
             for page in pages:
                 self._remember(page)
 
-    @property
-    def _private(self) -> bool:
-        return not self._record.snapshot.keep_transcript
-
     def _batch(self, urgent: bool) -> Saving:
         self._unsaved = self._unsaved or Saving()
         self._writer.add(self, urgent=urgent)
@@ -308,7 +309,7 @@ class Log:
         # A busy host saves large batches. Readers that each had to fetch them would hold up the
         # next commit, and so make it larger still.
         least = _LIVE_PAGES if self.is_ours else 0
-        limit, least = (self._limit, 1) if self._private else (_RECENT_BYTES, least)
+        limit, least = (self._limit, 1) if self.is_private else (_RECENT_BYTES, least)
         while self._recent_bytes > limit and len(self._recent) > least:
             self._recent_bytes -= self._recent.popleft().size
 
@@ -319,7 +320,7 @@ class Log:
         elif self._recent and self._recent[0].start > after:
             first = self._recent[0].start
         why = f"The log keeps its latest {self._limit:,} bytes (Limits.log_bytes)"
-        if self._private:
+        if self.is_private:
             why += ", and with keep_transcript=False only in the memory of the host that wrote them"
         if after < self.start:
             why = "The session was replaced by a restore or an import, and has a new log"

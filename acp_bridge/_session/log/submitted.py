@@ -234,7 +234,7 @@ class Turns:
                 message = f"The session has no turn {quote(turn_id)}. Give what submit returned."
                 raise BridgeError("invalid_argument", message)
             if turn.outcome is not None:
-                logged = await self._logged(turn_id, 0) if self._private else []
+                logged = await self._logged(turn_id, 0) if self._log.is_private else []
                 ended = logged[-1] if logged and isinstance(logged[-1], TurnEnded) else None
                 return _result_of(ended or _read_outcome(turn.outcome))
             if self._log.is_ours:
@@ -275,10 +275,6 @@ class Turns:
         self._swept = lease
         return False
 
-    @property
-    def _private(self) -> bool:
-        return not self._record.snapshot.keep_transcript
-
     async def _watch(self) -> None:
         try:
             is_running = await self.end_lost()
@@ -299,7 +295,7 @@ class Turns:
         ended = Signal()
 
         def on_end(request: Request[Any]) -> None:  # at once, so before the next turn's entries
-            outcome.append(turn.end(self._private))
+            outcome.append(turn.end(self._log.is_private))
             ended.wake()
 
         async def finish() -> bytes | None:
@@ -327,7 +323,7 @@ class Turns:
 
     async def _end_lost(self, turn: Turn) -> None:
         turn_id, sent = turn.id, turn.status == "sent"
-        has_entries = sent and not self._private
+        has_entries = sent and not self._log.is_private
         logged = await self._logged(turn_id, turn.log_after or 0) if has_entries else []
         advice = (
             "Its prompt was sent, so see what it did before you ask again."
