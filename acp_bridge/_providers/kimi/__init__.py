@@ -1,0 +1,38 @@
+"""Kimi Code. Each quirk was seen on 2.1.0."""
+
+from acp_bridge._model.traits import CommandKind
+from acp_bridge._providers.kimi.folder import KimiFolderRules
+from acp_bridge._providers.kimi.launch import KimiFootprint, KimiLauncher
+from acp_bridge._providers.kimi.output import KimiObserver
+from acp_bridge._providers.kimi.routing import KimiRouting
+from acp_bridge._providers.kimi.settings import KEY, URL
+from acp_bridge._providers.profile import Package, Profile
+
+_VERSION = "2.1.0"
+_COMMANDS: dict[CommandKind, str] = {"local": "help mcp status tasks usage", "turn": "compact"}
+
+
+PROFILE = Profile(
+    launch=KimiLauncher(),
+    folder=KimiFolderRules(),
+    footprint=KimiFootprint(),
+    output=KimiObserver,
+    routing=KimiRouting(),
+    package=Package("@moonshot-ai/kimi-code", _VERSION, "kimi", node=22, scripts=False),
+    command=("kimi", "acp"),
+    tested=(_VERSION, _VERSION),
+    variables=("KIMI_*",),
+    auth_methods={"api-key": "key", "login": "login"},
+    login_hint=f"Run `kimi login`, or set {KEY} and choose a model.",
+    asking_modes=("default",),
+    empty_turn_fails=True,  # all that is left to go by where its logs are out of reach
+    commands={name: kind for kind, names in _COMMANDS.items() for name in names.split()},
+    home_variable="KIMI_CODE_HOME",
+    base_url_variable=URL,
+    key_variables=(KEY,),
+    endpoint_variables=(URL, KEY),
+    unlisted_at_launch=True,
+    already_set="Already in plan mode",
+    misreports_mode=True,  # as `default`, whatever default_permission_mode says
+    depends_on_policy=True,
+)

@@ -1,0 +1,78 @@
+"""What OpenCode means by its output."""
+
+import json
+import logging
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from anyio.to_thread import run_sync
+
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import CommandKind
+from acp_bridge._model.types import ModelUse
+from acp_bridge._model.usage import by_model, counted
+from acp_bridge._model.values import dig
+from acp_bridge._providers.observer import Ask, TraitObserver
+from acp_bridge._providers.opencode.settings import data_directory
+from acp_bridge.events import Event, ToolCall
+
+logger = logging.getLogger("acp_bridge")
+_REPLIES = """
+    SELECT data, session_id = :id FROM message WHERE time_created >= :since
+    AND session_id IN (SELECT id FROM session WHERE :id IN (id, parent_id)) ORDER BY id
+"""
+
+
+class OpenCodeObserver(TraitObserver):
+    """Its reply counts the turn's last request alone. Its database has them all."""
+
+    _began = 0
+    _uses: Sequence[ModelUse] = ()
+
+    def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
+        super().begin(blocks, command)
+        self._began = int(time.time() * 1000)
+
+    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
+        try:
+            self._uses = by_model(await run_sync(self._read_uses))
+        except (sqlite3.Error, ValueError) as error:
+            logger.debug("Cannot read opencode's token counts: %s", error)
+        for use in self._uses:
+            if use.role == "main":
+                self.saw_model(use.model)
+        return await super().conclude(reply, chosen, ask)
+
+    def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
+        return list(self._uses) or super().uses(reply, model)
+
+    def _read_uses(self) -> list[ModelUse]:
+        path = data_directory(self.lasting.launch.env).absolute() / "opencode.db"
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+            rows = database.execute(_REPLIES, {"id": self.lasting.session_id, "since": self._began})
+            messages = [(json.loads(data), is_own) for data, is_own in rows]
+        return [_use(*each) for each in messages if dig(each[0], "tokens", "output")]
+
+    def calls_server(self, call: ToolCall, server: str) -> bool:
+        # It asks for an MCP tool by name, and with no input. Whenever a request's title is the
+        # model's own words, they are taken from its input.
+        is_named = call.tool_kind == "other" and call.raw_input == {}
+        return is_named and call.title.startswith(f"{server}_")
+
+
+def _use(message: dict[str, Any], is_own: bool) -> ModelUse:
+    tokens = message["tokens"]
+    return ModelUse(
+        model=f"{message.get('providerID')}/{message.get('modelID')}",
+        role="compaction" if message.get("summary") else "main" if is_own else "subagent",
+        usage=counted(
+            input_tokens=tokens.get("input"),
+            cached_read_tokens=dig(tokens, "cache", "read"),
+            cached_write_tokens=dig(tokens, "cache", "write"),
+            output_tokens=tokens.get("output"),
+            thought_tokens=tokens.get("reasoning"),
+        ),
+    )
