@@ -54,6 +54,8 @@ class Event(_Open):
 class _Chunk(Event):
     text: str = Field(validation_alias=AliasPath("content", "text"))
     message_id: str | None = Field(default=None, validation_alias="messageId")
+    parent_id: str | None = None
+    """The tool call of the sub-agent that made it. Such text is no part of `Result.text`."""
 
 
 class Text(_Chunk):
@@ -97,6 +99,14 @@ class ToolCall(Event):
     locations: _Items[dict[str, Any]] = ()
     raw_input: Any = Field(default=None, validation_alias="rawInput")
     raw_output: Any = Field(default=None, validation_alias="rawOutput")
+    parent_id: str | None = None
+    """The tool call of the sub-agent that made this one."""
+    command: str | None = None
+    """The shell command that it runs, as the model wrote it."""
+    output: str | None = None
+    """What it has printed or returned, as text."""
+    exit_code: int | None = None
+    """The command's. With any other than 0 the call has `failed`."""
 
 
 class PermissionDecided(Event):

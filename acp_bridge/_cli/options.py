@@ -18,7 +18,7 @@ from acp_bridge._providers.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-GATEWAY_MODES = ("off", "observe", "enforce")
+GATEWAY_MODES = ("auto", "off", "observe", "enforce")
 
 
 @dataclass
@@ -186,7 +186,7 @@ def gateway_options(command: F) -> F:
         multiple=True,
         expose_value=False,
         callback=_remember_field,
-        help="A further model that --gateway enforce lets through. Repeatable.",
+        help="A further model that the gateway lets through. Repeatable.",
     )(command)
     return click.option(
         "--gateway",

@@ -73,8 +73,8 @@ class _Verify(click.Command):
 @click.option(
     "--gateway",
     type=click.Choice(GATEWAY_MODES),
-    default="off",
-    help="Run each scenario through the gateway. With no value: enforce.",
+    default="auto",
+    help="The gateway's mode in each scenario. With no value: enforce.",
 )
 @click.option(
     "--report",

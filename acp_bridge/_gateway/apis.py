@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from acp_bridge._model.usage import Usage
-from acp_bridge._model.values import dig, valid_text
+from acp_bridge._model.values import dig, objects, valid_text
 
 WORTH_READING = re.compile(rb'"(?:model|usage|error|response\.failed)')
 """Is found in every event of which `read` or `is_failure` makes anything. Most are only text."""
@@ -20,6 +20,11 @@ class Api(ABC):
 
     def model(self, path: str, request: Any) -> str | None:
         return _text(dig(request, "model"))
+
+    def tool_models(self, request: Any) -> tuple[str, ...]:
+        """The models that the request's tools name, which the API would run itself."""
+        named = (_text(tool.get("model")) for tool in objects(dig(request, "tools")))
+        return tuple(filter(None, named))
 
     @abstractmethod
     def effort(self, request: Any) -> str | None: ...

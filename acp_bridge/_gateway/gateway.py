@@ -16,16 +16,18 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.environment import loopback_exemption
 from acp_bridge._providers.launch import Plan
+from acp_bridge._providers.routing import Route
 
 _SHORTEST_COPY = 16  # a shorter key may be part of another value by chance
 
 
 @asynccontextmanager
-async def gateway(plan: Plan, monitor: Monitor, max_bytes: int) -> AsyncIterator[Plan]:
+async def gateway(
+    plan: Plan, route: Route, monitor: Monitor, max_bytes: int
+) -> AsyncIterator[Plan]:
     """Serve for the life of the block. Yields the plan with our address, and tokens for keys."""
     provider, launch = plan.provider, plan.launch
     routing = profile_of(provider).routing
-    route = await run_sync(routing.route, launch, plan.setup)
     upstream = await run_sync(Upstream, route, launch.cwd)
     keys = {name: launch.env[name] for name in route.key_variables if launch.env.get(name)}
     for name, key in keys.items():

@@ -10,7 +10,6 @@ from acp_bridge._gateway.rule import Asked, Rule
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._providers.bases import profile_of
 from acp_bridge.events import Notice
 
 
@@ -19,17 +18,10 @@ class Monitor:
 
     def __init__(self, provider: Provider, report: Report) -> None:
         """`report` takes the events that are no part of a turn."""
-        self._provider = provider
         self._report = report
-        self._rule: Rule | None = None
+        self.rule = Rule(provider)
         self._ledger = Ledger(report, None, None, lambda error: None)
         self._ledger.close(report)
-
-    def hold_to(self, model: str | None, effort: str | None) -> None:
-        """Move the rule to this choice."""
-        if not self._rule or self._rule.choice != (model, effort):
-            provider = self._provider
-            self._rule = Rule(profile_of(provider).routing, provider.allowed_models, model, effort)
 
     def begin_turn(
         self, report: Report, budget: Budget | None, stop: Callable[[BridgeError], object]
@@ -53,7 +45,7 @@ class Monitor:
     def watching(self, api: Api, asked: Asked) -> Iterator[Call]:
         """The request may be forwarded unless the call has a refusal."""
         ledger = self._ledger
-        call = Call(api, asked, self._rule_objection(asked) or ledger.objection(asked))
+        call = Call(api, asked, self.rule.objection(asked) or ledger.objection(asked))
         ledger.begin(call)
         if call.refusal and call.refusal.kind == "budget_exceeded":  # the turn may yet end well
             self.warn("The gateway refused a request, as the turn's budget is used up.")
@@ -63,12 +55,3 @@ class Monitor:
             yield call
         finally:
             ledger.end(call)
-
-    def _rule_objection(self, asked: Asked) -> BridgeError | None:
-        if self._provider.gateway != "enforce" or asked.role in ("side", "compaction"):
-            return None  # refusing these would break the conversation
-        reason = self._rule.admit(asked) if self._rule else "no model has been set yet"
-        if reason is None:
-            return None
-        message = f"The gateway refused a request of {self._provider.name}'s: {reason}."
-        return BridgeError("model_refused", message, remedy="allow_model")

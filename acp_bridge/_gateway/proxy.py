@@ -97,7 +97,7 @@ class Proxy:
     def _asked(self, request: h11.Request, body: bytes, api: Api, path: str) -> Asked:
         headers, fields = httpx2.Headers(list(request.headers)), parsed(body)
         role = self._routing.role(path, headers, fields) if isinstance(fields, dict) else None
-        return Asked(role, api.model(path, fields), api.effort(fields))
+        return Asked(role, api.model(path, fields), api.effort(fields), api.tool_models(fields))
 
     async def _forward(
         self, request: h11.Request, body: bytes, call: Call | None, client: Connection

@@ -1,12 +1,13 @@
-"""What `gateway="enforce"` lets through."""
+"""Which requests the gateway refuses for their model or their effort."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from acp_bridge._model.errors import quote
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.provider import Provider
 from acp_bridge._model.usage import Role
-from acp_bridge._providers.routing import Routing
+from acp_bridge._providers.bases import profile_of
 
 
 @dataclass(frozen=True)
@@ -16,49 +17,86 @@ class Asked:
     role: Role | None
     model: str | None
     effort: str | None
+    tool_models: tuple[str, ...] = ()
+    """The models that its tools would run on the API's side, such as an advisor."""
 
 
 class Rule:
-    """The rule for one choice of model and effort."""
+    """Owns the choice that one process's requests are held to."""
 
-    def __init__(
-        self, routing: Routing, allowed: Sequence[str], model: str | None, effort: str | None
-    ) -> None:
-        self.choice = (model, effort)
-        self._routing = routing
-        self._allowed = allowed
-        # A choice such as `default` or `auto` fits any name at all. The main conversation is then
-        # the provider's to place, and sub-agents are held to the models that it picked.
-        self._is_open = model is None or routing.same_model(model, "")
+    def __init__(self, provider: Provider) -> None:
+        self._provider = provider
+        self._routing = profile_of(provider).routing
+        self._is_model: Callable[[str, str], bool] = self._routing.same_model
+        self._choice: tuple[str | None, str | None] | None = None
         self._picked: set[str] = set()
+        """The models that the agent picked for the conversation, if the choice left that open."""
 
-    def admit(self, asked: Asked) -> str | None:
-        """Why a main or sub-agent request may not leave, or None if it may."""
+    def hold_to(
+        self, model: str | None, effort: str | None, is_model: Callable[[str, str], bool]
+    ) -> None:
+        """`is_model` says whether a model, its second argument, honours a choice."""
+        if self._choice != (model, effort):
+            self._picked.clear()
+        self._choice, self._is_model = (model, effort), is_model
+
+    def objection(self, asked: Asked) -> BridgeError | None:
+        """Why the request may not leave, or None if it may."""
+        reason = self._reason(asked) if self._applies_to(asked) else None
+        if reason is None:
+            return None
+        message = f"The gateway refused a request of {self._provider.name}'s: {reason}."
+        return BridgeError("model_refused", message, remedy="allow_model")
+
+    def _applies_to(self, asked: Asked) -> bool:
+        if self._provider.gateway == "enforce":
+            return asked.role not in ("side", "compaction")  # The conversation needs those.
+        is_surely_main = asked.role == "main" and not self._routing.guesses_role
+        is_readable = asked.model is not None and self._choice is not None
+        return self._provider.gateway == "auto" and is_surely_main and is_readable
+
+    def _reason(self, asked: Asked) -> str | None:
+        if self._choice is None:
+            return "no model has been set yet"
         if asked.model is None:
             return "it cannot read which model the request asks for"
-        model, effort = self.choice
+        chosen, effort = self._choice
         is_main = asked.role != "subagent"
-        if self._is_open and is_main:
+        if is_main and self._is_open:
             self._picked.add(asked.model)
-        is_chosen = asked.model in self._picked or (
-            not self._is_open and self._routing.same_model(model or "", asked.model)
+        wanted = [("the conversation" if is_main else "a sub-agent", asked.model)]
+        if self._provider.gateway == "enforce":
+            wanted += [("a tool", model) for model in asked.tool_models]
+        for who, model in wanted:
+            is_allowed = any(fnmatchcase(model, glob) for glob in self._provider.allowed_models)
+            if not (is_allowed or self._is_chosen(model)):
+                return (
+                    f"{who} asked for {quote(model)}, and the chosen model is "
+                    f"{quote(chosen or 'default')}. Choose that model, or add it to allowed_models"
+                )
+        # A further model may have no such setting.
+        takes_effort = self._is_chosen(asked.model) or asked.effort
+        if not (is_main and effort and takes_effort):
+            return None
+        if self._routing.same_effort(effort, asked.effort):
+            return None
+        sent = f"effort {quote(asked.effort)}" if asked.effort else "no effort"
+        return (
+            f"the request has {sent}, and the chosen effort is {quote(effort)}. "
+            "Choose an effort that the model has, and that no setting overrides"
         )
-        if not is_chosen and not any(fnmatchcase(asked.model, glob) for glob in self._allowed):
-            return (
-                f"{'the conversation' if is_main else 'a sub-agent'} asked for "
-                f"{quote(asked.model)}, and the chosen model is {quote(model or 'default')}. "
-                "Choose that model, or add it to allowed_models"
-            )
-        takes_effort = is_chosen or asked.effort  # a further model may have no such setting
-        if (
-            is_main
-            and effort
-            and takes_effort
-            and not self._routing.same_effort(effort, asked.effort)
-        ):
-            sent = f"effort {quote(asked.effort)}" if asked.effort else "no effort"
-            return (
-                f"the request has {sent}, and the chosen effort is {quote(effort)}. "
-                "Choose an effort that the model has, and that no setting overrides"
-            )
-        return None
+
+    @property
+    def _chosen(self) -> str:
+        return (self._choice and self._choice[0]) or "default"
+
+    @property
+    def _is_open(self) -> bool:
+        """A choice such as `default` or `auto` fits any name at all.
+
+        The main conversation is then the agent's to place, and sub-agents are held to its pick.
+        """
+        return self._is_model(self._chosen, "")
+
+    def _is_chosen(self, model: str) -> bool:
+        return model in self._picked if self._is_open else self._is_model(self._chosen, model)

@@ -174,10 +174,12 @@ class Provider(Input):
     its commands may run under `permissions="write"` or `"all"`."""
     sandbox: Sandbox | Literal[False] | None = None
     """With None the permission policy decides how the agent is confined. With False it never is."""
-    gateway: Literal["off", "observe", "enforce"] = "off"
-    """Whether requests to the model go through a proxy of ours, which reports or also refuses."""
+    gateway: Literal["auto", "off", "observe", "enforce"] = "auto"
+    """Whether requests to the model go through a proxy of ours, which reports or also refuses.
+    With "auto" they do wherever that is known to work, and the conversation is held to the
+    chosen model and effort."""
     allowed_models: _List[_Word] = ()
-    """Globs for the models that `enforce` lets through beside the chosen one."""
+    """Globs for the models that the gateway lets through beside the chosen one."""
     identity: str | None = Field(default=None, repr=False)
     """Tells apart providers that are otherwise alike, such as those of two tenants."""
     timeouts: Timeouts = Field(default_factory=Timeouts)

@@ -32,6 +32,8 @@ class Route:
     ca_variables: Sequence[str] = ()
     """The agent's own variables for certificate authorities, beside the common ones."""
     client_certificate: ClientCertificate | None = None
+    objection: str = ""
+    """Why the gateway should stand here only if the caller asks for it."""
 
 
 class Routing:
@@ -42,6 +44,8 @@ class Routing:
 
     refusal_status = 400
     """A status that the agent does not retry."""
+    guesses_role = True
+    """Whether `role` may take a sub-agent's request for one of the main conversation."""
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         """The model and options to save for an id as the caller wrote it."""
@@ -53,6 +57,10 @@ class Routing:
 
     def same_model(self, chosen: str, ran: str) -> bool:
         return chosen in ("default", "auto") or stands_for(chosen, ran) or stands_for(ran, chosen)
+
+    def aliases(self, launch: Launch, setup: Setup) -> Mapping[str, str]:
+        """The model that the user's own set-up has put behind each name. Runs in a thread."""
+        return {}
 
     def same_effort(self, chosen: str, sent: str | None) -> bool:
         return chosen in ("default", "auto", sent)

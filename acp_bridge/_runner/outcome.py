@@ -95,8 +95,7 @@ def sum_up(
 
 
 def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:
-    routing = session.profile.routing
-    return chosen is None or routing.same_model(chosen, model)
+    return chosen is None or session.process.is_model(chosen, model)
 
 
 def _acted_unasked(session: AgentSession, output: Output) -> Notice | None:

@@ -3,10 +3,13 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import (
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import replace
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 import anyio
@@ -21,16 +24,16 @@ from acp_bridge._model.types import Launch, Permissions
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.confinement import blame_sandbox, is_exempt, readable_elsewhere
 from acp_bridge._providers.launch import Plan, not_found, secrets_of
+from acp_bridge._runner.gateway import through_gateway
 from acp_bridge._runner.pool import Slot
 from acp_bridge._runner.resources import Owner, Resources
 from acp_bridge._runner.router import Router
 from acp_bridge._transport.peer import Tap
 from acp_bridge._transport.process import spawn
-from acp_bridge._util.http import require_http
 from acp_bridge._util.jobs import stray_cancel
 from acp_bridge._util.secrets import Secrets
 from acp_bridge._util.waiting import Signal, Timeout, wait_shielded
-from acp_bridge.events import Notice, ToolCall
+from acp_bridge.events import Event, Notice, ToolCall
 
 if TYPE_CHECKING:
     from acp_bridge._gateway.monitor import Monitor
@@ -66,6 +69,7 @@ class AgentProcess:
         """Whether it was told to end."""
         self.idle = False
         self.was_spare = False
+        self._aliases: Mapping[str, str] = {}
         self._resources = resources
         self._pool = resources.pool
         self._owner = owner
@@ -93,6 +97,12 @@ class AgentProcess:
     def running(self) -> bool:
         """As `alive`, but asks the system, which hears of an exit before the event loop does."""
         return self.alive and self.client.child.running and time.monotonic() < self._deadline
+
+    def is_model(self, chosen: str, model: str) -> bool:
+        """Whether running this model honours that choice."""
+        same_model = self.profile.routing.same_model
+        meant = self._aliases.get(chosen)
+        return same_model(chosen, model) or bool(meant and same_model(meant, model))
 
     async def initialize(self, *, takes_forms: bool = False) -> None:
         with self._explaining_timeout():
@@ -209,7 +219,7 @@ class AgentProcess:
         first, seconds = self.plan, self.provider.timeouts.call
         try:
             with self._scope:
-                async with first.final(await self._gateway()) as self.plan:
+                async with first.final(self._gateway) as self.plan:
                     await self._run(self.plan.launch, first.launch)
                     self._scope.deadline = anyio.current_time() + seconds
             if self._running and self._scope.cancelled_caught:
@@ -229,20 +239,19 @@ class AgentProcess:
                 self._launched.set()
                 self.ended.set()
 
-    async def _gateway(self) -> Callable[[Plan], AbstractAsyncContextManager[Plan]]:
-        if self.provider.gateway == "off":
-            return nullcontext
-        require_http("The gateway", ["h11", "httpx2"])
-        await run_sync(import_module, "acp_bridge._gateway.gateway")  # it takes 0.2 s
-        from acp_bridge._gateway.gateway import gateway
-        from acp_bridge._gateway.monitor import Monitor
+    @asynccontextmanager
+    async def _gateway(self, plan: Plan) -> AsyncIterator[Plan]:
+        def publish(event: Event) -> None:
+            self._owner.publish(event)  # A spare's owner changes.
 
-        self.monitor = monitor = Monitor(self.provider, lambda event: self._owner.publish(event))
-        return lambda plan: gateway(plan, monitor, self.limits.message_bytes)
+        async with through_gateway(plan, publish, self.limits.message_bytes) as (led, monitor):
+            self.monitor = monitor
+            yield led
 
     async def _run(self, launch: Launch, planned: Launch) -> None:
         provider, resources, session_id = self.provider, self._resources, self._owner.session_id
         secrets = secrets_of(provider, planned, self.plan.direct or launch, launch)
+        self._aliases = await run_sync(self.profile.routing.aliases, launch, self.plan.setup)
         async with AsyncExitStack() as stack:
             try:
                 outermost = self.plan.confined.launch if self.plan.confined else launch

@@ -68,6 +68,8 @@ class AgentPrompt:
         prompt = cls(session, blocks, sink, observer, budget)
         if process.monitor:
             output = prompt.output
+            if budget and session.setup.cost_cap:  # The agent keeps that limit by its own prices.
+                budget = budget.model_copy(update={"cost": None})
             output.ledger = process.monitor.begin_turn(output.emit, budget, output.cancel)
         return prompt
 

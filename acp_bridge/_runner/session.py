@@ -133,7 +133,7 @@ class AgentSession:
         self.choices = choices
         monitor = self.process.monitor
         if monitor:
-            monitor.hold_to(choices.model, self._chosen_effort(choices))
+            monitor.rule.hold_to(choices.model, self._chosen_effort(choices), self.process.is_model)
         self._left_at = {option.id: option.current for option in self.offered.options}
         self._settled_on = self.offered
         return True

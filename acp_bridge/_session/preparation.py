@@ -7,6 +7,7 @@ from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._runner.budget import check_budget
 from acp_bridge._runner.commands import Reading, read_prompt
+from acp_bridge._runner.gateway import has_gateway
 from acp_bridge._runner.output import Sink
 from acp_bridge._runner.session import AgentSession, conversation_lost
 from acp_bridge._session import preamble
@@ -26,10 +27,14 @@ class Prepared(NamedTuple):
 
 async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepared:
     record, runtime = session.record, session.runtime
-    if prompt.budget:
-        await check_budget(record.provider, record.snapshot.model, prompt.budget)
+    foreseen = has_gateway(record.provider)
+    if foreseen is not None:  # A budget that cannot be kept then starts no process.
+        await _check_budget(session, prompt, behind_gateway=foreseen)
     while True:  # until no change slips in between the preparations and the prompt
-        prepared = await _prepare(session, await runtime.ready_or_stop(), prompt)
+        agent = await runtime.ready_or_stop()
+        if foreseen is None:
+            await _check_budget(session, prompt, behind_gateway=bool(agent.process.monitor))
+        prepared = await _prepare(session, agent, prompt)
         if sink.before_send:
             await sink.before_send(prepared.agent.secrets)
         await session.scheduler.wait_for_changes()
@@ -37,6 +42,12 @@ async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepare
             if not callable(runtime.permissions):  # It may have been widened while the turn waited.
                 check_policy(runtime.permissions)
             return prepared
+
+
+async def _check_budget(session: OpenSession, prompt: Prompt, *, behind_gateway: bool) -> None:
+    if prompt.budget:
+        provider, model = session.record.provider, session.record.snapshot.model
+        await check_budget(provider, model, prompt.budget, behind_gateway=behind_gateway)
 
 
 async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) -> Prepared:

@@ -18,7 +18,7 @@ from acp_bridge._model.errors import BridgeError
 
 App = Callable[[Any, Any, Any], Awaitable[None]]
 
-_MODULES = ("anycorn", "genai_prices", "httpx2", "mcp", "starlette")
+_MODULES = ("anycorn", "mcp", "starlette")
 _ACCEPT_AGAIN_SECONDS = 1
 _log = logging.getLogger("acp_bridge.http")
 

@@ -36,7 +36,7 @@ class Subject:
     """The text of files by their path from the home, with the same placeholders."""
     models: Sequence[str] = ()
     """The models to try, if not those that it lists."""
-    gateway: str = "off"
+    gateway: str = "auto"
 
     @classmethod
     def of(
@@ -64,7 +64,7 @@ class Subject:
         return subject
 
     def through(self, gateway: str) -> "Subject":
-        if gateway != "off" and (is_fake(self._command) or not self._api):
+        if gateway in ("observe", "enforce") and (is_fake(self._command) or not self._api):
             message = (
                 f"The gateway needs a stub to lead to, and {quote(self.provider.name)} has none. "
                 "Name the API of an agent that calls one, or leave out the gateway."

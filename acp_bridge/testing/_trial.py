@@ -121,7 +121,7 @@ class Trial:
                 self.handed_over |= isinstance(event, HistoryHandedOver)
         result, requests = turn.result, (await self.seen())[before:]
         check(requests, f"the turn ended, and {witness.name} saw no model call")
-        if self.provider.gateway != "off":
+        if self.provider.gateway in ("observe", "enforce"):
             check(result.model_evidence == "witnessed", "the turn went round the gateway")
         for seen in requests:
             self.judge(session, result, seen)

@@ -58,6 +58,8 @@ class AnthropicStub(Stub):
             call = {"type": "tool_use", "id": f"toolu_{uuid4().hex}", "name": step.name}
             blocks = [*(blocks if said.text else ()), call | {"input": dict(step.arguments)}]
         stop_reason = "end_turn" if isinstance(step, Text) else "tool_use"
+        if said.cut:
+            stop_reason = "max_tokens"
         usage = {
             "input_tokens": said.input_tokens,
             "cache_read_input_tokens": said.cached_tokens,

@@ -46,7 +46,8 @@ class ChatStub(Stub):
             function = {"name": step.name, "arguments": json.dumps(dict(step.arguments))}
             call = {"index": 0, "id": f"call_{uuid4().hex}", "type": "function"}
             message["tool_calls"] = [call | {"function": function}]
-        ending = {"index": 0, "finish_reason": "stop" if step is said else "tool_calls"}
+        reason = "length" if said.cut else "stop" if step is said else "tool_calls"
+        ending = {"index": 0, "finish_reason": reason}
         reply = {"id": f"chatcmpl-{uuid4().hex}", "created": 1, "model": request.model}
         if not request.body.get("stream"):
             whole = {"choices": [ending | {"message": message}], "usage": _usage(said)}

@@ -64,8 +64,9 @@ class GeminiStub(Stub):
         if isinstance(step, ToolCall):
             parts.append({"functionCall": {"name": step.name, "args": dict(step.arguments)}})
         prompt_tokens = said.input_tokens + said.cached_tokens
+        reason = "MAX_TOKENS" if said.cut else "STOP"
         reply = {
-            "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}],
+            "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": reason}],
             "modelVersion": request.model,
             "usageMetadata": {
                 "promptTokenCount": prompt_tokens,

@@ -68,11 +68,17 @@ class OpenAIStub(Stub):
             "total_tokens": read + written,
         }
         response = {"id": f"resp_{uuid4().hex}", "model": request.model}
+        ending: Json = {"status": "completed", "usage": usage}
+        if counts.cut:
+            ending |= {
+                "status": "incomplete",
+                "incomplete_details": {"reason": "max_output_tokens"},
+            }
         return event_stream(
             [
                 {"type": "response.created", "response": response},
                 *events,
-                {"type": "response.completed", "response": response | {"usage": usage}},
+                {"type": f"response.{ending['status']}", "response": response | ending},
             ]
         )
 

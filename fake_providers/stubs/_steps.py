@@ -17,6 +17,8 @@ class Text:
     """Input that was read from the cache, on top of `input_tokens`."""
     thought_tokens: int = 0
     """Output that was spent on thinking, on top of `output_tokens`."""
+    cut: bool = False
+    """Whether the API says that the answer stopped at the limit on output."""
 
 
 @dataclass(frozen=True)

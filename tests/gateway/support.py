@@ -57,7 +57,8 @@ async def front(url, env=None, *, max_bytes=2**20, **fields):
     events = []
     monitor = Monitor(provider, events.append)
     setup = Setup(None, None, None, False, Path("/nonexistent"), None, traits=profile_of(provider))
-    async with gateway(Plan(provider, launch, setup), monitor, max_bytes) as plan:
+    route = profile_of(provider).routing.route(launch, setup)
+    async with gateway(Plan(provider, launch, setup), route, monitor, max_bytes) as plan:
         led = plan.launch
         token = led.env.get("ANTHROPIC_API_KEY")
         async with httpx2.AsyncClient(

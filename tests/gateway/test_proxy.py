@@ -107,7 +107,7 @@ async def test_what_cannot_be_read_is_forwarded_under_observe_and_refused_under_
             reply = await f.client.post("/v1/messages", content=body, headers=MAIN)
         assert (reply.content, f.requests[0].model) == (b"data: {\n\n\xff", None)
         async with front(url, gateway="enforce") as f:
-            f.monitor.hold_to("sonnet", None)
+            f.monitor.rule.hold_to("sonnet", None, ClaudeRouting().same_model)
             reply = await f.client.post("/v1/messages", content=body, headers=MAIN)
         assert "cannot read which model" in reply.json()["error"]["message"]
     assert [request.body for request in seen] == [body]

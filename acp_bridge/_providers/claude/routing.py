@@ -38,6 +38,7 @@ _ROLES: Mapping[str, Role] = {
 
 
 class ClaudeRouting(Routing):
+    guesses_role = False
     refusal_status = 402  # it sends a request six times after a 400
 
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
@@ -75,12 +76,14 @@ class ClaudeRouting(Routing):
             passphrase = env.get("CLAUDE_CODE_CLIENT_KEY_PASSPHRASE", "")
             certificate = ClientCertificate(file, env.get("CLAUDE_CODE_CLIENT_KEY"), passphrase)
         has_others = any(env.get(name) != launch.env.get(name) for name in KEYS)
+        url = env.get(url_variable(setup)) or _DEFAULT_URL
         return Route(
-            env.get(url_variable(setup)) or _DEFAULT_URL,
+            url,
             setup.traits.key_variables,
             env,
             has_login=has_others or "apiKeyHelper" in files or "CLAUDE_CODE_OAUTH_TOKEN" in env,
             client_certificate=certificate,
+            objection=_objection(url),
         )
 
     def redirect(self, launch: Launch, setup: Setup, url: str) -> Launch:
@@ -101,3 +104,9 @@ class ClaudeRouting(Routing):
             return "side"
         is_subagent = "x-claude-code-agent-id" in headers or tools.isdisjoint(_MAIN_TOOLS)
         return "subagent" if is_subagent else "main"
+
+
+def _objection(url: str) -> str:
+    if re.match(r"https?://api\.anthropic\.com(?![\w.-])", url, re.IGNORECASE):
+        return "on any other address claude does not fetch an organisation's managed settings"
+    return ""

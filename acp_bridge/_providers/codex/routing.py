@@ -33,6 +33,8 @@ _SUBAGENTS: Mapping[str, Role] = {
 
 
 class CodexRouting(Routing):
+    guesses_role = False
+
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         # Left whole, `gpt-5.5/high` reaches the API as the model's name.
         parts = _WITH_EFFORT.fullmatch(model)

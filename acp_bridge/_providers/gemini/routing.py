@@ -27,6 +27,8 @@ _ADDRESSES = {
 
 
 class GeminiRouting(Routing):
+    guesses_role = False
+
     def same_model(self, chosen: str, ran: str) -> bool:
         if chosen in _ALIASES and re.search(_ALIASES[chosen], ran):
             return True
