@@ -45,20 +45,26 @@ class Proxy:
         *,
         keys: Mapping[str, str],
         prefix: str,
+        serves_guests: bool,
         max_bytes: int,
     ) -> None:
-        """`keys` has the real key for each token. Under a login, a secret `prefix` admits."""
+        """`keys` has the real key for each token. A token admits, and so does a secret `prefix`.
+
+        With `serves_guests`, a request without a token is not the agent's, and passes unread.
+        """
         self._upstream = upstream
         self._routing = routing
         self._monitor = monitor
         self._keys = {token.encode(): key.encode() for token, key in keys.items()}
         self._prefix = prefix.encode()
+        self._serves_guests = serves_guests
         self._max_bytes = max_bytes
 
     async def handle(self, request: h11.Request, client: Connection) -> None:
         path = unquote(request.target.removeprefix(self._prefix).partition(b"?")[0]).rstrip("/")
         api = api_at(path) if request.method == b"POST" else None
-        admitted = self._admits(request)
+        has_token = self._has_token(request)
+        admitted = has_token or self._has_prefix(request)
         body = await client.read_body(self._max_bytes if admitted else 0)
         if not admitted:
             rejection = 401, "This gateway serves only the process that has its token."
@@ -70,15 +76,17 @@ class Proxy:
             limit = f"The gateway takes requests of up to {self._max_bytes} bytes."
             rejection = 413, f"{limit} Send less, or raise Limits.message_bytes."
             self._monitor.warn(rejection[1])
-        elif api is None:
+        elif api is None or (self._serves_guests and not has_token):
             return await self._forward(request, body, None, client)
         else:
             return await self._watch(request, body, api, path, client)
         return await _fail(request, client, api, *rejection)
 
-    def _admits(self, request: h11.Request) -> bool:
-        if self._prefix:
-            return hmac.compare_digest(request.target[: len(self._prefix)], self._prefix)
+    def _has_prefix(self, request: h11.Request) -> bool:
+        start = request.target[: len(self._prefix)]
+        return bool(self._prefix) and hmac.compare_digest(start, self._prefix)
+
+    def _has_token(self, request: h11.Request) -> bool:
         shown = [value.rpartition(b" ")[2] for _, value in request.headers]  # "Bearer …"
         shown += [pair.rpartition(b"=")[2] for pair in request.target.split(b"&")]
         return any(hmac.compare_digest(value, token) for value in shown for token in self._keys)

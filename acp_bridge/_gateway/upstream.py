@@ -5,9 +5,12 @@ import os
 import ssl
 from collections.abc import Mapping
 from functools import lru_cache
+from ipaddress import ip_address, ip_network
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
+import certifi
 import httpx2
+import truststore
 
 from acp_bridge._gateway.server import Headers
 from acp_bridge._model.errors import BridgeError
@@ -26,8 +29,11 @@ _TIMEOUTS = {"timeout": {"connect": 30}}
 
 
 class Upstream:
-    def __init__(self, route: Route, cwd: str) -> None:
-        """Reads certificates, so call it in a thread."""
+    def __init__(self, route: Route, cwd: str, direct_to_loopback: bool) -> None:
+        """Reads certificates, so call it in a thread.
+
+        Some agents use no proxy for this machine's own addresses: `direct_to_loopback` does so too.
+        """
         try:
             self._url = url = httpx2.URL(route.url)
             if url.scheme not in ("http", "https") or not url.host:
@@ -39,11 +45,14 @@ class Upstream:
             raise BridgeError("invalid_argument", message) from None
         self.name = url.netloc.decode()
         """Host and port, without any secret that the URL holds."""
+        self.holds_secret = bool(url.userinfo or url.query or route.client_certificate)
+        """Whether it adds credentials to each request, whoever sent it."""
+        is_direct = direct_to_loopback and _is_loopback(url.host)
         self._transport = httpx2.AsyncHTTPTransport(
             verify=_tls(route, cwd, route.client_certificate)
             if url.scheme == "https"
             else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # never used, and quick to make
-            proxy=_proxy(url, route, cwd),
+            proxy=None if is_direct else _proxy(url, route, cwd),
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=30),
         )
 
@@ -81,8 +90,7 @@ def _proxy(url: httpx2.URL, route: Route, cwd: str) -> httpx2.Proxy | None:
     env = route.env
     name = f"{url.scheme}_proxy" if variable(env, f"{url.scheme}_proxy") else "all_proxy"
     address = variable(env, name)
-    exempt = {"no": variable(env, "no_proxy").replace("*.", ".")}
-    if not address or proxy_bypass_environment(url.netloc.decode(), exempt):
+    if not address or _is_exempt(url, variable(env, "no_proxy")):
         return None
     address = address if "://" in address else f"http://{address}"
     tls = _tls(route, cwd, None) if address.startswith("https:") else None
@@ -91,6 +99,23 @@ def _proxy(url: httpx2.URL, route: Route, cwd: str) -> httpx2.Proxy | None:
     except (ValueError, httpx2.InvalidURL):  # their messages would show the proxy's password
         message = f"{name.upper()} is not an http, https or socks5 URL. Correct it, or unset it."
         raise BridgeError("invalid_argument", message) from None
+
+
+def _is_exempt(url: httpx2.URL, no_proxy: str) -> bool:
+    if proxy_bypass_environment(url.netloc.decode(), {"no": no_proxy.replace("*.", ".")}):
+        return True
+    return any(_is_in(url.host, network.strip()) for network in no_proxy.split(","))
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or _is_in(host, "127.0.0.0/8")
+
+
+def _is_in(host: str, network: str) -> bool:
+    try:
+        return ip_address(host) in ip_network(network, strict=False)
+    except ValueError:  # One of the two is a name.
+        return False
 
 
 def _tls(route: Route, cwd: str, client: ClientCertificate | None) -> ssl.SSLContext:
@@ -107,7 +132,9 @@ def _tls(route: Route, cwd: str, client: ClientCertificate | None) -> ssl.SSLCon
 def _context(
     authorities: tuple[tuple[str, str, float], ...], client: ClientCertificate | None
 ) -> ssl.SSLContext:
-    context = ssl.create_default_context()
+    context = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # Node brings its own authorities, so an agent works on a system that has none.
+    context.load_verify_locations(certifi.where())
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # it refuses company CAs that the CLIs accept
     what = ""
     try:

@@ -3,12 +3,19 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Launch
 from acp_bridge._model.usage import Role
+from acp_bridge._providers.folders import text_of
 from acp_bridge._providers.setup import Setup
+
+_CONNECTION_VARIABLE = re.compile(
+    r"^\s*(export\s+)?((https?|all)_proxy|ssl_cert_\w+|\w+_ca_\w+)\s*=",
+    re.IGNORECASE | re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,16 @@ class Route:
     """Why the gateway should stand here only if the caller asks for it."""
 
 
+@dataclass(frozen=True)
+class Choice:
+    """What the next turn is to run on. The model and the effort are None unless they are chosen."""
+
+    model: str | None
+    effort: str | None
+    mode: str | None
+    offered_models: Sequence[str]
+
+
 class Routing:
     """Says which model an id means, and what the gateway must know to stand before the API.
 
@@ -46,6 +63,8 @@ class Routing:
     """A status that the agent does not retry."""
     guesses_role = True
     """Whether `role` may take a sub-agent's request for one of the main conversation."""
+    adapts_to = ""
+    """A pattern for the addresses that it knows, and treats in a way of their own."""
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         """The model and options to save for an id as the caller wrote it."""
@@ -61,6 +80,10 @@ class Routing:
     def aliases(self, launch: Launch, setup: Setup) -> Mapping[str, str]:
         """The model that the user's own set-up has put behind each name. Runs in a thread."""
         return {}
+
+    def foreseen_swap(self, choice: Choice, launch: Launch, setup: Setup) -> str | None:
+        """What is sure to run in place of the choice, and the fix. Runs in a thread."""
+        return None
 
     def same_effort(self, chosen: str, sent: str | None) -> bool:
         return chosen in ("default", "auto", sent)
@@ -89,6 +112,14 @@ class Routing:
 def stands_for(listed: str, model: str) -> bool:
     """Whether an id is the model's own, or that decorated: `vendor/model`, `model(vendor)`."""
     return bool(model and re.search(rf"(^|[/|:]){re.escape(model)}($| ?[(\[|])", listed))
+
+
+def objection_to_dotenv(*files: Path) -> str:
+    """For an agent that takes variables from these files, which the gateway does not read."""
+    for file in files:
+        if _CONNECTION_VARIABLE.search(text_of(file)):
+            return f"{file} may give it a proxy or certificates"
+    return ""
 
 
 def url_variable(setup: Setup) -> str:

@@ -89,6 +89,8 @@ class Setup:
     """The commands for which the session's caller has given a standing grant."""
     traits: Traits = field(default_factory=Traits)
     """Those of the provider's profile, which the caller may have changed."""
+    behind_gateway: bool = False
+    """If not, only its own switches can keep it from turning to another model when one fails."""
     cost_cap: float | None = None
     """The dollars at which a provider that `caps_cost` must stop, over its process's life."""
 

@@ -1,8 +1,9 @@
 """Whether a process gets a gateway, and starting one for it."""
 
 import logging
+import re
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.confinement import is_fake
 from acp_bridge._providers.launch import Plan
 from acp_bridge._providers.routing import Route
-from acp_bridge.events import Event
+from acp_bridge.events import Event, Notice
 
 if TYPE_CHECKING:
     from acp_bridge._gateway.monitor import Monitor
@@ -37,7 +38,7 @@ async def through_gateway(
     plan: Plan, report: Callable[[Event], None], max_bytes: int
 ) -> AsyncIterator[tuple[Plan, "Monitor | None"]]:
     """The plan to start, and its gateway's monitor. `report` takes events between turns."""
-    route = await run_sync(_route, plan)
+    route = await run_sync(route_for, plan)
     if not route:
         yield plan, None
         return
@@ -46,12 +47,21 @@ async def through_gateway(
     from acp_bridge._gateway.monitor import Monitor
 
     monitor = Monitor(plan.provider, report)
-    async with gateway(plan, route, monitor, max_bytes) as led:
-        yield led, monitor
+    async with AsyncExitStack() as stack:
+        try:
+            led = await stack.enter_async_context(gateway(plan, route, monitor, max_bytes))
+        except BridgeError as error:
+            if plan.provider.gateway != "auto" or error.kind != "invalid_argument":
+                raise
+            # The agent may well put up with what we cannot, such as a missing certificate file.
+            text = f"{plan.provider.name} runs without the gateway. {error.message}"
+            report(Notice(severity="warning", text=text))
+            led = None
+        yield (led, monitor) if led else (plan, None)
 
 
-def _route(plan: Plan) -> Route | None:
-    """Where the gateway is to forward to, or None if there is to be none."""
+def route_for(plan: Plan) -> Route | None:
+    """Where the gateway is to forward to, or None if there is to be none. Call it in a thread."""
     provider = plan.provider
     if has_gateway(provider) is False:
         return None
@@ -74,6 +84,9 @@ def _objection(plan: Plan, route: Route) -> str:
     env, setup = plan.launch.env, plan.setup
     if plan.is_wrapped:
         return "the program in front of it may not share the host's loopback"
+    adapts_to = profile_of(plan.provider).routing.adapts_to
+    if adapts_to and re.search(adapts_to, route.url, re.IGNORECASE):
+        return "it words its requests for that address, and would not for the gateway's"
     if env.get("NODE_TLS_REJECT_UNAUTHORIZED") == "0":
         return "it is told to accept any certificate"
     has_key = any(env.get(name) for name in route.key_variables) and not route.has_login

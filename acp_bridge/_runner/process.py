@@ -101,8 +101,8 @@ class AgentProcess:
     def is_model(self, chosen: str, model: str) -> bool:
         """Whether running this model honours that choice."""
         same_model = self.profile.routing.same_model
-        meant = self._aliases.get(chosen)
-        return same_model(chosen, model) or bool(meant and same_model(meant, model))
+        meant = [target for name, target in self._aliases.items() if same_model(chosen, name)]
+        return any(same_model(each, model) for each in (chosen, *meant))
 
     async def initialize(self, *, takes_forms: bool = False) -> None:
         with self._explaining_timeout():
@@ -119,7 +119,8 @@ class AgentProcess:
         launch = replace(was.launch, cwd=plan.launch.cwd, session_id=plan.launch.session_id)
         setup = plan.setup
         if was.direct:  # the gateway's address stays
-            setup = replace(setup, base_url=was.setup.base_url, given=was.setup.given)
+            base_url, given = was.setup.base_url, was.setup.given
+            setup = replace(setup, base_url=base_url, given=given, behind_gateway=True)
         self.provider = provider
         self.plan = replace(was, provider=provider, launch=launch, setup=setup, scope=plan.scope)
         self.was_spare = True

@@ -5,12 +5,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
+from anyio.to_thread import run_sync
+
 from acp_bridge._acp.failures import INVALID_PARAMS, METHOD_NOT_FOUND, cause_of, session_is_gone
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Offered, OptionValue
 from acp_bridge._providers.bases import profile_of
+from acp_bridge._providers.routing import Choice
 from acp_bridge._runner.planner import Planner, Relaunch, Step
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._util.waiting import Timeout
@@ -54,6 +57,7 @@ class AgentSession:
         self._sent: dict[str, OptionValue] = {}
         self._left_at: dict[str, OptionValue | None] = {}
         self._in_doubt: str | None = None
+        self._found_sound: Choice | None = None
         self._settled_on: Offered | None = None
         """The offer that `apply` left. Any word of the settings replaces that object."""
         cannot_write = process.plan.confined and self.setup.rights == "read"
@@ -137,6 +141,21 @@ class AgentSession:
         self._left_at = {option.id: option.current for option in self.offered.options}
         self._settled_on = self.offered
         return True
+
+    async def refuse_foreseen_swap(self) -> None:
+        """Raises if another model or effort is sure to run, and no gateway would stop that."""
+        choices, plan, mode = self.choices, self.process.plan, self.offered.option("mode")
+        if self.process.monitor or not choices:
+            return
+        effort = self._chosen_effort(choices)
+        in_mode = str(mode.current) if mode else None
+        choice = Choice(choices.model, effort, in_mode, self.offered.models)
+        if choice == self._found_sound:
+            return
+        swap = await run_sync(self.profile.routing.foreseen_swap, choice, plan.launch, plan.setup)
+        if swap:
+            raise BridgeError("model_refused", f"{self.provider.name} would run {swap}.")
+        self._found_sound = choice
 
     async def roll_back(self, earlier: Offered) -> None:
         """Undo a change that failed part-way. If even that fails, the process ends."""

@@ -19,6 +19,7 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.launch import Plan, empty_directory, plan_launch, scope_of
+from acp_bridge._runner.gateway import route_for
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.resources import Nobody, Resources
 from acp_bridge._runner.session import AgentSession
@@ -55,10 +56,16 @@ class _Recipe:
         terms = rules.spare_terms(plan.setup) if rules else ()
         if terms is None:
             return None
-        # A gateway takes its address from the folder's settings too, once.
-        folder = plan.setup.folder.findings if provider.gateway != "off" else None
-        terms = (list(launch.command), dict(launch.env), terms, folder)
+        terms = (list(launch.command), dict(launch.env), terms, await run_sync(_routing_of, plan))
         return cls(plan, takes_forms, terms, await run_sync(_fence_of, plan))
+
+
+def _routing_of(plan: Plan) -> object:
+    """A process takes these from the settings once, at its start, and a folder's count too."""
+    try:
+        return route_for(plan), profile_of(plan.provider).routing.aliases(plan.launch, plan.setup)
+    except BridgeError as error:  # The start will raise it, unless `around_process` mends it.
+        return error.message, plan.setup.folder.findings
 
 
 def _fence_of(plan: Plan) -> object:

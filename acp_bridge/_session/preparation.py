@@ -57,6 +57,8 @@ async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) ->
     if prompt.output and reading.command != "none":
         message = "A slash command takes no output. To send it as text, give commands=False."
         raise BridgeError("invalid_argument", message)
+    if reading.command not in ("local", "clear"):
+        await agent.refuse_foreseen_swap()
     if runtime.is_saved and steps.is_established(record.snapshot):
         return Prepared(agent, reading, preamble.instructions(agent, record.snapshot))
     snapshot = runtime.with_conversation(agent)(record.stored).record

@@ -20,7 +20,6 @@ from tests.benchmarks.measure import ratio
 from tests.sandbox.support import choose_backend
 
 ROUNDS = 7
-SANDBOX_ROUNDS = 9
 SPARE_TARGETS = {"claude": 0.8, "codex": 0.35, "gemini": 0.25}
 
 
@@ -132,27 +131,28 @@ def compare_launches(report, cli, launch):
 
 
 async def sandbox(report):
-    """Each round starts the CLI without a sandbox and with each back end, in a rotating order."""
+    """Each round starts the CLI bare, and behind the gateway in each back end, in rotating order."""
     require_sealed()
     for cli in (*CURRENT, *OTHERS):
         backends = ["none", "bubblewrap", "landlock"][: 2 if cli.name == "codex" else 3]
         seconds = {backend: [] for backend in backends}
         with cli.rig() as rig:
-            unconfined = replace(rig, provider=rig.provider.model_copy(update={"sandbox": False}))
+            neither = {"sandbox": False, "gateway": "off"}
+            bare = replace(rig, provider=rig.provider.model_copy(update=neither))
             async with Bridge(state_dir=rig.home / "state") as bridge:
-                for number in range(SANDBOX_ROUNDS + 1):
+                for number in range(ROUNDS + 1):
                     shift = number % len(backends)
                     for backend in backends[shift:] + backends[:shift]:
                         with MonkeyPatch.context() as patch:
                             choose_backend(backend, rig.home, patch)
-                            used = unconfined if backend == "none" else rig
+                            used = bare if backend == "none" else rig
                             _, began, first, _ = await our_first_token(bridge, used, warm=False)
                         seconds[backend].append(first - began)
         plain = seconds.pop("none")[1:]
         for backend, taken in seconds.items():
-            note = f"{median(taken[1:]):.2f} s; unconfined {median(plain):.2f} s"
-            measure = f"{cli.id} cold first token, {backend}"
-            report.row(measure, ratio(taken[1:], plain), "x unconfined", at_most=1.05, note=note)
+            note = f"{median(taken[1:]):.2f} s; bare {median(plain):.2f} s"
+            measure = f"{cli.id} cold first token, gateway and {backend}"
+            report.row(measure, ratio(taken[1:], plain), "x bare", at_most=1.10, note=note)
 
 
 async def spares(report):

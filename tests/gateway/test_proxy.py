@@ -11,6 +11,7 @@ import httpx2
 import pytest
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from acp_bridge._providers.claude.routing import ClaudeRouting
 from tests.gateway.support import KEY, MAIN, TURN, api, behind_tls, front, tunnelling_proxy
 from tests.support import both_backends, raises, until
 

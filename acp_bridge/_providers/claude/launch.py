@@ -1,5 +1,6 @@
 """Starting Claude Code, and the files that it needs in the sandbox."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,12 @@ from acp_bridge._model.types import Launch, OptionValue
 from acp_bridge._model.values import dig
 from acp_bridge._providers.claude.folder import Findings
 from acp_bridge._providers.claude.pins import wants_max
-from acp_bridge._providers.claude.settings import config_directory, variables_in
+from acp_bridge._providers.claude.settings import (
+    Settings,
+    config_directory,
+    read_settings,
+    variables_in,
+)
 from acp_bridge._providers.folders import is_on, json_files, paths_in, user_home
 from acp_bridge._providers.logins import withholding_login
 from acp_bridge._providers.node import manifest_of
@@ -32,12 +38,20 @@ SWITCHES = {
     "CLAUDE_CODE_USE_MANTLE": _AWS,
     "CLAUDE_CODE_USE_VERTEX": _GOOGLE,
 }
-_MANAGED_SETTINGS = Path("/etc/claude-code/managed-settings.json")
+_SYSTEM = (
+    "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code"
+)
+_MANAGED_SETTINGS = Path(_SYSTEM, "managed-settings.json")
 _CLOUDS = {"aws": _AWS, "google": _GOOGLE, "azure": _AZURE}
 _SETTINGS = (
     "CLAUDE.md agents commands hooks local output-styles plugins rules settings.json "
     "settings.local.json skills"
 )
+
+
+def managed_settings() -> Settings:
+    """An administrator's, which beat all others."""
+    return read_settings(_MANAGED_SETTINGS) or {}
 
 
 class ClaudeLauncher(Launcher):

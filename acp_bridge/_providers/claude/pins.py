@@ -19,7 +19,7 @@ _EFFORT = "CLAUDE_CODE_EFFORT_LEVEL"
 _BODY = "CLAUDE_CODE_EXTRA_BODY"
 _BACK_ENDS = ("ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "BEDROCK", "FOUNDRY", "MANTLE", "VERTEX")
 DETOURS = ("ANTHROPIC_UNIX_SOCKET", *(f"CLAUDE_CODE_USE_{name}" for name in _BACK_ENDS))
-_ALIAS = re.compile(r"ANTHROPIC_DEFAULT_\w+_MODEL")
+ALIAS = re.compile(r"ANTHROPIC_DEFAULT_(\w+)_MODEL")
 _PLAIN_ROUTING = re.compile(
     r"\w+_(BASE_URL|MODEL|REGION|PROJECT_ID|RESOURCE)|CLAUDE_CODE_(USE|GATEWAY_HINT)_\w+"
     r"|NO_PROXY|no_proxy"
@@ -45,6 +45,9 @@ def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max:
     model = setup.unlisted_model
     if model:
         held |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
+
+    if not setup.behind_gateway:
+        held["CLAUDE_CODE_NO_MODEL_FALLBACK"] = "1"
 
     # The variable beats a call. As a setting it is still the default, and a call beats that.
     held[_EFFORT] = "max" if wants_max(setup.options) and not takes_max else ""
@@ -99,7 +102,7 @@ def _users_models(env: Mapping[str, str], setup: Setup, findings: Findings) -> S
     if _ADDRESS not in setup.given and own.keys() & {_ADDRESS, *DETOURS}:
         return {}
     users = {**env, **variables_in(findings.user)}
-    undone: Settings = {"env": {n: users.get(n, "") for n in own if _ALIAS.fullmatch(n)}}
+    undone: Settings = {"env": {n: users.get(n, "") for n in own if ALIAS.fullmatch(n)}}
     renamed = findings.own.get("modelOverrides")
     if isinstance(renamed, dict):
         kept = findings.user.get("modelOverrides")

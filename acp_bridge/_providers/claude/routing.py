@@ -7,13 +7,15 @@ from typing import Any
 
 from acp_bridge._model.types import Launch
 from acp_bridge._model.usage import Role
-from acp_bridge._model.values import objects
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.claude.folder import Findings
-from acp_bridge._providers.claude.pins import DETOURS, KEYS, needs_host_control
-from acp_bridge._providers.claude.settings import combined, variables_in
+from acp_bridge._providers.claude.launch import managed_settings
+from acp_bridge._providers.claude.pins import ALIAS, DETOURS, KEYS, needs_host_control, pins
+from acp_bridge._providers.claude.settings import Settings, combined, json_object, variables_in
 from acp_bridge._providers.folders import is_on
 from acp_bridge._providers.logins import passing_login
 from acp_bridge._providers.routing import (
+    Choice,
     ClientCertificate,
     Route,
     Routing,
@@ -26,6 +28,7 @@ _FAMILIES = {"opusplan": ("opus", "sonnet"), "best": ("opus", "fable")}
 _FULL_ID = re.compile(r"(claude-[a-z0-9-]+?)(?:[-@](\d{8})|-latest|-0)?(?:-v\d+(?::\d+)?)?$")
 _DEFAULT_URL = "https://api.anthropic.com"
 _API_KEY = "sk-ant-api"
+_EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _MAIN_TOOLS = ("Agent", "EnterPlanMode", "ExitPlanMode")
 _ROLES: Mapping[str, Role] = {
     "main": "main",
@@ -42,9 +45,10 @@ class ClaudeRouting(Routing):
     refusal_status = 402  # it sends a request six times after a 400
 
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
-        # 0.31 lists `sonnet[1m]` and no `sonnet`.
+        # It may list a model only with its long context.
         spellings = [model, f"{model}[1m]"]
-        if model in ("sonnet", "opus"):  # on Vertex they have only full ids, in no fixed order
+        # On Vertex these have only full ids, in no fixed order. So has `fable` once it is set.
+        if model in ("sonnet", "opus", "fable"):
             family = (id_ for id_ in offered if id_.startswith(f"claude-{model}-"))
             spellings += sorted((id_ for id_ in family if "[" not in id_), reverse=True)
         return next((id_ for id_ in spellings if id_ in offered), None)
@@ -57,6 +61,48 @@ class ClaudeRouting(Routing):
         if wanted and got:  # an id without a date is answered by a dated one
             return wanted[1] == got[1] and (wanted[2] is None or got[2] in (None, wanted[2]))
         return any(family in re.split(r"\W", ran) for family in _FAMILIES.get(chosen, (chosen,)))
+
+    def aliases(self, launch: Launch, setup: Setup) -> Mapping[str, str]:
+        findings: Findings = setup.folder.findings or Findings()
+        settings = combined(
+            {"env": dict(launch.env)},
+            json_object(launch.env.get("CLAUDE_MODEL_CONFIG", "")) or {},
+            findings.user,
+            findings.own,
+            pins(launch.env, setup, findings, takes_max=True),
+            managed_settings(),
+        )
+        renamed = settings.get("modelOverrides")
+        aliases = dict(renamed) if isinstance(renamed, dict) else {}
+        for variable, model in variables_in(settings).items():
+            alias = ALIAS.fullmatch(variable)
+            if alias and model:
+                aliases[alias[1].lower()] = aliases.get(model, model)
+        return {name: str(model) for name, model in aliases.items()}
+
+    def foreseen_swap(self, choice: Choice, launch: Launch, setup: Setup) -> str | None:
+        if (choice.model, choice.mode) == ("haiku", "plan"):
+            aliases = self.aliases(launch, setup)
+            if aliases.get("haiku", "haiku") != aliases.get("sonnet"):
+                return 'Sonnet in place of "haiku" in the mode "plan". Change the model or the mode'
+        findings: Findings = setup.folder.findings or Findings()
+        for settings in (findings.user, findings.own, managed_settings()):
+            cap = self._effort_cap(settings, choice.model or "default")
+            if cap in _EFFORTS and choice.effort in _EFFORTS[_EFFORTS.index(cap) + 1 :]:
+                return (
+                    f'the effort "{cap}" in place of "{choice.effort}", because of maxEffortLevel '
+                    "in its settings. Choose a lower effort, or raise that setting"
+                )
+        return None
+
+    def _effort_cap(self, settings: Settings, chosen: str) -> Any:
+        """A model's own cap replaces the general one of the same file."""
+        by_model = settings.get("modelSettings")
+        for model in by_model if isinstance(by_model, dict) else ():
+            cap = dig(by_model, model, "maxEffortLevel")
+            if cap and self.same_model(chosen, model):
+                return cap
+        return settings.get("maxEffortLevel")
 
     def route(self, launch: Launch, setup: Setup) -> Route:
         findings: Findings = setup.folder.findings or Findings()
@@ -98,7 +144,7 @@ class ClaudeRouting(Routing):
         role = _ROLES.get(headers.get("x-claude-code-request-class", ""))
         if role:
             return role
-        # 0.44 and 0.31 send no class, and 0.31 no agent id. A web search has only the API's tool.
+        # 0.63 sends no class. A web search has only the API's tool.
         tools = {str(t.get("name")) for t in objects(body.get("tools")) if "input_schema" in t}
         if not tools:
             return "side"
@@ -109,4 +155,7 @@ class ClaudeRouting(Routing):
 def _objection(url: str) -> str:
     if re.match(r"https?://api\.anthropic\.com(?![\w.-])", url, re.IGNORECASE):
         return "on any other address claude does not fetch an organisation's managed settings"
+    managed = variables_in(managed_settings())
+    if managed.keys() & {"ANTHROPIC_BASE_URL", *DETOURS}:
+        return "an administrator's settings name its address"
     return ""

@@ -19,7 +19,7 @@ from acp_bridge._providers.codex.config import (
 )
 from acp_bridge._providers.folders import merged
 from acp_bridge._providers.logins import passing_login
-from acp_bridge._providers.routing import Route, Routing, cannot_front
+from acp_bridge._providers.routing import Route, Routing, cannot_front, objection_to_dotenv
 from acp_bridge._providers.setup import Setup
 
 _EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
@@ -34,6 +34,7 @@ _SUBAGENTS: Mapping[str, Role] = {
 
 class CodexRouting(Routing):
     guesses_role = False
+    adapts_to = r"\.azure\.|azure-api\.|azurefd\.|windows\.net/openai"
 
     def respell(self, model: str) -> tuple[str, dict[str, str]]:
         # Left whole, `gpt-5.5/high` reaches the API as the model's name.
@@ -56,6 +57,7 @@ class CodexRouting(Routing):
             launch.env,
             has_login=not launch.env.get(key),
             ca_variables=["CODEX_CA_CERTIFICATE"],
+            objection=objection_to_dotenv(codex_home(launch.env) / ".env"),
         )
 
     def redirect(self, launch: Launch, setup: Setup, url: str) -> Launch:
@@ -77,8 +79,6 @@ class CodexRouting(Routing):
         name = headers.get("x-openai-subagent")
         if name:
             return _SUBAGENTS.get(name, "subagent")
-        if kind is None:  # 0.15 sends none, and compacts without tools
-            return "compaction" if body.get("tools") == [] else "main"
         return "main" if kind == "turn" else "side"
 
     def same_effort(self, chosen: str, sent: str | None) -> bool:

@@ -35,6 +35,11 @@ _AUTH_TYPES = {"api-key": "gemini-api-key", "login": "oauth-personal"}
 _SECRETS = "GEMINI_API_KEY GOOGLE_API_KEY GOOGLE_CLOUD_ACCESS_TOKEN GEMINI_CLI_CUSTOM_HEADERS"
 _SETTINGS = ".env GEMINI.md agents commands extensions policies settings.json skills"
 _RULES = "folder-rules.toml"
+# Only this switch makes it read its chains of fallbacks from the settings. Those for `auto` stay.
+_NO_FALLBACK = {
+    "experimental": {"dynamicModelConfiguration": True},
+    "modelConfigs": {"modelChains": {"default": [], "lite": [], "preview": []}},
+}
 
 
 class GeminiLauncher(Launcher):
@@ -145,6 +150,8 @@ def _auth_type(launch: Launch, setup: Setup) -> str | None:
 def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings) -> Path:
     # A start deletes the sessions that other processes in this directory have yet to prompt.
     changes = merged(findings.additions, {"general": {"sessionRetention": {"enabled": False}}})
+    if not setup.behind_gateway:
+        changes = merged(changes, _NO_FALLBACK)
     auth_type = _auth_type(launch, setup)
     if auth_type:
         changes = merged(changes, {"security": {"auth": {"selectedType": auth_type}}})
@@ -171,7 +178,7 @@ def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings)
         changes["policyPaths"] = [*theirs, str(home / _RULES)]
     settings = merged(user, changes)
     if "modelConfigs" in user:
-        settings["modelConfigs"] = without_reroutes(user["modelConfigs"], addresses=directed)
+        settings["modelConfigs"] = without_reroutes(settings["modelConfigs"], addresses=directed)
     build_overlay(home, real, settings, {_RULES: findings.rules} if findings.rules else {})
     return home
 
