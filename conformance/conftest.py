@@ -18,7 +18,7 @@ from conformance.versions import ALL, CACHE, CURRENT, EVERY, OTHERS, Cli
 from tests.postgres import postgres, postgres_url  # noqa: F401
 
 _AGENT = pytest.StashKey()
-_CORE = ("test_drift", "-live switch]", "-resume]", "-folder]", "a_switch_a_refusal_and_a_resume")
+_SCENARIOS = "test_scenarios.py::test_real_cli"
 
 
 def pytest_addoption(parser):
@@ -47,7 +47,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real: needs what `python -m conformance.install` fetches")
-    config.addinivalue_line("markers", "older: on an older version, beyond the core that CI runs")
+    config.addinivalue_line("markers", "unpinned: no scenario, and on the oldest or newest version")
     option = config.option
     if option.agent is not None:
         try:
@@ -73,9 +73,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if uses(item, "require"):
             item.add_marker("real")
-            is_older = any(cli.id in item.name for cli in ALL if cli not in CURRENT)
-            if is_older and not any(part in item.nodeid for part in _CORE):
-                item.add_marker("older")
+            is_unpinned = any(cli.id in item.name for cli in ALL if cli not in CURRENT)
+            if is_unpinned and _SCENARIOS not in item.nodeid:
+                item.add_marker("unpinned")
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -168,7 +168,10 @@ def require(request):
 
 @pytest.fixture(params=ALL, ids=lambda cli: cli.id)
 def cli(request, require):
-    """Each version of the first three. `with cli.rig(**overrides) as rig` makes it ready."""
+    """The pinned, oldest and newest of the first three.
+
+    `with cli.rig(**overrides) as rig` makes it ready.
+    """
     require(request.param.package)
     return request.param
 
@@ -195,7 +198,7 @@ def any_cli(request, require):
 
 @pytest.fixture
 def find_cli(require):
-    """`find_cli("claude")` is the current version; `find_cli("claude-0.44")` is that one."""
+    """`find_cli("claude")` is the pinned version; `find_cli("claude-0.63")` is that one."""
 
     def find(name):
         [cli, *_] = [cli for cli in EVERY if name in (cli.name, cli.id)]

@@ -198,10 +198,8 @@ async def _turns(probe):
 
 async def _failures(probe):
     for status in (400, 401, 404, 429, 500):
-        await probe.open("new again", "new")  # claude 0.31 is out of step after a failure
+        await probe.open("new again", "new")
         probe.witness.fail(status)
         await probe.prompt(f"HTTP {status}")
     probe.witness.answer()
-    if "codex" not in probe.provider.name:  # 0.15 and 0.16 at times never answer this one
-        await probe.prompt("after a failure")
-        del probe.notes["after a failure"]["ran"]  # claude 0.31 makes the request after its reply
+    await probe.prompt("after a failure")

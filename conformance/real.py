@@ -19,14 +19,13 @@ KEY_VARIABLE = {
 # Two listed models: as they are chosen, and how the id that reaches the API begins.
 MODELS = {
     "claude": [("sonnet", "claude-sonnet"), ("haiku", "claude-haiku")],
-    "codex": [("gpt-5.5", "gpt-5.5"), ("gpt-6-sol", "gpt-6-sol")],
-    "old codex": [("gpt-5.4", "gpt-5.4"), ("gpt-5.2", "gpt-5.2")],
+    "codex": [("gpt-5.5", "gpt-5.5"), ("gpt-5.6-sol", "gpt-5.6-sol")],
     "gemini": [("gemini-2.5-pro", "gemini-2.5-pro"), ("gemini-3-flash-preview", "gemini-3-flash")],
 }
 
 
 def models_of(cli):
-    return MODELS["old codex" if cli.name == "codex" and cli.version < (1,) else cli.name]
+    return MODELS[cli.name]
 
 
 @asynccontextmanager

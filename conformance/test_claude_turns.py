@@ -110,9 +110,6 @@ def background(command):
     return ToolCall("Bash", {"command": command, "description": "Wait", "run_in_background": True})
 
 
-# 0.44 and 0.31 keep a turn open until its background jobs have ended.
-
-
 async def test_a_turn_that_claude_starts_itself_is_no_part_of_a_result(find_cli):
     with find_cli("claude").rig() as rig:
         job = background("until [ -e go ]; do sleep 0.1; done")

@@ -89,15 +89,14 @@ async def test_servers_and_hooks_stay_out_and_restrictions_hold(find_cli, versio
         assert "trust_folder" in notices
         assert "Speak like a pirate." in rig.stub.turns[0].text
         assert (rig.home / ".codex/config.toml").read_text() == own
-        if trusted or cli.version >= (2,):  # the others never read this folder's settings
-            assert "policy forbids" in rig.stub.turns[1].text
-            assert_served_well(rig, own)
+        assert "policy forbids" in rig.stub.turns[1].text
+        assert_served_well(rig, own)
 
 
 async def test_a_rule_approves_nothing_in_a_new_resumed_or_forked_session(find_cli, version):
     cli = find_cli(version)
     with cli.rig() as rig:
-        own = furnish(rig, rules=ALLOW, trusted=cli.version < (2,))
+        own = furnish(rig, rules=ALLOW, trusted=False)
         async with session_on(rig, **CHOICES) as session:
 
             async def attempt(session):
@@ -114,8 +113,7 @@ async def test_a_rule_approves_nothing_in_a_new_resumed_or_forked_session(find_c
 
 async def test_a_folder_that_cannot_be_kept_out_is_refused(find_cli, version):
     cli = find_cli(version)
-    cases = [(ALLOW + FORBID, cli.version < (2,))] + [(ALLOW, True)] * (cli.version >= (2,))
-    for rules, trusted in cases:
+    for rules, trusted in [(ALLOW + FORBID, False), (ALLOW, True)]:
         with cli.rig() as rig:
             furnish(rig, rules=rules, trusted=trusted)
             with pytest.raises(BridgeError, match=r"team\.rules.*trust_folder=True") as caught:

@@ -15,9 +15,8 @@ pytestmark = [pytest.mark.anyio, every_codex]
 CHOICES = {"model": "gpt-5.5", "config_options": {"effort": "high"}}
 LOGIN = json.dumps({"OPENAI_API_KEY": "stored-dummy-key"})
 # Each command, and whether it asks the model.
-COMMON = {"/review it": 1, "/review-branch main": 1, "/review-commit abc": 1, "/compact": 1}
-OLDER = COMMON | {"/init": 1}
-CURRENT = COMMON | dict.fromkeys(
+COMMANDS = {"/review it": 1, "/review-branch main": 1, "/review-commit abc": 1, "/compact": 1}
+COMMANDS |= dict.fromkeys(
     ("/status", "/mcp", "/mcp reconnect", "/skills", "/rename x", "/goal clear", "/plan"), 0
 )
 
@@ -49,7 +48,6 @@ async def test_the_key_goes_to_the_callers_address_and_to_no_tool(find_cli, vers
 
 async def test_no_command_changes_the_login_the_settings_or_the_choices(find_cli, version):
     cli = find_cli(version)
-    commands = CURRENT if cli.version >= (2,) else OLDER
     own = {
         ".codex/auth.json": LOGIN,
         ".codex/config.toml": 'model = "gpt-5.2"\nmodel_reasoning_effort = "low"\n',
@@ -71,8 +69,8 @@ async def test_no_command_changes_the_login_the_settings_or_the_choices(find_cli
             assert "/compact it by hand" in rig.stub.turns[-1].text
 
             listed = {command.name for command in announced.commands if command.name[0] != "$"}
-            assert listed == {"logout", *(command.split()[0][1:] for command in commands)}
-            for command, requests in commands.items():
+            assert listed == {"logout", *(command.split()[0][1:] for command in COMMANDS)}
+            for command, requests in COMMANDS.items():
                 before = len(rig.stub.requests)
                 await session.prompt(command)
                 assert len(rig.stub.requests) - before == requests, command
@@ -84,9 +82,7 @@ async def test_no_command_changes_the_login_the_settings_or_the_choices(find_cli
 
 async def test_the_mode_beats_the_settings_and_never_writes_them(find_cli, version):
     cli = find_cli(version)
-    modes = (
-        ("workspace-write", "agent-full-access") if cli.version >= (2,) else ("auto", "full-access")
-    )
+    modes = ("workspace-write" if cli.version >= (2,) else "agent", "agent-full-access")
     own = 'approval_policy = "never"\nsandbox_mode = "workspace-write"\n'
     with cli.rig() as rig:
         write(rig.home, {".codex/config.toml": own})
@@ -124,9 +120,6 @@ async def test_a_result_has_its_messages_models_and_tokens(find_cli, version):
             compaction = await session.prompt("/compact")
         assert (result.text, result.answer) == ("I will run the tests.\n\n## Verdict", "## Verdict")
         assert (review.substituted, review.answer) == (True, ANSWER)
-        if cli.version < (2,):  # they state no counts
-            assert result.usage.total_tokens is None
-            return
         usage = result.usage
         assert (usage.input_tokens, usage.cached_read_tokens) == (200, 900)
         assert (usage.output_tokens, usage.thought_tokens, usage.total_tokens) == (15, 500, 1615)

@@ -7,7 +7,7 @@ import pytest
 from acp_bridge import Provider
 from acp_bridge.testing._subject import Subject
 from conformance.probe import survey
-from conformance.versions import SHARED_ENV
+from conformance.versions import SHARED_ENV, WITH_LOOK_ALIKE
 from fake_providers import Fake
 
 pytestmark = pytest.mark.anyio
@@ -29,6 +29,7 @@ def as_fake(home, profile, version, **env):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.parametrize("cli", WITH_LOOK_ALIKE, ids=lambda cli: cli.id, indirect=True)
 async def test_the_fake_answers_as_the_real_cli_does(cli, tmp_path):
     while True:
         minute = time.time() // 60

@@ -127,7 +127,7 @@ async def test_a_loop_stops_at_a_budget_of_tool_calls_without_the_gateway(find_c
         assert len(caught.value.partial.tool_calls) in (3, 4)
 
 
-@pytest.mark.parametrize("version", ["claude-0.101", "claude-0.44", "claude-0.31"])
+@pytest.mark.parametrize("version", ["claude-0.101", "claude-0.63", "claude-0.117.1"])
 async def test_claude_keeps_a_budget_of_cost_by_itself(find_cli, version):
     """Earlier turns do not count, and the cap is for one turn."""
     dear = Text("", 100_000, 10)
@@ -192,7 +192,7 @@ async def test_a_login_passes_through(find_cli, name, tmp_path, monkeypatch):
             assert [turn.key for turn in rig.stub.turns] == [token]
 
 
-@pytest.mark.parametrize("version", ["codex-2.13", "codex-0.16"])
+@pytest.mark.parametrize("version", ["codex-2.13", "codex-1.10", "codex-2.14.1"])
 async def test_codex_keeps_the_users_own_model_provider(find_cli, version):
     env = {"OPENAI_API_KEY": None, "OPENAI_BASE_URL": None, "MY_KEY": "my-own-key-0123456789"}
     with find_cli(version).rig(gateway="enforce", env=env) as rig:

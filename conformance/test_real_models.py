@@ -12,8 +12,8 @@ from tests.support import raises
 
 pytestmark = pytest.mark.anyio
 
-CLAUDES = ["claude-0.101", "claude-0.44", "claude-0.31"]
-CODEXES = ["codex-2.13", "codex-0.16", "codex-0.15"]
+CLAUDES = ["claude-0.101", "claude-0.63", "claude-0.117.1"]
+CODEXES = ["codex-2.13", "codex-1.10", "codex-2.14.1"]
 GEMINIS = ["gemini-0.72", "gemini-0.47"]
 UNLISTED = {
     "claude": ("claude-opus-4-5-20251101", "claude-sonnet-4-5"),

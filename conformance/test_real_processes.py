@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from acp_bridge import Timeouts
-from conformance.real import ANSWER, processes_in, session_on
+from conformance.real import processes_in, session_on
 from fake_providers.stubs import Shell, Stall
 from tests.support import is_running, raises, until
 
@@ -126,12 +126,3 @@ async def test_gemini_is_one_process_with_the_heap_that_it_would_give_itself(
     ours, its_launchers, its_own = limits.read_text().split()
     assert ours == its_own
     assert automatic or ours == its_launchers
-
-
-@pytest.mark.parametrize("version", ["codex-0.16", "codex-0.15"])
-async def test_an_old_codex_runs_without_its_npm_wrapper(find_cli, version):
-    with find_cli(version).rig() as rig:
-        async with session_on(rig) as session:
-            assert (await session.prompt("hi")).text == ANSWER
-            names = [process.info["name"] for process in processes_in(rig)]
-            assert "codex-acp" in names and not any("node" in n or "Main" in n for n in names)

@@ -50,10 +50,6 @@ async def test_an_mcp_tool_and_the_system_prompt_hold_across_a_resume(cli):
         async with session_on(rig, permissions="all") as session:
             for animal in ("walrus", "eel"):
                 await session.suspend()
-                while cli.id == "claude-0.31":  # it waits 5 s at most, too few on a busy machine
-                    await session.prompt("Ready?")
-                    if "mcp__zoo__count" in rig.stub.turns[-1].tools:
-                        break
                 rig.stub.script(McpCall("zoo", "count", {"animal": animal}))
                 assert (await session.prompt("Count them.")).text == ANSWER
                 sent = rig.stub.turns[-1].text
@@ -83,15 +79,6 @@ async def test_attachments_arrive_and_usage_is_counted_per_turn(current_cli):
             assert usage.cost is None
 
 
-async def test_claudes_cost_is_per_turn_where_a_resume_restarts_its_total(find_cli):
-    with find_cli("claude-0.44").rig() as rig:
-        async with session_on(rig, model="sonnet") as session:
-            first = await session.prompt("hi")
-            await session.suspend()
-            second = await session.prompt("hi")
-        assert first.usage.cost == second.usage.cost > 0
-
-
 async def test_claudes_question_goes_to_the_callback(find_cli):
     options = [{"label": label, "description": label} for label in ("Walrus", "Narwhal")]
     question = {"question": "Which?", "header": "Animal", "multiSelect": False, "options": options}
@@ -114,7 +101,7 @@ async def test_claudes_question_goes_to_the_callback(find_cli):
     [
         ("claude", {"config_options": {"mode": "auto"}}, "auto mode"),
         ("codex", {"model": "gpt-9"}, "Model metadata"),
-        ("codex-0.16", {"model": "gpt-9"}, "Model metadata"),
+        ("codex-1.10", {"model": "gpt-9"}, "Model metadata"),
     ],
 )
 async def test_a_warning_is_a_notice_and_no_part_of_the_answer(find_cli, version, choices, words):

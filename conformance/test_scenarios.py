@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from acp_bridge import Provider, Timeouts
+from acp_bridge import Provider
 from acp_bridge.testing._scenarios import SCENARIOS
 from acp_bridge.testing._subject import Subject
 from acp_bridge.testing._trial import run
 from conformance import table
-from conformance.versions import ALL, SHARED_ENV
+from conformance.versions import SHARED_ENV, WITH_LOOK_ALIKE
 from fake_providers import Fake
 
 pytestmark = pytest.mark.anyio
@@ -44,9 +44,7 @@ def play(request, record_property):
 @pytest.mark.slow
 async def test_fake(row, play, tmp_path):
     fake = Fake(tmp_path, *table.FAKES[row])
-    outlives_its_input = row.startswith("fake-codex-0.")
-    timeouts = Timeouts(stop=0.05) if outlives_its_input else Timeouts()
-    await play(Subject(Provider(name=fake.profile, command=fake.command, timeouts=timeouts)), row)
+    await play(Subject(Provider(name=fake.profile, command=fake.command)), row)
 
 
 async def test_real_cli(any_cli, play):
@@ -72,6 +70,6 @@ def test_each_real_cell_that_is_no_pass_says_why():
 def test_each_fake_has_the_outcomes_of_its_real_cli():
     cells = table.read()
     real = {cell: outcome for cell, outcome in cells.items() if f"fake-{cell[0]}" in table.FAKES}
-    assert {row for row, _ in real} == {cli.id for cli in ALL}
+    assert {row for row, _ in real} == {cli.id for cli in WITH_LOOK_ALIKE}
     real |= {(row, "sandbox"): "not offered" for row, _ in real}  # Fakes are not confined.
     assert {(row, name): cells[f"fake-{row}", name] for row, name in real} == real

@@ -7,6 +7,7 @@ from acp_bridge._providers.bases import BASES
 from acp_bridge._providers.install import cache_directory, installed
 from acp_bridge._providers.profile import Package
 from acp_bridge.testing import rig
+from fake_providers._profiles import VERSIONS
 
 CACHE = cache_directory()
 # One compile cache for all tests saves gemini a third of each start.
@@ -42,21 +43,19 @@ class Cli:
         return rig(self.provider, env=SHARED_ENV | overrides.pop("env", {}), **overrides)
 
 
-def _older(name, version, /, **changes):
-    return Cli(name, replace(BASES[name].package, version=version, **changes))
+def _version(name, version):
+    return Cli(name, replace(BASES[name].package, version=version))
+
+
+def _supported(name):
+    """The pinned version, and then the oldest and the newest, where those are others."""
+    versions = dict.fromkeys([BASES[name].package.version, *BASES[name].tested])
+    return [_version(name, version) for version in versions]
 
 
 CURRENT = [Cli(name, BASES[name].package) for name in ("claude", "codex", "gemini")]
-ALL = [
-    CURRENT[0],
-    _older("claude", "0.44.0", node=18),
-    _older("claude", "0.31.0", node=18),
-    CURRENT[1],
-    _older("codex", "0.16.0", name="@zed-industries/codex-acp"),
-    _older("codex", "0.15.0", name="@zed-industries/codex-acp"),
-    CURRENT[2],
-    _older("gemini", "0.47.0"),
-]
+ALL = [version for cli in CURRENT for version in _supported(cli.name)]
+WITH_LOOK_ALIKE = [cli for cli in ALL if cli.package.version in VERSIONS[f"fake-{cli.name}"]]
 # These have no look-alike, and one version each.
 OTHERS = [Cli(name, BASES[name].package) for name in ("opencode", "copilot", "qwen", "kimi")]
 EVERY = [*ALL, *OTHERS]

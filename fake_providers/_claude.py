@@ -1,7 +1,6 @@
 """The `fake-claude` profile: sessions and turns as claude-agent-acp shows them."""
 
 import os
-import threading
 
 from ._call import Call
 from ._claude_folder import Folder
@@ -9,7 +8,7 @@ from ._claude_settings import ClaudeSettings
 from ._home import new_id
 from ._lookalike import OPENERS, Lookalike
 from ._session import DOLLARS_PER_TURN, Session
-from ._wire import Json, RpcError, dig, internal_error, text_chunk
+from ._wire import Json, RpcError, dig, text_chunk
 
 # Each failure's `errorKind`, and the start of its text.
 FAILURES: dict[int | str, tuple[str, str]] = {
@@ -21,10 +20,7 @@ FAILURES: dict[int | str, tuple[str, str]] = {
     500: ("server_error", "API Error: 500 Internal server error."),
     529: ("server_error", "API Error: 529 Overloaded."),
 }
-# On 0.31 the prompt after a failure ends at once, empty, as if it had worked.
-OUT_OF_STEP = "out of step"
 RETRY_SECONDS = 0.02  # The real back-off adds up to three minutes.
-WRITE_BEHIND_SECONDS = 0.25
 KEYS = ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN")
 COMMANDS = ("clear", "config", "effort", "heapdump", "model")
 
@@ -34,7 +30,7 @@ class Claude(Lookalike):
     settings: ClaudeSettings
 
     def never_has(self) -> set[str]:
-        return set() if self.version == "0.31.0" else {"set_model"}
+        return {"set_model"}
 
     def require_login(self) -> None:
         """A missing key shows only at the prompt."""
@@ -43,27 +39,22 @@ class Claude(Lookalike):
         return {"_meta": {"claudeCode": {"toolName": f"mcp__{server}__{tool}"}}}
 
     def permission_ids(self) -> dict[str, str]:
-        if self.current:
-            allows = {"allow_once": "allow-once", "allow_always": "allow-with-updates"}
-        else:
-            allows = {"allow_always": "allow_always", "allow_once": "allow"}
-        return {**allows, "reject_once": "reject"}
+        return {
+            "allow_once": "allow-once",
+            "allow_always": "allow-with-updates",
+            "reject_once": "reject",
+        }
 
     # Sessions
 
     def can_reopen(self, session: Session, call: Call) -> bool:
-        # Before 0.101 a session reaches the disk a moment after its own first turn.
-        if self.current or "written" in session.saved:
-            return session.prompted
-        return "model" in session.saved and not session.hold(keep=False)
+        return session.prompted
 
     def not_stored(self, session_id: str) -> RpcError:
-        if self.current:
-            return RpcError(-32002, "Resource not found", {"sessionId": session_id})
-        return super().not_stored(session_id)
+        return RpcError(-32002, "Resource not found", {"sessionId": session_id})
 
     def not_live(self, session_id: str) -> RpcError:
-        return self.not_stored(session_id) if self.current else internal_error("Session not found")
+        return self.not_stored(session_id)
 
     def attach(self, call: Call, session: Session) -> Json:
         options = dig(call.params, "_meta", "claudeCode", "options")
@@ -73,16 +64,10 @@ class Claude(Lookalike):
         self._pick_model(call, session)
         if effort := folder.setting("effortLevel"):
             self.settings.put(session, "effort", str(effort))
-        if self.current:
-            first = "auto" if self.settings.model(session).auto_mode else "default"
-            self.settings.put(session, "mode", session.saved.get("mode") or first)
-        else:
-            session.hold()
-        if call.method == "session/fork" or not self.current:
+        first = "auto" if self.settings.model(session).auto_mode else "default"
+        self.settings.put(session, "mode", session.saved.get("mode") or first)
+        if call.method == "session/fork":
             session.saved.pop("cost", None)
-        if call.method == "session/fork" and not self.current:
-            session.saved.pop("written", None)
-            session.saved.pop("model")
         session.notes["raw_messages"] = dig(
             call.params, "_meta", "claudeCode", "emitRawSDKMessages"
         )
@@ -90,7 +75,7 @@ class Claude(Lookalike):
 
     def replied(self, call: Call) -> None:
         if call.method in OPENERS and call.session_id in self.sessions:
-            names = [self.COMMAND, *(COMMANDS[1:] if self.current else ["heapdump"])]
+            names = [self.COMMAND, *COMMANDS[1:]]
             commands = [{"name": name, "description": f"Run /{name}"} for name in names]
             update = {"sessionUpdate": "available_commands_update", "availableCommands": commands}
             self.wire.update(call.session_id, update)
@@ -100,21 +85,15 @@ class Claude(Lookalike):
         last = session.saved.get("model")
         if launched := os.environ.get("ANTHROPIC_MODEL") or session.notes["folder"].model:
             session.values["model"] = launched
-        elif self.version == "0.31.0":
-            return
         elif asked:
             session.notes["hidden_model"] = self.settings.model(session, asked).id
-        elif last and self.current:
+        elif last:
             if not (alias := self.settings.alias(session, last)):
                 alias = session.notes["resumed_model"] = str(last)
             session.values["model"] = alias
-        elif last:
-            session.notes["hidden_model"] = session.notes["resumed_model"] = last
 
     def input_ended(self) -> None:
         for session in self.sessions.values():
-            if "model" in session.saved:
-                session.save(written=True)
             if before := session.notes.get("cleared"):
                 session.save(conversation=before)
 
@@ -128,9 +107,6 @@ class Claude(Lookalike):
         if self.script.get("auth_required") and not any(map(os.environ.get, KEYS)):
             raise RpcError(-32000, "Authentication required")
         session = self.session(call)
-        if session.notes.pop("just_failed", False):
-            call.rule, call.failure = {}, OUT_OF_STEP
-            return
         if self.is_command(call):
             return
         session.notes["folder"].run_hooks("UserPromptSubmit")
@@ -169,24 +145,17 @@ class Claude(Lookalike):
                 chunk = text_chunk(f"{message['role']}_message", message["text"])
                 self.wire.update(session.id, chunk)
 
-    def end_turn(self, call: Call) -> None:
-        session = self.sessions.get(call.session_id)
-        if session and session.turn is call and not (self.current or "written" in session.saved):
-            threading.Timer(WRITE_BEHIND_SECONDS, session.save, kwargs={"written": True}).start()
-        super().end_turn(call)
-
     def models_for(self, call: Call, session: Session) -> tuple[str, str]:
         model = session.notes.get("hidden_model") or self.settings.model(session).id
         if "haiku" in model and session.values.get("mode") == "plan":
-            model = self.settings.model(session, "sonnet" if self.current else "sonnet[1m]").id
+            model = self.settings.model(session, "sonnet").id
         return model, model
 
     def answer_chunk(self, call: Call, text: str) -> Json:
-        named = {} if self.version == "0.31.0" else {"messageId": call.message_id}
-        return {**text_chunk("agent_message", text), **named}
+        return {**text_chunk("agent_message", text), "messageId": call.message_id}
 
     def warn(self, session_id: str, text: str) -> None:
-        if self.current and self.client_has("session", "notices"):
+        if self.client_has("session", "notices"):
             notice = {"severity": "warning", "title": "Warning"}
             update: Json = {"sessionUpdate": "notice", **notice, "description": text}
         else:
@@ -195,19 +164,13 @@ class Claude(Lookalike):
         self.wire.update(session_id, update)
 
     def fail(self, call: Call, status: int | str) -> Json:
-        if status == OUT_OF_STEP:
-            return {}
         kind, text = FAILURES[status]
         if status in (401, 429, 500, 529) and not self._outlast_retries(call, status, kind):
             return {}
         text = text.format(model=call.model)
-        if self.version == "0.31.0":
-            self.session(call).notes["just_failed"] = True
-            kind = "invalid_request" if status == 404 else kind
         self._send_raw(call, _assistant("<synthetic>", text) | {"error": kind})
-        if self.version != "0.31.0":
-            self.wire.update(call.session_id, self.answer_chunk(call, text))
-        if status == 401 and self.current:
+        self.wire.update(call.session_id, self.answer_chunk(call, text))
+        if status == 401:
             raise RpcError(-32000, "Authentication required")
         raise RpcError(-32603, f"Internal error: {text}", {"errorKind": kind})
 
@@ -233,33 +196,26 @@ class Claude(Lookalike):
 
     def _usage_update(self, call: Call, session: Session) -> Json:
         update = call.usage_update(self.settings.model(session).context)
-        if self.current:
-            update["_meta"] = {"_claude/model": call.reported_model}
-        return update
+        return update | {"_meta": {"_claude/model": call.reported_model}}
 
     def turn_result(self, call: Call) -> Json:
         session, tokens = self.sessions.get(call.session_id), call.usage()
         usage = {**tokens, "cachedReadTokens": 0, "cachedWriteTokens": 0}
         if call.cancelled.is_set() or call.failure or session is None or self.is_command(call):
-            nothing = {} if self.current else {"usage": dict.fromkeys(usage, 0)}
-            return {"stopReason": call.stop_reason(), **nothing}
+            return {"stopReason": call.stop_reason()}
         self._warn_of_gateway(session)
         self._send_raw(call, _assistant(call.reported_model, "".join(call.said)))
         session.save(cost=session.saved.get("cost", 0) + DOLLARS_PER_TURN)
         cost = {"amount": session.saved["cost"], "currency": "USD"}
         self.wire.update(session.id, {**self._usage_update(call, session), "cost": cost})
-        result: Json = {"stopReason": "end_turn", "usage": usage}
-        if self.current:
-            count = tokens | {"cachedInputTokens": 0, "cachedWriteTokens": 0}
-            count["reasoningOutputTokens"] = 0
-            by_model = [{"model": call.reported_model, "token_count": count}]
-            result["_meta"] = {"quota": {"token_count": count, "model_usage": by_model}}
-        return result
+        count = tokens | {"cachedInputTokens": 0, "cachedWriteTokens": 0}
+        count["reasoningOutputTokens"] = 0
+        by_model = [{"model": call.reported_model, "token_count": count}]
+        quota = {"token_count": count, "model_usage": by_model}
+        return {"stopReason": "end_turn", "usage": usage, "_meta": {"quota": quota}}
 
     def _warn_of_gateway(self, session: Session) -> None:
-        due = (
-            self.current and session.values.get("mode") == "auto" and "warned" not in session.notes
-        )
+        due = session.values.get("mode") == "auto" and "warned" not in session.notes
         if due and os.environ.get("ANTHROPIC_BASE_URL"):
             session.notes["warned"] = True
             self.warn(session.id, "Auto mode is billed differently through a gateway.")

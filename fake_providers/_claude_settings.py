@@ -8,10 +8,9 @@ from ._call import Call
 from ._options import Option, switch, titled
 from ._session import Session
 from ._settings import Settings
-from ._wire import Json, RpcError, internal_error
+from ._wire import Json, RpcError
 
 ALL_EFFORTS = ("low", "medium", "high", "xhigh", "max")
-NO_XHIGH = ("low", "medium", "high", "max")
 
 
 class Model(NamedTuple):
@@ -23,43 +22,21 @@ class Model(NamedTuple):
 
 
 DEFAULT = "Default (recommended)"
-OLD_HAIKU = Model("Haiku", "claude-haiku-4-5-20251001", (), auto_mode=False)
 MODELS = {
-    "0.101.0": {
-        "default": Model(DEFAULT, "claude-opus-5-5", context=1_000_000),
-        "opus": Model("Opus 5.5", "claude-opus-5-5", context=1_000_000),
-        "fable": Model("Fable 5.1", "claude-fable-5-1", context=1_000_000),
-        "sonnet": Model("Sonnet 5.5", "claude-sonnet-5-5", context=1_000_000),
-        "haiku": Model("Haiku 5.5", "claude-haiku-5-5", context=1_000_000),
-    },
-    "0.44.0": {
-        "default": Model(DEFAULT, "claude-opus-4-8", context=1_000_000),
-        "sonnet": Model("Sonnet", "claude-sonnet-4-6", NO_XHIGH),
-        "sonnet[1m]": Model("Sonnet (1M context)", "claude-sonnet-4-6", NO_XHIGH),
-        "haiku": OLD_HAIKU,
-    },
-    "0.31.0": {
-        "default": Model(DEFAULT, "claude-sonnet-4-6", NO_XHIGH),
-        "sonnet[1m]": Model("Sonnet (1M context)", "claude-sonnet-4-6", NO_XHIGH),
-        "opus[1m]": Model("Opus 4.7 (1M context)", "claude-opus-4-7", context=1_000_000),
-        "haiku": OLD_HAIKU,
-    },
+    "default": Model(DEFAULT, "claude-opus-5-5", context=1_000_000),
+    "opus": Model("Opus 5.5", "claude-opus-5-5", context=1_000_000),
+    "fable": Model("Fable 5.1", "claude-fable-5-1", context=1_000_000),
+    "sonnet": Model("Sonnet 5.5", "claude-sonnet-5-5", context=1_000_000),
+    "haiku": Model("Haiku 5.5", "claude-haiku-5-5", context=1_000_000),
 }
 MODES = {"default": "Manual", "acceptEdits": "Accept edits", "plan": "Plan", "auto": "Auto"}
-OLD_MODES = {
-    "auto": "Auto",
-    "default": "Default",
-    "acceptEdits": "Accept Edits",
-    "plan": "Plan Mode",
-    "dontAsk": "Don't Ask",
-}
 
 
 def unlisted(model_id: str) -> Model:
     if model_id.startswith("claude-opus-4-5"):
         return Model("Opus 4.5", model_id, ("low", "medium", "high"), auto_mode=False)
-    if model_id == OLD_HAIKU.id:
-        return OLD_HAIKU._replace(name="Haiku 4.5")
+    if model_id == "claude-haiku-4-5-20251001":
+        return Model("Haiku 4.5", model_id, (), auto_mode=False)
     return Model("Opus 4.8" if model_id == "claude-opus-4-8" else model_id, model_id)
 
 
@@ -68,12 +45,8 @@ def generation(model_id: str) -> list[str]:
 
 
 class ClaudeSettings(Settings):
-    @property
-    def current(self) -> bool:
-        return self.agent.version == "0.101.0"
-
     def listed(self, session: Session) -> dict[str, Model]:
-        models = dict(MODELS[self.agent.version])
+        models = dict(MODELS)
         launched = map(os.environ.get, ("ANTHROPIC_MODEL", "ANTHROPIC_CUSTOM_MODEL_OPTION"))
         for extra in (*launched, session.notes.get("resumed_model")):
             if extra:
@@ -88,26 +61,21 @@ class ClaudeSettings(Settings):
         return next((k for k, model in self.listed(session).items() if model.id == model_id), None)
 
     def catalog(self, session: Session) -> list[Option]:
-        model, version = self.model(session), self.agent.version
-        modes = dict(MODES if self.current else OLD_MODES)
+        model = self.model(session)
+        modes = dict(MODES)
         if os.geteuid() != 0:
-            modes["bypassPermissions"] = f"Bypass {'p' if self.current else 'P'}ermissions"
-        if version == "0.44.0" and not model.auto_mode:
-            del modes["auto"]
+            modes["bypassPermissions"] = "Bypass permissions"
         names = {value: listed.name for value, listed in self.listed(session).items()}
         options = [
             Option("mode", "Mode", "mode", modes, "default"),
             Option("model", "Model", "model", names, "default"),
         ]
-        if model.efforts and version == "0.31.0":
-            usual = "xhigh" if "xhigh" in model.efforts else "high"
-            options.append(Option("effort", "Effort", "effort", titled(*model.efforts), usual))
-        elif model.efforts:
+        if model.efforts:
             efforts = titled("default", *model.efforts)
             options.append(Option("effort", "Effort", "thought_level", efforts, "default"))
         has = {"fast": model.id == "claude-opus-5-5", "ultracode": "xhigh" in model.efforts}
         for name, title in {"fast": "Fast mode", "ultracode": "Ultracode"}.items():
-            if self.current and has[name]:
+            if has[name]:
                 options.append(switch(name, title, "model_config", self.booleans, ("on", "off")))
         return options
 
@@ -118,7 +86,7 @@ class ClaudeSettings(Settings):
         return str(hidden) if hidden else super().effort(session)
 
     def verdict(self, session: Session, tool_kind: str) -> bool | None:
-        verdicts = {"auto": True, "bypassPermissions": True, "dontAsk": False}
+        verdicts = {"auto": True, "bypassPermissions": True}
         if tool_kind == "edit":
             verdicts["acceptEdits"] = True
         return verdicts.get(self.values(session).get("mode", ""))
@@ -130,7 +98,7 @@ class ClaudeSettings(Settings):
             return
         was_auto = session.values.get("mode") == "auto"
         super().choose(session, name, self._guess(session, str(value)))
-        if was_auto and self.current and not self.model(session).auto_mode:
+        if was_auto and not self.model(session).auto_mode:
             session.values["mode"] = "acceptEdits"
             self.announce_mode(session)
 
@@ -143,8 +111,7 @@ class ClaudeSettings(Settings):
         scores = {
             value: sum(word in f"{value} {model.name}".lower() for word in words)
             for value, model in self.listed(session).items()
-            # 0.31 also crosses generations.
-            if self.agent.version == "0.31.0" or generation(wanted) in ([], generation(model.id))
+            if generation(wanted) in ([], generation(model.id))
         }
         return max(scores, key=scores.__getitem__) if any(scores.values()) else wanted
 
@@ -153,11 +120,6 @@ class ClaudeSettings(Settings):
         if call.params["configId"] == "mode":
             self.announce_mode(self.agent.session(call))
         return reply
-
-    def set_model(self, call: Call) -> Json:
-        super().set_model(call)
-        self.announce_options(self.agent.session(call))
-        return {}
 
     def set_mode(self, call: Call) -> Json:
         super().set_mode(call)
@@ -168,6 +130,4 @@ class ClaudeSettings(Settings):
         problem = f"Invalid value for config option {name}: {value}"
         if not known:
             problem = f"Unknown config option: {name}"
-        if self.current:
-            return RpcError(-32602, f"Invalid params: {problem}")
-        return internal_error(problem)
+        return RpcError(-32602, f"Invalid params: {problem}")

@@ -13,16 +13,14 @@ from ._lookalike import Lookalike
 from ._session import Session
 from ._wire import Json, RpcError, dig, internal_error, text_chunk
 
-TOO_MANY = "exceeded retry limit, last status: 429 Too Many Requests"
-OUT_OF_QUOTA = "Quota exceeded."
-# Each failure's text, and the `codex_error_info` that the older versions add.
-FAILURES: dict[int | str, tuple[str, object]] = {
-    400: ('{"error": {"type": "invalid_request_error", "message": "Bad request."}}', "other"),
-    401: ("unexpected status 401 Unauthorized: Invalid key.", "other"),
-    404: ("unexpected status 404 Not Found: The model does not exist.", "other"),
-    429: (TOO_MANY, {"response_too_many_failed_attempts": {"http_status_code": 429}}),
-    500: ("The API is in high demand.", "internal_server_error"),
-    529: ("unexpected status 529 <unknown status code>: Overloaded.", "other"),
+FAILURES: dict[int | str, str] = {
+    400: '{"error": {"type": "invalid_request_error", "message": "Bad request."}}',
+    401: "unexpected status 401 Unauthorized: Invalid key.",
+    404: "unexpected status 404 Not Found: The model does not exist.",
+    429: "exceeded retry limit, last status: 429 Too Many Requests",
+    500: "The API is in high demand.",
+    529: "unexpected status 529 <unknown status code>: Overloaded.",
+    "quota": "Quota exceeded.",
 }
 WIDE_MODELS = ("gpt-6.2-sol", "gpt-6.1-terra", "gpt-6.1-sol")
 
@@ -32,29 +30,16 @@ class Codex(Lookalike):
     settings: CodexSettings
 
     def never_has(self) -> set[str]:
-        gaps = {"0.16.0": {"fork", "set_model"}, "0.15.0": {"fork", "resume"}}
-        return gaps.get(self.version, set())
+        return set()
 
     def handlers(self) -> dict[str, Callable[[Call], Json]]:
-        return super().handlers() | ({"session/set_title": self.set_title} if self.current else {})
-
-    def unknown_method(self, method: str) -> RpcError:
-        if self.current:
-            return super().unknown_method(method)
-        return RpcError(-32601, "Method not found", method)
-
-    def ignores(self) -> list[str]:
-        return [] if self.current else ["eof"]
+        return super().handlers() | {"session/set_title": self.set_title}
 
     def mcp_fields(self, server: str, tool: str, arguments: Json) -> Json:
-        if self.version.startswith("0."):
-            return {"rawInput": {"server_name": server}}
         called = {"server": server, "tool": tool, "arguments": arguments}
         return {"kind": "execute", "rawInput": called, "_meta": {"is_mcp_tool_call": True}}
 
     def permission_ids(self) -> dict[str, str]:
-        if not self.current:
-            return {"allow_once": "approved", "reject_once": "abort"}
         allows = {"allow_once": "allow_once", "allow_always": "allow_for_session"}
         return {**allows, "reject_once": "cancel"}
 
@@ -72,8 +57,7 @@ class Codex(Lookalike):
     def _key_variable(self) -> str | None:
         """The variable that a custom model provider takes its key from."""
         config = self.settings.config
-        provider = os.environ.get("MODEL_PROVIDER") if self.current else None
-        provider = provider or config.get("model_provider", "")
+        provider = os.environ.get("MODEL_PROVIDER") or config.get("model_provider", "")
         return dig(config, "model_providers", provider, "env_key") or None
 
     def require_login(self) -> None:
@@ -86,27 +70,23 @@ class Codex(Lookalike):
         return session.prompted
 
     def not_stored(self, session_id: str) -> RpcError:
-        if self.current:
-            return internal_error(f"no rollout found for thread id {session_id}")
-        return RpcError(-32002, "Resource not found")
+        return internal_error(f"no rollout found for thread id {session_id}")
 
     def not_live(self, session_id: str) -> RpcError:
-        if self.current:
-            return RpcError(-32002, f"Session {session_id} not found", {"sessionId": session_id})
-        return self.not_stored(session_id)
+        return RpcError(-32002, f"Session {session_id} not found", {"sessionId": session_id})
 
     def attach(self, call: Call, session: Session) -> Json:
-        if self.current and session.id not in self.sessions and not session.hold():
+        if session.id not in self.sessions and not session.hold():
             details = f"thread {session.id} already has an active writer"
             data = {"reason": "thread_active_writer", "threadId": session.id, "details": details}
             raise RpcError(-32600, "Invalid request: another process holds it", data)
-        folder = Folder(call.param("cwd"), self.settings.config, trusts_itself=self.current)
+        folder = Folder(call.param("cwd"), self.settings.config)
         folder.start_servers()
         session.notes["instructions"] = "" if session.prompted else folder.instructions()
         self.settings.start(session, folder, call.params.get("configOptions"))
         offer = super().attach(call, session)
         now, then = session.values["model"], session.saved.get("model")
-        if self.current and call.method == "session/resume" and then != now:
+        if call.method == "session/resume" and then != now:
             change = f"recorded with model `{then}` but is resuming with `{now}`"
             self.warn(session.id, f"This session was {change}.")
         if call.method == "session/fork":
@@ -127,7 +107,7 @@ class Codex(Lookalike):
             session.remember("instructions", instructions)
         super().begin_turn(call)
         chosen = str(session.values["model"])
-        if self.current and "title" not in session.saved:
+        if "title" not in session.saved:
             self.home.record("side_request", model="gpt-5.6-luna", purpose="title")
         if session.saved.get("model") != chosen:
             session.save(model=chosen, title="Untitled")
@@ -139,12 +119,12 @@ class Codex(Lookalike):
             call.failure = call.failure or 404  # A model and an effort, never split.
         elif chosen not in self.settings.listed:
             self._warn_of_unlisted(session, chosen)
-        if self.current and call.reported_model != chosen:
+        if call.reported_model != chosen:
             self._reroute(session, f"{chosen} to {call.reported_model} (highRiskCyberActivity).")
 
     def is_command(self, call: Call) -> bool:
-        """Only `/logout` is played. 2.13 minds neither case nor white space."""
-        pattern = r"(?i)\s*/\s*logout(\s|$)" if self.current else r"/logout(\s|$)"
+        """Only `/logout` is played. It minds neither case nor white space."""
+        pattern = r"(?i)\s*/\s*logout(\s|$)"
         return bool(re.match(pattern, "".join(call.texts[:1])))
 
     def answer(self, call: Call) -> Json:
@@ -153,13 +133,11 @@ class Codex(Lookalike):
         log_out()
         with suppress(FileNotFoundError):
             os.remove(self.home.path("auth.json"))
-        if not self.current:
-            raise RpcError(-32000, "Authentication required")
         self.wire.update(call.session_id, text_chunk("agent_message", "Logged out."))
         return {}
 
     def _warn_of_unlisted(self, session: Session, model: str) -> None:
-        if not (self.current and session.notes.get("warned")):
+        if not session.notes.get("warned"):
             session.notes["warned"] = True
             self.warn(session.id, f"Model metadata for `{model}` not found.")
 
@@ -171,30 +149,17 @@ class Codex(Lookalike):
         self.wire.update(session.id, update)
 
     def _status(self, call: Call, **status: object) -> None:
-        if self.current:
-            meta = {"codex": {"threadStatus": status}}
-            self.wire.update(
-                call.session_id, {"sessionUpdate": "session_info_update", "_meta": meta}
-            )
+        meta = {"codex": {"threadStatus": status}}
+        self.wire.update(call.session_id, {"sessionUpdate": "session_info_update", "_meta": meta})
 
     def answer_chunk(self, call: Call, text: str) -> Json:
-        named = {"messageId": call.message_id} if self.current else {}
-        return {**text_chunk("agent_message", text), **named}
-
-    def warn(self, session_id: str, text: str) -> None:
-        if self.current:
-            super().warn(session_id, text)
-        else:
-            self.wire.update(session_id, text_chunk("agent_message", text))
+        return {**text_chunk("agent_message", text), "messageId": call.message_id}
 
     def fail(self, call: Call, status: int | str) -> Json:
-        text, info = FAILURES.get(429 if status == "quota" else status, (str(status), "other"))
-        if not self.current:
-            raise RpcError(-32603, "Internal error", {"message": text, "codex_error_info": info})
+        text = FAILURES.get(status, str(status))
         self._status(call, type="systemError")
         if status == 401:
             raise RpcError(-32000, "Authentication required")
-        text = OUT_OF_QUOTA if status == "quota" else text
         self.wire.update(call.session_id, text_chunk("agent_message", f"{text}\n\n"))
         if status == "quota":
             data = {"message": text, "codexErrorInfo": "usageLimitExceeded"}
@@ -214,8 +179,6 @@ class Codex(Lookalike):
             self.wire.update(call.session_id, call.usage_update(size))
         if not call.failure:
             self._status(call, type="idle")
-        if not self.current:
-            return result
         usage = call.usage() | {"cachedReadTokens": 0, "cachedWriteTokens": 0, "thoughtTokens": 0}
         count = call.usage() | {"cachedInputTokens": 0, "cacheWriteInputTokens": 0}
         count["reasoningOutputTokens"] = 0

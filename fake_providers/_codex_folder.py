@@ -8,13 +8,13 @@ from ._wire import Json, dig
 
 
 class Folder:
-    def __init__(self, cwd: str, overrides: Json, trusts_itself: bool) -> None:
+    def __init__(self, cwd: str, overrides: Json) -> None:
         self._cwd = cwd
         layers = [_config(_home()), overrides]
         real = os.path.realpath(cwd)
         level = _last(layers, "projects", real, "trust_level")
-        # 2.13 trusts the directory as the client spells it, which `CWD/.` is not.
-        if level == "trusted" or (trusts_itself and cwd == os.path.normpath(cwd)):
+        # It trusts the directory as the client spells it, which `CWD/.` is not.
+        if level == "trusted" or cwd == os.path.normpath(cwd):
             layers.insert(1, _config(os.path.join(cwd, ".codex")))
         self._layers = layers
 
@@ -46,21 +46,17 @@ def log_out() -> None:
         os.remove(login)
 
 
-def parse_toml(text: str) -> Json:
-    import tomllib
-
-    return tomllib.loads(text)
-
-
 def _home() -> str | None:
     """Only one that the client names: a fake does not look for the real user's."""
     return os.environ.get("CODEX_HOME")
 
 
 def _config(folder: str | None) -> Json:
+    import tomllib
+
     with suppress(OSError, ValueError):
         if folder and (text := read(os.path.join(folder, "config.toml")).decode()):
-            return parse_toml(text)
+            return tomllib.loads(text)
     return {}
 
 

@@ -10,6 +10,7 @@ from ._gemini_folder import Folder
 from ._home import new_id, replace
 from ._lookalike import Lookalike
 from ._options import Option
+from ._profiles import VERSIONS
 from ._session import Session
 from ._settings import Settings
 from ._wire import Json, RpcError, internal_error, text_chunk
@@ -74,6 +75,11 @@ class GeminiSettings(Settings):
 class Gemini(Lookalike):
     SETTINGS = GeminiSettings
     COMMAND = "about"
+
+    @property
+    def current(self) -> bool:
+        """Whether this plays the pinned version, and not 0.47."""
+        return self.version == VERSIONS[self.profile][0]
 
     def never_has(self) -> set[str]:
         return {"set_config_option", "resume", "fork", "close"}

@@ -2,18 +2,12 @@
 
 from ._agent import Agent
 from ._call import Call
-from ._profiles import VERSIONS
 
 OPENERS = ("session/new", "session/load", "session/resume", "session/fork")
 
 
 class Lookalike(Agent):
     COMMAND = "compact"
-
-    @property
-    def current(self) -> bool:
-        """Whether this plays the newest version."""
-        return self.version == VERSIONS[self.profile][0]
 
     def replied(self, call: Call) -> None:
         if call.method in OPENERS and call.session_id in self.sessions:

@@ -9,8 +9,8 @@ if TYPE_CHECKING:
 # The first version of each is the default.
 VERSIONS = {
     "fake": ("1.0.0",),
-    "fake-claude": ("0.101.0", "0.44.0", "0.31.0"),
-    "fake-codex": ("2.13.0", "0.16.0", "0.15.0"),
+    "fake-claude": ("0.101.0",),
+    "fake-codex": ("2.13.0",),
     "fake-gemini": ("0.72.0", "0.47.0"),
 }
 

@@ -68,16 +68,14 @@ class Session:
         with suppress(FileNotFoundError):
             os.unlink(self._path)
 
-    def hold(self, keep: bool = True) -> bool:
-        """Claim the session, until this process ends if `keep`. False if another has it."""
+    def hold(self) -> bool:
+        """Claim the session until this process ends. False if another has it."""
         descriptor = os.open(f"{self._path}.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(descriptor)
             return False
-        if not keep:
-            os.close(descriptor)
         return True
 
     def charge(self) -> Json:

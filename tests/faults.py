@@ -14,12 +14,10 @@ async def chosen_session(bridge, fake, cwd, *, permissions=None, **provider):
 
 
 async def lookalike_session(bridge, cwd, name, *, env=None, **choices):
-    """The look-alike for a name such as "codex" or "codex-0.16", and a session on it."""
+    """The look-alike for a name such as "gemini" or "gemini-0.47", and a session on it."""
     base, _, version = name.partition("-")
     fake = Fake(cwd.parent / name, f"fake-{base}", f"{version}.0" if version else None)
-    # An old claude that is killed loses its history, so on a busy machine it needs time to leave.
-    timeouts = {"stop": 20} if base == "claude" else {}
-    provider = provider_for(fake, env=env, timeouts=timeouts)
+    provider = provider_for(fake, env=env)
     return fake, await bridge.create_session(provider, cwd=cwd, **choices)
 
 

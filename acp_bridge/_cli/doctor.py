@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import click
 
+from acp_bridge._acp.agent import parse_version
 from acp_bridge._cli import config, output
 from acp_bridge._cli.failures import NOT_READY
 from acp_bridge._cli.options import (
@@ -21,7 +22,6 @@ from acp_bridge._cli.options import (
 )
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.values import dig
 from acp_bridge._providers import node
 from acp_bridge._providers.bases import BASES, profile_of, trust_of
 from acp_bridge._providers.confinement import (
@@ -32,8 +32,9 @@ from acp_bridge._providers.confinement import (
 from acp_bridge._providers.environment import environment
 from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.install import cache_directory, may_install
-from acp_bridge._providers.launch import find_executable
-from acp_bridge._providers.profile import Package
+from acp_bridge._providers.launch import find_executable, retired_on_path
+from acp_bridge._providers.profile import Package, Profile
+from acp_bridge._providers.retired import is_retired, too_old, upgrade_step, version_of
 from acp_bridge._providers.setup import FolderQuery
 from acp_bridge._sandbox import confine
 from acp_bridge._sandbox.scope import Scope
@@ -97,7 +98,7 @@ def providers(settings: Settings) -> None:
     """List the built-in providers and those in the config file.
 
     Installs nothing and starts nothing. "Logged in" means that a key or a login was found, not
-    that it is valid.
+    that it is valid. A version that is too old to be run does not count as installed.
     """
     names = dict.fromkeys([*BASES, *(provider.name for provider in settings.config.providers)])
     entries = [_entry(settings.provider(name)) for name in names]
@@ -117,10 +118,15 @@ def _entry(provider: Provider) -> dict[str, Any]:
     profile, env = profile_of(provider), environment(provider)
     login = _login(provider, env).status if profile.package or profile.key_variables else None
     is_missing = login == "problem" and profile.package
+    executable = find_executable(provider, env, cache_directory())
+    if executable and profile.package:
+        is_usable = not is_retired(profile.package, version_of(profile.package, executable))
+    else:
+        is_usable = bool(executable)
     return {
         "name": provider.name,
         "base": provider.base,
-        "installed": bool(find_executable(provider, env, cache_directory())),
+        "installed": is_usable,
         "logged_in": True if login == "ok" else False if is_missing else None,
     }
 
@@ -144,6 +150,9 @@ def _show(name: str, findings: list[Finding]) -> None:
 def _examine(provider: Provider, installs: bool, hidden: Sequence[Path]) -> Iterator[Finding]:
     profile, env, cache = profile_of(provider), environment(provider), cache_directory()
     package, executable = profile.package, find_executable(provider, env, cache)
+    retired = retired_on_path(provider, env)
+    if package and retired:
+        yield Finding("cli", "warning", f"{retired}, so it is passed over", upgrade_step(package))
     if executable:
         if node.is_node_script(executable):
             yield _node(provider.name, node.oldest_node(executable) if package else 0, env)
@@ -151,10 +160,10 @@ def _examine(provider: Provider, installs: bool, hidden: Sequence[Path]) -> Iter
         searched = package and provider.command is None
         yield Finding("cli", "ok", f"{executable}, {place}" if searched else executable)
         if package:
-            yield _version(package, executable)
+            yield _version(profile, package, executable)
     elif package and provider.command is None:
         yield _node(provider.name, package.node, os.environ)
-        yield _missing(package, installs)
+        yield _missing(package, installs, is_passed_over=bool(retired))
     else:
         fix = "Install it, or give its full path in the provider's command."
         program = (provider.command or profile.command)[0]
@@ -223,8 +232,10 @@ def _node(user: str, oldest: int, env: Mapping[str, str]) -> Finding:
     return Finding("node", "ok", f"{'.'.join(map(str, version))} at {path}")
 
 
-def _missing(package: Package, installs: bool) -> Finding:
+def _missing(package: Package, installs: bool, *, is_passed_over: bool) -> Finding:
     absent, fix = f"{package.executable} is not on PATH or in the cache", _install_command(package)
+    if is_passed_over:
+        absent, fix = "the pinned version is not in the cache", upgrade_step(package)
     if not installs:
         return Finding("cli", "problem", f"{absent}, and installing is turned off", fix)
     if not shutil.which("npm"):
@@ -234,15 +245,16 @@ def _missing(package: Package, installs: bool) -> Finding:
     return Finding("cli", "warning", f"{absent}; the first run installs it", fix)
 
 
-def _version(package: Package, executable: str) -> Finding:
-    manifest = node.manifest_of(executable)
-    # A wrapper script may lie under some other project's package.json.
-    is_build = package.binary and Path(executable).match(package.binary)
-    is_its_own = is_build or dig(manifest, "bin", package.executable or "")
-    version = dig(manifest, "version") if is_its_own else None
+def _version(profile: Profile, package: Package, executable: str) -> Finding:
+    version = version_of(package, executable)
     if version == package.version:
         return Finding("version", "ok", f"{version}, the pinned version")
+    if is_retired(package, version):
+        return Finding("version", "problem", too_old(package, "it", version), upgrade_step(package))
     detail = f"{version or 'unknown'}; the pinned version is {package.version}"
+    oldest, newest = map(parse_version, profile.tested or (package.version, package.version))
+    if oldest <= parse_version(version) <= newest:
+        return Finding("version", "ok", detail)
     fix = f"Test it with `acp-bridge verify`, or run: {_install_command(package)}"
     return Finding("version", "warning", detail, fix)
 

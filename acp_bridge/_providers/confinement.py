@@ -71,8 +71,6 @@ def choose_backend(
             f"It is not known where {name} keeps its own files. Give traits.state_paths, which "
             "`acp-bridge verify` finds for you."
         )
-    if footprint.is_too_old_to_confine(executable):
-        return f"This version of {name} does not work in one. Upgrade it."
     if rights == "write":
         for place in filter(scope.holds_a_home, scope.workplaces):
             return f"{place} is your home or holds it. Work in a directory inside it."

@@ -20,7 +20,7 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.types import Launch, OptionValue
+from acp_bridge._model.types import AgentInfo, Launch, OptionValue
 from acp_bridge._providers.bases import profile_of, trust_of
 from acp_bridge._providers.confinement import (
     Fence,
@@ -32,6 +32,15 @@ from acp_bridge._providers.environment import environment, only_given_keys
 from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
+from acp_bridge._providers.retired import (
+    PassedOverError,
+    is_retired,
+    remember,
+    says_it_is_retired,
+    too_old,
+    upgrade_step,
+    version_of,
+)
 from acp_bridge._providers.setup import FolderQuery, Rights, Setup
 from acp_bridge._sandbox.confine import Backend, Confined
 from acp_bridge._sandbox.scope import Scope
@@ -57,7 +66,7 @@ class Plan:
     confined: Confined | None = None
     """Once final, how the process is to be started in the sandbox."""
     notices: Sequence[str] = ()
-    """Once final, what the sandbox does not hold."""
+    """Which program was passed over and, once final, what the sandbox does not hold."""
 
     @asynccontextmanager
     async def final(
@@ -80,6 +89,17 @@ class Plan:
             return None, []
         with _preparing(self.provider):
             return fence_for(self.provider, self.launch, self.setup, self.scope)
+
+    async def refuse_if_retired(self, agent: AgentInfo | None) -> None:
+        """`agent` is what the process has said of itself."""
+        package = profile_of(self.provider).package
+        if not (package and agent and says_it_is_retired(package, agent)):
+            return
+        message = f"{too_old(package, self.provider.name, agent.version)}. {upgrade_step(package)}"
+        if self.provider.command or self.is_wrapped:
+            raise BridgeError("unsupported", message)
+        await run_sync(remember, self.launch.command[0], str(agent.version))
+        raise PassedOverError("unsupported", message, retryable=True)
 
     def redirected(self, launch: Launch, url: str) -> "Plan":
         """Shaped again for a launch that leads to a gateway at `url`. Call it in a thread."""
@@ -151,7 +171,7 @@ def _about_to_start(plan: Plan, stack: ExitStack) -> Plan:
     plan = replace(plan, launch=launch)
     fence, notices = plan.fence()
     confined = stack.enter_context(fence.entered(launch)) if fence else None
-    return replace(plan, confined=confined, notices=notices)
+    return replace(plan, confined=confined, notices=[*plan.notices, *notices])
 
 
 def scope_of(launch: Launch, additional_dirs: Sequence[str], hidden: Sequence[Path]) -> Scope:
@@ -195,7 +215,15 @@ async def plan_launch(
     package = profile.package
     env, cache_dir = environment(provider), cache_directory()
     executable = await run_sync(find_executable, provider, env, cache_dir)
+    retired = await run_sync(retired_on_path, provider, env)
+    notices = []
+    if package and retired:
+        instead = f"so it uses its own copy of {package.version}"
+        notices.append(f"{retired}, {instead}. {upgrade_step(package)}")
     if not executable and package and provider.command is None:
+        if retired and not may_install:
+            message = f"{retired}. Installing is turned off. {upgrade_step(package)}"
+            raise BridgeError("provider_not_installed", message)
         if not may_install:
             raise BridgeError(
                 "provider_not_installed",
@@ -241,7 +269,7 @@ async def plan_launch(
             env.setdefault("NODE_COMPILE_CACHE", str(setup.cache_dir / "node-compile-cache"))
         launch = Launch([executable or program, *arguments], env, cwd, session_id)
         scope = scope_of(launch, setup.additional_dirs, hidden)
-        return _shaped(Plan(provider, launch, setup, scope=scope), judge=True)
+        return _shaped(Plan(provider, launch, setup, scope=scope, notices=notices), judge=True)
 
     return await run_sync(plan)
 
@@ -285,15 +313,30 @@ def _given_variables(provider: Provider) -> frozenset[str]:
 
 
 def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) -> str | None:
-    """An installed binary first, then our cache. `which` also resolves Windows' .cmd shims."""
-    profile = profile_of(provider)
-    program = os.path.expanduser((provider.command or profile.command)[0])
-    found = shutil.which(program, path=env.get("PATH"))
-    if found:
-        return os.path.abspath(found)
-    if profile.package and provider.command is None:
-        return installed(profile.package, cache_dir)
+    """An installed binary first, unless it is retired, and then our cache."""
+    package, found = profile_of(provider).package, _on_path(provider, env)
+    if found and not retired_on_path(provider, env):
+        return found
+    if package and provider.command is None:
+        return installed(package, cache_dir)
     return None
+
+
+def retired_on_path(provider: Provider, env: dict[str, str]) -> str | None:
+    """Why the program on PATH is passed over, if it is. One given as the command never is."""
+    package = profile_of(provider).package
+    if not (package and package.oldest) or provider.command:
+        return None
+    found = _on_path(provider, env)
+    version = version_of(package, found) if found else None
+    return too_old(package, str(found), version) if is_retired(package, version) else None
+
+
+def _on_path(provider: Provider, env: dict[str, str]) -> str | None:
+    """`which` also resolves Windows' .cmd shims."""
+    program = os.path.expanduser((provider.command or profile_of(provider).command)[0])
+    found = shutil.which(program, path=env.get("PATH"))
+    return os.path.abspath(found) if found else None
 
 
 def _shaped(plan: Plan, *, judge: bool) -> Plan:

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from acp_bridge._acp.agent import Agent
-from acp_bridge._model.types import Launch, OptionValue
+from acp_bridge._model.types import Launch
 from acp_bridge._providers.setup import Folder, FolderQuery, Setup
 from acp_bridge._sandbox.paths import AgentPaths
 
@@ -21,14 +20,6 @@ class Launcher:
     def lifetime(self, launch: Launch, setup: Setup) -> AbstractContextManager[Launch]:
         """It is entered just before the process starts, and left once the process has gone."""
         return nullcontext(launch)
-
-    def built_in_options(self, options: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
-        """Those of the chosen options that `shape` builds in: a change takes a new process."""
-        return {}
-
-    def only_at_launch(self, agent: Agent, option_id: str, value: OptionValue) -> bool:
-        """Whether a call must never set this value, so that `shape` has to."""
-        return False
 
     def starts_mcp_servers(self, launch: Launch) -> bool:
         return True
@@ -55,10 +46,6 @@ class FolderRules(ABC):
         """
         return None
 
-    def can_be_spare(self, agent: Agent) -> bool:
-        """False if this version keeps something of the directory that its process started in."""
-        return True
-
 
 class Footprint:
     """Where an agent keeps its own files, and what else it needs to run in the sandbox."""
@@ -73,9 +60,6 @@ class Footprint:
     def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         """What the sandbox must leave it of its own files. `env` is that of a shaped launch."""
         return AgentPaths()
-
-    def is_too_old_to_confine(self, executable: Path) -> bool:
-        return False
 
     def bundled_bubblewrap(self, executable: Path) -> Sequence[Path]:
         """The copies that come with it, for a system that has none."""

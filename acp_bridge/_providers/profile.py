@@ -30,6 +30,10 @@ class Package:
     """Whether it needs its install scripts to be run."""
     binary: str = ""
     """A glob under node_modules for a native build, to run in place of `executable`."""
+    oldest: str = ""
+    """The oldest version that is run at all."""
+    replaces: str = ""
+    """The package that older versions of `executable` came in, if that was another."""
 
 
 class Profile(Traits):
@@ -108,8 +112,8 @@ class Profile(Traits):
     """Why a conversation that it still has may be refused."""
     resumes_since: Version = ()
     """The first version that can be trusted to resume a conversation."""
-    survives_api_errors_since: Version = ()
-    """The first version whose process can take another prompt after the API has refused one."""
+    steers_since: Version = ()
+    """The first version that can be believed when it offers to take a message during a turn."""
     keeps_cost_since: Version | None = None
     """The first version whose running cost goes on from where it was after a resume."""
     caps_cost: bool = False

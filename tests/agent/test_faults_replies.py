@@ -24,7 +24,7 @@ async def session(bridge, fake, cwd):
         ("codex", 429, "rate_limited"),
         ("codex", 401, "auth_required"),
         ("codex", 500, "provider_error"),
-        ("claude-0.31", 404, "provider_error"),
+        ("claude", 404, "provider_error"),
         ("gemini", "quota", "rate_limited"),
         ("gemini-0.47", 429, "rate_limited"),
     ],
@@ -36,15 +36,6 @@ async def test_an_api_failure_is_never_an_answer(bridge, cwd, name, status, kind
         await session.prompt("one")
     assert (caught.value.prompt_sent, caught.value.partial.text) == (True, "")
     assert (await session.prompt("two")).text.endswith("heard: two")
-
-
-async def test_an_api_failure_that_ends_as_an_empty_answer_is_an_error(bridge, cwd):
-    fake, session = await lookalike_session(bridge, cwd, "claude-0.31")
-    failure = {"type": "assistant", "error": "rate_limit", "message": {"model": "<synthetic>"}}
-    raw = line(method="_claude/sdkMessage", params={"sessionId": "${session}", "message": failure})
-    fake.script({"steps": [{"raw": raw}, {"result": {"stopReason": "end_turn"}}]})
-    with raises("rate_limited"):
-        await session.prompt("hi")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +109,7 @@ async def test_output_outside_a_turn_keeps_its_order_and_joins_no_turn(session, 
 
 @pytest.mark.parametrize(
     ("name", "cost"),
-    [("claude", 0.25), ("claude-0.44", 0.25), ("codex", None), ("gemini-0.47", None)],
+    [("claude", 0.25), ("codex", None), ("gemini-0.47", None)],
 )
 async def test_usage_is_per_turn_in_one_shape(bridge, cwd, name, cost):
     _, session = await lookalike_session(bridge, cwd, name)

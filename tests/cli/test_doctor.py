@@ -65,11 +65,11 @@ def test_a_sound_install_passes_and_its_key_is_not_shown(env, tmp_path):
 
 
 def test_an_old_node_is_a_problem_and_another_version_a_warning(env, tmp_path):
-    install(tmp_path, node="20.0.0", version="0.44.0")
+    install(tmp_path, node="20.0.0", version="9.0.0")
     found = findings("claude", env=env, status=5)
     assert (found["node"]["status"], found["version"]["status"]) == ("problem", "warning")
     assert "22 or later" in found["node"]["detail"]
-    assert found["version"]["detail"] == f"0.44.0; the pinned version is {PINNED.version}"
+    assert found["version"]["detail"] == f"9.0.0; the pinned version is {PINNED.version}"
 
 
 @pytest.mark.slow

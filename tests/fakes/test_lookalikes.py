@@ -25,11 +25,7 @@ def models(fake):
     ("name", "version", "model", "writes_unasked"),
     [
         ("claude", "0.101.0", "claude-opus-5-5", True),
-        ("claude", "0.44.0", "claude-opus-4-8", False),
-        ("claude", "0.31.0", "claude-sonnet-4-6", False),
         ("codex", "2.13.0", "gpt-6.2-sol", True),
-        ("codex", "0.16.0", "gpt-5.5", False),
-        ("codex", "0.15.0", "gpt-5.5", False),
         ("gemini", "0.72.0", "gemini-3.8-flash", False),
         ("gemini", "0.47.0", "gemini-3.5-flash", False),
     ],
@@ -39,22 +35,19 @@ def test_each_version_has_its_defaults(like, connect, name, version, model, writ
     fake.script(WRITE)
     client = connect(fake)
     assert client.hello["agentInfo"]["version"] == version
-    cancelled = client.prompt()["result"]["stopReason"] == "cancelled"
-    assert cancelled == (name == "codex" and not writes_unasked)
+    assert client.prompt()["result"]["stopReason"] == "end_turn"
     assert (models(fake), (fake.home / "out.txt").exists()) == ([model], writes_unasked)
 
 
 @pytest.mark.parametrize(
-    ("version", "wanted", "reads", "runs"),
+    ("wanted", "reads", "runs"),
     [
-        (None, "not-a-model", "default", "claude-opus-5-5"),
-        (None, "my-gateway/sonnet-proxy", "sonnet", "claude-sonnet-5-5"),
-        ("0.44.0", "claude-haiku-4-5-20251001", "haiku", "claude-haiku-4-5-20251001"),
-        ("0.31.0", "claude-opus-4-5-20251101", "opus[1m]", "claude-opus-4-7"),
+        ("not-a-model", "default", "claude-opus-5-5"),
+        ("my-gateway/sonnet-proxy", "sonnet", "claude-sonnet-5-5"),
     ],
 )
-def test_claude_guesses_at_a_model(like, connect, version, wanted, reads, runs):
-    fake = like("claude", version)
+def test_claude_guesses_at_a_model(like, connect, wanted, reads, runs):
+    fake = like("claude")
     client = connect(fake)
     assert current(client.set("model", wanted))["model"] == reads
     client.prompt()
@@ -69,56 +62,28 @@ def test_claude_swaps_haiku_in_plan_mode_and_says_so_only_in_usage(like, connect
     assert client.updates("usage_update")[0]["_meta"] == {"_claude/model": "claude-sonnet-5-5"}
 
 
-@pytest.mark.parametrize(
-    ("version", "reads", "runs"),
-    [
-        ("0.101.0", "haiku", "claude-haiku-5-5"),
-        ("0.44.0", "default", "claude-haiku-4-5-20251001"),
-        ("0.31.0", "default", "claude-sonnet-4-6"),
-    ],
-)
-def test_claude_resumes_on_a_model_that_depends_on_its_version(like, connect, version, reads, runs):
-    fake = like("claude", version)
+def test_claude_resumes_on_the_model_that_last_answered(like, connect):
+    fake = like("claude")
     first, second = connect(fake), connect(fake, session=False)
     assert second.open("resume", first.session)["error"]["code"] == -32002
     first.set("model", "haiku")
     first.prompt()
     first.process.stdin.close()
     first.process.wait()
-    assert current(second.open("resume", first.session))["model"] == reads
+    assert current(second.open("resume", first.session))["model"] == "haiku"
     second.prompt()
-    assert (fake.turns[1].model, len(fake.turns[1].history)) == (runs, 2)
-
-
-def test_old_claude_loses_a_session_that_is_killed_at_once(like, connect):
-    fake = like("claude", "0.44.0")
-    fake.script({"steps": [{"crash": -9}]})
-    first, second = connect(fake), connect(fake, session=False)
-    first.start_prompt()
-    first.process.wait()
-    assert second.open("resume", first.session)["error"]["code"] == -32002
-
-
-def test_the_oldest_claude_skips_the_prompt_after_a_failure(like, connect):
-    fake = like("claude", "0.31.0")
-    fake.script({"times": 1, "api_error": 429})
-    client = connect(fake, CLAUDE_CODE_MAX_RETRIES="0")
-    assert client.prompt("a")["error"]["data"] == {"errorKind": "rate_limit"}
-    assert (client.prompt("b")["result"]["stopReason"], client.text) == ("end_turn", "")
-    client.prompt("c")
-    assert [turn.text for turn in fake.turns] == ["a", "c"]
+    assert (fake.turns[1].model, len(fake.turns[1].history)) == ("claude-haiku-5-5", 2)
 
 
 @pytest.mark.parametrize(
-    ("name", "version", "args", "env"),
+    ("name", "args", "env"),
     [
-        ("claude", None, [], {"ANTHROPIC_MODEL": "new-9"}),
-        ("codex", None, ["-c", "model=ignored"], {"CODEX_CONFIG": '{"model": "new-9"}'}),
-        ("codex", "0.16.0", ["-c", 'model="new-9"'], {"CODEX_CONFIG": '{"model": "ignored"}'}),
+        ("claude", [], {"ANTHROPIC_MODEL": "new-9"}),
+        ("codex", ["-c", "model=ignored"], {"CODEX_CONFIG": '{"model": "new-9"}'}),
     ],
 )
-def test_an_unlisted_model_can_be_given_at_launch(like, connect, name, version, args, env):
-    fake = like(name, version)
+def test_an_unlisted_model_can_be_given_at_launch(like, connect, name, args, env):
+    fake = like(name)
     client = connect(fake, *args, **env)
     client.prompt()
     assert [current(client.offer)["model"]] == models(fake) == ["new-9"]
@@ -142,16 +107,6 @@ def test_codex_shows_a_reroute_only_as_a_thought(like, connect):
     [thought] = client.updates("agent_thought_chunk")
     assert (usage["model"], models(fake)) == ("gpt-6.2-sol", ["gpt-5.5"])
     assert thought["content"]["text"].startswith("Model rerouted from gpt-6.2-sol to gpt-5.5")
-
-
-def test_old_codex_splits_an_effort_off_only_in_set_model(like, connect):
-    fake = like("codex", "0.15.0")
-    client = connect(fake)
-    assert current(client.set("model", "gpt-5.5/high"))["model"] == "gpt-5.5/high"
-    assert client.prompt()["error"]["code"] == -32603
-    client.call("session/set_model", modelId="gpt-5.5/high")
-    client.prompt()
-    assert (fake.turns[1].model, fake.turns[1].effort) == ("gpt-5.5", "high")
 
 
 def test_codex_refuses_a_session_until_its_holder_ends(like, connect):

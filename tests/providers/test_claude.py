@@ -211,7 +211,7 @@ async def test_a_folders_hook_needs_trust_and_its_address_never_gets_the_key(
 
 
 async def test_instructions_that_were_away_for_a_turn_are_given_again(bridge, cwd):
-    claude, session = await lookalike_session(bridge, cwd, "claude-0.44")
+    claude, session = await lookalike_session(bridge, cwd, "claude")
     write(cwd, {SETTINGS: {"hooks": HOOKS}})
     for instructions, prompts in [("RULE", ["a"]), ("", ["/context", "b"]), ("RULE", ["c"])]:
         write(cwd, {"CLAUDE.md": instructions})

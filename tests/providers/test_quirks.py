@@ -55,9 +55,8 @@ def test_an_alias_or_a_dated_id_is_no_other_model(base, chosen, ran, same):
     assert BASES[base].routing.same_model(chosen, ran) == same
 
 
-@pytest.mark.parametrize("name", ["codex-2.13", "codex-0.16", "codex-0.15"])
-async def test_codex_is_given_a_model_and_an_effort_apart(start, name):
-    fake, session = await start(name, model="gpt-5.5/high")
+async def test_codex_is_given_a_model_and_an_effort_apart(start):
+    fake, session = await start("codex", model="gpt-5.5/high")
     assert (session.model, session.config_options) == ("gpt-5.5", {"effort": "high"})
     await session.prompt("hi")
     await session.set_model("gpt-5.5[low]")
@@ -65,9 +64,8 @@ async def test_codex_is_given_a_model_and_an_effort_apart(start, name):
     assert [(t.model, t.effort) for t in fake.turns] == [("gpt-5.5", "high"), ("gpt-5.5", "low")]
 
 
-@pytest.mark.parametrize("name", ["claude", "claude-0.44", "claude-0.31"])
-async def test_claudes_model_is_set_by_a_call_and_not_left_to_meta(start, name):
-    fake, session = await start(name, model="haiku")
+async def test_claudes_model_is_set_by_a_call_and_not_left_to_meta(start):
+    fake, session = await start("claude", model="haiku")
     await session.prompt("hi")
     assert "haiku" not in str(fake.requests("session/new")[0]["_meta"])
     assert fake.requests("session/set_config_option")[0]["value"] == "haiku"
@@ -77,7 +75,7 @@ async def test_claudes_model_is_set_by_a_call_and_not_left_to_meta(start, name):
 @pytest.mark.parametrize(
     ("name", "model", "options"),
     [
-        ("claude-0.44", "sonnet", {"mode": "plan", "effort": "low"}),
+        ("claude", "sonnet", {"mode": "plan", "effort": "low"}),
         ("codex", "gpt-5.5", {"mode": "workspace-write", "effort": "high"}),
         ("gemini", "gemini-2.5-pro", {"mode": "plan"}),
     ],
@@ -113,19 +111,11 @@ async def test_a_mode_that_gemini_refuses_in_an_untrusted_folder_says_how_to_tru
     assert fake.turns[0].mode == "yolo"
 
 
-async def test_an_old_claudes_sonnet_is_the_one_that_it_lists(start):
-    fake, session = await start("claude-0.31", model="sonnet")
-    assert not (await session.prompt("hi")).substituted
-    assert fake.requests("session/set_config_option")[0]["value"] == "sonnet[1m]"
-
-
 @pytest.mark.parametrize(
     ("name", "unlisted", "listed"),
     [
         ("claude", "claude-opus-4-5-20251101", "default"),
-        ("claude-0.31", "claude-opus-4-5-20251101", "default"),
         ("codex", "gpt-9", "gpt-5.5"),
-        ("codex-0.16", "gpt-9", "gpt-5.5"),
         ("gemini", "gemini-9", "gemini-2.5-pro"),
     ],
 )
@@ -184,9 +174,7 @@ async def test_the_model_that_claude_names_after_a_compaction_did_not_answer(sta
 @pytest.mark.parametrize(
     ("name", "marker"),
     [
-        ("claude-0.44", "Compacting..."),
-        ("codex-0.16", "Context compacted\n"),
-        ("codex-0.15", "This session was recorded with model `a` but is resuming with `b`."),
+        ("claude", "Compacting..."),
         ("gemini", "[MODE_UPDATE] plan"),
     ],
 )
@@ -197,17 +185,15 @@ async def test_a_marker_among_the_answer_becomes_a_notice(start, name, marker):
     assert (result.text, len(result.notices)) == ("One. Two.", 1)
 
 
-@pytest.mark.parametrize(
-    ("name", "starts"), [("claude", 1), ("claude-0.31", 2), ("codex", 1), ("codex-0.16", 2)]
-)
-async def test_a_rate_limit_restarts_only_the_versions_that_it_unsettles(start, name, starts):
+@pytest.mark.parametrize("name", ["claude", "codex"])
+async def test_a_rate_limit_restarts_nothing(start, name):
     fake, session = await start(name)
     await session.prompt("hi")
     fake.script({"times": 1, "api_error": 429})
     with raises("rate_limited"):
         await session.prompt("hi")
     assert "heard: again" in (await session.prompt("again")).text
-    assert len(fake.starts) == starts
+    assert len(fake.starts) == 1
 
 
 async def test_claude_is_not_left_to_retry_a_bad_key(start):

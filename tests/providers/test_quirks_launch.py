@@ -1,5 +1,6 @@
 """The command, variables and files that each built-in provider is launched with."""
 
+import hashlib
 import json
 import os
 from contextlib import asynccontextmanager
@@ -91,8 +92,7 @@ def test_the_manual_lists_the_variables_that_are_passed(name):
 async def test_codex_is_told_the_name_of_its_key_and_never_the_key(launch_of):
     launch = await launch_of("codex", env={"OPENAI_API_KEY": KEY})
     assert codex_provider(launch)["env_key"] == "OPENAI_API_KEY"
-    assert 'model_providers.acp_bridge.env_key="OPENAI_API_KEY"' in launch.command
-    assert "features.shell_snapshot=false" in launch.command
+    assert json.loads(launch.env["CODEX_CONFIG"])["features"] == {"shell_snapshot": False}
     assert KEY not in str([launch.command, launch.env["CODEX_CONFIG"]])
 
 
@@ -139,27 +139,21 @@ async def test_gemini_takes_no_stored_credentials_to_a_base_url(
     assert copy["security"]["auth"]["selectedType"] == used
 
 
-async def test_codex_goes_to_the_url_that_around_process_supplies(bridge, tmp_path, cwd, home):
+async def test_codex_goes_to_the_url_that_around_process_supplies(bridge, tmp_path, cwd, launch_of):
+    supplied = {"OPENAI_API_KEY": "the-tenants", "OPENAI_BASE_URL": "http://127.0.0.1:2"}
+
     @asynccontextmanager
     async def tenant(launch):
-        supplied = {"OPENAI_API_KEY": "the-tenants", "OPENAI_BASE_URL": "http://127.0.0.1:2"}
         yield replace(launch, env={**launch.env, **supplied})
 
-    fake = Fake(tmp_path / "codex", "fake-codex", "0.16.0")
+    fake = Fake(tmp_path / "codex", "fake-codex")
     env = {"OPENAI_API_KEY": KEY, "OPENAI_BASE_URL": "http://127.0.0.1:1"}
     provider = provider_for(fake, env=env, around_process=tenant)
     await (await bridge.create_session(provider, cwd=cwd)).start()
-    *_, last = (part for part in fake.starts[0].argv if "base_url" in part)
-    assert last.endswith('"http://127.0.0.1:2"')
-
-
-@pytest.mark.parametrize("scope", ["..", "node_modules/@zed-industries"], ids=["local", "global"])
-async def test_an_old_codex_is_launched_without_its_wrapper(launch_of, tmp_path, scope):
-    package = tmp_path / "@zed-industries/codex-acp"
-    wrapper = write(package / "bin/codex-acp.js", mode=0o755)
-    assert (await launch_of("codex", [wrapper])).command[0] == str(wrapper)
-    binary = write(package / scope / "codex-acp-linux-x64/bin/codex-acp", mode=0o755)
-    assert (await launch_of("codex", [wrapper])).command[0] == str(binary.resolve())
+    launch = await launch_of("codex", env=supplied)
+    digest = hashlib.sha256(launch.env["CODEX_CONFIG"].encode()).hexdigest()
+    assert codex_provider(launch)["base_url"] == "http://127.0.0.1:2"
+    assert fake.starts[0].env["CODEX_CONFIG"] == digest
 
 
 async def test_gemini_gets_a_private_copy_of_the_settings_and_links_to_the_rest(launch_of, home):

@@ -227,7 +227,7 @@ async def test_an_untested_version_is_told_once(tmp_path, cwd):
     async with Bridge() as bridge:
         session = await bridge.create_session(provider_for(fake), cwd=cwd)
         [notice] = (await session.prompt("one")).notices
-        assert "is version 9.0.0, and the bridge is tested with 0.31.0 to" in notice.text
+        assert "is version 9.0.0, and the bridge is tested with 0.63.0 to" in notice.text
         await session.suspend()
         assert not (await session.prompt("two")).notices
 

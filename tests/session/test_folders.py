@@ -131,35 +131,6 @@ async def test_what_lives_with_a_process_outlasts_it(monkeypatch, session, fake)
     assert was_running == [False]
 
 
-async def test_an_option_that_is_built_into_the_launch_takes_a_new_process(
-    monkeypatch, session, fake
-):
-    class Building(Launcher):
-        def built_in_options(self, options):
-            return {key: value for key, value in options.items() if key == "effort"}
-
-        def shape(self, launch, setup):
-            return replace(launch, command=[*launch.command, f"--{setup.options.get('effort')}"])
-
-    play(monkeypatch, launch=Building())
-    await session.prompt("one")
-    await session.set_config_option("verbose", True)
-    assert (await session.set_config_option("effort", "high")).status == "applied"
-    assert [start.argv[-1] for start in fake.starts] == ["--None", "--high"]
-
-
-async def test_a_value_that_no_call_may_set_is_never_sent(monkeypatch, session, fake):
-    class Wary(Launcher):
-        def only_at_launch(self, agent, option_id, value):
-            return (option_id, value) == ("mode", "auto")
-
-    play(monkeypatch, launch=Wary())
-    await session.start()
-    with raises("not_applied", "auto"):  # this agent's launch does not set it either
-        await session.set_config_option("mode", "auto")
-    assert (len(fake.starts), fake.requests("session/set_config_option")) == (2, [])
-
-
 @pytest.mark.parametrize("keep_transcript", [True, False])
 async def test_a_resume_that_would_lose_a_part_is_repaired_or_told(
     monkeypatch, bridge, fake, cwd, keep_transcript

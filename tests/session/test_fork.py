@@ -70,15 +70,16 @@ async def test_a_fork_waits_for_the_running_turn(session, fake):
 
 
 async def test_a_fork_that_its_provider_never_saved_falls_back_on_the_transcript(cwd, tmp_path):
-    old = Fake(tmp_path / "old", "fake-claude", "0.44.0")
-    async with Bridge(providers=[provider_for(old)]) as bridge:
+    claude = Fake(tmp_path / "claude", "fake-claude")
+    async with Bridge(providers=[provider_for(claude)]) as bridge:
         source = await bridge.create_session("fake-claude", cwd=cwd)
         await source.prompt("shared")
         await source.fork(name="fork")
         await source.prompt("later")
-    async with Bridge(providers=[provider_for(old)]) as bridge:
+    claude.script({"on": "session/resume", "steps": [{"error": {"code": -32002, "message": "No"}}]})
+    async with Bridge(providers=[provider_for(claude)]) as bridge:
         await (await bridge.open_session("fork")).prompt("go")
-    assert "shared" in knew(old.turns[-1]) and "later" not in knew(old.turns[-1])
+    assert "shared" in knew(claude.turns[-1]) and "later" not in knew(claude.turns[-1])
 
 
 async def test_a_fork_to_another_agent_takes_the_conversation_but_no_choice(session, tmp_path):

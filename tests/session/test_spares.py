@@ -110,13 +110,6 @@ async def test_codex_takes_one_for_a_listed_model_and_learns_which_are(tmp_path,
     assert [turn.model for turn in fake.turns] == ["gpt-unlisted", "gpt-5.5"]
 
 
-async def test_an_older_codex_gets_none(tmp_path, cwd, caplog):
-    fake = Fake(tmp_path / "codex", "fake-codex", "0.16.0")
-    async with keeping(fake) as bridge:
-        assert not await took_a_spare(fake, bridge, cwd)
-    assert ("gets none" in caplog.text, len(fake.starts)) == (True, 2)
-
-
 async def test_spares_follow_a_launch_that_is_wanted_twice_running(tmp_path, cwd):
     fake, model = Fake(tmp_path / "claude", "fake-claude"), "claude-opus-4-5-20251101"
     async with keeping(fake) as bridge:

@@ -1,4 +1,4 @@
-"""Claude Code, through claude-agent-acp. A quirk holds for 0.31 to 0.101 unless it says so."""
+"""Claude Code, through claude-agent-acp. A quirk holds for 0.63 to 0.117 unless it says so."""
 
 from acp_bridge._providers.claude.dialect import ClaudeDialect
 from acp_bridge._providers.claude.files import ClaudeFiles
@@ -18,7 +18,11 @@ PROFILE = Profile(
     routing=ClaudeRouting(),
     always_checked=True,
     package=Package(
-        "@agentclientprotocol/claude-agent-acp", "0.101.0", "claude-agent-acp", node=22
+        "@agentclientprotocol/claude-agent-acp",
+        "0.101.0",
+        "claude-agent-acp",
+        node=22,
+        oldest="0.63.0",
     ),
     command=("claude-agent-acp",),
     vendor="anthropic",
@@ -61,7 +65,7 @@ PROFILE = Profile(
     ),
     unlisted_models=("claude-*",),
     unlisted_at_launch=True,  # a call would guess at the id
-    tested=("0.31.0", "0.101.0"),
+    tested=("0.63.0", "0.117.1"),
     asking_modes=("default",),  # it starts in `auto`, which writes unasked
     safe_commands_unasked=True,
     key_variables=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
@@ -73,6 +77,6 @@ PROFILE = Profile(
     caps_cost=True,
     switches=SWITCHES,
     session_meta={"claudeCode": {"emitRawSDKMessages": RAW_MESSAGES}},
-    survives_api_errors_since=(0, 44),  # 0.31 then ends the next turn without running it.
+    steers_since=(0, 65),  # 0.63 ends the turn, and answers the message in none.
     keeps_cost_since=(0, 44, 1),
 )

@@ -40,9 +40,9 @@ _FOR_THE_SESSION = ("effort", "model")  # where they are listed: 0.101, which do
 class ClaudeDialect(Dialect):
     def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
         findings: Findings = setup.folder.findings or Findings()
-        # 0.44 and 0.31 drop this variable once a session has settings.
+        # 0.63 drops this variable once a session has settings.
         models = json_object(launch.env.get("CLAUDE_MODEL_CONFIG", "")) or {}
-        held = pins(launch.env, setup, findings, takes_max=agent.version > (0, 44, 0))
+        held = pins(launch.env, setup, findings)
         # A folder's variables may be secrets, and settings show on the CLI's command line.
         handed_over = {key: value for key, value in findings.handed_over.items() if key != "env"}
         options: dict[str, Any] = {

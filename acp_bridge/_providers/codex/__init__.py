@@ -1,12 +1,13 @@
-"""Codex, through codex-acp. A quirk holds for 0.15, 0.16 and 2.13 unless it says so."""
+"""Codex, through codex-acp. A quirk holds for 1.10 to 2.14 unless it says so."""
 
+from acp_bridge._providers.codex.config import PACKAGE
 from acp_bridge._providers.codex.dialect import CodexDialect
 from acp_bridge._providers.codex.files import CodexFiles
 from acp_bridge._providers.codex.folder import CodexFolderRules
 from acp_bridge._providers.codex.launch import AUTH_METHODS, CodexFootprint, CodexLauncher
 from acp_bridge._providers.codex.output import CodexObserver
 from acp_bridge._providers.codex.routing import CodexRouting
-from acp_bridge._providers.profile import Package, Profile
+from acp_bridge._providers.profile import Profile
 
 PROFILE = Profile(
     launch=CodexLauncher(),
@@ -17,7 +18,7 @@ PROFILE = Profile(
     files=CodexFiles,
     routing=CodexRouting(),
     always_checked=True,
-    package=Package("@agentclientprotocol/codex-acp", "2.13.0", "codex-acp", node=16),
+    package=PACKAGE,
     command=("codex-acp",),
     vendor="openai",
     variables=(
@@ -42,7 +43,7 @@ PROFILE = Profile(
     unlisted_models=("gpt-*",),
     lists_full_ids=True,
     unlisted_at_launch=True,  # 2.13 refuses the call
-    tested=("0.15.0", "2.13.0"),
+    tested=("1.10.0", "2.14.1"),
     asking_modes=("read-only",),  # 2.13 starts in `agent`, which writes unasked
     safe_commands_unasked=True,
     key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
@@ -51,5 +52,4 @@ PROFILE = Profile(
     resumes_its_fork=False,  # 2.13 leaves it open
     auth_methods=AUTH_METHODS,
     session_meta={"mcpStartupAwaitTimeoutMs": 20_000},  # 2.13 would prompt without a slow server.
-    survives_api_errors_since=(2,),  # 0.15 and 0.16 may never answer the next prompt.
 )

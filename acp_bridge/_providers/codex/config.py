@@ -1,23 +1,28 @@
-"""Codex's settings: reading the user's, and writing the overrides of one launch."""
+"""Codex's settings: the user's files, and the caller's `CODEX_CONFIG`."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._acp.agent import Agent
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.values import dig
 from acp_bridge._providers.folders import merged, read_toml, user_home
+from acp_bridge._providers.profile import Package
 
 Config = dict[str, Any]
 
+PACKAGE = Package(
+    "@agentclientprotocol/codex-acp",
+    "2.13.0",
+    "codex-acp",
+    node=16,
+    oldest="1.10.0",
+    replaces="@zed-industries/codex-acp",
+)
 OUR_PROVIDER = "acp_bridge"
 API_URL = "https://api.openai.com/v1"
 _SYSTEM_FILE = Path("/etc/codex/config.toml")
-_BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
-_MAY_BE_SECRET = re.compile(r"token|headers|env\.")
 
 
 def codex_home(env: Mapping[str, str]) -> Path:
@@ -56,41 +61,6 @@ def secret_variables(settings: Config, key_variables: Sequence[str]) -> list[str
     return [*key_variables, *theirs, "CODEX_ACCESS_TOKEN", "CODEX_CONFIG"]
 
 
-def is_older(agent: Agent) -> bool:
-    """Whether it is Zed's adapter, which came before the present one."""
-    return (0,) < agent.version < (1,)
-
-
 def table(config: Mapping[str, Any], *path: str) -> Config:
     found = dig(config, *path)
     return found if isinstance(found, dict) else {}
-
-
-def without_secrets(config: Mapping[str, Any], prefix: str = "") -> Config:
-    """What may go into arguments, which anyone can read."""
-    return {
-        key: without_secrets(value, f"{prefix}{key}.") if isinstance(value, Mapping) else value
-        for key, value in config.items()
-        if isinstance(value, Mapping) or not _MAY_BE_SECRET.search(prefix + key)
-    }
-
-
-def as_arguments(config: Mapping[str, Any]) -> list[str]:
-    return [part for setting in _dotted(config) for part in ("-c", setting)]
-
-
-def _dotted(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in config.items():
-        # Codex splits a key at every dot, quoted or not, so paths need an inline table.
-        if isinstance(value, Mapping) and all(map(_BARE_KEY.fullmatch, value)):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={_toml(value)}"
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{_toml(key)}={_toml(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

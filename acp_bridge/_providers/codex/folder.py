@@ -1,22 +1,20 @@
 """What a launch must do so that a project's `.codex` directories do no more than they may.
 
-Codex loads one as a layer of settings if its directory is trusted. 2.13 also trusts the working
-directory by itself. MCP servers and hooks can be turned off in a layer that is loaded, which keeps
-its restrictions in force. Anything else is kept out only by leaving the layer unloaded.
+Codex loads one as a layer of settings if its directory is trusted. The adapter also trusts the
+working directory by itself. MCP servers and hooks can be turned off in a layer that is loaded,
+which keeps its restrictions in force. Anything else is kept out only by leaving the layer unloaded.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
 
-from acp_bridge._acp.agent import Agent
 from acp_bridge._providers.codex.config import (
     Config,
     codex_home,
     effective_config,
-    is_older,
     secret_variables,
     table,
     user_config,
@@ -29,7 +27,7 @@ from acp_bridge._providers.setup import Folder, FolderQuery, Setup
 
 @dataclass(frozen=True)
 class Measures:
-    """What to do on one generation of codex-acp."""
+    """What a launch does about the folder."""
 
     config: Config = field(default_factory=dict)
     """Overrides of the folder's settings."""
@@ -37,8 +35,6 @@ class Measures:
     """Those of the folder's settings that apply."""
     passes_on: bool = False
     """Whether codex will not load them all itself."""
-    guards: bool = False
-    """Whether codex would act on something that is kept out."""
     unloads: bool = False
     obstacle: str = ""
     """Why that cannot be kept out."""
@@ -46,10 +42,7 @@ class Measures:
 
 @dataclass(frozen=True)
 class CodexFolder(Folder):
-    current: Measures = field(default_factory=Measures)
-    """For 2.13."""
-    older: Measures = field(default_factory=Measures)
-    """For 0.15 and 0.16."""
+    measures: Measures = field(default_factory=Measures)
 
 
 class CodexFolderRules(FolderRules):
@@ -69,9 +62,6 @@ class CodexFolderRules(FolderRules):
     def spare_terms(self, setup: Setup) -> object:
         # Not shown to read a project's settings anew for each session.
         return () if folder_of(setup) == CodexFolder() else None
-
-    def can_be_spare(self, agent: Agent) -> bool:
-        return not is_older(agent)  # 0.16 tells the model of its process's directory
 
 
 def folder_of(setup: Setup) -> CodexFolder:
@@ -137,11 +127,12 @@ class _Project:
     def is_trusted(self, layer: Layer) -> bool:
         return self.trust_level(layer.directory) == "trusted"
 
-    def loaded_by_current(self) -> list[Layer]:
+    def loaded(self) -> list[Layer]:
         return [la for la in self.layers if la.directory == self.cwd or self.is_trusted(la)]
 
     def marked(self, level: str) -> Config:
-        paths = [layer.directory.resolve() for layer in self.layers]
+        """Trust for the layers that would be loaded. Only since 2.14 does the adapter heed it."""
+        paths = [layer.directory.resolve() for layer in self.loaded()]
         return {"projects": {str(path): {"trust_level": level} for path in paths}}
 
 
@@ -150,43 +141,38 @@ def _trusted(project: _Project, withheld: Collection[str]) -> CodexFolder:
     takers = [layer for layer in project.layers if withheld and layer.servers(withheld)]
     config = _merge(_turned_off(layer.servers(withheld)) for layer in takers)
     settings = _merge(layer.with_servers for layer in project.layers)
-    # 2.13 cannot be told to trust the directories above the working one.
-    misses = project.loaded_by_current() != project.layers
+    # Up to 2.13 it cannot be told to trust the directories above the working one.
+    misses = project.loaded() != project.layers
     return CodexFolder(
         kept_out=[layer.directory / ".codex" / "config.toml" for layer in takers],
-        current=Measures(config, settings, passes_on=misses, guards=bool(takers)),
-        older=Measures(config | project.marked("trusted"), settings, guards=bool(takers)),
+        measures=Measures(config | project.marked("trusted"), settings, passes_on=misses),
     )
 
 
 def _guarded(project: _Project) -> CodexFolder:
-    by_user = [layer for layer in project.layers if project.is_trusted(layer)]
-    current = _keep_out(project, project.loaded_by_current(), by_user, {})
+    measures = _keep_out(project)
     files = [file for layer in project.layers for file in (*layer.outvoted, *layer.granting)]
     return CodexFolder(
         kept_out=list(dict.fromkeys(files)),
-        warnings=[f"Codex 2 will not start here. {current.obstacle}"] if current.obstacle else [],
-        current=current,
-        older=_keep_out(project, by_user, [], project.marked("untrusted")),
+        warnings=[f"Codex will not start here. {measures.obstacle}"] if measures.obstacle else [],
+        measures=measures,
     )
 
 
-def _keep_out(
-    project: _Project, loaded: Sequence[Layer], fixed: Sequence[Layer], unloading: Config
-) -> Measures:
-    """`fixed` are the layers that cannot be unloaded, and `unloading` unloads the others."""
+def _keep_out(project: _Project) -> Measures:
+    loaded = project.loaded()
     settings = _merge(layer.harmless for layer in loaded)
     granting = [file for layer in loaded for file in layer.granting]
     if not granting:
         config = _merge(_outvote(layer, project) for layer in loaded)
-        return Measures(config, settings, guards=any(layer.outvoted for layer in loaded))
+        return Measures(config, settings)
     cause = f"{granting[0]} may run or approve commands, and codex cannot be made to skip it"
-    if fixed:
+    if any(map(project.is_trusted, loaded)):
         return Measures(obstacle=f"{cause} in a project that its config.toml trusts.")
     restricting = [file for layer in loaded for file in layer.restricting]
     if restricting:
         return Measures(obstacle=f"{cause} and still keep the restrictions in {restricting[0]}.")
-    return Measures(unloading, settings, passes_on=True, guards=True, unloads=True)
+    return Measures(project.marked("untrusted"), settings, passes_on=True, unloads=True)
 
 
 def _outvote(layer: Layer, project: _Project) -> Config:

@@ -7,24 +7,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from acp_bridge._acp.agent import Agent
-from acp_bridge._model.types import Launch, OptionValue
+from acp_bridge._model.types import Launch
 from acp_bridge._providers.codex.config import (
     API_URL,
     OUR_PROVIDER,
+    PACKAGE,
     Config,
-    as_arguments,
     codex_home,
     effective_config,
     given_config,
-    is_older,
     secret_variables,
     table,
-    user_config,
-    without_secrets,
 )
 from acp_bridge._providers.codex.files import follow_move
-from acp_bridge._providers.codex.folder import Measures, folder_of
+from acp_bridge._providers.codex.folder import folder_of
+from acp_bridge._providers.codex.preload import with_preload
 from acp_bridge._providers.folders import found, json_files, merged, paths_in, user_home
 from acp_bridge._providers.logins import NO_KEY, login_is_withheld, withholding_login
 from acp_bridge._providers.parts import Footprint, Launcher
@@ -41,7 +38,6 @@ AUTH_METHODS: Mapping[str, AuthKind] = {
     "chat-gpt": "login",
     "chatgpt": "login",
 }
-_OLDER_EFFORTS = ("minimal", "low", "medium", "high", "xhigh")
 _BILLING_HEADERS = {
     "OpenAI-Organization": "OPENAI_ORGANIZATION",
     "OpenAI-Project": "OPENAI_PROJECT",
@@ -51,15 +47,10 @@ _SETTINGS = (
     "prompts rules skills"
 )
 _PLACEHOLDER = "ACP_BRIDGE_NO_KEY"
-_ASKS_THE_CLIENT = {"approval_policy": "on-request", "approvals_reviewer": "user"}
-_OLDER_MODES: dict[str, Config] = {
-    "read-only": _ASKS_THE_CLIENT | {"sandbox_mode": "read-only"},
-    "auto": {
-        **_ASKS_THE_CLIENT,
-        "sandbox_mode": "workspace-write",
-        "sandbox_workspace_write": {"network_access": False, "writable_roots": []},
-    },
-    "full-access": {"approval_policy": "never", "sandbox_mode": "danger-full-access"},
+_READ_ONLY = {
+    "approval_policy": "on-request",
+    "approvals_reviewer": "user",
+    "sandbox_mode": "read-only",
 }
 
 
@@ -71,30 +62,17 @@ class CodexLauncher(Launcher):
         if login_is_withheld(launch.env):
             launch = replace(launch, env={_PLACEHOLDER: NO_KEY, **launch.env})
         given, settings = given_config(launch.env), effective_config(launch.env)
-        folder = folder_of(setup)
-        ours = _overrides(launch.env, settings, setup)
-
-        # 2.13 reads only the variable, 0.15 and 0.16 only the arguments.
-        current = merged(_with_folder(given, folder.current), ours)
-        review_model = (settings | folder.current.settings | given).get("review_model")
+        measures = folder_of(setup).measures
+        passed_on = measures.settings if measures.passes_on else {}
+        config = merged(merged(passed_on, given), measures.config)
+        config = merged(config, _overrides(launch.env, settings, setup))
+        review_model = (settings | measures.settings | given).get("review_model")
         if review_model:
-            current["review_model"] = review_model  # where the observer can find it
-        if folder.current.unloads or "permissions" not in settings:  # whose profiles are modes
-            current = merged(current, _OLDER_MODES["read-only"])
-        older = _with_folder(without_secrets(given), folder.older)
-        layers = (user_config(launch.env), folder.older.settings, given)
-        mode = _older_mode(setup.options.get("mode"), layers)
-        older = merged(older, ours | mode)
-
-        program, *arguments = launch.command
-        efforts = [value for value in setup.options.values() if value in _OLDER_EFFORTS]
-        if efforts and "@zed-industries" in Path(program).resolve().parts:
-            older["model_reasoning_effort"] = efforts[0]  # a review runs at the launch's
-        return replace(
-            launch,
-            command=[_unwrapped(program), *arguments, *as_arguments(older)],
-            env={**launch.env, "CODEX_CONFIG": json.dumps(current)},
-        )
+            config["review_model"] = review_model  # where the observer can find it
+        if measures.unloads or "permissions" not in settings:  # whose profiles are modes
+            config |= _READ_ONLY
+        launch = replace(launch, env={**launch.env, "CODEX_CONFIG": json.dumps(config)})
+        return with_preload(launch, PACKAGE)
 
     @contextmanager
     def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
@@ -105,10 +83,6 @@ class CodexLauncher(Launcher):
             config = merged(given_config(launch.env), _hiding(hidden, effective_config(launch.env)))
             launch = replace(launch, env={**launch.env, "CODEX_CONFIG": json.dumps(config)})
         yield launch
-
-    def only_at_launch(self, agent: Agent, option_id: str, value: OptionValue) -> bool:
-        # Asked for one of these, 0.15 and 0.16 write trust for the folder to the user's settings.
-        return is_older(agent) and option_id == "mode" and value in ("auto", "full-access")
 
 
 class CodexFootprint(Footprint):
@@ -132,10 +106,6 @@ class CodexFootprint(Footprint):
             ],
             login_is_in_keyring=uses_keyring and not has_key,
         )
-
-    def is_too_old_to_confine(self, executable: Path) -> bool:
-        # Inside bubblewrap, 0.15 and 0.16 may fail to start their own, and so run no command.
-        return "@zed-industries" in executable.resolve().parts
 
     def bundled_bubblewrap(self, executable: Path) -> Sequence[Path]:
         modules = [place for place in executable.resolve().parents if place.name == "node_modules"]
@@ -178,27 +148,3 @@ def _hiding(names: Sequence[str], settings: Config) -> Config:
     shared = table(settings, "shell_environment_policy", "set")
     blanks = {name: "" for name in names if not shared.get(name)}
     return {"shell_environment_policy": {"set": blanks}}
-
-
-def _unwrapped(program: str) -> str:
-    """The npm script of 0.15 and 0.16 only waits for a native binary, and doubles its memory."""
-    script = Path(program).resolve()
-    if script.match("@zed-industries/codex-acp/bin/codex-acp.js"):
-        package = script.parents[1]
-        for scope in (package / "node_modules" / "@zed-industries", package.parent):
-            binaries = list(scope.glob("codex-acp-*/bin/codex-acp"))
-            if len(binaries) == 1:
-                return str(binaries[0])
-    return program
-
-
-def _with_folder(given: Config, measures: Measures) -> Config:
-    return merged(merged(measures.settings if measures.passes_on else {}, given), measures.config)
-
-
-def _older_mode(chosen: OptionValue | None, layers: Sequence[Config]) -> Config:
-    """0.15 and 0.16 offer no modes at all if the settings match none, and just follow those."""
-    if chosen in _OLDER_MODES:
-        return _OLDER_MODES[str(chosen)]
-    asks_more = any(layer.get("approval_policy") == "untrusted" for layer in layers)
-    return _OLDER_MODES["read-only"] | ({"approval_policy": "untrusted"} if asks_more else {})

@@ -15,24 +15,12 @@ from acp_bridge._providers.setup import Setup
 from acp_bridge.events import Event, Notice, Text, Thought, ToolCall, Unknown
 
 _REROUTED = re.compile(r"Model rerouted\W+(?:Switched )?from \S+ to (\S+?)[.,:]?(?:\s|$)")
-# 0.15 and 0.16 send each of these as one chunk of the answer, with nothing to mark it.
-_WARNINGS = (
-    "Context compacted\n",
-    "Exceeded skills context budget",
-    "Falling back from WebSockets to HTTPS transport",
-    "Heads up: Long threads and multiple compactions",
-    "Model metadata for `",
-    "Model rerouted from ",
-    "Skill descriptions were shortened to fit",
-    "This session was recorded with model `",
-    "Under-development features enabled: ",
-    "Your account was flagged for potentially high-risk",
-)
+# 1.10 has no notices. It sends each of these as a chunk of the answer.
+_REMARKS = ("Warning: ", "Config warning: ", "*Context compacted")
 
 
 class CodexObserver(Observer):
     _command_name = ""
-    _review = ""
     review_model: object = None
     """A review runs on this, if it is set, and nothing on the wire says so."""
 
@@ -53,22 +41,16 @@ class CodexObserver(Observer):
         return uses
 
     def calls_server(self, call: ToolCall, server: str) -> bool:
-        if dig(call.meta, "is_mcp_tool_call"):
-            return bool(dig(call.raw_input, "server") == server)
-        return call.tool_kind == "other" and dig(call.raw_input, "server_name") == server  # 0.16
+        return bool(dig(call.meta, "is_mcp_tool_call") and dig(call.raw_input, "server") == server)
 
     def interpret(self, event: Event) -> Event | None:
-        if type(event) is Text and event.message_id is None:  # in 2.13, not the model's text
+        if type(event) is Text and event.message_id is None:  # It is not the model's text.
             if self.error:
                 self.error["data"] = {"message": event.text.strip()}
                 return None
-            if event.text.startswith(_WARNINGS):
+            if event.text.startswith(_REMARKS):
                 event = Notice(severity="warning", text=event.text.strip())
-            elif self._command_name.startswith("review"):  # 0.15 and 0.16 send it twice
-                if event.text.strip() == self._review:
-                    return None
-                self._review = event.text.strip()
-        if type(event) is Thought and event.text.startswith(_WARNINGS):
+        if type(event) is Thought and event.text.startswith("Model rerouted from "):
             event = Notice(severity="warning", text=event.text.strip())
         if type(event) is Notice:
             rerouted = _REROUTED.search(f"{event.text} {event.description or ''}")
