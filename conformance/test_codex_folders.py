@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from acp_bridge import Bridge, BridgeError
+from acp_bridge import Bridge, BridgeError, McpServer
 from conformance.codex import every_codex, notices_of, run, trust, write
 from conformance.real import session_on
 from fake_providers.stubs import OpenAIStub, Shell
@@ -67,7 +67,7 @@ def ran(rig):
 def assert_served_well(rig, own):
     """The choices ran, the instructions arrived, and the user's set-up worked and is unchanged."""
     assert {(turn.model, turn.effort) for turn in rig.stub.turns} == {("gpt-5.5", "high")}
-    for text in ("Speak like a pirate.", "Mind the gap.", "Ties a bowline."):
+    for text in ("Speak like a pirate.", "Mind the gap.", "knots/SKILL.md"):
         assert text in rig.stub.turns[-1].text
     assert (rig.home / "own-server").exists()
     assert (rig.home / ".codex/config.toml").read_text() == own
@@ -122,11 +122,14 @@ async def test_a_folder_that_cannot_be_kept_out_is_refused(find_cli, version):
             assert (caught.value.kind, ran(rig), rig.stub.requests) == ("unsupported", set(), [])
 
 
-async def test_the_settings_of_a_directory_above_stay_out_too(find_cli, version):
-    with find_cli(version).rig() as rig:
-        own = furnish(rig, rules=FORBID, trusted=True)
+@pytest.mark.parametrize("added", [False, True], ids=["trusted in codex", "additional"])
+async def test_the_settings_of_a_directory_above_stay_out_too(find_cli, version, added):
+    # With a server of the caller's, 1.10 would drop the setting that turns the folder's off.
+    with find_cli(version).rig(mcp_servers=[McpServer(name="given", command="true")]) as rig:
+        own = furnish(rig, rules=FORBID, trusted=not added)
+        places = {"cwd": rig.cwd / "src", "additional_dirs": [rig.cwd] * added}
         async with Bridge(persist=False) as bridge:
-            session = await bridge.create_session(rig.provider, cwd=rig.cwd / "src", **CHOICES)
+            session = await bridge.create_session(rig.provider, **places, **CHOICES)
             assert f"{rig.cwd}/.codex/config.toml" in await notices_of(session, "Hello.")
         assert ran(rig) == set()
         assert "Keep it short." in rig.stub.turns[-1].text

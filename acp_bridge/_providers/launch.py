@@ -348,7 +348,12 @@ def _shaped(plan: Plan, *, judge: bool) -> Plan:
             Path(home).mkdir(mode=0o700, parents=True, exist_ok=True)
         if judge and profile.folder:
             query = FolderQuery(
-                launch.env, Path(launch.cwd), setup.trust, setup.granted, profile.key_variables
+                launch.env,
+                Path(launch.cwd),
+                setup.trust,
+                setup.granted,
+                profile.key_variables,
+                setup.additional_dirs,
             )
             setup = replace(setup, folder=profile.folder.judge(query))
         return replace(plan, launch=profile.launch.shape(launch, setup), setup=setup)

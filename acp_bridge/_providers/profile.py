@@ -90,6 +90,8 @@ class Profile(Traits):
     """Whether an unlisted model must be named at launch, and cannot be set by a call."""
     reading_modes: Sequence[str] = ("plan",)
     """Globs for the modes, beside those that ask, in which it is meant to write nothing unasked."""
+    renamed_modes: Mapping[str, str] = Field(default_factory=dict)
+    """Today's ids for those that a session may have kept from a retired version."""
     mode_hint: str = ""
     """Why a listed mode may be refused."""
     already_set: str | None = None

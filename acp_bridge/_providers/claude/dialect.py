@@ -25,8 +25,9 @@ _NAMES: dict[CommandKind, str] = {
     "writes": "commit commit-push-pr heapdump insights team-onboarding ultrareview "
     "__remote-workflow workflow-launch-exec",
     "forbidden": "add-dir advisor auto-mode-setup design-consent design-revoke doctor extra-usage "
-    "fast fewer-permission-prompts focus import login logout memory-pause pause-memory "
-    "remote-control statusline toggle-memory update-config usage-credits",
+    "fast fewer-permission-prompts focus import login logout marketplace memory-pause "
+    "pause-memory plugin plugins remote-control statusline toggle-memory update-config "
+    "usage-credits",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # Alone these show a setting. With these arguments they save it.
@@ -34,7 +35,7 @@ _SAVING = {
     **dict.fromkeys(("autocompact", "config", "output-style", "settings"), re.compile(r"\S")),
     "mcp": re.compile(r"\b(en|dis)able\b", re.IGNORECASE),
 }
-_FOR_THE_SESSION = ("effort", "model")  # where they are listed: 0.101, which does not save them
+_FOR_THE_SESSION = ("effort", "model")  # where they are listed: none of these versions saves them
 
 
 class ClaudeDialect(Dialect):

@@ -23,7 +23,9 @@ RAW_MESSAGES = [
     *({"type": "system", "subtype": subtype} for subtype in _SYSTEM.split()),
     *({"type": type_} for type_ in ("assistant", "command_lifecycle", "result")),
 ]
-_MARKERS = ("Compacting...", "\n\nCompacting completed.")  # 0.44 and 0.31 say these as answers
+# 0.63 has no notices, and says these as part of the answer.
+_MARKERS = ("Compacting...", "\n\nCompacting completed.")
+_WARNINGS = ("**Notice:** ", "**Suggestion:** ", "**Warning:** ", "\n\nCompacting failed")
 # Each part of `Usage`, as the reply's `usage`, its `_meta.quota` and a raw result name it.
 _PARTS = {
     "input_tokens": ("inputTokens",),
@@ -40,18 +42,15 @@ class Activity:
         self.in_own_turn = False
         """Whether a turn runs that no prompt began: a background job has ended, say."""
         self.jobs: dict[str, str] = {}
-        self._tells_starts = False
-        """Whether the CLI says when it takes up a prompt, as 0.101 does."""
         self._totals: dict[str, Counter[str]] = {}
 
     def follow(self, kind: object, message: dict[str, Any], *, prompt_started: bool) -> None:
         match kind:
             case "command_lifecycle":
-                self._tells_starts = True
                 if message.get("state") == "started":  # perhaps in the middle of its own turn
                     self.in_own_turn = False
             case "init":
-                self.in_own_turn = self._tells_starts and not prompt_started
+                self.in_own_turn = not prompt_started
             case "result":
                 self.in_own_turn = False
             case "task_started":
@@ -63,8 +62,8 @@ class Activity:
                 self.jobs = {str(t.get("task_id")): str(t.get("description")) for t in tasks}
 
     def take_spent(self, totals: Any) -> dict[str, Counter[str]]:
-        """0.44 and 0.31 give counts by model only as totals since the process began."""
-        if self._tells_starts or not isinstance(totals, dict):
+        """0.63 gives counts by model only as totals since the process began."""
+        if not isinstance(totals, dict):
             return {}
         before, self._totals = self._totals, _by_model(totals)
         return {name: now - before.get(name, Counter()) for name, now in self._totals.items()}
@@ -96,10 +95,11 @@ class ClaudeObserver(Observer):
                 return Notice(severity="warning", text=event.text)
             if event.text in _MARKERS:
                 return Notice(text=event.text.strip())
+            if event.message_id is None and event.text.startswith(_WARNINGS):
+                return Notice(severity="warning", text=event.text.strip())
             if self._announced:
                 self.saw_model(self._announced)
                 self._announced = None
-            return event if event.text else None  # 0.44 and 0.31 open with an empty chunk
         if type(event) is ContextUsage and "cost" not in (event.model_extra or ()):
             # 0.101 names the model that is about to write; after a compaction, the last that did.
             self._announced = dig(event.meta, "_claude/model")
@@ -119,7 +119,11 @@ class ClaudeObserver(Observer):
         """The reply's `usage` is the main loop alone. The counts by model have everything."""
         rows = objects(dig(reply, "_meta", "quota", "model_usage"))
         stated = _by_model({str(row.get("model")): row.get("token_count") for row in rows})
-        spent = {name: counts for name, counts in (stated or self._spent).items() if +counts}
+        # Later versions give no counts with a turn that was cut short, and their totals do not
+        # begin anew with each process.
+        if not stated and dig(reply, "usage") and not dig(reply, "_meta", "quota"):
+            stated = self._spent
+        spent = {name: counts for name, counts in stated.items() if +counts}
         if not spent:
             return super().uses(reply, model)
         main = [name for name in spent if name in self.models]
@@ -184,11 +188,6 @@ class ClaudeObserver(Observer):
         blocks = objects(dig(message, "message", "content"))
         if any(block.get("name") in ("WebFetch", "WebSearch") for block in blocks):
             self._other_work.add("side")
-        # 0.31 may end a failed turn as an empty success.
-        cause = message.get("error")
-        if cause and cause != "max_output_tokens":
-            said = " ".join(str(block.get("text", "")) for block in blocks)
-            self.error = {"message": said, "data": {"errorKind": cause}}
 
 
 def _counts(stated: Any) -> Counter[str]:

@@ -45,6 +45,7 @@ PROFILE = Profile(
     unlisted_at_launch=True,  # 2.13 refuses the call
     tested=("1.10.0", "2.14.1"),
     asking_modes=("read-only",),  # 2.13 starts in `agent`, which writes unasked
+    renamed_modes={"auto": "workspace-write", "full-access": "agent-full-access"},
     safe_commands_unasked=True,
     key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
     home_variable="CODEX_HOME",

@@ -5,7 +5,7 @@ working directory by itself. MCP servers and hooks can be turned off in a layer 
 which keeps its restrictions in force. Anything else is kept out only by leaving the layer unloaded.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import reduce
@@ -49,7 +49,7 @@ class CodexFolderRules(FolderRules):
     hook_files = (".codex/hooks.json",)
 
     def judge(self, query: FolderQuery) -> CodexFolder:
-        project, trust = _Project(query.env, query.cwd), query.trust
+        project, trust = _Project(query.env, query.cwd, query.additional_dirs), query.trust
         if trust == "commands" and project.trust_level(query.cwd) == "untrusted":
             trust = "none"
         if not project.layers:
@@ -69,8 +69,9 @@ def folder_of(setup: Setup) -> CodexFolder:
 
 
 class _Project:
-    def __init__(self, env: Mapping[str, str], cwd: Path) -> None:
+    def __init__(self, env: Mapping[str, str], cwd: Path, additional_dirs: Sequence[str]) -> None:
         self.cwd = cwd
+        self._additional = {Path(directory).resolve() for directory in additional_dirs}
         self.user = user_config(env)
         self._settings = effective_config(env)
         self.roots = self._find_roots()
@@ -125,7 +126,10 @@ class _Project:
         return [k for k, at in found.items() if at.name == ".codex" and at.resolve() != self._home]
 
     def is_trusted(self, layer: Layer) -> bool:
-        return self.trust_level(layer.directory) == "trusted"
+        """By the user, or by the adapter, which trusts every additional directory."""
+        places = (layer.directory, *self.roots, *self._repository())
+        is_added = any(place.resolve() in self._additional for place in places)
+        return is_added or self.trust_level(layer.directory) == "trusted"
 
     def loaded(self) -> list[Layer]:
         return [la for la in self.layers if la.directory == self.cwd or self.is_trusted(la)]
@@ -168,7 +172,8 @@ def _keep_out(project: _Project) -> Measures:
         return Measures(config, settings)
     cause = f"{granting[0]} may run or approve commands, and codex cannot be made to skip it"
     if any(map(project.is_trusted, loaded)):
-        return Measures(obstacle=f"{cause} in a project that its config.toml trusts.")
+        where = "in a project that its config.toml trusts, or in an additional directory"
+        return Measures(obstacle=f"{cause} {where}.")
     restricting = [file for layer in loaded for file in layer.restricting]
     if restricting:
         return Measures(obstacle=f"{cause} and still keep the restrictions in {restricting[0]}.")

@@ -1,4 +1,4 @@
-// Node runs this before codex-acp. It mends what the adapter's versions before 2.6 tell codex,
+// Node runs this before codex-acp. It mends what the adapter's versions before 2.13 tell codex,
 // for which they have no setting. In any other program it does nothing.
 import childProcess from "node:child_process";
 import { readdirSync, readFileSync, realpathSync } from "node:fs";
@@ -16,10 +16,14 @@ function adapterVersion() {
   }
 }
 
+function givenConfig() {
+  return JSON.parse(process.env.CODEX_CONFIG || "{}");
+}
+
 // The adapter gives CODEX_CONFIG to each conversation, but not to codex as a whole. Codex would
 // demand a login although it has a key, and resume a conversation at OpenAI's own address.
 function providerArguments() {
-  const config = JSON.parse(process.env.CODEX_CONFIG || "{}");
+  const config = givenConfig();
   const name = config.model_provider;
   if (!name) return [];
   const provider = config.model_providers?.[name] ?? {};
@@ -49,6 +53,12 @@ function mend(request, major) {
   if (request.method === "thread/start" && params.ephemeral) request.method = "no/title";
   // It stops listening to a fork that it has just made, and then never hears the fork's turns end.
   if (request.method === "thread/unsubscribe") request.method = "thread/read";
+  if (params?.config?.mcp_servers) {
+    // A session's servers take the place of those entries of ours that turn a folder's off.
+    params.config.mcp_servers = { ...givenConfig().mcp_servers, ...params.config.mcp_servers };
+    // Before 2.0 it does not wait for them, and a turn would go without one that is slow to start.
+    if (major < 2) params.config.mcp_optional_startup_grace_ms ??= 20_000;
+  }
   // Before 2.0, the mode "read-only" lets codex edit the folder without asking.
   const asksTheUser = params?.approvalPolicy === "on-request" && params.approvalsReviewer === "user";
   if (major < 2 && request.method === "turn/start" && asksTheUser) {
@@ -86,7 +96,7 @@ if (version) {
   // The agent's own commands must not inherit this file.
   process.env.NODE_OPTIONS = (process.env.NODE_OPTIONS ?? "").replace(/ ?--import=data:\S+#acp-bridge/, "");
   const [major, minor] = version;
-  if (major < 2 || (major === 2 && minor < 6)) {
+  if (major < 2 || (major === 2 && minor < 13)) {
     mendCodex(major);
     announce();
   }

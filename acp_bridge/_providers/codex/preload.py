@@ -1,4 +1,4 @@
-"""Having Node run `preload.mjs`, without which codex-acp before 2.6 cannot keep our promises."""
+"""Having Node run `preload.mjs`, without which codex-acp before 2.13 cannot keep our promises."""
 
 from base64 import b64encode
 from dataclasses import replace
@@ -11,7 +11,7 @@ from acp_bridge._model.values import dig
 from acp_bridge._providers.profile import Package
 from acp_bridge._providers.retired import upgrade_step, version_of
 
-_NEEDLESS_SINCE = (2, 6)
+_NEEDLESS_SINCE = (2, 13)
 
 
 def with_preload(launch: Launch, package: Package) -> Launch:
@@ -30,6 +30,6 @@ def check_preload(agent: Agent, package: Package) -> None:
     if is_needed and not dig(agent.capabilities, "mendedByAcpBridge"):
         raise BridgeError(
             "unsupported",
-            f"{agent.provider} is a codex-acp older than 2.6, which the bridge can run only on "
+            f"{agent.provider} is a codex-acp older than 2.13, which the bridge can run only on "
             f"Node.js and with the NODE_OPTIONS that it sets. {upgrade_step(package)}",
         )
