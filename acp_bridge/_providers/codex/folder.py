@@ -5,6 +5,7 @@ working directory by itself. MCP servers and hooks can be turned off in a layer 
 which keeps its restrictions in force. Anything else is kept out only by leaving the layer unloaded.
 """
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -134,10 +135,18 @@ class _Project:
     def loaded(self) -> list[Layer]:
         return [la for la in self.layers if la.directory == self.cwd or self.is_trusted(la)]
 
-    def marked(self, level: str) -> Config:
-        """Trust for the layers that would be loaded. Only since 2.14 does the adapter heed it."""
+    def marked_trusted(self) -> Config:
+        """Or 2.14 would skip a layer that the user has told codex not to trust."""
         paths = [layer.directory.resolve() for layer in self.loaded()]
-        return {"projects": {str(path): {"trust_level": level} for path in paths}}
+        return {"projects": {str(path): {"trust_level": "trusted"} for path in paths}}
+
+    def left_undecided(self) -> Config:
+        """Keeps 2.14 from trusting the working directory, and yet does not distrust it.
+
+        Codex reads no AGENTS.md in a directory that it distrusts. The adapter takes the path with a
+        dot for that directory, and codex does not.
+        """
+        return {"projects": {os.path.join(self.cwd.resolve(), "."): {"trust_level": "untrusted"}}}
 
 
 def _trusted(project: _Project, withheld: Collection[str]) -> CodexFolder:
@@ -149,7 +158,7 @@ def _trusted(project: _Project, withheld: Collection[str]) -> CodexFolder:
     misses = project.loaded() != project.layers
     return CodexFolder(
         kept_out=[layer.directory / ".codex" / "config.toml" for layer in takers],
-        measures=Measures(config | project.marked("trusted"), settings, passes_on=misses),
+        measures=Measures(config | project.marked_trusted(), settings, passes_on=misses),
     )
 
 
@@ -177,7 +186,7 @@ def _keep_out(project: _Project) -> Measures:
     restricting = [file for layer in loaded for file in layer.restricting]
     if restricting:
         return Measures(obstacle=f"{cause} and still keep the restrictions in {restricting[0]}.")
-    return Measures(project.marked("untrusted"), settings, passes_on=True, unloads=True)
+    return Measures(project.left_undecided(), settings, passes_on=True, unloads=True)
 
 
 def _outvote(layer: Layer, project: _Project) -> Config:
