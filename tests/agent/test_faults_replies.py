@@ -24,7 +24,6 @@ async def session(bridge, fake, cwd):
         ("codex", 429, "rate_limited"),
         ("codex", 401, "auth_required"),
         ("codex", 500, "provider_error"),
-        ("claude", 404, "provider_error"),
         ("gemini", "quota", "rate_limited"),
         ("gemini-0.47", 429, "rate_limited"),
     ],

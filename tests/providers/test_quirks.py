@@ -157,10 +157,11 @@ async def test_a_fallback_is_a_substitution_for_one_turn(start, name, chosen, ru
         ("gemini", {"model": "gemini-3.5-flash"}),
     ],
 )
-async def test_a_swap_that_the_provider_does_not_announce_is_a_substitution(start, name, choices):
+async def test_a_swap_that_the_provider_is_known_to_make_is_refused(start, name, choices):
     fake, session = await start(name, **choices)
-    result = await session.prompt("hi")
-    assert (result.substituted, result.model) == (True, fake.turns[0].model)
+    with raises("model_refused", "would run"):
+        await session.prompt("hi")
+    assert fake.turns == []
 
 
 async def test_the_model_that_claude_names_after_a_compaction_did_not_answer(start):

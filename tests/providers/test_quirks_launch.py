@@ -165,6 +165,8 @@ async def test_gemini_gets_a_private_copy_of_the_settings_and_links_to_the_rest(
         "url": "http://a//b",
         "general": {"vimMode": True, "sessionRetention": {"enabled": False}},
         "security": {"auth": {"selectedType": "gemini-api-key"}},
+        "experimental": {"dynamicModelConfiguration": True},
+        "modelConfigs": {"modelChains": {"default": [], "lite": [], "preview": []}},
     }
     assert (folder / "settings.json").stat().st_mode & 0o777 == 0o600
     assert settings.read_text() == text

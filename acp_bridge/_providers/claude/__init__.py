@@ -78,5 +78,5 @@ PROFILE = Profile(
     switches=SWITCHES,
     session_meta={"claudeCode": {"emitRawSDKMessages": RAW_MESSAGES}},
     steers_since=(0, 65),  # 0.63 ends the turn, and answers the message in none.
-    keeps_cost_since=(0, 44, 1),
+    keeps_cost_since=(0, 80),  # 0.79 begins again at nothing.
 )
