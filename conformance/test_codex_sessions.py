@@ -127,6 +127,19 @@ async def test_a_result_has_its_messages_models_and_tokens(find_cli, version):
         assert [(use.model, use.role) for use in compaction.models] == [("gpt-5.5", "compaction")]
 
 
+async def test_without_the_gateway_a_turns_tokens_are_whole_or_unknown(find_cli, version):
+    cli = find_cli(version)
+    with cli.rig(gateway="off") as rig:
+        async with session_on(rig, permissions="deny", **CHOICES) as session:
+            one = await session.prompt("One request.")
+            rig.stub.script(run("true"))
+            two = await session.prompt("Two requests.")
+            rig.stub.script(Shell("touch refused"))
+            refused = await session.prompt("One request, whose tool is refused.")
+    counts = [result.usage.total_tokens for result in (one, two, refused)]
+    assert counts == [107, 214 if cli.version >= (2,) else None, 107]
+
+
 async def test_a_conversation_resumes_from_a_home_that_has_moved(find_cli, version):
     with find_cli(version).rig() as rig:
         async with session_on(rig) as session:

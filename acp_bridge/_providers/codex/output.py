@@ -12,7 +12,7 @@ from acp_bridge._providers.codex.config import given_config
 from acp_bridge._providers.codex.dialect import split_command
 from acp_bridge._providers.observer import Observer
 from acp_bridge._providers.setup import Setup
-from acp_bridge.events import Event, Notice, Text, Thought, ToolCall, Unknown
+from acp_bridge.events import ContextUsage, Event, Notice, Text, Thought, ToolCall, Unknown
 
 _REROUTED = re.compile(r"Model rerouted\W+(?:Switched )?from \S+ to (\S+?)[.,:]?(?:\s|$)")
 # 1.10 has no notices. It sends each of these as a chunk of the answer.
@@ -21,6 +21,8 @@ _REMARKS = ("Warning: ", "Config warning: ", "*Context compacted")
 
 class CodexObserver(Observer):
     _command_name = ""
+    _request_sizes: tuple[int | None, ...] = ()
+    """The tokens of each of the turn's requests."""
     review_model: object = None
     """A review runs on this, if it is set, and nothing on the wire says so."""
 
@@ -33,6 +35,12 @@ class CodexObserver(Observer):
     def started(self, launch: Launch, setup: Setup) -> None:
         super().started(launch, setup)
         self.review_model = given_config(launch.env).get("review_model")
+
+    def tokens(self, reply: Any) -> Any:
+        """Up to 2.0 it states only the last request's, which would pass for the whole turn's."""
+        stated, sizes = super().tokens(reply), self._request_sizes
+        is_only_the_last = len(sizes) > 1 and dig(stated, "totalTokens") == sizes[-1]
+        return None if is_only_the_last else stated
 
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         uses = super().uses(reply, model)
@@ -56,6 +64,8 @@ class CodexObserver(Observer):
             rerouted = _REROUTED.search(f"{event.text} {event.description or ''}")
             if rerouted:
                 self.saw_model(rerouted[1])
+        elif type(event) is ContextUsage:
+            self._request_sizes += (event.used,)
         elif type(event) is Unknown:
             status = dig(event.data, "_meta", "codex")
             # 2.13 ends a failed request as `end_turn`, with this and the error as text.

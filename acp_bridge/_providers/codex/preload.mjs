@@ -9,8 +9,9 @@ const PROVIDER_FIELDS = ["name", "base_url", "wire_api", "env_key", "requires_op
 
 function adapterVersion() {
   try {
-    const manifest = JSON.parse(readFileSync(realpathSync(process.argv[1]).replace(/dist.index\.js$/, "package.json")));
-    return manifest.name === "@agentclientprotocol/codex-acp" ? manifest.version.split(".").map(Number) : null;
+    const manifest = join(realpathSync(process.argv[1]), "../../package.json");
+    const { name, version } = JSON.parse(readFileSync(manifest));
+    return name === "@agentclientprotocol/codex-acp" ? version.split(".").map(Number) : null;
   } catch {
     return null; // It is no script in a package, and so not the adapter.
   }
@@ -40,7 +41,8 @@ function withOwnBubblewrap(env) {
   try {
     const resolve = createRequire(realpathSync(process.argv[1])).resolve;
     const vendor = join(resolve(`@openai/codex-linux-${process.arch}/package.json`), "../vendor");
-    return { ...env, PATH: `${join(vendor, readdirSync(vendor)[0], "codex-resources")}:${env.PATH}` };
+    const resources = join(vendor, readdirSync(vendor)[0], "codex-resources");
+    return { ...env, PATH: `${resources}:${env.PATH}` };
   } catch {
     return env; // It was installed without a codex of its own.
   }
@@ -60,8 +62,8 @@ function mend(request, major) {
     if (major < 2) params.config.mcp_optional_startup_grace_ms ??= 20_000;
   }
   // Before 2.0, the mode "read-only" lets codex edit the folder without asking.
-  const asksTheUser = params?.approvalPolicy === "on-request" && params.approvalsReviewer === "user";
-  if (major < 2 && request.method === "turn/start" && asksTheUser) {
+  const asks = params?.approvalPolicy === "on-request" && params.approvalsReviewer === "user";
+  if (major < 2 && request.method === "turn/start" && asks) {
     params.sandboxPolicy = { type: "readOnly", networkAccess: false };
   }
   return request;
@@ -74,7 +76,10 @@ function mendCodex(major) {
     const env = withOwnBubblewrap(options.env);
     const codex = spawn(program, [...args, ...providerArguments()], { ...options, env });
     const write = codex.stdin.write.bind(codex.stdin);
-    codex.stdin.write = (line, ...rest) => write(`${JSON.stringify(mend(JSON.parse(line), major))}\n`, ...rest);
+    codex.stdin.write = (line, ...rest) => {
+      const request = mend(JSON.parse(line), major);
+      return write(`${JSON.stringify(request)}\n`, ...rest);
+    };
     return codex;
   };
   syncBuiltinESMExports();
@@ -94,7 +99,7 @@ function announce() {
 const version = adapterVersion();
 if (version) {
   // The agent's own commands must not inherit this file.
-  process.env.NODE_OPTIONS = (process.env.NODE_OPTIONS ?? "").replace(/ ?--import=data:\S+#acp-bridge/, "");
+  process.env.NODE_OPTIONS = process.env.NODE_OPTIONS.replace(/ ?--import=data:\S+#acp-bridge/, "");
   const [major, minor] = version;
   if (major < 2 || (major === 2 && minor < 13)) {
     mendCodex(major);
