@@ -13,6 +13,7 @@ from typing import Any
 from acp_bridge._model.errors import BridgeError, ErrorKind, Remedy
 from acp_bridge._model.values import dig
 
+INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
 INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603

@@ -29,6 +29,7 @@ class FolderQuery:
     granted: Sequence[str] = ()
     """The commands with a standing grant, for which the CLI may have saved rules in the folder."""
     key_variables: Sequence[str] = ()
+    additional_dirs: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

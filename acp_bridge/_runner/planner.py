@@ -108,6 +108,8 @@ class Planner:
                 data={"choices": known},
                 remedy="clear_choice",
             )
+        if option is offered.option("mode") and value not in option.values:
+            value = self.profile.renamed_modes.get(str(value), value)
         if option.type == "boolean":
             flag = {"true": True, "false": False}.get(str(value).lower())
             if flag is not None:

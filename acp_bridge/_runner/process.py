@@ -111,6 +111,7 @@ class AgentProcess:
             raise self._error or RuntimeError("around_process hid the failure of a launch.")
         with self.starting():
             self.agent = await verbs.initialize(self.client, elicitation=takes_forms)
+            await self.plan.refuse_if_retired(self.client.settings.agent)
             await self._authenticate()
 
     def hand_over(self, plan: Plan, owner: Owner, held: AsyncExitStack) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from acp_bridge._acp import verbs
-from acp_bridge._acp.failures import printable
+from acp_bridge._acp.failures import INVALID_REQUEST, printable
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.content import Block, to_blocks
 from acp_bridge._model.errors import BridgeError
@@ -86,7 +86,9 @@ class AgentPrompt:
             if observer.error and not self._cancelled:
                 raise self._client.failure(observer.error)
         except BridgeError as failure:
-            reply, error = None, failure
+            # The bridge begins the next conversation itself, so an agent may decline to.
+            is_declined = observer.command == "clear" and failure.code == INVALID_REQUEST
+            reply, error = None, None if is_declined else failure
         seconds = time.monotonic() - self._sent_at
         monitor = self._process.monitor
         if output.ledger and monitor:

@@ -117,10 +117,7 @@ class AgentSession:
         if self.is_settled and choices == self.choices:
             return True
         tried: list[str] = []
-        self.choices, before, launcher = None, self.offered, self.profile.launch
-        built_in = launcher.built_in_options(self.setup.options)
-        if launcher.built_in_options(choices.options) != built_in:
-            return False
+        self.choices, before = None, self.offered
         while step := self.planner.next_step(*choices, self.offered, self._sent, self._launched_on):
             if isinstance(step, Relaunch) or self._takes_a_launch(step, choices):
                 return False
@@ -191,7 +188,7 @@ class AgentSession:
         """Deal with a failed prompt, and return the error to raise."""
         # Anything else may mean a dead session in a living process, or a stale login.
         harmless = error.kind in ("rate_limited", "model_refused", "budget_exceeded")
-        if not harmless or self._version < self.profile.survives_api_errors_since:
+        if not harmless:
             self.process.end()
         self.distrust_settings()
         return self._explain(error)
@@ -216,10 +213,7 @@ class AgentSession:
         return str(option.current) if option and is_chosen else None
 
     def _only_at_launch(self, step: Step) -> bool:
-        if self._is_among(step, self.profile.option_variables):
-            return True
-        launcher = self.profile.launch
-        return launcher.only_at_launch(self.process.agent, step.option.id, step.value)
+        return self._is_among(step, self.profile.option_variables)
 
     def _is_among(self, step: Step, config_ids: Iterable[str]) -> bool:
         return any(step.option is self.offered.option(config_id) for config_id in config_ids)

@@ -181,9 +181,10 @@ class Spares:
             await self._wait_for_need()
             try:
                 recipe = self._recipe or await self._usual_recipe()
-                if not (recipe and await self._start(recipe)):
+                if not recipe:
                     logger.warning("%s cannot use spares, and gets none.", self._provider.name)
                     return
+                await self._start(recipe)
             except BridgeError as error:
                 self._pause(f"could not be started: {error}")
 
@@ -220,12 +221,11 @@ class Spares:
         self._recipe = await _Recipe.of(self._usual, takes_forms=False)
         return self._recipe
 
-    async def _start(self, recipe: _Recipe) -> bool:
-        """False if the agent turns out to be of a version that cannot be a spare."""
+    async def _start(self, recipe: _Recipe) -> None:
         resources = self._resources
         async with resources.starting, AsyncExitStack() as held:
             if not resources.pool.has_room:
-                return True
+                return
             slot = held.enter_context(resources.pool.reserve())
             process = AgentProcess(resources, recipe.plan, Nobody(), slot, held.pop_all())
             spare = _Spare(recipe, process)
@@ -233,10 +233,6 @@ class Spares:
             resources.pool.idle(slot, process.end, first=True)
             try:
                 await process.initialize(takes_forms=recipe.takes_forms)
-                rules = process.profile.folder
-                if rules and not rules.can_be_spare(process.agent):
-                    await process.stop()
-                    return False
             except BaseException as error:
                 gave_way = process.dismissed and isinstance(error, Exception)
                 await process.stop()
@@ -244,7 +240,6 @@ class Spares:
                     raise
             finally:
                 spare.settled.set()
-        return True
 
     def _pause(self, why: str) -> None:
         self._paused = True

@@ -28,7 +28,8 @@ class Steering:
         """False if the turn ended first."""
         session, process = self._session, self._session.process
         name, seconds = session.provider.name, session.provider.timeouts.call
-        if self._is_running() and not process.agent.steers:
+        steers = process.agent.steers and process.agent.version >= process.profile.steers_since
+        if self._is_running() and not steers:
             raise _unsupported(name)
         process.agent.check_prompt(blocks)
         with anyio.move_on_after(seconds), process.router.reading_ahead():

@@ -23,6 +23,7 @@ from acp_bridge._providers.bases import profile_of, trust_of
 from acp_bridge._providers.confinement import is_confinable, is_exempt
 from acp_bridge._providers.launch import Plan, can_hold_writes, plan_launch
 from acp_bridge._providers.modes import unasking
+from acp_bridge._providers.retired import PassedOverError
 from acp_bridge._providers.setup import Rights
 from acp_bridge._runner.cautions import untested_version
 from acp_bridge._runner.change import Options
@@ -401,11 +402,19 @@ class Runtime:
         """Start a process and open the conversation. Leaves nothing behind if it fails."""
         tracer = spans.tracer()
         if not tracer:
-            return await self._open(provider, edit, borrow)
+            return await self._open_supported(provider, edit, borrow)
         with spans.start_span(tracer, self.describe(provider, edit)) as span:
-            agent = await self._open(provider, edit, borrow)
+            agent = await self._open_supported(provider, edit, borrow)
             spans.note_start(span, agent.offered.agent, agent.origin, agent.process.was_spare)
             return agent
+
+    async def _open_supported(
+        self, provider: Provider | None, edit: Edit, borrow: bool
+    ) -> AgentSession:
+        try:
+            return await self._open(provider, edit, borrow)
+        except PassedOverError:
+            return await self._open(provider, edit, borrow)
 
     async def _open(self, provider: Provider | None, edit: Edit, borrow: bool) -> AgentSession:
         host = self._host

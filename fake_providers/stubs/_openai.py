@@ -36,10 +36,7 @@ class OpenAIStub(Stub):
 
     def _native_call(self, request: Request, step: Action) -> ToolCall:
         if isinstance(step, McpCall):
-            # The namespace ends in underscores on 0.15 only.
-            old_name = f"mcp__{step.server}__.{step.tool}"
-            name = old_name if old_name in request.tools else f"mcp__{step.server}.{step.tool}"
-            return ToolCall(name, step.arguments)
+            return ToolCall(f"mcp__{step.server}.{step.tool}", step.arguments)
         if isinstance(step, ReadFile):
             return ToolCall("exec_command", {"cmd": shlex.join(["cat", os.fspath(step.path)])})
         if isinstance(step, Shell):

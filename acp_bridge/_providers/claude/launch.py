@@ -5,11 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from acp_bridge._acp.agent import parse_version
-from acp_bridge._model.types import Launch, OptionValue
+from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig
 from acp_bridge._providers.claude.folder import Findings
-from acp_bridge._providers.claude.pins import wants_max
 from acp_bridge._providers.claude.settings import (
     Settings,
     config_directory,
@@ -18,7 +16,6 @@ from acp_bridge._providers.claude.settings import (
 )
 from acp_bridge._providers.folders import is_on, json_files, paths_in, user_home
 from acp_bridge._providers.logins import withholding_login
-from acp_bridge._providers.node import manifest_of
 from acp_bridge._providers.parts import Footprint, Launcher
 from acp_bridge._providers.setup import Setup
 from acp_bridge._sandbox.paths import AgentPaths
@@ -63,7 +60,7 @@ class ClaudeLauncher(Launcher):
         if env.get("CLAUDE_ENV_FILE") not in (None, str(_TOOL_SETUP)):
             env["ACP_BRIDGE_ENV_FILE"] = env["CLAUDE_ENV_FILE"]  # our file runs the caller's
         env["CLAUDE_ENV_FILE"] = str(_TOOL_SETUP)
-        if setup.has_mcp_servers:  # 0.44 would prompt without a server that takes 2 s to start
+        if setup.has_mcp_servers:  # 0.63 would prompt without a server that takes 2 s to start
             env = {"MCP_CONNECTION_NONBLOCKING": "0", "MCP_CONNECT_TIMEOUT_MS": "20000", **env}
         findings: Findings = setup.folder.findings or Findings()
         if findings.usual_model:
@@ -74,10 +71,6 @@ class ClaudeLauncher(Launcher):
         if model:
             env |= {"ANTHROPIC_MODEL": model, "ANTHROPIC_CUSTOM_MODEL_OPTION": model}
         return replace(launch, env=env)
-
-    def built_in_options(self, options: Mapping[str, OptionValue]) -> Mapping[str, OptionValue]:
-        # 0.44 and 0.31 accept this effort in a call, and run another.
-        return {"effort": "max"} if wants_max(options) else {}
 
 
 class ClaudeFootprint(Footprint):
@@ -104,9 +97,3 @@ class ClaudeFootprint(Footprint):
             read=[home, _TOOL_SETUP, setup.cache_dir / "claude-plugins"],
             clouds=[cloud for cloud, globs in _CLOUDS.items() if globs in needed],
         )
-
-    def is_too_old_to_confine(self, executable: Path) -> bool:
-        # 0.31 stops if it cannot rewrite `.claude.json`, which can name programs to run.
-        manifest = manifest_of(str(executable))
-        is_adapter = str(dig(manifest, "name")).endswith("/claude-agent-acp")
-        return is_adapter and parse_version(str(dig(manifest, "version"))) < (0, 44)

@@ -26,7 +26,7 @@ _PLAIN_ROUTING = re.compile(
 )
 
 
-def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max: bool) -> Settings:
+def pins(env: Mapping[str, str], setup: Setup, findings: Findings) -> Settings:
     files = combined(findings.user, findings.own)
     in_files = variables_in(files)
     settings: Settings = {}
@@ -50,7 +50,7 @@ def pins(env: Mapping[str, str], setup: Setup, findings: Findings, *, takes_max:
         held["CLAUDE_CODE_NO_MODEL_FALLBACK"] = "1"
 
     # The variable beats a call. As a setting it is still the default, and a call beats that.
-    held[_EFFORT] = "max" if wants_max(setup.options) and not takes_max else ""
+    held[_EFFORT] = ""
     usual = in_files.get(_EFFORT) or env.get(_EFFORT)
     if usual:
         settings["effortLevel"] = usual
@@ -78,10 +78,6 @@ def needs_placeholder(env: Mapping[str, str], setup: Setup, findings: Findings) 
     files = combined(findings.user, findings.own)
     variables = {**env, **variables_in(files)}
     return not (files.get("apiKeyHelper") or any(variables.get(name) for name in KEYS[:2]))
-
-
-def wants_max(options: Mapping[str, object]) -> bool:
-    return "max" in (options.get("effort"), options.get("thought_level"))
 
 
 def _gives_key(env: Mapping[str, str], setup: Setup) -> bool:

@@ -47,6 +47,8 @@ class ClaudeRouting(Routing):
     def offered_as(self, model: str, offered: Sequence[str]) -> str | None:
         # It may list a model only with its long context.
         spellings = [model, f"{model}[1m]"]
+        if model in ("sonnet[1m]", "opus[1m]"):  # On 0.101 the plain names have that context.
+            spellings.append(model.removesuffix("[1m]"))
         # On Vertex these have only full ids, in no fixed order. So has `fable` once it is set.
         if model in ("sonnet", "opus", "fable"):
             family = (id_ for id_ in offered if id_.startswith(f"claude-{model}-"))
@@ -69,7 +71,7 @@ class ClaudeRouting(Routing):
             json_object(launch.env.get("CLAUDE_MODEL_CONFIG", "")) or {},
             findings.user,
             findings.own,
-            pins(launch.env, setup, findings, takes_max=True),
+            pins(launch.env, setup, findings),
             managed_settings(),
         )
         renamed = settings.get("modelOverrides")

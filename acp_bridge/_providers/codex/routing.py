@@ -22,7 +22,7 @@ from acp_bridge._providers.logins import passing_login
 from acp_bridge._providers.routing import Route, Routing, cannot_front, objection_to_dotenv
 from acp_bridge._providers.setup import Setup
 
-_EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra"
+_EFFORT = "none|minimal|low|medium|high|xhigh|max|ultra|persistent"
 _WITH_EFFORT = re.compile(rf"(.+?)(?:/({_EFFORT})|\[({_EFFORT})\])")
 _CHATGPT_URL = "https://chatgpt.com/backend-api/codex"
 _SUBAGENTS: Mapping[str, Role] = {
@@ -82,6 +82,8 @@ class CodexRouting(Routing):
         return "main" if kind == "turn" else "side"
 
     def same_effort(self, chosen: str, sent: str | None) -> bool:
+        if chosen == "persistent":  # 2.14 sends it under another name.
+            return sent in (chosen, "disabled")
         # 2.13's `ultra` is a way of working, for which it sends one of the model's top levels.
         return super().same_effort(chosen, sent) or (chosen == "ultra" and sent in ("xhigh", "max"))
 

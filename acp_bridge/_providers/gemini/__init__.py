@@ -17,7 +17,7 @@ PROFILE = Profile(
     files=GeminiFiles,
     routing=GeminiRouting(),
     always_checked=True,
-    package=Package("@google/gemini-cli", "0.72.0", "gemini", node=20),
+    package=Package("@google/gemini-cli", "0.72.0", "gemini", node=20, oldest="0.47.0"),
     command=("gemini", "--acp"),
     vendor="gcp.gemini",
     variables=(
