@@ -1,7 +1,8 @@
 """Telling a provider's errors apart.
 
-The HTTP status decides, or else the API's type for the error. Words only choose among the causes
-that a status leaves open, or among all of them when the provider passed on neither.
+ACP's own code for a quota or an overload decides, or else the HTTP status, or else the API's type
+for the error. Words only choose among the causes that those leave open, or among all of them when
+the provider passed on none.
 """
 
 import json
@@ -19,8 +20,11 @@ INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 AUTH_REQUIRED = -32000
 _NOT_FOUND = -32002
+_QUOTA_EXCEEDED = -32003
+_OVERLOADED = -32004
 
 _GONE = r"(session|thread|conversation)\b.{0,60}\bnot found|(unknown|no such) session|no rollout"
+_SHORT_STOP = r'(?:"errorKind": "|returned, reason: )(max_output_tokens|content_filter)'
 _DETAIL_CHARS = 2000
 _CONTROLS = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\a\x1b\n]*(\a|\x1b\\)|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
@@ -38,7 +42,8 @@ class _Cause:
 
 
 _UNPAID = _Cause(
-    r"billing_error|insufficient_quota|credit balance|quota exceeded\. check your plan",
+    r"billing_error|insufficient_quota|credit balance|quota exceeded\. check your plan"
+    r"|insufficient.(account.)?(balance|credits?|funds)|exceeded_current_quota_error",
     "rate_limited",
     "is out of credit",
     "Add credit to the account, or switch provider.",
@@ -67,7 +72,8 @@ _FORBIDDEN = _Cause(
     "Check that its key or login may use this model, project and region.",
 )
 _TOO_LONG = _Cause(
-    r"(prompt|input) is too long|context.(window|length)|input token count|request.too.large",
+    r"(prompt|input) is too long|context.(window|length|size)|input token count|request.too.large"
+    r"|exceeded model token limit",
     "provider_error",
     "was sent more than the model can read",
     "Send less, compact the conversation, or start a new session.",
@@ -99,6 +105,8 @@ _PASSING = _Cause(
     "Try again.",
     retryable=True,
 )
+# Some versions of llama.cpp answer with 500 to a prompt that can never fit.
+_TOO_LONG_FOR_SERVER = replace(_TOO_LONG, words=r"exceeds the available context size")
 _FORGOTTEN = replace(_PASSING, words=_GONE)  # the next turn starts it again
 _UNKNOWN = _Cause(
     "",
@@ -118,7 +126,7 @@ _CAUSES_OF_STATUS = {
     408: (_PASSING,),
     413: (_TOO_LONG,),
     429: (_UNPAID, _RATE),
-    500: (_PASSING,),
+    500: (_TOO_LONG_FOR_SERVER, _PASSING),
 }
 # Quota errors may come with the code for auth, so they go first.
 _BY_WORDS = (
@@ -170,7 +178,12 @@ def classify(provider: str, error: Any, login_hint: str) -> BridgeError:
 
 
 def _cause(code: int, said: str) -> _Cause:
-    if status := _status(code, said):
+    if code == _QUOTA_EXCEEDED:
+        return _named((_UNPAID, _CAPPED), said) or _RATE
+    if code == _OVERLOADED:
+        return _PASSING
+    status = _status(code, said)
+    if status:
         return _cause_of_status(status, said)
     if code == AUTH_REQUIRED:
         return _named((_UNPAID, _RATE, _FORBIDDEN), said) or _BAD_KEY
@@ -207,6 +220,14 @@ def session_is_gone(error: BridgeError) -> bool:
     return error.kind == "provider_error" and (
         error.code == _NOT_FOUND or bool(re.search(_GONE, error.message, re.I))
     )
+
+
+def short_stop_in(error: BridgeError) -> str | None:
+    """The stop reason, if the failure is only that the API cut the answer or filtered it."""
+    found = re.search(_SHORT_STOP, error.message)
+    if not found:
+        return None
+    return "refusal" if found[1] == "content_filter" else "max_tokens"
 
 
 def cause_of(error: BridgeError) -> str:

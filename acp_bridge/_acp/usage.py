@@ -1,9 +1,10 @@
-"""Reads the token counts in the reply to a prompt."""
+"""The token counts that an agent states."""
 
-from typing import Any
+from typing import Any, Literal
 
 from acp_bridge._model.usage import Usage, counted
 from acp_bridge._model.values import dig
+from acp_bridge.events import Event
 
 _PARTS = {
     "input_tokens": "inputTokens",
@@ -12,6 +13,13 @@ _PARTS = {
     "output_tokens": "outputTokens",
     "thought_tokens": "thoughtTokens",
 }
+
+
+class UsedBetweenTurns(Event):
+    """An observer's word that the agent has used this for no prompt. No caller sees it."""
+
+    kind: Literal["used_between_turns"] = "used_between_turns"
+    usage: Usage
 
 
 def read_usage(stated: Any) -> Usage:

@@ -16,23 +16,19 @@ from acp_bridge.events import Notice
 class Monitor:
     """Owns the rule and the current ledger."""
 
-    def __init__(self, provider: Provider, report: Report) -> None:
-        """`report` takes the events that are no part of a turn."""
+    def __init__(self, provider: Provider, report: Report, url: str = "") -> None:
+        """`report` takes the events that are no part of a turn. `url` is the API's address."""
         self._report = report
+        self._url = url
         self.rule = Rule(provider)
-        self._ledger = Ledger(report, None, None, lambda error: None)
+        self._ledger = Ledger(report, None, lambda error: None)
         self._ledger.close(report)
 
     def begin_turn(
         self, report: Report, budget: Budget | None, stop: Callable[[BridgeError], object]
     ) -> Ledger:
         """`stop` ends the turn of an agent that will not take no for an answer."""
-        estimate = None
-        if budget and budget.cost:
-            from acp_bridge._gateway import prices  # checking the budget has loaded it
-
-            estimate = prices.estimate
-        self._ledger = Ledger(report, budget, estimate, stop)
+        self._ledger = Ledger(report, budget, stop)
         return self._ledger
 
     def end_turn(self) -> None:
@@ -45,7 +41,8 @@ class Monitor:
     def watching(self, api: Api, asked: Asked) -> Iterator[Call]:
         """The request may be forwarded unless the call has a refusal."""
         ledger = self._ledger
-        call = Call(api, asked, self.rule.objection(asked) or ledger.objection(asked))
+        call = Call(api, asked, self._url, self.warn)
+        call.refusal = self.rule.objection(asked) or ledger.objection(call)
         ledger.begin(call)
         if call.refusal and call.refusal.kind == "budget_exceeded":  # the turn may yet end well
             self.warn("The gateway refused a request, as the turn's budget is used up.")

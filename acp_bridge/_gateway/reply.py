@@ -1,10 +1,9 @@
-"""Reading a reply's model and tokens as its body streams past, in bounded memory."""
+"""Reading a reply's model, tokens and ending as its body streams past, in bounded memory."""
 
 import json
 from typing import Any
 
-from acp_bridge._gateway.apis import WORTH_READING, Api
-from acp_bridge._model.usage import Usage
+from acp_bridge._gateway.apis import WORTH_READING, Api, Share, Stated, stated_cost
 
 MAX_EVENT_BYTES = 16 * 2**20
 """A larger event, or reply that does not stream, is forwarded unread."""
@@ -23,6 +22,9 @@ class Reply:
 
     def __init__(self, api: Api) -> None:
         self.model: str | None = None
+        self.stop_reason: str | None = None
+        self.shares: list[Share] = []
+        """Empty until it has stated any tokens."""
         self._api = api
         self._counts: dict[str, Any] = {}
         self.failed = False
@@ -31,17 +33,13 @@ class Reply:
         self._data = bytearray()
 
     @property
-    def usage(self) -> Usage:
-        return self._api.usage(self._counts)
-
-    @property
-    def is_uncounted(self) -> bool:
-        """Whether it states no tokens, and no error that would explain that."""
-        return not self.failed and self.usage.total_tokens is None
+    def cost(self) -> float | None:
+        """What the API says that it charges."""
+        return stated_cost(self._counts)
 
     def feed(self, chunk: bytes) -> None:
-        if self._is_json is None and (start := chunk.lstrip()[:1]):
-            self._is_json = start in b"{["
+        if self._is_json is None and chunk.strip():
+            self._is_json = chunk.lstrip()[:1] in b"{["
         if self._is_json:
             _extend(self._data, chunk)
             return
@@ -66,11 +64,19 @@ class Reply:
         value = parsed(self._data) if WORTH_READING.search(self._data) else []
         self._data.clear()
         for event in value if isinstance(value, list) else [value]:
-            model, counts = self._api.read(event)
-            self.model = model or self.model
             self.failed |= self._api.is_failure(event)
-            if isinstance(counts, dict):  # each count is a running total
-                self._counts |= {name: n for name, n in counts.items() if n is not None}
+            self._take(self._api.read(event))
+
+    def _take(self, stated: Stated) -> None:
+        self.model = stated.model or self.model
+        if self.stop_reason != "refusal":  # A refusal in words goes on to an ordinary ending.
+            self.stop_reason = stated.stop_reason or self.stop_reason
+        if stated.service_tier:
+            self._counts["service_tier"] = stated.service_tier
+        if isinstance(stated.counts, dict):  # each count is a running total
+            self._counts |= {name: n for name, n in stated.counts.items() if n is not None}
+            shares = self._api.shares(self._counts)
+            self.shares = [share for share in shares if share.usage.total_tokens is not None]
 
 
 def _extend(buffer: bytearray, piece: bytes | bytearray) -> None:

@@ -26,6 +26,8 @@ class Usage(Value):
     currency: str | None = None
     cost_estimated: bool | None = None
     """True if the bridge worked `cost` out from list prices."""
+    incomplete: bool = False
+    """True if the tokens or the cost are known to lack a part, so that the real sum is greater."""
     context_used: int | None = None
     context_size: int | None = None
 
@@ -40,6 +42,7 @@ class ModelUse(Value):
 
 
 _TOKENS = [name for name in Usage.model_fields if name.endswith("_tokens")]
+_CONTEXT = {"context_used", "context_size"}
 
 
 def counted(**parts: object) -> Usage:
@@ -60,15 +63,35 @@ def summed(usages: Iterable[Usage]) -> dict[str, int]:
     return sums
 
 
+def total(usages: Iterable[Usage]) -> Usage:
+    """Tokens and cost add up, though not across currencies. It has no context."""
+    parts = list(usages)
+    fields: dict[str, object] = {**summed(parts)}
+    incomplete = any(part.incomplete for part in parts)
+    priced = [part for part in parts if part.cost is not None]
+    if priced:
+        currency = priced[0].currency
+        alike = [part for part in priced if part.currency == currency]
+        fields["cost"] = round(sum(part.cost or 0 for part in alike), 10)
+        fields["currency"] = currency
+        fields["cost_estimated"] = any(part.cost_estimated for part in alike) or None
+        has_unpriced = any(part.total_tokens and part.cost is None for part in parts)
+        incomplete = incomplete or has_unpriced or len(alike) < len(priced)
+    return Usage.model_validate(fields | {"incomplete": incomplete})
+
+
 def added(earlier: Usage, later: Usage) -> Usage:
-    """Tokens and cost add up, though not across currencies. The context is the latest known."""
-    fields = earlier.model_dump() | later.model_dump(exclude_none=True) | summed([earlier, later])
-    if earlier.cost is not None and later.cost is not None:
-        comparable = earlier.currency == later.currency
-        fields["cost"] = round(earlier.cost + later.cost, 10) if comparable else earlier.cost
-        fields["currency"] = earlier.currency
-        fields["cost_estimated"] = earlier.cost_estimated or later.cost_estimated
-    return Usage.model_validate(fields)
+    """Their total, with the latest context that is known."""
+    context = earlier.model_dump(include=_CONTEXT)
+    context |= later.model_dump(include=_CONTEXT, exclude_none=True)
+    return total([earlier, later]).model_copy(update=context)
+
+
+def with_estimate(usage: Usage, cost: float) -> Usage:
+    """With a cost that the bridge worked out from list prices."""
+    return usage.model_copy(
+        update={"cost": round(cost, 10), "currency": "USD", "cost_estimated": True}
+    )
 
 
 def by_model(uses: Iterable[ModelUse]) -> list[ModelUse]:
@@ -77,6 +100,6 @@ def by_model(uses: Iterable[ModelUse]) -> list[ModelUse]:
     for use in uses:
         grouped.setdefault((use.model, use.role), []).append(use.usage)
     return [
-        ModelUse(model=model, role=role, usage=Usage.model_validate(summed(usages)))
+        ModelUse(model=model, role=role, usage=total(usages))
         for (model, role), usages in grouped.items()
     ]

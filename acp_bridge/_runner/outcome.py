@@ -5,12 +5,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from acp_bridge._acp import verbs
+from acp_bridge._acp.failures import short_stop_in
+from acp_bridge._gateway.names import is_respelling
 from acp_bridge._model.budget import exceeded
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.types import ModelEvidence, Result, Usage
-from acp_bridge._model.usage import summed
+from acp_bridge._model.types import ModelEvidence, ModelUse, Result, Usage
+from acp_bridge._model.usage import added, total
 from acp_bridge._providers.observer import Observer
 from acp_bridge._runner.cautions import acted_unasked
+from acp_bridge._runner.cost import stated_cost
 from acp_bridge._runner.output import Output
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._runner.witness import report_detour, went_round
@@ -43,18 +46,29 @@ def sum_up(
     observer, tools, name = output.observer, session.client.tools, session.provider.name
     error, ledger = output.interruption or failure, output.ledger
     model, evidence, substituted = _model_that_ran(session, observer, chosen)
-    uses, cost = observer.uses(reply, model), session.take_cost()
+    uses, cost = observer.uses(reply, model), stated_cost(session)
     cap = session.setup.cost_cap
     if observer.reached_cap and cap:
         error = output.interruption or exceeded("cost", cap, cost.get("cost"))
+    usage = _stated_usage(output, uses, has_worked=not error or bool(tools.calls))
     if ledger and not failure and went_round(ledger, output, uses):
         error = report_detour(session, output) or error
     elif ledger:
-        uses, cost = ledger.uses, ledger.cost or cost
+        uses = ledger.uses
+        usage = total(use.usage for use in uses)
         if ledger.saw_work:
             model, substituted = ledger.main_model(partial(_is_chosen, session, chosen))
             evidence = "witnessed" if model else None
-    stop_reason = observer.stop_reason or verbs.stop_reason(reply)
+    if (
+        usage.cost is None
+    ):  # The gateway's comes first, as it is for the same requests as the tokens.
+        usage = usage.model_copy(update=cost)
+    stopped_short = ledger.stop_reason if ledger else None
+    if failure and error is failure and failure.kind == "provider_error":
+        # Claude 0.101 and codex 2.13 fail a turn whose answer was cut.
+        stopped_short = stopped_short or short_stop_in(failure)
+        error = None if stopped_short else error
+    stop_reason = stopped_short or observer.stop_reason or verbs.stop_reason(reply)
     stop_reason = "error" if error else "cancelled" if cancelled else stop_reason
     if stop_reason in ("error", "cancelled"):
         for call in tools.fail_unfinished():
@@ -72,10 +86,9 @@ def sum_up(
     warning = _acted_unasked(session, output)
     if warning:
         output.emit(warning)
-    usage: dict[str, Any] = summed(use.usage for use in uses) | cost
     context = output.context_usage
     if context:
-        usage |= {"context_used": context.used, "context_size": context.size}
+        usage = added(usage, Usage(context_used=context.used, context_size=context.size))
     result = Result(
         text=text,
         answer=answer,
@@ -84,7 +97,7 @@ def sum_up(
         model_evidence=evidence,
         substituted=substituted,
         models=tuple(uses),
-        usage=Usage(**usage),
+        usage=usage,
         tool_calls=tuple(tools.calls.values()),
         denied=tuple(output.denied),
         notices=tuple(output.notices),
@@ -92,6 +105,18 @@ def sum_up(
         seconds=seconds,
     )
     return Outcome(result, error, not (error or cancelled), observer.forgot)
+
+
+def _stated_usage(output: Output, uses: list[ModelUse], *, has_worked: bool) -> Usage:
+    """The sum of the agent's own counts. It is incomplete if a model ran and has none."""
+    usage = total(use.usage for use in uses)
+    is_command = output.observer.command in ("local", "clear")
+    ran_model = not is_command and (has_worked or bool(output.messages.text))
+    is_uncounted = not uses or any(use.usage.total_tokens is None for use in uses)
+    # The request that a cancel interrupts never gets its counts.
+    if output.observer.leaves_out_requests or (ran_model and (is_uncounted or output.cancelling)):
+        return usage.model_copy(update={"incomplete": True})
+    return usage
 
 
 def _is_chosen(session: AgentSession, chosen: str | None, model: str) -> bool:
@@ -115,11 +140,11 @@ def _model_that_ran(
     """The model, the evidence for it, and whether it is another than the one chosen."""
 
     def differs(model: str) -> bool:
-        return not _is_chosen(session, chosen, model)
+        return not (_is_chosen(session, chosen, model) or is_respelling(chosen or "", model))
 
     if observer.models:  # of several, the one that was not asked for is the news
         model = next(filter(differs, observer.models), observer.models[-1])
-        return model, "observed", differs(model)
+        return model, observer.evidence, differs(model)
     if observer.command in ("local", "clear"):  # no model ran
         return None, None, False
     option, settings = session.offered.option("model"), session.client.settings

@@ -9,6 +9,7 @@ import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
+from functools import reduce
 from typing import NamedTuple
 
 import anyio
@@ -17,7 +18,7 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.snapshot import Snapshot, new_id
 from acp_bridge._model.types import Message
-from acp_bridge._model.usage import Usage, added
+from acp_bridge._model.usage import Usage, added, total
 from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import OnChange
 from acp_bridge._store.files import FileChanges
@@ -91,6 +92,8 @@ class Record:
         self._lease_users = 0
         self._is_stale = False  # After a write has failed, the row is read again.
         self._unsaved: _FinishedTurn | None = None
+        self._late_usage: list[Usage] = []
+        """What was used between turns, until it is saved. Never changed in place."""
         self._announcement: object = None
 
     @property
@@ -112,10 +115,8 @@ class Record:
 
     @property
     def usage(self) -> Usage:
-        unsaved = self._unsaved
-        return (
-            added(self._row.usage, unsaved.usage) if unsaved and unsaved.usage else self._row.usage
-        )
+        usage, unsaved = reduce(added, self._late_usage, self._row.usage), self._unsaved
+        return added(usage, unsaved.usage) if unsaved and unsaved.usage else usage
 
     @property
     def has_unsaved_turn(self) -> bool:
@@ -228,6 +229,20 @@ class Record:
         """For a side question, which is no turn and does not have the lease."""
         async with self._lock:
             self._row = self._row._replace(usage=await self._store.add_usage(self.id, usage))
+
+    def add_late_usage(self, usage: Usage) -> None:
+        """It belongs to no turn. It shows at once, and `save_late_usage` saves it."""
+        self._late_usage = [*self._late_usage, usage]
+
+    async def save_late_usage(self) -> None:
+        if not self._late_usage:
+            return
+        async with self._lock:
+            saving = self._late_usage
+            if saving:
+                usage = await self._store.add_usage(self.id, total(saving))
+                self._row = self._row._replace(usage=usage)
+                self._late_usage = self._late_usage[len(saving) :]
 
     def add_turn(self, edit: Edit, messages: Sequence[Message], usage: Usage | None) -> None:
         """Note what has happened, which cannot be undone. The next `flush` saves it."""
@@ -394,7 +409,7 @@ class Record:
 def worth_adding(usage: Usage) -> Usage | None:
     """None for a turn that used nothing, which then needs no write."""
     used = usage.input_tokens or usage.output_tokens or usage.total_tokens or usage.cost
-    return usage if used else None
+    return usage if used or usage.incomplete else None
 
 
 async def call_on_change(callback: OnChange, snapshot: Snapshot, provider: Provider) -> None:

@@ -9,6 +9,7 @@ from typing import get_args
 
 from anyio.to_thread import run_sync
 
+from acp_bridge._acp.usage import UsedBetweenTurns
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
@@ -33,6 +34,7 @@ from acp_bridge._runner.planner import Planner
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.session import AgentSession, Choices
 from acp_bridge._runner.spares import Spares
+from acp_bridge._session import late_usage
 from acp_bridge._session.arguments import Callbacks
 from acp_bridge._session.conversation import open_conversation, survives_loss
 from acp_bridge._session.conversation_copy import ConversationCopy
@@ -47,7 +49,7 @@ from acp_bridge._tools.function import Tool
 from acp_bridge._tools.server import ToolServer
 from acp_bridge._util import spans
 from acp_bridge._util.waiting import Signal, wait_shielded
-from acp_bridge.events import Event, Notice
+from acp_bridge.events import Event, ModelRequest, Notice
 
 logger = logging.getLogger("acp_bridge")
 
@@ -83,13 +85,13 @@ class Runtime:
         callbacks: Callable[[], Callbacks],
     ) -> None:
         self.session_id = record.id
-        self.publish: Callable[[Event], None] = feed.put
         self.started = Signal()
         record.on_lease(self._follow_lease)
         self._host = host
         self._scheduler = scheduler
         self._record = record
         self._files = files
+        self._feed = feed
         self._callbacks = callbacks
         self._agent: AgentSession | None = None
         self._conversation_is_saved = False
@@ -145,6 +147,16 @@ class Runtime:
         agent = self.live
         confined = agent.process.plan.confined if agent else None
         return confined.summary if confined else None
+
+    def publish(self, event: Event) -> None:
+        """Take an event that belongs to no turn."""
+        if isinstance(event, UsedBetweenTurns):
+            if self._agent:
+                late_usage.add_stated(self._record, self._host.tasks, event.usage, self._agent)
+            return
+        if isinstance(event, ModelRequest):
+            late_usage.add_witnessed(self._record, self._host.tasks, event.usage)
+        self._feed.put(event)
 
     async def confirm_lease(self) -> None:
         await self._record.confirm_lease()

@@ -169,6 +169,7 @@ class OpenSession:
         try:
             with anyio.fail_after(_LAST_SAVE_SECONDS):
                 await self.record.flush()
+                await self.record.save_late_usage()
         except (BridgeError, TimeoutError) as error:
             logger.error("The last turn of session %s was not saved: %r", self.record.id, error)
         self.closed = True

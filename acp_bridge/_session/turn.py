@@ -10,6 +10,7 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Message, Result
 from acp_bridge._runner.budget import own_cap
 from acp_bridge._runner.commands import Reading
+from acp_bridge._runner.cost import with_cost
 from acp_bridge._runner.outcome import Outcome
 from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.prompt import AgentPrompt
@@ -156,6 +157,7 @@ async def _send(
         if event:
             output.emit(event)
     outcome = await sent.outcome(chosen, prompt.id)
+    outcome = outcome._replace(result=await with_cost(agent, outcome.result))
     result, error = outcome.result, outcome.error
     if output.cancelling:
         cancel()

@@ -219,10 +219,11 @@ def _usage(usage: Usage) -> Attributes:
         "gen_ai.usage.input_tokens": _total(*inputs),
         "gen_ai.usage.output_tokens": _total(usage.output_tokens, usage.thought_tokens),
         "gen_ai.usage.cache_read.input_tokens": usage.cached_read_tokens,
-        "gen_ai.usage.cache_creation.input_tokens": usage.cached_write_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cached_write_tokens,
         "gen_ai.usage.reasoning.output_tokens": usage.thought_tokens,
         "acp_bridge.usage.cost": usage.cost,
         "acp_bridge.usage.currency": usage.currency,
+        "acp_bridge.usage.incomplete": usage.incomplete or None,
     }
 
 
