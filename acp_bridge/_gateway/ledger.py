@@ -35,6 +35,7 @@ class Ledger:
         self._halted: BridgeError | None = None
         self._running: list[Call] = []
         self._booked: list[Call] = []
+        self._swapped: list[Call] = []
         self._spent = Usage()  # the sum of those, which a budget needs before each request
         self._last: dict[Role | None, Call] = {}  # by role, in the order of their arrival
 
@@ -84,6 +85,8 @@ class Ledger:
             is_done = call.stop_reason and call.is_counted
             if is_done or (interrupted and _is_main(call.asked.role)):
                 self._book(call)
+        # This is done now, so that a notice of a fault in it can still join the turn.
+        self._swapped = [call for call in self._of_the_conversation() if call.was_swapped()]
 
     def close(self, report: Report) -> None:
         """The turn is over. What ends from now on goes to `report`."""
@@ -122,7 +125,7 @@ class Ledger:
         for call in [each for each in calls if each.status == 200] or calls:
             asked, ran = call.asked.model, call.answered_by or call.asked.model
             if ran:
-                differs = bool(asked and not is_chosen(asked)) or call.was_swapped()
+                differs = bool(asked and not is_chosen(asked)) or call in self._swapped
                 found.append((ran, differs and not is_chosen(ran)))
         return next((each for each in found if each[1]), found[-1] if found else (None, False))
 

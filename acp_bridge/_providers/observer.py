@@ -7,7 +7,7 @@ from typing import Any, Self
 from acp_bridge._acp.usage import read_usage
 from acp_bridge._model.content import Block
 from acp_bridge._model.traits import CommandKind, Traits
-from acp_bridge._model.types import Launch, ModelUse
+from acp_bridge._model.types import Launch, ModelEvidence, ModelUse
 from acp_bridge._model.values import dig
 from acp_bridge._providers.setup import Setup
 from acp_bridge.events import Attachment, Event, Notice, Text, ToolCall
@@ -36,6 +36,11 @@ class Observer:
     One observer lives as long as the process, and reads what comes between turns. Each turn has
     another, which reaches the first as `lasting`.
     """
+
+    evidence: ModelEvidence = "observed"
+    """What `models` is worth: `reported` if the agent names the model that it asked for."""
+    leaves_out_requests = False
+    """Whether the turn has made a request that the agent's counts do not cover."""
 
     def __init__(self, lasting: Self | None = None) -> None:
         self.lasting: Self = lasting or self

@@ -1,9 +1,8 @@
 """Whether a provider can be held to a budget."""
 
-from importlib import import_module
-
 from anyio.to_thread import run_sync
 
+from acp_bridge._gateway import prices
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
@@ -32,6 +31,5 @@ async def check_budget(
             remedy="turn_gateway_on",
         )
     if needs_prices:
-        prices = await run_sync(import_module, "acp_bridge._gateway.prices")
         routing = profile_of(provider).routing
         await run_sync(prices.require_price, model or "default", routing.same_model)

@@ -46,7 +46,7 @@ async def through_gateway(
     from acp_bridge._gateway.gateway import gateway
     from acp_bridge._gateway.monitor import Monitor
 
-    monitor = Monitor(plan.provider, report)
+    monitor = Monitor(plan.provider, report, route.url)
     async with AsyncExitStack() as stack:
         try:
             led = await stack.enter_async_context(gateway(plan, route, monitor, max_bytes))

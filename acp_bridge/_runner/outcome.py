@@ -54,11 +54,11 @@ def sum_up(
     if ledger and not failure and went_round(ledger, output, uses):
         error = report_detour(session, output) or error
     elif ledger:
-        uses = ledger.uses
-        usage = total(use.usage for use in uses)
         if ledger.saw_work:
             model, substituted = ledger.main_model(partial(_is_chosen, session, chosen))
             evidence = "witnessed" if model else None
+        uses = ledger.uses
+        usage = total(use.usage for use in uses)
     if (
         usage.cost is None
     ):  # The gateway's comes first, as it is for the same requests as the tokens.

@@ -19,6 +19,7 @@ from acp_bridge._acp import verbs
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
 from acp_bridge._acp.paths import paths_named
+from acp_bridge._gateway import prices
 from acp_bridge._model.errors import BridgeError, quote, suggest
 from acp_bridge._model.types import Launch, Permissions
 from acp_bridge._providers.bases import profile_of
@@ -290,6 +291,8 @@ class AgentProcess:
             purpose = f"session {session_id}" if session_id else "no session"
             logger.info("Started %s (pid %d) for %s.", provider.name, child.pid, purpose)
             tasks.start_soon(self._lend_slot_while_blocked)
+            if self.monitor:  # The host has nothing else to do while the agent starts.
+                tasks.start_soon(prices.load)
             if resources.suspend_after:
                 tasks.start_soon(self._end_when_idle_for, resources.suspend_after)
             await self.client.run(self.router, provider.timeouts.stop)

@@ -92,7 +92,7 @@ class AgentPrompt:
         seconds = time.monotonic() - self._sent_at
         monitor = self._process.monitor
         if output.ledger and monitor:
-            await output.ledger.settle()
+            await output.ledger.settle(interrupted=bool(error) or output.cancelling)
             monitor.end_turn()
             error = explain_failure(output.ledger, output, error)
         error = error and session.after_failure(error)

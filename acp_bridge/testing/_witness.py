@@ -54,6 +54,10 @@ class Witness(ABC):
         """Have the model call an MCP server's tool."""
 
     @abstractmethod
+    def cut(self, answer: str, times: int) -> None:
+        """Stop that many answers at the limit on output."""
+
+    @abstractmethod
     def stall(self) -> None:
         """Leave the next request unanswered."""
 
@@ -103,6 +107,9 @@ class StubWitness(Witness):
 
     def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> None:
         self._stub.script(McpCall(server, tool, arguments))
+
+    def cut(self, answer: str, times: int) -> None:
+        self._stub.script(*[Text(answer, cut=True)] * times)
 
     def stall(self) -> None:
         self._stub.script(Stall())
@@ -162,6 +169,10 @@ class FakeWitness(Witness):
 
     def call_tool(self, server: str, tool: str, arguments: dict[str, Any]) -> None:
         self._play({"times": 1, "steps": [{"mcp": tool, "server": server, "input": arguments}]})
+
+    def cut(self, answer: str, times: int) -> None:
+        steps = [{"say": answer}, {"reply": {"stopReason": "max_tokens"}}]
+        self._play({"times": times, "steps": steps})
 
     def stall(self) -> None:
         self._play({"times": 1, "steps": [{"do": "stall"}]})

@@ -34,6 +34,8 @@ CAUSES = {
         claude("Credit balance is too low", "billing_error"),
         codex("Quota exceeded. Check your plan and billing details."),
         codex("unexpected status 402 Payment Required"),
+        {"code": 429, "message": "Your account is suspended due to insufficient balance."},
+        {"code": -32003, "message": "Insufficient credits."},
     ],
     ("rate_limited", False, "Raise"): [
         claude("API Error: 400 You have reached your specified API usage limits.", "unknown")
@@ -43,6 +45,7 @@ CAUSES = {
         codex("exceeded retry limit, last status: 429 Too Many Requests"),
         gemini(429, "RESOURCE_EXHAUSTED", "Over your quota, please check your plan and billing."),
         {"code": 500, "message": "Resource has been exhausted."},
+        {"code": -32003, "message": "Come back on Monday."},
     ],
     ("auth_required", False, "Log in"): [
         gemini(400, "INVALID_ARGUMENT", "API key expired. Please renew the API key."),
@@ -58,6 +61,8 @@ CAUSES = {
         claude("Prompt is too long", "invalid_request"),
         codex("Codex ran out of room in the model's context window."),
         openai("context_length_exceeded", "No."),
+        {"code": 400, "message": "the request exceeds the available context size"},
+        codex("unexpected status 500: the request exceeds the available context size"),
         gemini(400, "INVALID_ARGUMENT", "The input token count (1200000) exceeds the maximum."),
     ],
     ("provider_error", False, "another model"): [
@@ -76,6 +81,7 @@ CAUSES = {
     ("provider_error", True, "network"): [claude("API Error: Unable to connect to API", "unknown")],
     ("provider_error", True, "Try again"): [
         {"code": 404, "message": "Session 7 not found"},
+        {"code": -32004, "message": "The authentication service is busy."},
         claude("API Error: 529 The authentication service is overloaded", "server_error"),
         gemini(503, "UNAVAILABLE", "The quota service is down."),
         {"code": 500, "message": "Internal error encountered."},
@@ -94,3 +100,21 @@ async def test_status_and_type_come_before_words(bridge, fake, cwd, kind, retrya
             await session.prompt("hi")
         assert (caught.value.kind, caught.value.retryable) == (kind, retryable), error
         assert advice in caught.value.message.splitlines()[-1], error
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (
+            claude("The response exceeded the output token maximum.", "max_output_tokens"),
+            "max_tokens",
+        ),
+        (codex("Incomplete response returned, reason: max_output_tokens"), "max_tokens"),
+        (codex("Incomplete response returned, reason: content_filter"), "refusal"),
+    ],
+)
+async def test_an_answer_that_was_cut_or_filtered_is_no_failure(bridge, fake, cwd, error, reason):
+    session = await chosen_session(bridge, fake, cwd)
+    fake.script({"steps": [{"say": "Half"}, {"error": error}]})
+    result = await session.prompt("hi")
+    assert (result.text, result.stop_reason, result.usage.incomplete) == ("Half", reason, True)

@@ -8,9 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acp_bridge import Usage
+from acp_bridge._gateway import prices
 from acp_bridge._gateway import reply as replies
 from acp_bridge._gateway.apis import api_at
+from acp_bridge._gateway.names import is_another_model
 from acp_bridge._gateway.reply import Reply
+from acp_bridge._model.usage import total
 from tests.gateway.support import api, front
 
 PARTS = {"input_tokens": 100, "cached_read_tokens": 30, "output_tokens": 7, "thought_tokens": 5}
@@ -91,7 +94,7 @@ def read(path, *chunks):
     for chunk in chunks:
         reply.feed(chunk)
     reply.finish()
-    return reply.model, reply.usage
+    return reply.model, total(share.usage for share in reply.shares)
 
 
 @pytest.mark.anyio
@@ -143,10 +146,151 @@ def test_an_event_over_the_limit_is_skipped_and_the_next_is_read(monkeypatch):
     assert read("/chat/completions", stream(events)) == (None, USAGE)
 
 
+async def reported(path, *events, model="asked"):
+    """What the gateway reports of a stream, which must reach the client as it is."""
+    await prices.load()
+    async with api(stream(events)) as (url, _), front(url) as f:
+        assert (await f.post(path, {"model": model})).content == stream(events)
+    return f.requests[0]
+
+
+@pytest.mark.parametrize(
+    ("counts", "parts"),
+    [
+        ({"total_tokens": 109}, (35, None, None, 12, 62)),
+        (
+            {"total_tokens": 109, "completion_tokens_details": {"reasoning_tokens": 62}},
+            (35, None, None, 12, 62),
+        ),
+        (
+            {"prompt_tokens_details": {"cached_tokens": 30, "cache_write_tokens": 30}},
+            (0, 30, 5, 12, None),
+        ),
+        (
+            {"total_tokens": 147, "prompt_tokens_details": {"cached_tokens": 100}},
+            (35, 100, None, 12, None),
+        ),
+        ({"total_tokens": 47, "prompt_cache_hit_tokens": 30}, (5, 30, None, 12, None)),
+    ],
+)
+def test_chat_counts_add_up_to_the_apis_total(counts, parts):
+    counts = {"prompt_tokens": 35, "completion_tokens": 12} | counts
+    for event in (
+        {"usage": counts},
+        {"x_groq": {"usage": counts}},
+        {"choices": [{"usage": counts}]},
+    ):
+        _, usage = read("/chat/completions", stream([event]))
+        cache = (usage.cached_read_tokens, usage.cached_write_tokens)
+        assert (usage.input_tokens, *cache, usage.output_tokens, usage.thought_tokens) == parts
+        assert usage.total_tokens == counts.get("total_tokens", 47)
+
+
+@pytest.mark.parametrize(
+    ("path", "event", "reason"),
+    [
+        ("/v1/messages", {"delta": {"stop_reason": "max_tokens"}}, "max_tokens"),
+        ("/v1/messages", {"stop_reason": "model_context_window_exceeded"}, "max_tokens"),
+        ("/v1/messages", {"stop_reason": "refusal"}, "refusal"),
+        ("/v1/messages", {"stop_reason": "tool_use"}, "end_turn"),
+        ("/responses", {"incomplete_details": {"reason": "max_output_tokens"}}, "max_tokens"),
+        (
+            "/responses",
+            {"response": {"incomplete_details": {"reason": "content_filter"}}},
+            "refusal",
+        ),
+        ("/responses", {"output": [{"content": [{"type": "refusal"}]}]}, "refusal"),
+        ("/chat/completions", {"choices": [{"finish_reason": "length"}]}, "max_tokens"),
+        ("/chat/completions", {"choices": [{"finish_reason": "content_filter"}]}, "refusal"),
+        ("/chat/completions", {"choices": [{"delta": {"refusal": "No."}}]}, "refusal"),
+        ("/chat/completions", {"choices": [{"delta": {"refusal": None}}]}, None),
+        (":generateContent", {"candidates": [{"finishReason": "MAX_TOKENS"}]}, "max_tokens"),
+        (":generateContent", {"candidates": [{"finishReason": "SAFETY"}]}, "refusal"),
+        (":generateContent", {"promptFeedback": {"blockReason": "OTHER"}}, "refusal"),
+    ],
+)
+def test_why_an_answer_stopped(path, event, reason):
+    reply = Reply(api_at(path))
+    reply.feed(stream([event]))
+    assert reply.stop_reason == reason
+
+
+@pytest.mark.anyio
+async def test_speed_cache_lifetime_and_searches_set_the_price():
+    async def cost(**counts):
+        event = {"usage": {"input_tokens": 0, "output_tokens": 0} | counts}
+        seen = await reported("/v1/messages", event, model="claude-opus-5")
+        return seen.usage.cost
+
+    plain = await cost(input_tokens=1000)
+    assert await cost(input_tokens=1000, speed="fast") == pytest.approx(2 * plain)
+    assert await cost(cache_creation_input_tokens=1000) == pytest.approx(1.25 * plain)
+    hour = {"ephemeral_1h_input_tokens": 1000}
+    assert await cost(cache_creation_input_tokens=1000, cache_creation=hour) == 2 * plain
+    assert await cost(server_tool_use={"web_search_requests": 1}) == 0.01
+
+
+@pytest.mark.anyio
+async def test_the_apis_own_cost_comes_before_the_price_of_a_vendors_model():
+    async def cost(**stated):
+        event = {"usage": {"prompt_tokens": 1000, "completion_tokens": 0} | stated}
+        seen = await reported("/chat/completions", event, model="anthropic/claude-sonnet-4.5")
+        return seen.usage.cost, seen.usage.cost_estimated
+
+    assert await cost() == (0.003, True)
+    assert await cost(cost=0.5) == (0.5, None)
+    own_key = {"is_byok": True, "cost_details": {"upstream_inference_cost": 0.25}}
+    assert await cost(cost=0.5, **own_key) == (0.75, None)
+
+
+@pytest.mark.anyio
+async def test_the_address_tells_whose_price_holds():
+    await prices.load()
+    model, usage = "llama-3.3-70b-versatile", Usage(input_tokens=1000)
+    assert prices.estimate(model, usage, url="https://api.groq.com/openai/v1")
+    assert prices.estimate(model, usage, url="http://127.0.0.1:8080/v1") is None
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("events", [CASES["messages"][2][:1], [{"model": "answered"}]])
+async def test_a_reply_without_its_last_counts_is_incomplete(events):
+    seen = await reported("/v1/messages", *events)
+    assert seen.usage.incomplete
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("asked", "answered", "differs"),
+    [
+        ("gpt-5.6", "gpt-5.6-sol", False),
+        ("anthropic/claude-sonnet-4.6", "anthropic/claude-4.6-sonnet-20260217", False),
+        ("claude-sonnet-4-0", "claude-sonnet-4-20250514", False),
+        ("gemini-2.5-pro-preview-03-25", "gemini-2.5-pro", False),
+        ("gpt-35-turbo", "gpt-3.5-turbo-0125", False),
+        ("deepseek-reasoner", "deepseek-v4-flash", False),
+        ("gpt-4o", "/models/Qwen3-8B-Q4_K_M.gguf", False),
+        ("production", "gpt-5.4-2026-03-05", False),
+        ("gpt-5.4", "team-east", False),
+        ("gpt-5.4", "gpt-5.4-mini", True),
+        ("gpt-5.4", "gpt-4.5", True),
+        ("gpt-6-sol", "gpt-6-luna", True),
+        ("gpt-5.1-codex", "gpt-5.1", True),
+        ("gpt-4o-2024-05-13", "gpt-4o-2024-08-06", True),
+        ("claude-opus-9", "claude-haiku-9", True),
+        ("qwen3-coder-plus", "qwen3-coder-flash", True),
+        ("google/gemini-2.0-flash-exp:free", "x-ai/grok-4", True),
+    ],
+)
+async def test_only_a_name_known_to_be_another_models_differs(asked, answered, differs):
+    await prices.load()
+    assert is_another_model(asked, answered) == differs
+
+
 NAMES = st.sampled_from(
     [
         *("type", "model", "usage", "message", "response", "request", "reasoning", "effort"),
         *(*RESPONSES, *CHAT, *GOOGLE, *GOOGLE["usageMetadata"], "cached_tokens"),
+        *("total_tokens", "iterations", "choices", "candidates", "content", "output", "cost"),
     ]
 )
 ODD = st.recursive(
@@ -162,7 +306,7 @@ ODD = st.recursive(
 def test_json_of_any_shape_gives_counts_that_add_up(value):
     for path, *_ in CASES.values():
         model, usage = read(path, stream([value]))
-        parts = usage.model_dump(exclude_none=True)
+        parts = usage.model_dump(exclude_none=True, exclude={"incomplete"})
         assert parts.pop("total_tokens", 0) == sum(parts.values())
         assert all(count >= 0 for count in parts.values())
         for text in (model, api_at(path).model(path, value), api_at(path).effort(value)):

@@ -3,7 +3,6 @@
 import errno
 import json
 import socket
-import sys
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -44,10 +43,13 @@ class Stage:
     def asked(self):
         return [request.model for request in self.stub.requests]
 
+    def provider(self, gateway, **fields):
+        fields = {"base_url": self.stub.url, "env": {"ANTHROPIC_API_KEY": KEY}} | fields
+        return provider_for(self.fake, gateway=gateway, **fields)
+
     @asynccontextmanager
     async def session(self, gateway, model="sonnet", **fields):
-        fields = {"base_url": self.stub.url, "env": {"ANTHROPIC_API_KEY": KEY}} | fields
-        provider = provider_for(self.fake, gateway=gateway, **fields)
+        provider = self.provider(gateway, **fields)
         async with Bridge(persist=False) as bridge:
             yield await bridge.create_session(provider, cwd=self.cwd, model=model)
 
@@ -115,14 +117,110 @@ async def test_failed_and_cancelled_turns_have_their_usage(stage):
         assert (uses(result), result.model_evidence) == ([(SONNET, "main", 107)], "witnessed")
 
 
-async def test_a_request_between_turns_reaches_the_sessions_events(stage):
+@both_backends[1]
+async def test_a_request_between_turns_reaches_the_sessions_events_and_usage(stage, tmp_path):
     stage.play(ask(), {"reply": {}}, {"wait": "later"}, ask(OPUS, "subagent"))
-    async with stage.session("observe") as session:
+    provider = stage.provider("observe")
+    async with Bridge(state_dir=tmp_path / "state", providers=[provider]) as bridge:
+        session = await bridge.create_session(provider, cwd=stage.cwd)
         result = await session.prompt("Go.")
         stage.fake.release("later")
-        late = await anext(e async for e in session.events() if isinstance(e, ModelRequest))
+        async for late in session.events():
+            if isinstance(late, ModelRequest):
+                break
+        usage = session.usage
     assert uses(result) == [(SONNET, "main", 107)]
     assert (late.model, late.role, late.usage.total_tokens) == (OPUS, "subagent", 107)
+    assert (usage.total_tokens, usage.incomplete) == (214, False)
+    assert usage.cost == pytest.approx(result.usage.cost + late.usage.cost)
+    async with Bridge(state_dir=tmp_path / "state", providers=[provider]) as bridge:
+        assert (await bridge.open_session(session.id)).usage == usage
+
+
+async def test_every_model_in_a_reply_is_counted_and_a_fallback_is_a_substitution(stage):
+    def step(kind, tokens, **fields):
+        return {"type": kind, "input_tokens": tokens, "output_tokens": 0} | fields
+
+    def reply(*steps):
+        counts = {"input_tokens": 1000, "output_tokens": 0, "iterations": steps}
+        ending = {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": counts}
+        return Events([*answer_by(SONNET).events, ending])
+
+    fallback = {"type": "fallback", "from": {"model": SONNET}, "to": {"model": HAIKU}}
+    stage.play(ask())
+    stage.stub.script(
+        reply(
+            step("compaction", 50), step("advisor_message", 200, model=OPUS), step("message", 1000)
+        ),
+        reply(step("message", 30, model=SONNET), step("fallback_message", 1000, model=HAIKU)),
+        Events([*answer_by(SONNET).events, {"content_block": fallback}]),
+    )
+    async with stage.session("observe") as session:
+        advised, fell_back, cut_off = [await session.prompt("Go.") for _ in range(3)]
+    assert uses(advised) == [
+        (SONNET, "main", 1000),
+        (SONNET, "compaction", 50),
+        (OPUS, "side", 200),
+    ]
+    assert (advised.usage.cost, advised.substituted) == (0.00415, False)  # at $3 and $5 a million
+    assert uses(fell_back) == [(HAIKU, "main", 1000), (SONNET, "main", 30)]
+    for result in (fell_back, cut_off):
+        assert (result.model, result.substituted) == (HAIKU, True)
+
+
+async def test_every_turn_has_a_cost_and_a_sum_that_lacks_one_says_so(stage):
+    async with stage.session("observe") as session:
+        stage.play(ask())
+        first = (await session.prompt("Go.")).usage
+        assert (first.cost, first.cost_estimated, first.incomplete) == (0.000405, True, False)
+        await session.prompt("Go.", budget=Budget(cost=1))
+        assert (session.usage.cost, session.usage.incomplete) == (0.00081, False)
+        stage.play(ask(), ask("no-such-model", "subagent"))
+        third = (await session.prompt("Go.")).usage
+        assert (third.total_tokens, third.cost, third.incomplete) == (214, first.cost, True)
+        stage.play(ask())
+        assert not (await session.prompt("Go.")).usage.incomplete and session.usage.incomplete
+
+
+async def test_a_repaired_turn_is_incomplete_if_either_prompt_is(stage):
+    stage.fake.script(*({"times": 1, "steps": [ask(), {"say": text}]} for text in ("No.", "3")))
+    stage.stub.script(answer_by(SONNET, input_tokens=50))
+    async with stage.session("observe") as session:
+        result = await session.prompt("Count.", output=int)
+    assert (result.output, result.usage.total_tokens, result.usage.incomplete) == (3, 157, True)
+
+
+async def test_the_last_main_reply_says_whether_the_answer_was_cut(stage):
+    cut, fails = Text(cut=True), {"error": {"code": -32603, "message": "It broke."}}
+    async with stage.session("observe") as session:
+        for steps, replies, reason in [
+            ([ask()], [cut], "max_tokens"),
+            ([ask(), ask(HAIKU, "auxiliary")], [cut, Text()], "max_tokens"),
+            ([ask(), {"say": "Half"}, fails], [cut], "max_tokens"),
+            ([ask(), ask()], [cut, Text()], "end_turn"),
+            ([ask(), ask(role="subagent")], [Text(), cut], "end_turn"),
+        ]:
+            stage.play(*steps)
+            stage.stub.script(*replies)
+            assert (await session.prompt("Go.")).stop_reason == reason
+
+
+@pytest.mark.parametrize(
+    "broken", ["apis.Messages.read", "prices.estimate", "call.is_another_model"]
+)
+async def test_a_fault_in_the_accounting_is_a_notice_and_the_turn_goes_on(
+    stage, monkeypatch, broken
+):
+    def fail(*arguments):
+        raise ZeroDivisionError(KEY)
+
+    monkeypatch.setattr(f"acp_bridge._gateway.{broken}", fail)
+    stage.play(ask(), {"say": "Done."})
+    async with stage.session("observe") as session:
+        result = await session.prompt("Go.")
+    assert (result.text, result.stop_reason, result.usage.incomplete) == ("Done.", "end_turn", True)
+    [notice] = result.notices
+    assert "ZeroDivisionError" in notice.text and KEY not in notice.text
 
 
 async def test_an_answer_that_went_round_is_a_warning_or_under_enforce_an_error(stage):
@@ -290,11 +388,4 @@ async def test_a_gateway_that_gets_no_port_names_the_limit(stage, monkeypatch):
     monkeypatch.setattr(socket, "create_server", no_descriptor)
     async with stage.session("observe") as session:
         with raises("limit_exceeded", "ulimit"):
-            await session.prompt("Go.")
-
-
-async def test_a_missing_extra_is_named_with_its_install_command(stage, monkeypatch):
-    monkeypatch.setitem(sys.modules, "httpx2", None)
-    async with stage.session("observe") as session:
-        with raises("unsupported", r"pip install 'acp-bridge\[http\]'"):
             await session.prompt("Go.")

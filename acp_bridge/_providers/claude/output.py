@@ -1,9 +1,11 @@
 """Reads Claude Code's output, with the help of the raw messages that its adapter passes on."""
 
+import re
 from collections import Counter, defaultdict
 from typing import Any, Self
 
 from acp_bridge._acp.failures import AUTH_REQUIRED
+from acp_bridge._acp.usage import UsedBetweenTurns
 from acp_bridge._model.usage import ModelUse, Role, counted
 from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.observer import Interpreted, Observer, Stray
@@ -26,6 +28,8 @@ RAW_MESSAGES = [
 # 0.63 has no notices, and says these as part of the answer.
 _MARKERS = ("Compacting...", "\n\nCompacting completed.")
 _WARNINGS = ("**Notice:** ", "**Suggestion:** ", "**Warning:** ", "\n\nCompacting failed")
+# 0.101 ends an answer that was cut or filtered with such a remark.
+_GAVE_UP = re.compile(r"API Error: (Claude's response exceeded the |.{1,40} safeguards flagged )")
 # Each part of `Usage`, as the reply's `usage`, its `_meta.quota` and a raw result name it.
 _PARTS = {
     "input_tokens": ("inputTokens",),
@@ -42,7 +46,9 @@ class Activity:
         self.in_own_turn = False
         """Whether a turn runs that no prompt began: a background job has ended, say."""
         self.jobs: dict[str, str] = {}
-        self._totals: dict[str, Counter[str]] = {}
+        self.spent_unasked: Counter[str] = Counter()
+        """The tokens of such turns, until they are reported. No prompt's reply counts them."""
+        self.totals: dict[str, Counter[str]] = {}
 
     def follow(self, kind: object, message: dict[str, Any], *, prompt_started: bool) -> None:
         match kind:
@@ -62,11 +68,11 @@ class Activity:
                 self.jobs = {str(t.get("task_id")): str(t.get("description")) for t in tasks}
 
     def take_spent(self, totals: Any) -> dict[str, Counter[str]]:
-        """0.63 gives counts by model only as totals since the process began."""
+        """What a result's totals by model have gained since the result before it."""
         if not isinstance(totals, dict):
             return {}
-        before, self._totals = self._totals, _by_model(totals)
-        return {name: now - before.get(name, Counter()) for name, now in self._totals.items()}
+        before, self.totals = self.totals, _by_model(totals)
+        return {name: now - before.get(name, Counter()) for name, now in self.totals.items()}
 
 
 class ClaudeObserver(Observer):
@@ -84,6 +90,11 @@ class ClaudeObserver(Observer):
         if type(event) is Unknown and event.name == "_claude/sdkMessage":
             message = dig(event.data, "message")
             return self._read(message) if isinstance(message, dict) else None
+        spent = self.activity.spent_unasked
+        if spent and type(event) is ContextUsage:  # It follows the result, with the cost.
+            used = UsedBetweenTurns(usage=counted(**{part: spent[part] for part in _PARTS}))
+            spent.clear()
+            return [Stray(event), Stray(used)]
         if self._is_interrupted:
             return event if isinstance(event, Commands | OptionsChanged) else Stray(event)
         if type(event) is ToolCall:
@@ -92,6 +103,8 @@ class ClaudeObserver(Observer):
                 self._subagents[name.removesuffix("[1m]")] = None
         elif type(event) is Text:
             if event.meta and dig(event.meta, "claudeCode", "kind") == "informational":
+                return Notice(severity="warning", text=event.text)
+            if _GAVE_UP.match(event.text):
                 return Notice(severity="warning", text=event.text)
             if event.text in _MARKERS:
                 return Notice(text=event.text.strip())
@@ -152,14 +165,20 @@ class ClaudeObserver(Observer):
     def _read(self, message: dict[str, Any]) -> Interpreted:
         activity = self.activity
         kind = message.get("subtype") if message.get("type") == "system" else message.get("type")
+        is_unasked = activity.in_own_turn or self is self.lasting
         activity.follow(kind, message, prompt_started=self._prompt_started)
         match kind:
             case "command_lifecycle" if message.get("state") == "started":
                 self._prompt_started = True
             case "result":
                 self.reached_cap |= message.get("subtype") == "error_max_budget_usd"
+                # The first totals after a resume may include the earlier processes' tokens.
+                has_past = self.lasting.continued and not activity.totals
                 for name, counts in activity.take_spent(message.get("modelUsage")).items():
-                    self._spent[name].update(counts)
+                    if not is_unasked:
+                        self._spent[name].update(counts)
+                    elif not has_past:
+                        activity.spent_unasked.update(counts)
             case "task_started" if message.get("task_type") != "local_bash":
                 self._other_work.add("subagent")
             case "compact_boundary":

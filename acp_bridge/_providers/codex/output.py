@@ -31,6 +31,7 @@ class CodexObserver(Observer):
         self._command_name = "" if command == "none" else split_command(blocks[0])[0].lower()
         if command == "turn" and self._command_name.startswith("review"):
             self.saw_model(self.lasting.review_model)
+            self.evidence, self.leaves_out_requests = "reported", True
 
     def started(self, launch: Launch, setup: Setup) -> None:
         super().started(launch, setup)
@@ -58,6 +59,8 @@ class CodexObserver(Observer):
                 return None
             if event.text.startswith(_REMARKS):
                 event = Notice(severity="warning", text=event.text.strip())
+        if type(event) is ToolCall and dig(event.raw_input, "agentThreadId"):
+            self.leaves_out_requests = True  # 2.13 counts only the main thread.
         if type(event) is Thought and event.text.startswith("Model rerouted from "):
             event = Notice(severity="warning", text=event.text.strip())
         if type(event) is Notice:

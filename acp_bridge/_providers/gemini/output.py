@@ -24,6 +24,7 @@ from acp_bridge.events import (
 )
 
 DEBUG_LOG = "GEMINI_DEBUG_LOG_FILE"
+_TOOLS_WITH_A_MODEL = ("invoke_agent", "google_web_search", "web_fetch")  # They begin a call's id.
 _MODE = re.compile(r"\[MODE_UPDATE\] (\w+)")
 _RETRY = "_[Stream interrupted. Retrying response...]_"
 _MCP_FAILURE = re.compile(r"\[MCP error\] Error during discovery for MCP server '(.*?)': (.*)")
@@ -50,6 +51,8 @@ class ProcessState:
 
 
 class GeminiObserver(Observer):
+    evidence = "reported"
+
     def __init__(self, lasting: Self | None = None) -> None:
         super().__init__(lasting)
         self._used_tools = False
@@ -77,6 +80,7 @@ class GeminiObserver(Observer):
             return [TextDiscarded(), event] if abandoned else event
         elif type(event) is ToolCall:
             self._used_tools, self._answered, self._retried = True, False, False
+            self.leaves_out_requests |= event.id.startswith(_TOOLS_WITH_A_MODEL)
         elif type(event) is ContextUsage and event.used is not None:
             self._finished = True
             # A summary need not keep the system prompt.
@@ -86,8 +90,12 @@ class GeminiObserver(Observer):
     async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event]:
         # The reply shows a remapped id but hides a fallback; /about does the opposite.
         for usage in _by_model(reply):
-            self.saw_model(usage.get("model"))
-        if chosen and not chosen.startswith("auto"):
+            if not _is_auto(usage.get("model")):
+                self.saw_model(usage.get("model"))
+        is_routed = not chosen or _is_auto(chosen)
+        # It counts the conversation alone, and not the requests that route or compact it.
+        self.leaves_out_requests |= self.forgot or (is_routed and bool(_by_model(reply)))
+        if not is_routed:
             about = re.search(r"^- Model: (\S+)", await ask("/about"), re.MULTILINE)
             if about and about[1] != chosen:
                 self.models.insert(0, about[1])
@@ -121,7 +129,7 @@ class GeminiObserver(Observer):
             return super().uses(reply, model)
         whole = _usage(counts, dig(stated, "cachedReadTokens"), dig(stated, "thoughtTokens"))
         by_model = _by_model(reply)
-        if len(by_model) < 2:
+        if len(by_model) < 2 or any(_is_auto(use.get("model")) for use in by_model):
             return [ModelUse(model=model, role="main", usage=whole)]
         if whole.cached_read_tokens or whole.thought_tokens:  # which it gives for the turn alone
             named = [ModelUse(model=use.get("model"), role="main") for use in by_model]
@@ -134,6 +142,11 @@ class GeminiObserver(Observer):
 
 def _by_model(reply: Any) -> list[dict[str, Any]]:
     return list(objects(dig(reply, "_meta", "quota", "model_usage")))
+
+
+def _is_auto(model: object) -> bool:
+    """0.72 books a request that ends in a tool call to the choice, and not to the routed model."""
+    return str(model).startswith("auto")
 
 
 def _usage(counts: Any, cached: object = None, thoughts: object = None) -> Usage:

@@ -25,6 +25,7 @@ _LOG_SECONDS, _POLL_SECONDS = 2, 0.01
 class KimiObserver(TraitObserver):
     """It tells of failures, models and tokens only in its session's logs, one for each agent."""
 
+    evidence = "reported"
     _began = 0.0
     _uses: Sequence[ModelUse] = ()
     offsets: Mapping[Path, int] = {}
@@ -51,6 +52,9 @@ class KimiObserver(TraitObserver):
                     output_tokens=dig(record, "usage", "output"),
                 )
                 uses.append(ModelUse(model=model.get(role), role=role, usage=usage))
+            elif role == "main" and dig(record, "event", "type") == "step.end":
+                was_cut = record["event"].get("finishReason") == "max_tokens"
+                self.stop_reason = "max_tokens" if was_cut else None  # 2.1 says `end_turn`.
             elif _ends_turn(role, record) and record.get("error"):
                 failure = record["error"]
                 status = dig(failure, "details", "statusCode")

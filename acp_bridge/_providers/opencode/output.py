@@ -20,6 +20,7 @@ from acp_bridge._providers.opencode.settings import data_directory
 from acp_bridge.events import Event, ToolCall
 
 logger = logging.getLogger("acp_bridge")
+_STOP_REASONS = {"length": "max_tokens", "content-filter": "refusal"}
 _REPLIES = """
     SELECT data, session_id = :id FROM message WHERE time_created >= :since
     AND session_id IN (SELECT id FROM session WHERE :id IN (id, parent_id)) ORDER BY id
@@ -29,12 +30,18 @@ _REPLIES = """
 class OpenCodeObserver(TraitObserver):
     """Its reply counts the turn's last request alone. Its database has them all."""
 
+    evidence = "reported"
+    has_title = False
+    """The lasting observer's."""
     _began = 0
     _uses: Sequence[ModelUse] = ()
 
     def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
         super().begin(blocks, command)
         self._began = int(time.time() * 1000)
+        if command != "local":  # 1.19 asks for a title in the first turn, and counts it nowhere.
+            self.leaves_out_requests = not (self.lasting.has_title or self.lasting.continued)
+            self.lasting.has_title = True
 
     async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
         try:
@@ -54,6 +61,8 @@ class OpenCodeObserver(TraitObserver):
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
             rows = database.execute(_REPLIES, {"id": self.lasting.session_id, "since": self._began})
             messages = [(json.loads(data), is_own) for data, is_own in rows]
+        endings = [dig(message, "finish") for message, is_own in messages if is_own]
+        self.stop_reason = _STOP_REASONS.get(str(endings[-1])) if endings else None
         return [_use(*each) for each in messages if dig(each[0], "tokens", "output")]
 
     def calls_server(self, call: ToolCall, server: str) -> bool:
