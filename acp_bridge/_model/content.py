@@ -1,6 +1,7 @@
 """What a prompt is made of."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +9,16 @@ from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, mo
 
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.values import Input, valid_text
+
+COMMON_IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+PDF = "application/pdf"
+_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+    PDF: rb"%PDF-",
+}
 
 
 def _encode(data: bytes) -> str:
@@ -58,35 +69,70 @@ Block = dict[str, Any]
 def to_blocks(content: Content) -> list[Block]:
     """Check a prompt and turn it into ACP content blocks."""
     parts = content if isinstance(content, (list, tuple)) else [content]
-    blocks = list(map(_block, parts))
+    blocks = [block for part in parts for block in _blocks(part)]
     for block in blocks:
         if block["type"] != "text" or block["text"].strip():
             return blocks
     raise BridgeError("invalid_argument", "The prompt is empty. Give text or an attachment.")
 
 
-def _block(part: Any) -> Block:
+def _blocks(part: Any) -> list[Block]:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
-            return {"type": "text", "text": valid_text(text)}
+            return [{"type": "text", "text": valid_text(text)}]
         case {"type": "image", **fields}:
-            return _block(Image.model_validate(fields))
+            return _blocks(Image.model_validate(fields))
         case {"type": "resource", **fields}:
-            return _block(Resource.model_validate(fields))
+            return _blocks(Resource.model_validate(fields))
         case Image():
-            return {"type": "image", "data": _encode(part.data), "mimeType": part.mime_type}
+            media_type = type_by_signature(part.data) or part.mime_type
+            return [{"type": "image", "data": _encode(part.data), "mimeType": media_type}]
         case Resource():
-            where = {"uri": part.uri} | ({"mimeType": part.mime_type} if part.mime_type else {})
-            if part.text is not None:
-                return {"type": "resource", "resource": where | {"text": valid_text(part.text)}}
-            if part.data is not None:
-                return {"type": "resource", "resource": where | {"blob": _encode(part.data)}}
-            return {"type": "resource_link", "name": part.uri.rpartition("/")[2], **where}
+            return _resource_blocks(part)
     raise BridgeError(
         "invalid_argument",
         f"A prompt cannot hold this {quote(part)}. Its parts are strings, Image and Resource, "
         'or dicts whose "type" is "text", "image" or "resource".',
     )
+
+
+def _resource_blocks(resource: Resource) -> list[Block]:
+    """Bytes that are text or a picture go as such, since most agents drop any other bytes."""
+    uri, text, data = resource.uri, resource.text, resource.data
+    media_type = type_by_signature(data or b"") or resource.mime_type
+    where = {"uri": uri} | ({"mimeType": media_type} if media_type else {})
+    if data is not None:
+        if media_type in COMMON_IMAGES:
+            return [*_blocks(f"[{uri}]"), *_blocks(Image(data=data, mime_type=media_type))]
+        text = None if media_type == PDF else text_in(data)
+        if text is None:
+            return [{"type": "resource", "resource": where | {"blob": _encode(data)}}]
+    if text is None:
+        return [{"type": "resource_link", "name": uri.rpartition("/")[2], **where}]
+    return [{"type": "resource", "resource": where | {"text": valid_text(text)}}]
+
+
+def type_by_signature(data: bytes) -> str | None:
+    """The type of a common image or a PDF. APIs refuse one that is labelled as another."""
+    return next((name for name, start in _SIGNATURES.items() if re.match(start, data)), None)
+
+
+def text_in(data: bytes) -> str | None:
+    """None unless the bytes are UTF-8 text."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeError:
+        return None
+    return None if "\0" in text else text
+
+
+def media_type_of(block: Block) -> str | None:
+    """The type of the bytes that a block holds. None for text and links."""
+    if block["type"] == "image":
+        return str(block["mimeType"])
+    if "blob" in block.get("resource", ()):
+        return str(block["resource"].get("mimeType", "application/octet-stream"))
+    return None
 
 
 def as_text(blocks: Sequence[Block]) -> str:

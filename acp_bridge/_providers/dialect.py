@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from acp_bridge._acp import verbs
 from acp_bridge._acp.agent import Agent
@@ -17,6 +18,9 @@ ESCAPE = "\u200b"
 
 class Dialect:
     """The defaults follow the protocol."""
+
+    renews_system_prompt = False
+    """Whether it is known to heed the system prompt that a conversation is resumed with."""
 
     def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
         """What to lay over every request that opens a session. Raises to refuse this version."""
@@ -42,6 +46,15 @@ class Dialect:
         """Applied to every prompt that is not to be a command, with all that rides along."""
         return [escaped(block) for block in blocks]
 
+    def media_types(
+        self, agent: Agent, launch: Launch, setup: Setup, model: str | None
+    ) -> Sequence[str]:
+        """Globs for the types of attached bytes that reach the model. It runs in a thread.
+
+        The protocol cannot say which these are, and agents drop the others without an error.
+        """
+        return ("*",)
+
     def reword(self, blocks: list[Block]) -> list[Block]:
         """A prompt in the form in which all of it reaches the model."""
         return blocks
@@ -58,3 +71,10 @@ def escaped(block: Block, signs: str = "/") -> Block:
     if command_name(block, signs) is None:
         return block
     return block | {"text": ESCAPE + block["text"]}
+
+
+def with_plain_path(block: Block) -> Block:
+    """For an agent that takes what follows a link's `file://` for a path, escapes and all."""
+    if block["type"] != "resource_link" or not block["uri"].startswith("file://"):
+        return block
+    return block | {"uri": unquote(block["uri"].replace("file://localhost/", "file:///", 1))}

@@ -1,9 +1,13 @@
-"""Whether a prompt goes to the provider as a command or as text."""
+"""Whether a prompt goes to the provider as a command or as text, and whether all of it can."""
 
 from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from acp_bridge._model.content import Block
+from anyio.to_thread import run_sync
+
+from acp_bridge._model.content import Block, media_type_of
+from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.dialect import command_name
 from acp_bridge._providers.profile import Profile
@@ -43,7 +47,7 @@ async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: b
     """Also waits until the agent is quiet, so that nothing old joins the turn."""
     process, profile = session.process, session.profile
     router, agent = process.router, process.agent
-    agent.check_prompt(prompt)
+    await check_attachments(session, prompt)
     await router.settle()
     if commands and router.commands is None and command_name(prompt[0]):
         await router.wait_for_quiet(_COMMAND_LIST_SECONDS)  # it comes just after a start
@@ -62,6 +66,23 @@ async def read_prompt(session: AgentSession, prompt: list[Block], *, commands: b
         text = f"The prompt was sent to {agent.provider} as text. As a command, {_REFUSALS[kind]}."
         return Reading(notice=Notice(severity="warning", text=text))
     return Reading(kind)
+
+
+async def check_attachments(session: AgentSession, prompt: list[Block]) -> None:
+    """Refuses a prompt with an attachment that would not reach the model."""
+    agent, plan, dialect = session.process.agent, session.process.plan, session.profile.dialect
+    agent.check_prompt(prompt)
+    for media_type in filter(None, map(media_type_of, prompt)):
+        model = session.offered.model
+        taken = await run_sync(dialect.media_types, agent, plan.launch, plan.setup, model)
+        if not any(fnmatchcase(media_type.lower(), glob) for glob in taken):
+            raise BridgeError(
+                "unsupported",
+                f"{agent.provider} would not show this model an attachment of the type "
+                f"{quote(media_type)}. It takes {', '.join(['UTF-8 text', *taken])}. Save the "
+                "file in the session's directory and send a link, as Resource(uri=…).",
+                remedy="send_a_link",
+            )
 
 
 def _kind_by_traits(

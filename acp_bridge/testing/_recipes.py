@@ -87,7 +87,6 @@ RECIPES = {
         models=("stub-b", "stub-c"),
         env={
             "KIMI_MODEL_NAME": "stub-a",
-            "KIMI_MODEL_CAPABILITIES": "image_in",
             "KIMI_CODE_MODEL_CATALOG_REFRESH_ON_START": "0",
             "KIMI_DISABLE_TELEMETRY": "1",
             "KIMI_LOOP_MAX_ATTEMPTS_PER_STEP": "1",

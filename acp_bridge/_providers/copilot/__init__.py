@@ -1,6 +1,7 @@
 """GitHub Copilot CLI. Each quirk was seen on 1.0.102."""
 
 from acp_bridge._model.traits import CommandKind
+from acp_bridge._providers.copilot.dialect import CopilotDialect
 from acp_bridge._providers.copilot.folder import CopilotFolderRules
 from acp_bridge._providers.copilot.launch import CopilotFootprint, CopilotLauncher
 from acp_bridge._providers.copilot.settings import KEYS, TOKENS, URL
@@ -20,6 +21,7 @@ _COMMANDS: dict[CommandKind, str] = {
 PROFILE = Profile(
     launch=CopilotLauncher(),
     folder=CopilotFolderRules(),
+    dialect=CopilotDialect(),
     footprint=CopilotFootprint(),
     output=TraitObserver,
     package=Package(

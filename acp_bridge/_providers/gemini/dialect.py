@@ -3,12 +3,13 @@
 import re
 from collections.abc import Collection, Sequence
 from itertools import takewhile
-from urllib.parse import unquote
 
 from acp_bridge._acp.agent import Agent
-from acp_bridge._model.content import Block
+from acp_bridge._model.content import COMMON_IMAGES, PDF, Block
 from acp_bridge._model.traits import CommandKind
-from acp_bridge._providers.dialect import ESCAPE, Dialect
+from acp_bridge._model.types import Launch
+from acp_bridge._providers.dialect import ESCAPE, Dialect, with_plain_path
+from acp_bridge._providers.setup import Setup
 
 _COMMANDS: dict[str, CommandKind] = {
     "about": "local",
@@ -51,8 +52,14 @@ class GeminiDialect(Dialect):
                 break  # only the start of the whole prompt counts
         return result
 
+    def media_types(
+        self, agent: Agent, launch: Launch, setup: Setup, model: str | None
+    ) -> Sequence[str]:
+        # It sends any bytes on. Its API takes only these.
+        return (*COMMON_IMAGES, "image/heic", "image/heif", PDF, "audio/*", "video/*")
+
     def reword(self, blocks: list[Block]) -> list[Block]:
-        blocks = [_with_plain_path(block) for block in blocks]
+        blocks = [with_plain_path(block) for block in blocks]
         if all(block["type"] in ("text", "image") for block in blocks):
             return blocks
         # Beside a resource it drops images, unless they are resources too.
@@ -65,13 +72,6 @@ class GeminiDialect(Dialect):
 def _trimmed(text: str) -> str:
     space = _SPACE.match(text)
     return text[space.end() :] if space else text
-
-
-def _with_plain_path(block: Block) -> Block:
-    """It takes what follows `file://` for a path, escapes and all."""
-    if block["type"] != "resource_link" or not block["uri"].startswith("file://"):
-        return block
-    return block | {"uri": unquote(block["uri"].replace("file://localhost/", "file:///", 1))}
 
 
 def _as_resource(image: Block, uri: str) -> Block:

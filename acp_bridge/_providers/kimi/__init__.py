@@ -1,6 +1,7 @@
 """Kimi Code. Each quirk was seen on 2.1.0."""
 
 from acp_bridge._model.traits import CommandKind
+from acp_bridge._providers.kimi.dialect import KimiDialect
 from acp_bridge._providers.kimi.folder import KimiFolderRules
 from acp_bridge._providers.kimi.launch import KimiFootprint, KimiLauncher
 from acp_bridge._providers.kimi.output import KimiObserver
@@ -15,6 +16,7 @@ _COMMANDS: dict[CommandKind, str] = {"local": "help mcp status tasks usage", "tu
 PROFILE = Profile(
     launch=KimiLauncher(),
     folder=KimiFolderRules(),
+    dialect=KimiDialect(),
     footprint=KimiFootprint(),
     output=KimiObserver,
     routing=KimiRouting(),

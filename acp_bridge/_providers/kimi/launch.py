@@ -23,6 +23,7 @@ _CREDENTIALS = (
     *("KIMI_REGISTRY_API_KEY", "KIMI_WEB_FETCH_API_KEY", "KIMI_WEB_SEARCH_API_KEY"),
     *("ANTHROPIC_API_KEY", "GOOGLE_API_KEY", "OPENAI_API_KEY", "VERTEXAI_API_KEY"),
 )
+_CAPS = ("KIMI_MODEL_MAX_COMPLETION_TOKENS", "KIMI_MODEL_MAX_TOKENS", "KIMI_MODEL_MAX_OUTPUT_SIZE")
 _KEY_IN_CONFIG = re.compile(r"""api_key_env["']?\s*=\s*["'](\w+)""")
 
 
@@ -31,6 +32,8 @@ class KimiLauncher(Launcher):
         env = {"KIMI_CODE_NO_AUTO_UPDATE": "1", **launch.env}
         if env.get(URL):
             env.setdefault("KIMI_MODEL_PROVIDER_TYPE", "openai")
+            if env["KIMI_MODEL_PROVIDER_TYPE"] == "openai":
+                env = _nothing_unchosen(env, setup) | env
             if not env.get(KEY) and setup.auth_method != "api-key":
                 env[KEY] = "none"  # with no key it ignores the address, and uses its login
         if env.get(KEY):
@@ -60,3 +63,14 @@ class KimiFootprint(Footprint):
             settings=[*folders.paths_in(home, _SETTINGS), user_home(env) / ".agents"],
             parsed={config: folders.read_toml(config), **folders.json_files(home / "mcp.json")},
         )
+
+
+def _nothing_unchosen(env: Mapping[str, str], setup: Setup) -> dict[str, str]:
+    """Variables that keep its own model's defaults out of requests to any other."""
+    variables = {}
+    if not any(map(env.get, _CAPS)):  # It would ask for 131,072 tokens, which many models refuse.
+        variables[_CAPS[0]] = "0"
+    if not {"effort", "thinking"} & setup.options.keys():
+        # With the capability `thinking`, it sends an effort once the model has shown a thought.
+        variables["KIMI_MODEL_CAPABILITIES"] = "image_in"
+    return variables

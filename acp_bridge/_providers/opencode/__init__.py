@@ -1,5 +1,6 @@
 """OpenCode. Each quirk was seen on 1.19.5."""
 
+from acp_bridge._providers.opencode.dialect import OpenCodeDialect
 from acp_bridge._providers.opencode.folder import OpenCodeFolderRules
 from acp_bridge._providers.opencode.launch import OpenCodeFootprint, OpenCodeLauncher
 from acp_bridge._providers.opencode.output import OpenCodeObserver
@@ -13,6 +14,7 @@ _VERSION = "1.19.5"
 PROFILE = Profile(
     launch=OpenCodeLauncher(),
     folder=OpenCodeFolderRules(),
+    dialect=OpenCodeDialect(),
     footprint=OpenCodeFootprint(),
     output=OpenCodeObserver,
     routing=OpenCodeRouting(),

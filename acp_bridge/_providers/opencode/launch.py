@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from acp_bridge._model.types import Launch
+from acp_bridge._model.values import dig
 from acp_bridge._providers import folders, tool_shell
+from acp_bridge._providers.environment import has_proxy, loopback_exemption
 from acp_bridge._providers.folders import merged, user_home
 from acp_bridge._providers.opencode.folder import asking_rules, skill_paths
 from acp_bridge._providers.opencode.settings import CONFIG, KEY, MODEL, URL, at_home, data_directory
@@ -29,20 +31,30 @@ _SETTINGS = (
 )
 _IGNORED = "node_modules\npackage.json\npackage-lock.json\nbun.lock\n.gitignore"
 _CLOUDS = {"aws": "amazon-bedrock", "google": "google-vertex"}
+# Without these it sends a base URL's model no image, and never compacts. The user's settings win.
+_ENDPOINT_MODEL = {
+    "modalities": {"input": ["text", "image"], "output": ["text"]},
+    "limit": {"context": 128_000, "output": 32_000},
+}
 
 
 class OpenCodeLauncher(Launcher):
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         # It also listens on a local port, which would take any user's commands.
         env = {_PASSWORD: secrets.token_urlsafe(), **at_home(launch.env)}
+        if has_proxy(env):  # It calls that port itself.
+            env |= loopback_exemption(env)
         config = merged(folders.parse_json(env.get(CONFIG, ""), CONFIG), {"autoupdate": False})
         url = env.get(URL)
         if url:
             model = setup.endpoint_model(env.get(MODEL))
+            stated = dig(setup.folder.findings.settings, "provider", "endpoint", "models", model)
             endpoint = {
                 "npm": "@ai-sdk/openai-compatible",
                 "options": {"baseURL": url, "apiKey": f"{{env:{KEY}}}"},
-                "models": {model: {}},
+                "models": {
+                    model: merged(_ENDPOINT_MODEL, stated if isinstance(stated, dict) else {})
+                },
             }
             config = merged(config, {"provider": {"endpoint": endpoint}})
             config |= dict.fromkeys(("model", "small_model"), f"endpoint/{model}")

@@ -2,6 +2,7 @@
 
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.profile import Package, Profile
+from acp_bridge._providers.qwen.dialect import QwenDialect
 from acp_bridge._providers.qwen.folder import QwenFolderRules
 from acp_bridge._providers.qwen.launch import AUTH_METHODS, QwenFootprint, QwenLauncher
 from acp_bridge._providers.qwen.output import QwenObserver
@@ -23,6 +24,7 @@ _COMMANDS: dict[CommandKind, str] = {
 PROFILE = Profile(
     launch=QwenLauncher(),
     folder=QwenFolderRules(),
+    dialect=QwenDialect(),
     footprint=QwenFootprint(),
     output=QwenObserver,
     routing=QwenRouting(),

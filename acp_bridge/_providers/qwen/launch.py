@@ -16,7 +16,8 @@ from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.folders import merged, user_home
 from acp_bridge._providers.parts import Footprint, Launcher
 from acp_bridge._providers.profile import AuthKind
-from acp_bridge._providers.qwen.settings import KEY, URL, home_directory
+from acp_bridge._providers.qwen.dialect import knows_modalities
+from acp_bridge._providers.qwen.settings import KEY, SYSTEM_SETTINGS, URL, home_directory
 from acp_bridge._providers.setup import Setup
 from acp_bridge._sandbox.paths import AgentPaths
 
@@ -31,7 +32,6 @@ _CREDENTIALS = (
     *("ANTHROPIC_API_KEY", "GEMINI_API_KEY", "GOOGLE_API_KEY"),
 )
 _KEY_IN_SETTINGS = re.compile(r'"(?:envKey|apiKeyEnv)"\s*:\s*"(\w+)"|"apiKey"\s*:\s*"\$\{?(\w+)')
-_SYSTEM_SETTINGS = "QWEN_CODE_SYSTEM_SETTINGS_PATH"  # they beat the user's and the folder's
 _SYSTEM_DIRECTORY = {
     "darwin": "/Library/Application Support/QwenCode",
     "win32": r"C:\ProgramData\qwen-code",
@@ -48,12 +48,14 @@ _SETTINGS = ".env QWEN.md agents commands extensions settings.json skills"
 class QwenLauncher(Launcher):
     def shape(self, launch: Launch, setup: Setup) -> Launch:
         env, ours = dict(launch.env), setup.cache_dir / "qwen-settings"
-        system = Path(env.get(_SYSTEM_SETTINGS) or Path(_SYSTEM_DIRECTORY, "settings.json"))
+        system = Path(env.get(SYSTEM_SETTINGS) or Path(_SYSTEM_DIRECTORY, "settings.json"))
         env.setdefault(
             "QWEN_CODE_SYSTEM_DEFAULTS_PATH", str(system.parent / "system-defaults.json")
         )
         if setup.has_mcp_servers:  # or it prompts without those that are still connecting
             env.setdefault("QWEN_CODE_LEGACY_MCP_BLOCKING", "1")
+        # It would send a placeholder for an image of more than 10 MiB.
+        env.setdefault("QWEN_CODE_MAX_INLINE_MEDIA_BYTES", str(2**30))
         theirs = merged(_QUIET, folders.read_json(system))
         settings = merged(theirs, setup.folder.findings or {})
         for section, name in (
@@ -69,6 +71,7 @@ class QwenLauncher(Launcher):
             settings["modelProviders"] = {}
             if setup.model:
                 settings = merged(settings, {"model": {"name": setup.model}})
+            settings = merged(_images_on(env, setup), settings)
             is_keyless = env.get(KEY, "") in ("", _NO_KEY)
             if is_keyless and setup.auth_method not in AUTH_METHODS:
                 # Without a key it would send the stored one, or refuse to start.
@@ -84,7 +87,7 @@ class QwenLauncher(Launcher):
                 del env[KEY]
         if setup.folder.kept_out:
             env["QWEN_CODE_TRUSTED_FOLDERS_PATH"] = _saved({}, ours)
-        env[_SYSTEM_SETTINGS] = _saved(settings | {"$version": 4}, ours)
+        env[SYSTEM_SETTINGS] = _saved(settings | {"$version": 4}, ours)
         return replace(launch, env=env)
 
     @contextmanager
@@ -92,7 +95,7 @@ class QwenLauncher(Launcher):
         # It puts the keys that /auth has stored into its own environment too.
         files = [
             home_directory(launch.env) / "settings.json",
-            Path(launch.env.get(_SYSTEM_SETTINGS, "")),
+            Path(launch.env.get(SYSTEM_SETTINGS, "")),
         ]
         if not setup.folder.kept_out:
             files.append(Path(launch.cwd, ".qwen", "settings.json"))
@@ -125,6 +128,16 @@ class QwenFootprint(Footprint):
             read=[home, *([dotenv] if has_its_key else [])],
             expected=[home / "extensions"],
         )
+
+
+def _images_on(env: Mapping[str, str], setup: Setup) -> dict[str, Any]:
+    """The setting without which it would send no image to a model that it does not know."""
+    own = folders.read_json(home_directory(env) / "settings.json").get("model")
+    model = setup.model or env.get("OPENAI_MODEL") or env.get("QWEN_MODEL") or dig(own, "name")
+    is_stated = dig(own, "generationConfig", "modalities") is not None
+    if is_stated or not model or knows_modalities(str(model)):
+        return {}
+    return {"model": {"generationConfig": {"modalities": {"image": True}}}}
 
 
 def _address_for_key(env: Mapping[str, str], system: Mapping[str, Any]) -> str | None:
