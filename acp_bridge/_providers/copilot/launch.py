@@ -1,10 +1,14 @@
 """Starting Copilot CLI, and the files that it needs in the sandbox."""
 
+import json
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from acp_bridge._model.provider import McpServer
 from acp_bridge._model.types import Launch
 from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.copilot.settings import KEYS, TOKENS, URL, config_file
@@ -13,6 +17,7 @@ from acp_bridge._providers.parts import Footprint, Launcher
 from acp_bridge._providers.setup import TOOL_SERVER, Setup
 from acp_bridge._sandbox.paths import AgentPaths
 
+_SERVERS = "ACP_BRIDGE_MCP_CONFIG"  # The sandbox lets it read a file that a variable names.
 _OWN_SETTINGS = (
     "agents copilot-instructions.md extensions hooks installed-plugins instructions lsp-config.json"
     " mcp-config.json permissions-config.json pkg providers.json settings.json skills"
@@ -49,7 +54,17 @@ class CopilotLauncher(Launcher):
         if setup.has_mcp_servers:
             # Its questions do not say whose tool is meant, so our tool server asks in its place.
             command.append(f"--allow-tool={TOOL_SERVER}")
-        yield replace(launch, command=command, env=env)
+        if not setup.stdio_servers:
+            yield replace(launch, command=command, env=env)
+            return
+        # It ignores the stdio servers that a session is opened with. Their variables may be
+        # secrets, so they go into a private file and not on the command line.
+        with tempfile.NamedTemporaryFile("w", prefix="acp-mcp-", suffix=".json") as file:
+            servers = {server.name: _entry(server) for server in setup.stdio_servers}
+            json.dump({"mcpServers": servers}, file)
+            file.flush()
+            command.append(f"--additional-mcp-config=@{file.name}")
+            yield replace(launch, command=command, env=env | {_SERVERS: file.name})
 
 
 class CopilotFootprint(Footprint):
@@ -70,7 +85,15 @@ class CopilotFootprint(Footprint):
             state=[home],
             settings=settings,
             parsed=folders.json_files(*parsed),
-            stand_ins={config: '{"firstLaunchAt": "2026-01-01T00:00:00.000Z"}'},
+            stand_ins={
+                config: '{"firstLaunchAt": "2026-01-01T00:00:00.000Z"}',
+                home / "mcp-config.json": '{"mcpServers": {}}',  # `{}` stops every stdio server.
+            },
             cache_variables=["COPILOT_PKG_CACHE_HOME"] if "COPILOT_PKG_CACHE_HOME" in env else [],
             login_is_in_keyring=has_login and not any(map(env.get, (*TOKENS, URL))),
         )
+
+
+def _entry(server: McpServer) -> dict[str, Any]:
+    launch = {"command": server.command, "args": list(server.args), "env": dict(server.env)}
+    return {"type": "local", "tools": ["*"], **launch}
