@@ -241,7 +241,9 @@ def _owned_by(record: Snapshot, provider: Provider) -> Snapshot:
 
 def moved(record: Snapshot, rebind_to: Provider | None, cwd: str | None) -> Snapshot:
     if rebind_to:
-        told = record.system_prompt_sent and is_owner(rebind_to, record.owner)
+        # A new system prompt is owed. With none, the mark stays until the old one is withdrawn.
+        is_owed = bool(rebind_to.system_prompt) and not is_owner(rebind_to, record.owner)
+        told = record.system_prompt_sent and not is_owed
         record = changed(_owned_by(record, rebind_to), system_prompt_sent=told)
     return changed(record, cwd=cwd or record.cwd)
 
@@ -258,6 +260,18 @@ def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None)
         created_at=datetime.now(UTC),
         forked_from=record.id,
     )
+
+
+def imported(record: Snapshot, own_conversation: str | None, messages: int) -> Snapshot:
+    """It must never go on in the exported session's conversation, which may be in this home too.
+
+    `own_conversation` is the id of the archive's copy, if it has the provider's files.
+    """
+    if own_conversation:
+        return changed(record, provider_session_id=own_conversation)
+    if is_unanswered(record) or messages > record.history_start:
+        return without_conversation(record)
+    return changed(record, conversation="borrowed", cost_total=None)  # The provider must fork it.
 
 
 def aside(record: Snapshot, provider: Provider, modes: Sequence[str]) -> Snapshot:

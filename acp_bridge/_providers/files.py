@@ -18,6 +18,9 @@ logger = logging.getLogger("acp_bridge")
 _ID = re.compile(r"[0-9a-fA-F-]{36}")
 # One name, on Windows too. It cannot be `..`, since it does not end in a dot.
 _PART = re.compile(r"[^/\\:\x00-\x1f]{0,199}[^/\\:\x00-\x20.]")
+_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# An id as a whole JSON string. One amid other text stays, since a model's thoughts are signed.
+_QUOTED_UUID = re.compile(rf'(?<="){_UUID}(?=\\*")'.encode())
 _SET_ASIDE = ".set-aside"
 
 
@@ -60,6 +63,28 @@ class ConversationFiles(ABC):
     def find(self, since: float = 0) -> dict[str, Found]:
         found = self.search(since) if _ID.fullmatch(self.id) else {}
         return {name: file for name, file in found.items() if self.allows(name)}
+
+    def renamed(self, copy: Mapping[str, bytes]) -> tuple[str, dict[str, bytes]]:
+        """The same history under a new id, in files that no other conversation has. No I/O."""
+        ids = {self.id, *re.findall(_UUID, " ".join(copy))}
+        new_ids = {old: self.new_id(old) for old in ids}
+
+        def replace(found: re.Match[bytes]) -> bytes:
+            old = found[0].decode()
+            return new_ids.get(old, old).encode()
+
+        files = {
+            self.new_name(name, new_ids): _QUOTED_UUID.sub(replace, data)
+            for name, data in copy.items()
+        }
+        return new_ids[self.id], files
+
+    def new_id(self, old: str) -> str:
+        """It keeps the start, which in some UUIDs is a time by which they are sorted."""
+        return old[:-12] + os.urandom(6).hex()
+
+    def new_name(self, name: str, new_ids: Mapping[str, str]) -> str:
+        return re.sub(_UUID, lambda found: new_ids[found[0]], name)
 
     def lay(self, copy: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:
         """Make each file here begin with its copy, and lose no line of a log that is here.

@@ -72,8 +72,9 @@ class Hooks(NamedTuple):
 
 
 class _Contents(NamedTuple):
-    """What comes back together with a record."""
+    """A record that comes back, and what comes with it."""
 
+    draft: Snapshot
     transcript: Transcript
     copy: Copy | None = None
     usage: Usage | None = None
@@ -193,7 +194,7 @@ async def restore_session(
         else:
             said = Transcript(list(messages), whole=True)
         index = await store.file_index(saved.id) if replace else None
-        return _Contents(said, await store.copy(saved.id, index) if index else None)
+        return _Contents(draft, said, await store.copy(saved.id, index) if index else None)
 
     return await _bring_back(call, saved, draft, cwd, owner, hooks, contents, replace)
 
@@ -219,9 +220,17 @@ async def import_session(
 
     async def contents() -> _Contents:
         archive = await run_sync(unpack, data, call.sessions.host.limits.conversation_bytes)
-        return _Contents(archive.transcript, archive.copy_for(owner), archive.usage)
+        copy = await run_sync(archive.copy_for, owner)
+        own_id = copy.index.conversation if copy else None
+        record = steps.imported(draft, own_id, len(archive.transcript.messages))
+        return _Contents(record, archive.transcript, copy, archive.usage)
 
     session = await _bring_back(call, saved, draft, cwd, owner, hooks, contents, replace)
+    if steps.is_unanswered(session.record.snapshot) and not steps.is_unanswered(saved):
+        session.runtime.warn(
+            f"The archive has none of {owner.name}'s own files, so it starts anew and is given the "
+            "transcript."
+        )
     for config_id, value in dropped.items():
         session.runtime.warn(
             f"The archive's {quote(value)} for {quote(config_id)} was dropped, since the agent "
@@ -481,11 +490,11 @@ async def _bring_back(
     sessions, store = call.sessions, call.sessions.store
 
     async def bring_back() -> OpenSession:
-        transcript, copy, usage = await read_contents()
+        given, transcript, copy, usage = await read_contents()
         record = steps.changed(
-            draft,
-            cwd=draft.cwd if cwd is None else await check_cwd(cwd),
-            history_start=min(draft.history_start, len(transcript.messages)),
+            given,
+            cwd=given.cwd if cwd is None else await check_cwd(cwd),
+            history_start=min(given.history_start, len(transcript.messages)),
         )
         # All that can fail goes first, since what is overwritten cannot be brought back.
         await store.check_free(record, replace=overwrite)

@@ -20,7 +20,7 @@ from acp_bridge._model.types import Launch, Message
 from acp_bridge._model.usage import Usage
 from acp_bridge._model.values import MOST_JSON_VALUES, Value, explain, has_more_values
 from acp_bridge._providers.bases import profile_of
-from acp_bridge._store.files import Copy, Index
+from acp_bridge._store.files import Copy, Index, entries_of
 from acp_bridge._store.rows import Transcript
 
 _SNAPSHOT = "snapshot.json"
@@ -36,17 +36,20 @@ class Archive(NamedTuple):
     usage: Usage
 
     def copy_for(self, provider: Provider) -> Copy | None:
-        """Refuses a file that is no part of a conversation of this provider's."""
-        if not self.copy:
+        """The conversation under a new id, so that it shares no file with the exported one.
+
+        Refuses a file that is no part of a conversation of this provider's.
+        """
+        kind = profile_of(provider).files
+        if not (kind and self.copy and self.copy.files):
             return None
-        conversation, kind = self.copy.index.conversation, profile_of(provider).files
-        if kind is None:
-            return Copy(Index(conversation=conversation), {})
-        files = kind(Launch((), {}, self.snapshot.cwd), conversation)
+        files = kind(Launch((), {}, self.snapshot.cwd), self.copy.index.conversation)
         for name in self.copy.files:
             if not files.allows(name):
                 raise _damaged(f"{quote(name)} is no file of this {provider.name} conversation.")
-        return self.copy
+        conversation, renamed = files.renamed(self.copy.files)
+        fields = {"conversation": conversation, "files": entries_of(renamed)}
+        return Copy(self.copy.index.model_copy(update=fields), renamed)
 
 
 class _Contents(Value):

@@ -5,20 +5,26 @@ import re
 from collections.abc import Sequence
 
 from acp_bridge._model.content import Block
-from acp_bridge._model.snapshot import Snapshot
+from acp_bridge._model.snapshot import Snapshot, is_unanswered
 from acp_bridge._model.types import Message
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._store.rows import Transcript
 from acp_bridge.events import HistoryHandedOver
 
 _OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation|running_turn)>)")
+_WITHDRAWN = "The instructions that the application gave for this conversation no longer hold."
 
 
 def instructions(agent: AgentSession, snapshot: Snapshot) -> list[Block]:
     """Those that the conversation has not had."""
     blocks, system_prompt, folder = [], agent.provider.system_prompt, agent.setup.folder
-    if system_prompt and not (agent.has_system_prompt or snapshot.system_prompt_sent):
+    is_heeded = is_unanswered(snapshot) or agent.profile.dialect.renews_system_prompt
+    if system_prompt and not (
+        (agent.has_system_prompt and is_heeded) or snapshot.system_prompt_sent
+    ):
         blocks.append(_system_prompt_block(system_prompt))
+    elif snapshot.system_prompt_sent and not system_prompt:
+        blocks.append({"type": "text", "text": f"{_WITHDRAWN}\n"})
     if folder.instructions and _digest(folder.instructions) != snapshot.instructions_digest:
         blocks.append(_folder_block(folder.instructions))
     return blocks
@@ -31,7 +37,7 @@ def given(agent: AgentSession) -> tuple[bool, str]:
 
 
 def _system_prompt_block(text: str) -> Block:
-    lead = "Follow these instructions for the whole conversation."
+    lead = "Follow these instructions for the whole conversation, in place of any earlier version."
     return {"type": "text", "text": f"{lead}\n<instructions>\n{text}\n</instructions>\n"}
 
 

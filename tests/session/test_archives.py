@@ -71,7 +71,7 @@ async def test_a_session_goes_there_and_back_whole_and_without_its_key(
         session = await bridge.import_session(archive, cwd=tmp_path)
         assert (session.name, len(await session.transcript()), there.starts) == ("s", 2, [])
         assert session.usage.total_tokens
-        assert members_of(await session.export()).keys() == members_of(archive).keys()
+        assert len(members_of(await session.export())) == len(members_of(archive))
         assert not (await session.prompt("two")).notices
         await session.suspend()
         assert not (await session.prompt("three")).notices
@@ -82,15 +82,51 @@ async def test_a_session_goes_there_and_back_whole_and_without_its_key(
         await bridge.import_session(archive)
         await (await bridge.import_session(back, replace=True)).prompt("four")
     assert there.turns[0].history[0] == f"one {'*' * len(KEY)}"
-    assert here.turns[-1].history[::2] == [f"one {KEY}", "two", "three"]
+    assert here.turns[-1].history[::2] == [f"one {'*' * len(KEY)}", "two", "three"]
     assert {turn.model for turn in here.turns + there.turns} == {"claude-haiku-5-5"}
 
 
-async def test_an_agent_whose_files_are_unknown_goes_on_from_the_transcript(session, tmp_path):
+async def test_an_agent_whose_files_are_unknown_goes_on_from_the_transcript(
+    session, tmp_path, caplog
+):
     await session.prompt("one")
     async with bridge_on(there := Fake(tmp_path / "there")) as bridge:
-        result = await (await bridge.import_session(await session.export())).prompt("two")
-    assert "given the transcript" in result.notices[0].text and "one" in there.turns[0].text
+        await (await bridge.import_session(await session.export())).prompt("two")
+    assert "given the transcript" in caplog.text and "one" in there.turns[0].text
+
+
+def words_known(turn):
+    known = " ".join([*turn.history, turn.text])
+    return [word for word in ("walrus", "heron", "badger", "otter") if word in known]
+
+
+@pytest.mark.parametrize("name", ["fake", "fake-claude"], ids=["by transcript", "by files"])
+async def test_an_import_shares_nothing_with_its_source_in_the_same_home(name, tmp_path, cwd):
+    fake = Fake(tmp_path / "home", name)
+    async with bridge_on(fake) as bridge, bridge_on(fake) as other:
+        source = await bridge.create_session(name, cwd=cwd)
+        await source.prompt("walrus")
+        archive = await source.export()
+        await (await other.import_session(archive)).prompt("badger")
+        await source.suspend()
+        await source.prompt("heron")
+        earlier = await bridge.import_session(archive, replace=True)
+        await earlier.prompt("otter")
+        assert [message.text for message in await earlier.transcript()][::2] == ["walrus", "otter"]
+    assert [words_known(turn) for turn in fake.turns[1:]] == [
+        ["walrus", "badger"],
+        ["walrus", "heron"],
+        ["walrus", "otter"],
+    ]
+
+
+async def test_an_import_without_a_transcript_is_forked_by_the_provider(here, cwd):
+    async with bridge_on(here) as bridge, bridge_on(here) as other:
+        source = await bridge.create_session("fake-claude", cwd=cwd, keep_transcript=False)
+        await source.prompt("walrus")
+        await (await other.import_session(await source.export())).prompt("badger")
+        await source.prompt("heron")
+    assert list(map(words_known, here.turns[1:])) == [["walrus", "badger"], ["walrus", "heron"]]
 
 
 async def test_without_a_transcript_an_archive_has_only_the_record(here, cwd):

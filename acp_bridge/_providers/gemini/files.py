@@ -49,6 +49,13 @@ class GeminiFiles(ConversationFiles):
         beside = [path for side in sides for path in side.rglob("*")]
         return files_in(folder, [*_logs_of(self.id, [folder]), *beside])
 
+    def new_id(self, old: str) -> str:
+        return str(uuid.uuid4())  # A log's name has only the start, so that must differ too.
+
+    def new_name(self, name: str, new_ids: Mapping[str, str]) -> str:
+        old, new = (f"-{id_[:8]}.jsonl" for id_ in (self.id, new_ids[self.id]))
+        return super().new_name(name, new_ids).replace(old, new)
+
     def _marked(self) -> Path | None:
         if not self._own:
             cwd = os.path.normcase(self.launch.cwd)
