@@ -89,12 +89,7 @@ class Opener:
                 if not (await self._replay()).ends_with(ends_with):
                     return None
             elif self._profile.resumes_its_fork and self._agent.can("resume"):
-                try:
-                    await self._resume(str(self._client.session_id), offered)
-                except BridgeError as error:
-                    if error.code is None:
-                        raise
-                    logger.debug("The fork was open already: %s", error)
+                await self._try_to_resume(str(self._client.session_id), offered)
             return self._opened("forked", 0)
         return None
 
@@ -106,7 +101,7 @@ class Opener:
             # and opening a session may write to it.
             if self._process.provider.base or not session_is_gone(error):
                 raise
-            if not await self._resume(source_id, None):
+            if not await self._try_to_resume(source_id, None):
                 raise
             await self._router.settle()
             self._router.drop_history(True)
@@ -125,16 +120,30 @@ class Opener:
             return Replay()
         return replay
 
+    async def _try_to_resume(self, session_id: str, offered: Offered | None) -> bool:
+        """False if it refuses, as some agents do a session that any process of theirs has open."""
+        try:
+            return await self._resume(session_id, offered)
+        except BridgeError as error:
+            if error.code is None:
+                raise
+            logger.debug("The session may be open already: %s", error)
+            self._recall(offered)
+            return False
+
     async def _resume(self, session_id: str, offered: Offered | None) -> bool:
         method = self._agent.resume_method
         if method is None or self._agent.version < self._profile.resumes_since:
             return False
         self._router.drop_history(verbs.replays_history(method))
         await verbs.resume_session(self._client, method, session_id, self._fields)
+        self._recall(offered)
+        return True
+
+    def _recall(self, offered: Offered | None) -> None:
         settings = self._client.settings
         if offered and not settings.offered.options:
             settings.recall(offered)
-        return True
 
     def _opened(self, origin: Origin, cost: float | None) -> AgentSession:
         session = AgentSession(self._process, origin, cost, self._has_system_prompt)

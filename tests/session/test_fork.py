@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from acp_bridge import Bridge
+from acp_bridge import Bridge, Provider
 from fake_providers import Fake
 from tests.support import provider_for, raises, survivors
 
@@ -53,6 +53,31 @@ async def test_a_fork_is_resumed_before_its_first_prompt(session, fake):
     assert [call["sessionId"] for call in fake.requests("session/resume")] == [
         fake.turns[1].session_id
     ]
+
+
+def refusing(method, code, message):
+    return {"on": method, "steps": [{"error": {"code": code, "message": message}}]}
+
+
+async def test_an_agent_that_can_open_the_source_only_once_is_given_the_transcript(fake, cwd):
+    fake.script(
+        refusing("session/fork", -32002, "Session not found"),
+        refusing("session/resume", -32600, "Session is already open"),
+    )
+    async with Bridge() as bridge:
+        added = Provider(name="added", command=fake.command, env=fake.env)
+        source = await bridge.create_session(added, cwd=cwd)
+        await source.prompt("shared")
+        await (await source.fork()).prompt("go")
+    assert "shared" in fake.turns[1].text
+
+
+async def test_an_agent_may_refuse_to_resume_the_fork_that_it_has_open(session, fake):
+    fake.script(refusing("session/resume", -32600, "Session is already open"))
+    await session.prompt("one")
+    assert (await (await session.fork()).prompt("two")).text == "fake-small heard: two"
+    assert fake.turns[1].history[0] == "one"
+    assert fake.turns[1].session_id != fake.turns[0].session_id
 
 
 async def test_a_fork_waits_for_the_running_turn(session, fake):
