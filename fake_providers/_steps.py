@@ -162,10 +162,10 @@ class Player:
 
     def _mcp(self, step: Json) -> None:
         agent, name, arguments = self._agent, step["mcp"], step.get("input", {})
-        servers = [server for server in agent.session(self._call).servers if "url" in server]
+        servers = agent.session(self._call).servers
         named = (s for s in reversed(servers) if step.get("server") in (None, s["name"]))
         if not (server := next(named, None)):
-            raise RpcError(-32603, f"No MCP server over HTTP was given for the tool {name}")
+            raise RpcError(-32603, f"No MCP server was given for the tool {name}")
         tool = _tool_call(name, step, "other") | agent.mcp_fields(server["name"], name, arguments)
         text, failed = "", True
         if granted := self._is_granted(tool, step):

@@ -12,15 +12,17 @@ from typing import Any
 import click
 
 from acp_bridge._cli import output
-from acp_bridge._model.content import Image, Part, Resource, to_blocks
+from acp_bridge._model.content import (
+    COMMON_IMAGES,
+    Image,
+    Part,
+    Resource,
+    text_in,
+    to_blocks,
+    type_by_signature,
+)
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.typed_output import OutputFormat
-
-_IMAGES: dict[str, bytes | tuple[bytes, ...]] = {
-    "image/png": b"\x89PNG",
-    "image/jpeg": b"\xff\xd8\xff",
-    "image/gif": (b"GIF87a", b"GIF89a"),
-}
 
 
 def gather(prompt: str | None, attachments: Sequence[str], limit: int) -> list[Part]:
@@ -31,7 +33,7 @@ def gather(prompt: str | None, attachments: Sequence[str], limit: int) -> list[P
     if attachments.count("-") + from_stdin > 1:
         raise click.UsageError("stdin can be read once: as the prompt, or as one attachment.")
     parts = [_attachment(name, read_source(name, limit)) for name in attachments]
-    if from_stdin and (prompt := _text(read_source("-", limit))) is None:
+    if from_stdin and (prompt := text_in(read_source("-", limit))) is None:
         message = "stdin is not UTF-8 text. To attach it, give a PROMPT and --attach -."
         raise BridgeError("invalid_argument", message)
     parts += [prompt] if prompt and prompt.strip() else []
@@ -82,23 +84,13 @@ def read_source(name: str, limit: int, setting: str = "message_bytes") -> bytes:
     return data
 
 
-def _text(data: bytes) -> str | None:
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeError:
-        return None
-    return None if "\0" in text else text
-
-
 def _attachment(name: str, data: bytes) -> Part:
     """Told apart by content: stdin has no name, and `.ts` or `.svg` would mislead."""
-    for mime_type, signature in _IMAGES.items():
-        if data.startswith(signature):
-            return Image(data=data, mime_type=mime_type)
-    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
-        return Image(data=data, mime_type="image/webp")
+    media_type, text = type_by_signature(data), text_in(data)
+    if media_type in COMMON_IMAGES:
+        return Image(data=data, mime_type=media_type)
     uri = "stdin:" if name == "-" else Path(os.path.abspath(name)).as_uri()
-    if not data.startswith(b"%PDF-") and (text := _text(data)) is not None:
+    if not media_type and text is not None:
         return Resource(uri=uri, text=text)
     guessed, compression = mimetypes.guess_type(uri)
     known = guessed if guessed and not compression else "application/octet-stream"

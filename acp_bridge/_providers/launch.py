@@ -26,11 +26,13 @@ from acp_bridge._providers.confinement import (
     Fence,
     choose_backend,
     fence_for,
+    is_fake,
     is_to_be_confined,
 )
 from acp_bridge._providers.environment import environment, only_given_keys
 from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.install import cache_directory, install, installed
+from acp_bridge._providers.mcp_servers import check_commands
 from acp_bridge._providers.node import is_node_script, oldest_node, require_node
 from acp_bridge._providers.retired import (
     PassedOverError,
@@ -170,6 +172,10 @@ def _about_to_start(plan: Plan, stack: ExitStack) -> Plan:
     launch = stack.enter_context(launcher.lifetime(plan.launch, plan.setup))
     plan = replace(plan, launch=launch)
     fence, notices = plan.fence()
+    # Any other command may run the agent, and so its servers, on another machine.
+    is_local = fence or not (plan.provider.command or plan.is_wrapped or is_fake(launch.command))
+    if is_local:
+        notices += check_commands(plan.provider, launch)
     confined = stack.enter_context(fence.entered(launch)) if fence else None
     return replace(plan, confined=confined, notices=[*plan.notices, *notices])
 
@@ -256,6 +262,7 @@ async def plan_launch(
             given=_given_variables(provider).intersection(env),
             inherit_env=provider.inherit_env,
             needs_mcp_servers=not all(server.optional for server in provider.mcp_servers),
+            stdio_servers=[server for server in provider.mcp_servers if server.command],
             additional_dirs=tuple(filter(os.path.isdir, additional_dirs)),
             model=model,
             rights=rights,

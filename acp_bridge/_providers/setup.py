@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.provider import McpServer
 from acp_bridge._model.traits import Traits
 from acp_bridge._model.types import OptionValue
 
@@ -80,6 +81,8 @@ class Setup:
     """Globs for the host's variables that the caller passed on, and so means tools to have."""
     needs_mcp_servers: bool = False
     """Whether any of them is not optional."""
+    stdio_servers: Sequence[McpServer] = ()
+    """Those that are commands, for an agent that takes them only at launch."""
     additional_dirs: Sequence[str] = ()
     model: str | None = None
     """The model that is chosen at launch."""

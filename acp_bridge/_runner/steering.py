@@ -6,6 +6,7 @@ from acp_bridge._acp import verbs
 from acp_bridge._acp.failures import METHOD_NOT_FOUND
 from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError
+from acp_bridge._runner.commands import check_attachments
 from acp_bridge._runner.output import Output
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._transport.peer import Call
@@ -31,7 +32,7 @@ class Steering:
         steers = process.agent.steers and process.agent.version >= process.profile.steers_since
         if self._is_running() and not steers:
             raise _unsupported(name)
-        process.agent.check_prompt(blocks)
+        await check_attachments(session, blocks)
         with anyio.move_on_after(seconds), process.router.reading_ahead():
             while self._is_running():
                 if await self._offer(blocks):

@@ -15,7 +15,7 @@ from acp_bridge._runner.outcome import Outcome
 from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.prompt import AgentPrompt
 from acp_bridge._runner.session import AgentSession
-from acp_bridge._session import preamble, repair
+from acp_bridge._session import preamble, refused_media, repair
 from acp_bridge._session.preparation import Prepared, get_ready
 from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.record import Edit, as_it_is, worth_adding
@@ -176,6 +176,8 @@ async def _send(
     if not agent.alive:
         await session.runtime.wait_for_ending()
     if error:
+        if not result.tool_calls:  # A tool call shows that the model took the prompt.
+            await refused_media.leave_behind(session, prompt.blocks, error)
         raise _with_partial(error, agent, result)
     return result, output
 

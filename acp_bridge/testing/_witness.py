@@ -12,6 +12,7 @@ from typing import Any
 
 from fake_providers import Fake
 from fake_providers.stubs import HttpError, McpCall, ReadFile, Shell, Stall, Stub, Text, WriteFile
+from fake_providers.stubs._server import text_in
 
 Action = ReadFile | WriteFile | Shell
 
@@ -156,6 +157,7 @@ class FakeWitness(Witness):
         seen = []
         for turn in self._fake.turns:
             added = [entry["text"] for entry in later if entry["pid"] == turn.pid]
+            added += [text_in(block) for block in turn.prompt if block["type"] != "text"]
             seen.append(
                 Seen(turn.model, turn.effort, "\n".join([*turn.history, turn.text, *added]))
             )

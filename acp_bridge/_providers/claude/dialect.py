@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from acp_bridge._acp.agent import Agent
-from acp_bridge._model.content import Block
+from acp_bridge._model.content import COMMON_IMAGES, PDF, Block
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Launch
 from acp_bridge._providers.claude.folder import Findings
@@ -39,6 +39,8 @@ _FOR_THE_SESSION = ("effort", "model")  # where they are listed: none of these v
 
 
 class ClaudeDialect(Dialect):
+    renews_system_prompt = True
+
     def session_fields(self, agent: Agent, launch: Launch, setup: Setup) -> dict[str, Any]:
         findings: Findings = setup.folder.findings or Findings()
         # 0.63 drops this variable once a session has settings.
@@ -74,7 +76,14 @@ class ClaudeDialect(Dialect):
         return {"_meta": {"claudeCode": {"options": options}}}
 
     def system_prompt_fields(self, agent: Agent, text: str) -> dict[str, Any]:
-        return {"_meta": {"systemPrompt": {"append": text}}}
+        # With a snapshot, 0.101 keeps the system prompt that the conversation began with.
+        return {"_meta": {"systemPrompt": {"append": text, "snapshot": False}}}
+
+    def media_types(
+        self, agent: Agent, launch: Launch, setup: Setup, model: str | None
+    ) -> Sequence[str]:
+        # 0.63 drops a PDF too.
+        return (*COMMON_IMAGES, PDF) if agent.version >= (0, 101) else COMMON_IMAGES
 
     def command_kind(
         self, agent: Agent, blocks: Sequence[Block], listed: Collection[str]

@@ -7,7 +7,7 @@ from typing import Any
 
 from acp_bridge._acp.agent import Agent
 from acp_bridge._acp.client import Client
-from acp_bridge._model.content import Block
+from acp_bridge._model.content import COMMON_IMAGES, Block
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Launch
@@ -72,6 +72,11 @@ class CodexDialect(Dialect):
         if name == "goal" and argument.lower() in ("clear", "pause"):
             return "local"
         return _KINDS.get(name, "none")
+
+    def media_types(
+        self, agent: Agent, launch: Launch, setup: Setup, model: str | None
+    ) -> Sequence[str]:
+        return COMMON_IMAGES  # 2.13 pastes other bytes into the prompt, as base64.
 
     def as_text(self, blocks: Sequence[Block]) -> list[Block]:
         """Only the first block can be a command, and only under a name that codex knows."""
