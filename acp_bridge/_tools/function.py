@@ -13,6 +13,7 @@ from anyio.to_thread import run_sync
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 
 from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._tools.schema import give_arrays_items
 from acp_bridge._util.http import require_http
 from acp_bridge._util.jobs import maybe_await
 
@@ -92,6 +93,7 @@ def _described(function: Callable[..., Any]) -> Tool:
         }
         arguments = create_model(name, __config__=ConfigDict(extra="forbid"), **fields)
         schema = arguments.model_json_schema()
+        give_arrays_items(schema)
     except (PydanticUserError, NameError, TypeError, ValueError) as error:
         cause = str(error).splitlines()[0].partition(". ")[0]
         _refuse(name, f"needs parameters that pydantic can read from JSON. {cause}")

@@ -1,11 +1,14 @@
 """MCP over HTTP, for clients that have the token."""
 
 import hmac
+import itertools
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+import anyio
 from mcp import types
+from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from pydantic import TypeAdapter
@@ -18,6 +21,7 @@ Answer = Callable[[str, Mapping[str, Any]], Awaitable[tuple[list[Block], bool]]]
 """Given a tool's name and arguments, its output and whether that is an error."""
 
 _CONTENT = TypeAdapter(list[types.ContentBlock])
+_PROGRESS_SECONDS = 5
 
 
 @asynccontextmanager
@@ -32,9 +36,12 @@ async def mcp_app(
         return types.ListToolsResult(tools=listed)
 
     async def call_tool(
-        context: object, params: types.CallToolRequestParams
+        context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
-        blocks, failed = await answer(params.name, params.arguments or {})
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(_report_progress, context)
+            blocks, failed = await answer(params.name, params.arguments or {})
+            tasks.cancel_scope.cancel()
         return types.CallToolResult(content=_CONTENT.validate_python(blocks), is_error=failed)
 
     server = Server(name, on_list_tools=list_tools, on_call_tool=call_tool)
@@ -52,3 +59,10 @@ async def mcp_app(
 
     async with manager.run():
         yield app
+
+
+async def _report_progress(context: ServerRequestContext[Any]) -> None:
+    """Agents give up on a call that is silent for long: opencode 1.19.5 does after a minute."""
+    for count in itertools.count(1):
+        await anyio.sleep(_PROGRESS_SECONDS)
+        await context.session.report_progress(count)
