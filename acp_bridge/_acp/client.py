@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import anyio
 from anyio.abc import TaskGroup
 
+from acp_bridge._acp.calls import CallReader
 from acp_bridge._acp.failures import AUTH_REQUIRED, METHOD_NOT_FOUND, classify, printable
 from acp_bridge._acp.fast_lane import EventListener, FastLane
 from acp_bridge._acp.questions import Question, read_question
@@ -58,6 +59,7 @@ class Client:
         *,
         limits: Limits,
         secrets: Secrets,
+        reader: CallReader | None = None,
         login_hint: str,
         login_prompt: bytes | None,
         tap: Tap | None,
@@ -66,7 +68,7 @@ class Client:
         self.child = child
         self.secrets = secrets
         self.settings = Settings()
-        self.tools = Tools()
+        self.tools = Tools(reader, limits.turn_bytes)
         self.last_method = ""
         self.open = True
         self._cost: tuple[float, str | None] | None = None

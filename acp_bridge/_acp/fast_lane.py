@@ -46,7 +46,9 @@ class FastLane:
                 continue
             event = message["update"]
             if type(event) is dict:
-                event = self._tools.merge(event, len(line))
+                event = self._tools.take(event, len(line))
+                if event is None:
+                    continue
             elif type(event) is ContextUsage:
                 self._on_usage(event)
             listener.on_event(event)

@@ -1,9 +1,14 @@
 """Which update is which event, and the updates that need state or repair."""
 
+import math
+import time
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from acp_bridge._acp.call_log import CallLog
+from acp_bridge._acp.calls import FINISHED, CallReader, Fields, Reading
+from acp_bridge._acp.pieces import Pieces, take_piece
 from acp_bridge._acp.settings import Settings
 from acp_bridge._model.values import dig, size_of
 from acp_bridge.events import (
@@ -33,7 +38,8 @@ DIRECT: dict[str, type[Event]] = {
 """The updates that are an event as they stand."""
 TOOL_UPDATES = ("tool_call", "tool_call_update")
 
-_FINISHED = ("completed", "failed")
+_ADDRESS = {"sessionUpdate", "toolCallId"}
+_UNCOUNTED = 1  # The size to give for an update whose bytes have been counted already.
 # Without these an event would say something untrue, such as that the plan is empty.
 _SUBSTANCE: dict[type[Event], tuple[str, ...]] = {
     Plan: ("entries",),
@@ -42,17 +48,57 @@ _SUBSTANCE: dict[type[Event], tuple[str, ...]] = {
 
 
 class Tools:
-    """The merged state of each tool call. An update replaces fields, so none accumulates."""
+    """The merged state of each tool call. An update replaces fields, so only output accumulates."""
 
-    def __init__(self) -> None:
-        self._known: dict[str, dict[str, Any]] = {}
+    def __init__(self, reader: CallReader | None = None, limit: float = math.inf) -> None:
+        """No more than about `limit` characters are kept of a command's output."""
+        self._reader = reader or CallReader()
+        self._limit = limit
+        self._known: dict[str, Fields] = {}
         """The fields that the updates to each call have stated so far."""
         self._sizes: dict[str, int] = {}
+        self._pieces: dict[str, Pieces] = {}
+        self._given_up: set[str] = set()
+        """The calls that were open when their turn was cut short."""
+        self._logged: dict[str, Reading] = {}
+        """What the agent's log says of calls that the wire may have yet to end."""
+        self.log = CallLog(self._reader)
+        self.awaiting_log: dict[str, str] = {}
+        """The calls that the agent's log knows more of, each with its status on the wire."""
         self.calls: dict[str, ToolCall] = {}
         self.size = 0
-        """The sum of each call's largest update, in bytes."""
+        """The sum of each call's largest update and of its pieces of output, in bytes."""
+        self.printed_at = 0.0
+        """The `time.monotonic()` of the latest piece, which may have made no event."""
 
-    def merge(self, update: dict[str, Any], size: int | None = None) -> ToolCall:
+    def take(self, update: Fields, size: int | None = None) -> ToolCall | None:
+        """As `merge`, but None if the update makes no event."""
+        if not self._given_up and "_meta" not in update:  # nearly always
+            return self.merge(update, size)
+        news = _without_nulls(update)
+        call_id = str(news.get("toolCallId", ""))
+        if call_id in self._given_up:
+            if news.get("sessionUpdate") == "tool_call":
+                self._given_up.remove(call_id)
+            elif call_id not in self._known:  # It would be taken for a call of a later turn.
+                return None
+        piece = take_piece(news) if "_meta" in news else None
+        if piece is None:
+            return self.merge(news, size)
+        if call_id not in self._pieces:
+            self._pieces[call_id] = Pieces(self._limit)
+        pieces = self._pieces[call_id]
+        pieces.add(piece, size or size_of(update))
+        self.size += len(piece)
+        self.printed_at = time.monotonic()
+        lines = pieces.lines_to_show()
+        if lines is not None:
+            news["output"] = lines
+        elif news.keys() <= _ADDRESS:
+            return None
+        return self.merge(news, _UNCOUNTED if news.keys() <= {"output", *_ADDRESS} else size)
+
+    def merge(self, update: Fields, size: int | None = None) -> ToolCall:
         """The whole call, with this update laid over the earlier ones.
 
         `size` is that of the update's line, if the caller knows it.
@@ -62,6 +108,7 @@ class Tools:
         if "kind" in news:  # On the wire it is the tool's kind, and not the event's.
             news["tool_kind"] = news.pop("kind")
         known = self._known.get(call_id, {})
+        self._add_reading(known | news, news)
         self.calls[call_id] = call = _lenient(ToolCall, known, news)
         self._known[call_id] = known | news
         size = size or size_of(update)
@@ -71,22 +118,78 @@ class Tools:
             self.size += size - largest
         return call
 
+    def complete_from_log(self, logged: dict[str, Reading], *, last: bool) -> list[ToolCall]:
+        """The calls that this has changed. After the `last` look, none waits any longer."""
+        self._logged |= logged
+        changed = []
+        for call_id, status in list(self.awaiting_log.items()):
+            if not last and call_id not in self._logged:
+                continue
+            del self.awaiting_log[call_id]
+            news = {"status": status} | _as_fields(self._logged.pop(call_id, Reading()))
+            known = self._known[call_id]
+            if any(known.get(name) != value for name, value in news.items()):
+                news |= {"toolCallId": call_id, "sessionUpdate": "tool_call_update"}
+                changed.append(self.merge(news))
+        if last:
+            self._logged = {}
+        return changed
+
     def leave_out(self, call_id: str) -> None:
         """Of the running turn's calls."""
         self.calls.pop(call_id, None)
 
     def fail_unfinished(self) -> list[ToolCall]:
-        return [self.merge({"toolCallId": id_, "status": "failed"}) for id_ in self.unfinished]
+        unfinished = self.unfinished
+        self._given_up = set(unfinished)
+        return [self.merge({"toolCallId": id_, "status": "failed"}) for id_ in unfinished]
 
     @property
     def unfinished(self) -> list[str]:
-        return [call.id for call in self.calls.values() if call.status not in _FINISHED]
+        return [call.id for call in self.calls.values() if call.status not in FINISHED]
 
     def forget_finished(self) -> None:
         """Keeps the calls that run on in the background, whose later updates need their state."""
         if self._known:
-            self._known = {call_id: self._known[call_id] for call_id in self.unfinished}
-            self.calls, self._sizes, self.size = {}, {}, 0
+            self._known = {
+                call_id: known
+                for call_id, known in self._known.items()
+                if known.get("status") not in FINISHED and call_id not in self.awaiting_log
+                if call_id in self.calls or call_id in self._pieces
+            }
+            self._pieces = {id_: each for id_, each in self._pieces.items() if id_ in self._known}
+            self.calls, self._sizes, self.awaiting_log, self.size = {}, {}, {}, 0
+
+    def _add_reading(self, call: Fields, news: Fields) -> None:
+        """Add to `news` the command, the output and the exit code that it tells of."""
+        call_id = call["toolCallId"]
+        if call.get("tool_kind") == "execute":
+            command = self._reader.command(call, news)
+            if command is not None:
+                call["command"] = news["command"] = command
+        if call_id in self._pieces and call.get("status") in FINISHED:
+            call["output"] = news["output"] = self._pieces.pop(call_id).whole()
+        if "content" in news or "rawOutput" in news or "_meta" in news:
+            reading = self._reader.result(call, news)
+            if reading:
+                news |= _as_fields(reading)
+            if reading and reading.is_in_log:
+                self.awaiting_log[call_id] = news.get("status", "completed")
+                if reading.exit_code is None:  # It is not yet known to have succeeded.
+                    news["status"] = "in_progress"
+        if news.get("exit_code", call.get("exit_code")):
+            news["status"] = "failed"
+
+
+def _as_fields(reading: Reading) -> Fields:
+    fields: Fields = {"status": "failed"} if reading.failed else {}
+    if reading.output is not None:
+        fields["output"] = reading.output
+    if reading.exit_code is not None:
+        fields["exit_code"] = reading.exit_code
+    if reading.command is not None:
+        fields["command"] = reading.command
+    return fields
 
 
 def announces_call(call: ToolCall) -> bool:
@@ -97,7 +200,7 @@ def announces_call(call: ToolCall) -> bool:
 def translate(update: Any, tools: Tools, settings: Settings) -> Event | None:
     name = str(dig(update, "sessionUpdate"))
     if name in TOOL_UPDATES:
-        return tools.merge(update)
+        return tools.take(update)
     if name in ("config_option_update", "current_mode_update"):
         changed = settings.absorb(update)
         return OptionsChanged(values=changed) if changed and not settings.changing else None

@@ -28,8 +28,8 @@ def acted_unasked(
     is_careful = not mode or mode.current in (*traits.asking_modes, "plan")
     kinds = _EDITS if traits.safe_commands_unasked and is_careful else (*_EDITS, "execute")
     asked = {call.id for call in denied}  # a refusal may be reported as a completed call
-    done = [c for c in calls if c.tool_kind in kinds and c.status == "completed"]
-    unasked = [call for call in done if call.id not in asked]
+    done = [call for call in calls if call.status == "completed" or call.exit_code is not None]
+    unasked = [call for call in done if call.tool_kind in kinds and call.id not in asked]
     if not unasked:
         return None
     others = f" and {len(unasked) - 1} more" if unasked[1:] else ""

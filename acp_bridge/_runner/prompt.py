@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import anyio
@@ -18,7 +19,9 @@ from acp_bridge._runner.outcome import Outcome, sum_up
 from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._runner.steering import Steering
+from acp_bridge._runner.turn_commands import TurnCommands
 from acp_bridge._runner.witness import explain_failure
+from acp_bridge._util.threads import off_loop
 
 logger = logging.getLogger("acp_bridge")
 
@@ -38,13 +41,15 @@ class AgentPrompt:
         observer: Observer,
         budget: Budget | None = None,
     ) -> None:
+        self._commands = TurnCommands(session.process)
         self._call = verbs.send_prompt(session.client, blocks)
         self._session = session
         self._process = process = session.process
         self._client, self._router = process.client, process.router
         self._name, self._timeouts = process.provider.name, process.provider.timeouts
-        self.output = Output(sink, observer, self._router.unpack, self._check_size, budget)
+        self.output = Output(sink, observer, self._router.unpack, self._after_read, budget)
         self._cancelled = False
+        self._log_is_due = False
         self._sent_at = self.output.heard_at
         self.steering = Steering(session, self._call, self.output)
         if not self._call.done:
@@ -79,6 +84,7 @@ class AgentPrompt:
         try:
             reply, error = await self.reply(), None
             await self.steering.settle()
+            await self._close_calls(reply)
             if session.alive and (self._cancelled or not observer.error):
                 events = await observer.conclude(reply, chosen, self._ask)
                 for event in events or ():
@@ -89,6 +95,7 @@ class AgentPrompt:
             # The bridge begins the next conversation itself, so an agent may decline to.
             is_declined = observer.command == "clear" and failure.code == INVALID_REQUEST
             reply, error = None, None if is_declined else failure
+            await self._close_calls(reply)
         seconds = time.monotonic() - self._sent_at
         monitor = self._process.monitor
         if output.ledger and monitor:
@@ -108,7 +115,9 @@ class AgentPrompt:
                 await self._abort()
                 raise self._client.failure(output.observer.error)
             seconds_left = self._seconds_left()
-            if seconds_left > 0:
+            if self._log_is_due and seconds_left > 0:
+                await self._read_call_log(last=False)
+            elif seconds_left > 0:
                 with anyio.move_on_after(seconds_left):
                     await output.changed.wait()
             elif await self._is_overdue():
@@ -127,6 +136,7 @@ class AgentPrompt:
 
     async def _cancel(self) -> Any:
         self._cancelled = True
+        await self._commands.find()
         self._send_cancel()
         with anyio.move_on_after(self._timeouts.cancel):
             while not self._call.done:
@@ -136,6 +146,23 @@ class AgentPrompt:
             await self._process.stop()
         self._router.expect_late_output(_LATE_OUTPUT_SECONDS)
         return (self._call.reply or {}).get("result")
+
+    async def _close_calls(self, reply: Any) -> None:
+        """End the commands of a turn that was cut short, and learn the last of its calls."""
+        is_cut_short = self.output.cancelling or verbs.stop_reason(reply) == "cancelled"
+        if is_cut_short and await self._commands.end():
+            self._router.expect_late_output(_LATE_OUTPUT_SECONDS)  # The agent may report on them.
+        await self._read_call_log(last=True)
+
+    async def _read_call_log(self, *, last: bool) -> None:
+        """Complete the calls of which the agent's log knows more than the wire."""
+        tools, launch = self._client.tools, self._process.plan.launch
+        self._log_is_due = False
+        if tools.awaiting_log:
+            with anyio.CancelScope(shield=True):
+                logged = await off_loop(partial(tools.log.read_on, launch, self._session.id))
+            for call in tools.complete_from_log(logged, last=last):
+                self.output.emit(call)
 
     async def _abort(self) -> None:
         self._send_cancel()
@@ -149,6 +176,12 @@ class AgentPrompt:
         self._router.route_to(None)
         self._router.withdraw_questions()  # it has stopped waiting for the answers
         self.output.changed.wake()
+
+    def _after_read(self) -> None:
+        self._check_size()
+        if self._client.tools.awaiting_log:
+            self._log_is_due = True
+            self.output.changed.wake()
 
     def _check_size(self) -> None:
         """Text and tool calls are kept for the result, so a turn's must have an end."""
@@ -170,7 +203,8 @@ class AgentPrompt:
         now = time.monotonic()
         deadline = min(self._sent_at + self._timeouts.turn, now + self._timeouts.silence)
         if not self._router.blocked:
-            deadline = min(deadline, self.output.heard_at + self._patience())
+            heard_at = max(self.output.heard_at, self._client.tools.printed_at)
+            deadline = min(deadline, heard_at + self._patience())
         return deadline - now
 
     def _patience(self) -> float:

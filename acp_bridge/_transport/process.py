@@ -5,7 +5,9 @@ import logging
 import os
 import signal
 import subprocess
-from collections.abc import AsyncIterator, Callable, Iterator
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,11 +22,19 @@ from acp_bridge._util.descriptors import limit_reached
 from acp_bridge._util.threads import off_loop
 
 if TYPE_CHECKING:
+    from acp_bridge._transport.commands import Commands
     from acp_bridge._transport.tree import Trees
 
 logger = logging.getLogger("acp_bridge")
 
 T = TypeVar("T")
+
+
+def process_clock() -> float:
+    """Now, on the clock by which the system dates its processes."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.time()
 
 
 class Child:
@@ -88,6 +98,25 @@ class Child:
                 except OSError as error:
                     await self._end_unseen(error)
             self._ended = True
+
+    async def find_commands(
+        self, since: float, texts: Sequence[str], servers: Sequence[str]
+    ) -> "Commands":
+        """What it has started since that `process_clock()`. See `Commands` for the rest."""
+        others = [*self._watchdog.roots.values()]
+
+        def find() -> "Commands":
+            from acp_bridge._transport.commands import Commands
+
+            commands = Commands(self._marker, self.pid, others, since, texts, servers)
+            commands.find()
+            return commands
+
+        return await self._in_thread(find)
+
+    async def end_commands(self, commands: "Commands") -> None:
+        with anyio.CancelScope(shield=True):
+            await self._in_thread(commands.end)
 
     def end_at(self, deadline: float) -> None:
         """Have the watchdog end the tree at that `time.monotonic()`, unless it is put off."""

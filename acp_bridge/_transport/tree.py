@@ -27,7 +27,7 @@ class Trees:
         self._markers = set(roots)
         self._roots = set(roots.values()) - {0}
         # A descendant cannot join a session that existed apart from it: skip those unread.
-        self._foreign = {0, _session_of(os.getpid()), *other_roots} - self._roots
+        self._foreign = {0, session_of(os.getpid()), *other_roots} - self._roots
         self._members: set[psutil.Process] = set()
 
     def find(self) -> list[psutil.Process]:
@@ -35,7 +35,7 @@ class Trees:
         members = {member for member in self._members if _alive(member)}
         parents = {}
         for pid in psutil.pids():
-            session = _session_of(pid)
+            session = session_of(pid)
             if session in self._foreign:
                 continue
             try:
@@ -46,14 +46,9 @@ class Trees:
             except (psutil.Error, OSError) as error:  # gone already, or another user's
                 if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
                     raise
-        while True:
-            pids = {member.pid for member in members}
-            children = {child for child, parent in parents.items() if parent in pids} - members
-            if not children:
-                break
-            members |= children
+        members = with_descendants(members, parents)
         # Once a session is empty its id is free for a stranger to take.
-        self._roots &= {_session_of(member.pid) for member in members}
+        self._roots &= {session_of(member.pid) for member in members}
         self._members = members
         return [member for member in members if _alive(member)]
 
@@ -82,7 +77,18 @@ class Trees:
             self.wait(_TERM_SECONDS)
 
 
-def _session_of(pid: int) -> int:
+def with_descendants(
+    processes: set[psutil.Process], parents: Mapping[psutil.Process, int]
+) -> set[psutil.Process]:
+    while True:
+        pids = {process.pid for process in processes}
+        children = {child for child, parent in parents.items() if parent in pids} - processes
+        if not children:
+            return processes
+        processes = processes | children
+
+
+def session_of(pid: int) -> int:
     if not hasattr(os, "getsid"):  # Windows has no sessions
         return pid
     try:

@@ -75,6 +75,10 @@ class Witness(ABC):
         """Have the model run a command that creates a file."""
 
     @abstractmethod
+    def run_command(self, command: str) -> None:
+        """Have the model run this shell command."""
+
+    @abstractmethod
     def run_tool(self, started: Path) -> None:
         """Have the model start a long command. The file appears once it runs."""
 
@@ -123,6 +127,9 @@ class StubWitness(Witness):
 
     def touch(self, path: Path) -> None:
         self._stub.script(Shell(shlex.join(["touch", str(path)])))
+
+    def run_command(self, command: str) -> None:
+        self._stub.script(Shell(command))
 
     def found_tool(self, action: Action) -> bool:
         return self.knows_agent or self._stub.has_tool_for(action)
@@ -189,6 +196,9 @@ class FakeWitness(Witness):
     def touch(self, path: Path) -> None:
         step = {"permission": "Run a command", "kind": "execute", "write": path, "content": ""}
         self._play({"times": 1, "steps": [step]})
+
+    def run_command(self, command: str) -> None:
+        self._play({"times": 1, "steps": [{"shell": command}]})
 
     def run_tool(self, started: Path) -> None:
         steps = [{"spawn": "detached"}, {"touch": started}, {"do": "stall"}]

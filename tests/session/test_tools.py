@@ -1,5 +1,6 @@
 """`tools=`: the caller's functions, which the agent reaches through a private MCP server."""
 
+import json
 import sys
 import threading
 from datetime import date
@@ -259,3 +260,25 @@ async def test_what_cannot_be_a_tool_is_refused_at_once(bridge, fake, cwd):
     fake.script(without=["http"])
     with raises("unsupported", "over http"):
         await (await bridge.create_session("fake", cwd=cwd, tools=[add])).start()
+
+
+async def test_every_array_in_a_schema_has_items_and_a_tuple_is_still_checked(bridge, fake, cwd):
+    def plot(at: tuple[int, int], marks: list[tuple[str, int]] | None = None) -> int:
+        return at[0] * at[1]
+
+    calls(fake, ("plot", {"at": [3, 4]}), ("plot", {"at": [3, 4], "marks": [[1, "a"]]}))
+    session = await bridge.create_session("fake", cwd=cwd, tools=[plot])
+    await session.prompt("Plot it.")
+    assert [failed for _, failed in outputs(fake)] == [False, True]
+    url, headers = server_of(fake)
+    headers["Accept"] = "application/json, text/event-stream"
+    async with httpx2.AsyncClient(trust_env=False) as client:
+        listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+        reply = await client.post(url, json=listing, headers=headers)
+    [tool] = json.loads(reply.text.partition("data:")[2])["result"]["tools"]
+    at, marks = tool["inputSchema"]["properties"].values()
+    assert (at["items"], at["minItems"], at["maxItems"]) == ({"type": "integer"}, 2, 2)
+    mark = marks["anyOf"][0]["items"]
+    assert mark["items"] == {"anyOf": [{"type": "string"}, {"type": "integer"}]}
+    assert "in this order" in mark["description"]
+    assert "prefixItems" not in reply.text

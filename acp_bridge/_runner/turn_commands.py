@@ -1,0 +1,56 @@
+"""Ending the commands of a turn that was cut short.
+
+No agent ends them all. Codex 2.13 leaves a command running, and the others end its process group,
+which a child can leave.
+"""
+
+import logging
+from typing import TYPE_CHECKING
+
+from acp_bridge._runner.process import AgentProcess
+from acp_bridge._transport.process import process_clock
+
+if TYPE_CHECKING:
+    from acp_bridge._transport.commands import Commands
+
+logger = logging.getLogger("acp_bridge")
+
+
+class TurnCommands:
+    """Make one just before the prompt is sent."""
+
+    def __init__(self, process: AgentProcess) -> None:
+        self._process = process
+        self._since = process_clock()
+        self._found: Commands | None = None
+
+    async def find(self) -> None:
+        """Call it before the agent is told to stop: a shell that it kills links its children."""
+        process = self._process
+        tools = process.client.tools
+        texts = [call.command for call in tools.calls.values() if call.command]
+        if self._found or not process.alive or not (texts or tools.unfinished):
+            return
+        servers = [
+            " ".join(s.args or [s.command]) for s in process.provider.mcp_servers if s.command
+        ]
+        try:
+            self._found = await process.client.child.find_commands(self._since, texts, servers)
+        except OSError as error:
+            self._give_up(error)
+
+    async def end(self) -> bool:
+        """Whether there was reason to look for any. They have gone when this returns."""
+        await self.find()
+        if not (self._found and self._process.alive):
+            return False
+        try:
+            await self._process.client.child.end_commands(self._found)
+        except OSError as error:
+            self._give_up(error)
+        return True
+
+    def _give_up(self, error: OSError) -> None:
+        name = self._process.provider.name
+        logger.warning("Ending %s, whose commands cannot be told apart from it: %s", name, error)
+        self._process.end()
