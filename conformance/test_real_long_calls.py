@@ -21,7 +21,9 @@ for line in sys.stdin:
     request = json.loads(line)
     version = request.get("params", {}).get("protocolVersion")
     info = {"name": "quiet", "version": "1"}
-    result = {"protocolVersion": version, "capabilities": {}, "serverInfo": info, "tools": []}
+    result = {"protocolVersion": version, "capabilities": {}, "serverInfo": info}
+    result["capabilities"]["tools"] = {}
+    result["tools"] = [{"name": "rest", "description": "Rest.", "inputSchema": {"type": "object"}}]
     if "id" in request:
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
 """
@@ -93,3 +95,16 @@ async def test_leaving_a_turn_ends_its_command_and_nothing_older(
             assert servers
             assert all(map(is_running, job | servers))
             assert (session.sandbox and session.sandbox.backend) == backend
+
+
+@pytest.mark.parametrize("name", ["claude", "kimi"])
+async def test_a_cancelled_turns_background_job_ends_and_wakes_nobody(find_cli, name):
+    job = {"command": "touch job; sleep 303", "description": "Wait.", "run_in_background": True}
+    with find_cli(name).rig() as rig:
+        rig.stub.script(ToolCall("Bash", job), Shell("touch began; sleep 304; touch late"))
+        async with session_on(rig, permissions="all") as session:
+            async with session.stream("Remember the walrus."):
+                await until((rig.cwd / "began").exists, 60)
+            assert (processes_in(rig), len(rig.stub.turns)) == ([], 2)
+            await session.prompt("Go on.")
+            assert "walrus" in rig.stub.turns[-1].text

@@ -45,6 +45,7 @@ STEPS: dict[str, Json] = {
             {"set": Names(Either([str, bool])), "quietly": bool},
             {"tool": str, **TOOL, "output": str, "grow": COUNT, "updates": [dict], "open": bool},
             {"permission": str, **TOOL, "options": [CHOICE], "write": str, "content": str},
+            {"shell": str},
             {"mcp": str, "server": str, "input": dict},
             {"elicit": str, "schema": dict},
             {"request": str, "params": dict, "detach": bool},

@@ -160,6 +160,38 @@ class Player:
         if not granted:
             agent.refused(self._call)
 
+    def _shell(self, step: Json) -> None:
+        """Like codex, it sends the output in pieces, and a cancel leaves the command running."""
+        import select  # Only this step pays for the imports.
+        import subprocess
+
+        command, cwd = step["shell"], self._agent.session(self._call).saved["cwd"]
+        tool = _tool_call(command, {"input": {"command": command}}, "execute")
+        progress = {"sessionUpdate": "tool_call_update", "toolCallId": tool["toolCallId"]}
+        if not self._is_granted(tool, step):
+            self._send({**progress, "status": "failed"})
+            self._agent.refused(self._call)
+            return
+        child = subprocess.Popen(
+            ["/bin/sh", "-c", command],
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        self._agent.home.record("spawn", child=child.pid)
+        assert child.stdout
+        while not self._interrupted():
+            if not select.select([child.stdout], [], [], 0.01)[0]:
+                continue
+            piece = os.read(child.stdout.fileno(), BATCH_BYTES).decode(errors="replace")
+            if not piece:
+                ending = {"terminal_exit": {"exit_code": child.wait()}}
+                self._send({**progress, "status": "completed", "_meta": ending})
+                return
+            self._send({**progress, "_meta": {"terminal_output": {"data": piece}}})
+
     def _mcp(self, step: Json) -> None:
         agent, name, arguments = self._agent, step["mcp"], step.get("input", {})
         servers = agent.session(self._call).servers

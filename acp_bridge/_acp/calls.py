@@ -24,6 +24,8 @@ class Reading(NamedTuple):
     command: str | None = None
     failed: bool = False
     """Whether it failed with no exit code, as a command that is killed does."""
+    is_watched_job: bool = False
+    """Whether it runs on in the background, and its end will make the agent begin a turn."""
     is_in_log: bool = False
     """Whether the agent's own log has what the wire has left out."""
 

@@ -68,6 +68,8 @@ class Tools:
         self.calls: dict[str, ToolCall] = {}
         self.size = 0
         """The sum of each call's largest update and of its pieces of output, in bytes."""
+        self.has_watched_job = False
+        """Whether one of the calls has begun a job whose end will make the agent begin a turn."""
         self.printed_at = 0.0
         """The `time.monotonic()` of the latest piece, which may have made no event."""
 
@@ -159,6 +161,7 @@ class Tools:
             }
             self._pieces = {id_: each for id_, each in self._pieces.items() if id_ in self._known}
             self.calls, self._sizes, self.awaiting_log, self.size = {}, {}, {}, 0
+            self.has_watched_job = False
 
     def _add_reading(self, call: Fields, news: Fields) -> None:
         """Add to `news` the command, the output and the exit code that it tells of."""
@@ -173,6 +176,7 @@ class Tools:
             reading = self._reader.result(call, news)
             if reading:
                 news |= _as_fields(reading)
+                self.has_watched_job |= reading.is_watched_job
             if reading and reading.is_in_log:
                 self.awaiting_log[call_id] = news.get("status", "completed")
                 if reading.exit_code is None:  # It is not yet known to have succeeded.

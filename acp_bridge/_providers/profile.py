@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from acp_bridge._acp.calls import CallReader
 from acp_bridge._model.traits import Traits
 from acp_bridge._providers.dialect import Dialect
 from acp_bridge._providers.files import ConversationFiles
@@ -51,6 +52,7 @@ class Profile(Traits):
     footprint: Footprint = Footprint()
     dialect: Dialect = Dialect()
     output: type[Observer] = Observer
+    calls: CallReader = CallReader()
     files: type[ConversationFiles] | None = None
     """Set if its conversations can be taken to another home."""
     routing: Routing = Routing()
@@ -106,6 +108,8 @@ class Profile(Traits):
     """The `_meta` of every request that opens a session."""
     host_tool_meta: Mapping[str, Any] = Field(default_factory=dict)
     """The `_meta` with which each of a session's own tools is listed."""
+    host_tool_env: Mapping[str, str] = Field(default_factory=dict)
+    """The variables with which it waits for a session's own tools as long as they take."""
     additional_dirs_at_launch: bool = False
     """Whether `shape` gives it the additional directories, which it takes in no request."""
     resumes_its_fork: bool = True

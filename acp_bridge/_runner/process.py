@@ -271,6 +271,7 @@ class AgentProcess:
                 tasks,
                 limits=resources.limits,
                 secrets=secrets,
+                reader=self.profile.calls,
                 login_hint=self.profile.login_hint,
                 login_prompt=self.profile.login_prompt,
                 tap=self._tap(secrets),

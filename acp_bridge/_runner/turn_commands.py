@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._transport.process import process_clock
+from acp_bridge._util.threads import off_loop
 
 if TYPE_CHECKING:
     from acp_bridge._transport.commands import Commands
@@ -45,7 +46,11 @@ class TurnCommands:
         if not (self._found and self._process.alive):
             return False
         try:
-            await self._process.client.child.end_commands(self._found)
+            if self._process.client.tools.has_watched_job and await off_loop(self._found.find):
+                # The agent would see the job end and go back to work, with nobody to stop it.
+                await self._process.stop()
+            else:
+                await self._process.client.child.end_commands(self._found)
         except OSError as error:
             self._give_up(error)
         return True

@@ -67,6 +67,7 @@ class ToolServer:
         given = environment(provider)
         # Only where it is needed, as the variable alone breaks one old CLI's MCP client.
         env = {**provider.env, **(loopback_exemption(given) if has_proxy(given) else {})}
+        env = {**profile_of(provider).host_tool_env, **env}
         return provider.model_copy(update={"mcp_servers": servers, "env": env})
 
     def serve_for(self, process: AgentProcess) -> None:

@@ -43,7 +43,7 @@ def wire(data):
     for line in filter(None, lines):
         events = []
         left = list(lane.take([line], SimpleNamespace(on_event=events.append)))
-        assert len(left) + len(events) == 1
+        assert len(left) + len(events) <= 1  # A piece of a command's output may make no event.
         for fast in events:  # the fast lane and the slow one agree
             slow = translate(decoder.decode(line)[0]["params"]["update"], slow_tools, settings)
             said = attrgetter("id", "tool_kind", "status") if fast.kind == "tool_call" else _text

@@ -1,5 +1,6 @@
 """Claude Code, through claude-agent-acp. A quirk holds for 0.63 to 0.117 unless it says so."""
 
+from acp_bridge._providers.claude.calls import ClaudeCalls
 from acp_bridge._providers.claude.dialect import ClaudeDialect
 from acp_bridge._providers.claude.files import ClaudeFiles
 from acp_bridge._providers.claude.folder import ClaudeFolderRules
@@ -11,6 +12,7 @@ from acp_bridge._providers.profile import Package, Profile
 PROFILE = Profile(
     launch=ClaudeLauncher(),
     folder=ClaudeFolderRules(),
+    calls=ClaudeCalls(),
     footprint=ClaudeFootprint(),
     dialect=ClaudeDialect(),
     output=ClaudeObserver,

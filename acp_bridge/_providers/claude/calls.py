@@ -27,7 +27,9 @@ class ClaudeCalls(CallReader):
 def _from_response(response: Fields) -> Reading:
     """It comes for each command that the CLI takes for a success."""
     output = "\n".join(filter(None, [response["stdout"], as_text(response.get("stderr"))]))
-    if response.get("interrupted") or response.get("backgroundTaskId"):
-        return Reading(output, failed=bool(response.get("interrupted")))
+    if response.get("backgroundTaskId"):
+        return Reading(output or None, is_watched_job=True)
+    if response.get("interrupted"):
+        return Reading(output, failed=True)
     # 0.101 excuses an exit code of 1, and no other, for such programs as grep and diff.
     return Reading(output, 1 if response.get("returnCodeInterpretation") else 0)

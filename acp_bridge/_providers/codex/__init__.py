@@ -1,6 +1,7 @@
 """Codex, through codex-acp. A quirk holds for 1.10 to 2.14 unless it says so."""
 
 from acp_bridge._providers.codex.config import PACKAGE
+from acp_bridge._providers.codex.calls import CodexCalls
 from acp_bridge._providers.codex.dialect import CodexDialect
 from acp_bridge._providers.codex.files import CodexFiles
 from acp_bridge._providers.codex.folder import CodexFolderRules
@@ -12,6 +13,7 @@ from acp_bridge._providers.profile import Profile
 PROFILE = Profile(
     launch=CodexLauncher(),
     folder=CodexFolderRules(),
+    calls=CodexCalls(),
     footprint=CodexFootprint(),
     dialect=CodexDialect(),
     output=CodexObserver,

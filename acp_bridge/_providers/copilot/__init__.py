@@ -2,6 +2,7 @@
 
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.copilot.dialect import CopilotDialect
+from acp_bridge._providers.copilot.calls import CopilotCalls
 from acp_bridge._providers.copilot.folder import CopilotFolderRules
 from acp_bridge._providers.copilot.launch import CopilotFootprint, CopilotLauncher
 from acp_bridge._providers.copilot.settings import KEYS, TOKENS, URL
@@ -22,6 +23,7 @@ PROFILE = Profile(
     launch=CopilotLauncher(),
     folder=CopilotFolderRules(),
     dialect=CopilotDialect(),
+    calls=CopilotCalls(),
     footprint=CopilotFootprint(),
     output=TraitObserver,
     package=Package(

@@ -1,5 +1,6 @@
 """Gemini CLI. A quirk holds for 0.47 and 0.72 unless it says so."""
 
+from acp_bridge._providers.gemini.calls import GeminiCalls
 from acp_bridge._providers.gemini.dialect import GeminiDialect
 from acp_bridge._providers.gemini.files import GeminiFiles
 from acp_bridge._providers.gemini.folder import TRUST, GeminiFolderRules
@@ -11,6 +12,7 @@ from acp_bridge._providers.profile import Package, Profile
 PROFILE = Profile(
     launch=GeminiLauncher(),
     folder=GeminiFolderRules(),
+    calls=GeminiCalls(),
     footprint=GeminiFootprint(),
     dialect=GeminiDialect(),
     output=GeminiObserver,

@@ -2,6 +2,7 @@
 
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.kimi.dialect import KimiDialect
+from acp_bridge._providers.kimi.calls import KimiCalls
 from acp_bridge._providers.kimi.folder import KimiFolderRules
 from acp_bridge._providers.kimi.launch import KimiFootprint, KimiLauncher
 from acp_bridge._providers.kimi.output import KimiObserver
@@ -17,11 +18,14 @@ PROFILE = Profile(
     launch=KimiLauncher(),
     folder=KimiFolderRules(),
     dialect=KimiDialect(),
+    calls=KimiCalls(),
     footprint=KimiFootprint(),
     output=KimiObserver,
     routing=KimiRouting(),
     package=Package("@moonshot-ai/kimi-code", _VERSION, "kimi", node=22, scripts=False),
     command=("kimi", "acp"),
+    # It gives up after a minute, whatever progress is reported. This is the most that it takes.
+    host_tool_env={"KIMI_MCP_TOOL_TIMEOUT_MS": str(2**31 - 1)},
     tested=(_VERSION, _VERSION),
     variables=("KIMI_*",),
     auth_methods={"api-key": "key", "login": "login"},

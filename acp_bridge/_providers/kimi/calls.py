@@ -38,7 +38,7 @@ class KimiCalls(CallReader):
         text = _without_long_frame(text)
         if call["status"] == "completed":
             if _IN_BACKGROUND.match(text):
-                return None
+                return Reading(is_watched_job=True)
             return Reading("" if text == "Command executed successfully." else text, 0)
         failure = _FAILURE.search(text)
         if not failure:  # It was refused or stopped, which the last line says.
