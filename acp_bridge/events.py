@@ -59,7 +59,7 @@ class _Chunk(Event):
 
 
 class Text(_Chunk):
-    """A piece of the answer."""
+    """A piece of the answer, or with a `parent_id` of what a sub-agent says."""
 
     kind: Literal["text"] = "text"
 

@@ -1,7 +1,7 @@
 """The `initialize` exchange: what we say of ourselves, and what the agent can do."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +15,13 @@ PROTOCOL_VERSION = 1
 _BLOCK_NEEDS = {"image": ("image", "images"), "resource": ("embeddedContext", "embedded files")}
 
 
-def greeting(*, elicitation: bool) -> dict[str, Any]:
+def greeting(*, elicitation: bool, meta: Mapping[str, Any]) -> dict[str, Any]:
     # Without `notices`, providers put their warnings into the answer.
     capabilities: dict[str, Any] = {"session": {"notices": {}, "configOptions": {"boolean": {}}}}
     if elicitation:
         capabilities["elicitation"] = {"form": {}}
+    if meta:
+        capabilities["_meta"] = dict(meta)
     return {
         "protocolVersion": PROTOCOL_VERSION,
         "clientCapabilities": capabilities,

@@ -160,7 +160,7 @@ class Client:
     def result(self, call: Call) -> Any:
         """Raises if the call failed. The error has a `code` only if the provider answered."""
         if call.reply is None:
-            raise self._fault or self._crash()
+            raise self._fault or self.crash()
         if (error := call.reply.get("error")) is not None:
             raise self.failure(error)
         return call.reply.get("result")
@@ -253,7 +253,7 @@ class Client:
         self._stderr += output
         del self._stderr[: -(self._stderr_limit + self.secrets.longest + 1)]
 
-    def _crash(self) -> BridgeError:
+    def crash(self) -> BridgeError:
         what = f"ended with {self.child.exit_status}"
         if self.child.forced:
             what = "lost its connection to the bridge, and was stopped"

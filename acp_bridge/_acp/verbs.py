@@ -18,8 +18,8 @@ Fields = Mapping[str, Any]
 """The parameters that every way of opening a session has in common."""
 
 
-async def initialize(client: Client, *, elicitation: bool) -> Agent:
-    reply = await client.call("initialize", greeting(elicitation=elicitation))
+async def initialize(client: Client, *, elicitation: bool, meta: Mapping[str, Any]) -> Agent:
+    reply = await client.call("initialize", greeting(elicitation=elicitation, meta=meta))
     client.settings.agent = read_info(client.secrets.mask_json(reply))
     return Agent.from_reply(client.name, reply)
 

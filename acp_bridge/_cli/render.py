@@ -28,7 +28,7 @@ class Renderer:
         async with self.screen:
             if self._settings.json:
                 await output.stream(output.json_line(event))
-            elif self._typed:
+            elif self._typed or (isinstance(event, events.Text) and event.parent_id):
                 self._aside(event)
             elif isinstance(event, events.Text):
                 self._held.append(event.text)
@@ -37,7 +37,7 @@ class Renderer:
             elif isinstance(event, events.TextDiscarded):
                 await self._discard(event.text)
             else:
-                if isinstance(event, events.ToolCall):
+                if isinstance(event, events.ToolCall) and not event.parent_id:
                     await self._release()
                 self._aside(event)
 
@@ -115,6 +115,8 @@ class Renderer:
                 tokens = f", {event.usage.total_tokens} tokens" * bool(event.usage.total_tokens)
                 line = f"request: {event.model} ({event.role}), {outcome}{tokens}"
                 output.note(output.one_line(line), "dim")
+            case events.Text() if self._settings.verbose and event.parent_id and event.text.strip():
+                output.note(output.one_line(f"sub-agent: {event.text}"), "dim")
             case events.Thought() if self._settings.verbose and event.text.strip():
                 output.note(output.one_line(f"thought: {event.text}"), "dim")
 

@@ -9,13 +9,17 @@ from acp_bridge._model.content import Block
 from acp_bridge._model.traits import CommandKind, Traits
 from acp_bridge._model.types import Launch, ModelEvidence, ModelUse
 from acp_bridge._model.values import dig
+from acp_bridge._providers.dialect import command_name
 from acp_bridge._providers.setup import Setup
-from acp_bridge.events import Attachment, Event, Notice, Text, ToolCall
+from acp_bridge.events import Attachment, Event, Notice, Text, Thought, ToolCall
 
 Ask = Callable[[str], Awaitable[str]]
 """Sends the provider a command of its own, and returns the answer, which nobody else sees."""
 
 SAID_NOTHING = "It ended the turn with nothing, and did not say why."
+
+_COMPACTING_COMMANDS = ("compact", "compress")
+_LONGEST_SUMMARY = 100_000  # characters in one notice
 
 Counts = dict[str, int]
 
@@ -28,6 +32,16 @@ class Stray:
 
 
 Interpreted = Event | Stray | list[Event | Stray] | None
+
+
+def from_sub_agent(event: Event, parent_id: str) -> list[Event | Stray]:
+    """What `interpret` returns for an event of the sub-agent that this tool call started.
+
+    It is a list so that it never takes the short path on which plain text joins the answer.
+    """
+    if isinstance(event, Text | Thought | ToolCall):
+        return [event.model_copy(update={"parent_id": parent_id})]
+    return [Stray(event) if isinstance(event, Attachment) else event]
 
 
 class Observer:
@@ -58,6 +72,10 @@ class Observer:
         """Whether the turn may have dropped earlier prompts, and the instructions on them."""
         self.command: CommandKind = "none"
         """What the turn's prompt was sent as."""
+        self.goes_on = False
+        """Whether the turn's work is still running, even if the prompt has had its reply."""
+        self.postponed: list[Event] = []
+        """Events that it cannot read yet. They are given to it again after `look_up`."""
 
     def started(self, launch: Launch, setup: Setup) -> None:
         """Told to the lasting observer, with what was launched in the end."""
@@ -78,6 +96,9 @@ class Observer:
         the message so far, and is given its text.
         """
         return event
+
+    async def look_up(self) -> None:
+        """Find out whatever it takes to read the events in `postponed`."""
 
     def saw_model(self, model: object) -> None:
         if isinstance(model, str) and model and model not in self.models:
@@ -114,6 +135,10 @@ class TraitObserver(Observer):
     _prefixes: tuple[str, ...] = ()
     _held: Text | None = None
     """What reads like a failure, until the turn shows whether it is one."""
+    _is_compacting = False
+    """Whether the prompt is a command to compact, whose output is no answer."""
+    _summary = ""
+    """What a compaction has said so far."""
     _answered = False
     _used_tools = False
     _counts: Counts | None = None
@@ -124,6 +149,8 @@ class TraitObserver(Observer):
         super().begin(blocks, command)
         traits = self._traits = self.lasting.setup.traits
         self._prefixes = (*traits.notice_prefixes, *filter(None, [traits.error_prefix]))
+        name = command_name(blocks[0]) if command == "turn" else None
+        self._is_compacting = name in _COMPACTING_COMMANDS
 
     def interpret(self, event: Event) -> Interpreted:
         if type(event) is Text:
@@ -131,6 +158,8 @@ class TraitObserver(Observer):
                 return event
             if event.text.startswith(self._prefixes):
                 return self._read_remark(event)
+            if self._is_compacting:
+                return self._add_to_summary(event)
         elif type(event) is ToolCall:
             self._used_tools = True
         elif type(event) is not Attachment:
@@ -142,6 +171,16 @@ class TraitObserver(Observer):
         self._held = None
         return [held, event]
 
+    def _add_to_summary(self, piece: Text) -> list[Event | Stray]:
+        """A summary streams like an answer. Its pieces make one notice."""
+        self.forgot = True
+        self._summary += piece.text
+        return [*self._end_summary()] if len(self._summary) > _LONGEST_SUMMARY else []
+
+    def _end_summary(self) -> list[Event]:
+        text, self._summary = self._summary.strip(), ""
+        return [Notice(text=text)] if text else []
+
     def _read_remark(self, piece: Text) -> Interpreted:
         for prefix in self._traits.notice_prefixes:
             if piece.text.startswith(prefix):
@@ -151,15 +190,16 @@ class TraitObserver(Observer):
 
     async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
         self._counts = self._share(_counts_in(reply))
+        events = self._end_summary()
         if dig(reply, "stopReason") != "end_turn":
-            return [self._held] if self._held else None
+            return [*events, self._held] if self._held else events
         if self._held:
             if not self._answered and self._counts and self._counts.get("outputTokens"):
-                return [self._held]  # the model wrote something, and this is all that there is
+                return [*events, self._held]  # the model wrote something, and this is all there is
             self.error = {"message": self._held.text.removeprefix(self._traits.error_prefix or "")}
         elif self._traits.empty_turn_fails and not self._answered and self.command == "none":
             self.error = {"message": SAID_NOTHING}
-        return None
+        return events
 
     def tokens(self, reply: Any) -> Any:
         return _counts_in(reply) if self._traits.token_counts == "turn" else self._counts

@@ -104,6 +104,8 @@ class Profile(Traits):
     """Whether its launch is shaped by `Setup.allows_all`."""
 
     # Its sessions and turns.
+    client_meta: Mapping[str, Any] = Field(default_factory=dict)
+    """The `_meta` of the capabilities that the bridge states to it."""
     session_meta: Mapping[str, Any] = Field(default_factory=dict)
     """The `_meta` of every request that opens a session."""
     host_tool_meta: Mapping[str, Any] = Field(default_factory=dict)

@@ -25,6 +25,10 @@ class Messages:
         return "".join(chain(*self._closed, [self._gap], self._joined, self.pieces))
 
     @property
+    def is_open(self) -> bool:
+        return self.open_id is not _NONE_OPEN
+
+    @property
     def answer(self) -> str:
         message = "".join(self._joined + self.pieces)
         if message.strip():
@@ -39,9 +43,7 @@ class Messages:
 
         Only two ids that are both stated, and differ, show that a new message begins.
         """
-        goes_on = self.open_id is not _NONE_OPEN and (
-            message_id is None or self._stated_id in (None, message_id)
-        )
+        goes_on = self.is_open and (message_id is None or self._stated_id in (None, message_id))
         if not goes_on:
             self.close()
         self.open_id, self._stated_id = message_id, message_id or self._stated_id
@@ -52,7 +54,7 @@ class Messages:
         return self._gap
 
     def close(self) -> None:
-        if self.open_id is _NONE_OPEN and not self.pieces:
+        if not self.is_open and not self.pieces:
             return
         gap, message = self._take_open()
         if message:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from acp_bridge._acp.updates import announces_call
 from acp_bridge._model.budget import Budget, exceeded
-from acp_bridge._providers.observer import Interpreted, Observer
+from acp_bridge._providers.observer import Interpreted, Observer, Stray
 from acp_bridge._runner.messages import Messages
 from acp_bridge._util.secrets import Secrets
 from acp_bridge._util.waiting import Signal
@@ -72,6 +72,10 @@ class Output:
         self.changed = Signal()
         """Wakes the task that runs the prompt."""
         self.messages = Messages()
+        self.message_ids: set[str | None] = set()
+        """Those of this turn's text and thoughts."""
+        self.earlier_ids: frozenset[str] = frozenset()
+        """Those of earlier turns. A chunk that has one is late, and no part of this turn."""
         self.has_attachment = False
         self.denied: list[ToolCall] = []
         self.notices: deque[Notice] = deque(maxlen=_KEPT_NOTICES)
@@ -80,11 +84,14 @@ class Output:
         self.ledger: Ledger | None = None
         """The gateway's record of the turn, if there is a gateway."""
         self.cancelling = False
+        self.outlasts_reply = False
+        """Whether the prompt has had its reply, and waits for work that goes on."""
         self.finished = False
         self.heard_at = time.monotonic()
         self._put = sink.put
         self._unpack = unpack
         self._check_size = check_size
+        self._late = Messages()
         self._progress = False
         self._most_calls = budget.tool_calls if budget else None
         self._call_ids: set[str] = set()
@@ -105,8 +112,10 @@ class Output:
             self.messages.pieces.append(event.text)
             self._progress = True
             self._put(event)
-        elif type(event) is Thought or type(event) is Plan:  # which add nothing to the result
-            self._progress = True
+        elif type(event) is Plan or (
+            type(event) is Thought and event.message_id in self.message_ids
+        ):
+            self._progress = True  # These add nothing to the result.
             self._put(event)
         elif event is raw and type(raw) is not Commands:
             self._take(raw)
@@ -118,15 +127,38 @@ class Output:
     def emit(self, event: Event) -> None:
         """An event of the bridge's own."""
         if isinstance(event, PermissionDecided):
-            self.messages.close()  # some providers announce a tool call only by asking
+            self._end_message(event.tool_call)  # some providers announce a call only by asking
             if not event.granted:
                 self.denied.append(event.tool_call)
         elif isinstance(event, Notice):
             self.notices.append(event)
-        elif isinstance(event, Text):  # held back by the observer until the reply
+        elif isinstance(event, Text) and not event.parent_id:  # held back until the reply
             self._add_text(event)
         self._put(event)
         self.sink.hand_over(0)
+
+    async def catch_up(self) -> None:
+        """Take the events that the observer could not read without looking something up."""
+        observer = self.observer
+        if observer.postponed:
+            await observer.look_up()
+            events, observer.postponed = observer.postponed, []
+            if not self.finished:
+                for event in events:
+                    self.on_event(event)
+
+    def allow_reused_ids(self) -> None:
+        """For a turn that ended well. If its only answer seemed late, the agent reuses its ids."""
+        if self._late.is_open and not self.messages.text and self.observer.command == "none":
+            self.messages, self._late = self._late, Messages()
+            self._put(Text(text=self.messages.text))
+            text = "The answer has the message id of an earlier turn, and may be that turn's."
+            self.emit(Notice(severity="warning", text=text))
+
+    @property
+    def size(self) -> int:
+        """The characters of text that are kept."""
+        return self.messages.size + self._late.size
 
     def after_read(self, size: int) -> bool:
         """Whether the agent must wait for the reader."""
@@ -134,8 +166,9 @@ class Output:
             self._progress = False
             self.restart_silence()
         self.messages.compact()
+        self._late.compact()
         self._check_size()
-        if self.observer.must_abort:
+        if self.observer.must_abort or self.outlasts_reply:
             self.changed.wake()
         return self.sink.hand_over(size)
 
@@ -166,10 +199,15 @@ class Output:
     def _take(self, event: Event) -> None:
         if type(event) is ToolCall:
             if announces_call(event):  # an update may come in the middle of a message
-                self.messages.close()
+                self._end_message(event)
                 self.count_call(event)
-        elif type(event) is Text:
-            self._add_text(event)
+        elif type(event) is Text or type(event) is Thought:
+            if event.message_id in self.earlier_ids:
+                self._set_aside(event)
+                return
+            self.message_ids.add(event.message_id)
+            if type(event) is Text and not event.parent_id:
+                self._add_text(event)
         elif type(event) is Notice:  # no sign of life: a provider may announce retries for ever
             self.notices.append(event)
             self._put(event)
@@ -185,6 +223,19 @@ class Output:
             event = TextDiscarded(text=text)
         self._progress = True
         self._put(event)
+
+    def _end_message(self, call: ToolCall) -> None:
+        if not call.parent_id:  # a sub-agent in the background works while its parent speaks
+            self.messages.close()
+            self._late.close()
+
+    def _set_aside(self, chunk: Text | Thought) -> None:
+        """A late chunk goes to the session's events."""
+        self._progress = True
+        list(self._unpack(Stray(chunk), chunk))  # It publishes as it is run through.
+        if isinstance(chunk, Text) and chunk.text and not chunk.parent_id:
+            self._late.begin(chunk.message_id, chunk.text)
+            self._late.pieces.append(chunk.text)
 
     def _add_text(self, chunk: Text) -> None:
         messages = self.messages

@@ -111,7 +111,9 @@ class AgentProcess:
         if not self._running:
             raise self._error or RuntimeError("around_process hid the failure of a launch.")
         with self.starting():
-            self.agent = await verbs.initialize(self.client, elicitation=takes_forms)
+            self.agent = await verbs.initialize(
+                self.client, elicitation=takes_forms, meta=self.profile.client_meta
+            )
             await self.plan.refuse_if_retired(self.client.settings.agent)
             await self._authenticate()
 

@@ -82,7 +82,11 @@ class AgentPrompt:
         """Wait for the turn to end. `chosen` is the model that should answer."""
         session, output, observer = self._session, self.output, self.output.observer
         try:
-            reply, error = await self.reply(), None
+            try:
+                reply, error = await self.reply(), None
+                await self._wait_for_rest()
+            finally:
+                await output.catch_up()
             await self.steering.settle()
             await self._close_calls(reply)
             if session.alive and (self._cancelled or not observer.error):
@@ -91,6 +95,8 @@ class AgentPrompt:
                     output.emit(event)
             if observer.error and not self._cancelled:
                 raise self._client.failure(observer.error)
+            if not self._cancelled:
+                output.allow_reused_ids()
         except BridgeError as failure:
             # The bridge begins the next conversation itself, so an agent may decline to.
             is_declined = observer.command == "clear" and failure.code == INVALID_REQUEST
@@ -127,6 +133,24 @@ class AgentPrompt:
         if not self._call.done:
             return await self._cancel()
         return self._client.result(self._call)
+
+    async def _wait_for_rest(self) -> None:
+        """For work that outlasts the reply, which would get in the way of the next prompt."""
+        output = self.output
+        if not output.outlasts_reply:
+            return
+        while output.observer.goes_on and self._client.open and not output.cancelling:
+            if self._seconds_left() <= 0:
+                break
+            with anyio.move_on_after(self._seconds_left()):
+                await output.changed.wait()
+        self._router.route_to(None)
+        if output.observer.goes_on:
+            self._cancelled = output.cancelling
+            error = self._timeout() if self._client.open else self._client.crash()
+            await self._abort()
+            if not self._cancelled:
+                raise error
 
     async def _is_overdue(self) -> bool:
         """The host may have been stopped or blocked: read what is waiting before judging."""
@@ -173,7 +197,10 @@ class AgentPrompt:
         self._router.withdraw_questions()  # some providers wait for these before they stop
 
     def _on_reply(self) -> None:
-        self._router.route_to(None)
+        has_result = "result" in (self._call.reply or ())
+        self.output.outlasts_reply = has_result and self.output.observer.goes_on
+        if not self.output.outlasts_reply:
+            self._router.route_to(None)
         self._router.withdraw_questions()  # it has stopped waiting for the answers
         self.output.changed.wake()
 
@@ -186,7 +213,7 @@ class AgentPrompt:
     def _check_size(self) -> None:
         """Text and tool calls are kept for the result, so a turn's must have an end."""
         limit = self._process.limits.turn_bytes
-        if self.output.messages.size + self._client.tools.size > limit:
+        if self.output.size + self._client.tools.size > limit:
             raise BridgeError(
                 "limit_exceeded",
                 f"A turn's text and tool calls passed {limit:,} bytes. Raise Limits.turn_bytes "

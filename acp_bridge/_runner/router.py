@@ -2,6 +2,7 @@
 
 import contextvars
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,7 +27,9 @@ from acp_bridge.events import (
     Notice,
     OptionsChanged,
     PermissionDecided,
+    Text,
     TextDiscarded,
+    Thought,
     ToolCall,
 )
 
@@ -35,6 +38,7 @@ logger = logging.getLogger("acp_bridge")
 T = TypeVar("T")
 
 _LONGEST_SETTLING_SECONDS = 10
+_KEPT_MESSAGE_IDS = 1000
 _REPLAY_BEGUN_SECONDS = 0.05
 _REPLAY_OVERDUE_SECONDS = 0.5
 _HOST_TOOL_OPTIONS = (
@@ -70,6 +74,8 @@ class Router:
         self._on_blocked_changed = on_blocked_changed
         self._is_outside = is_outside
         self._output: Output | None = None
+        self._message_ids: deque[str] = deque(maxlen=_KEPT_MESSAGE_IDS)
+        """Those of the latest messages that began before the running prompt."""
         self._questions: dict[Job[Any], object] = {}
         self._waits_for_caller = 0
         self._replaying = False
@@ -85,6 +91,10 @@ class Router:
         return self._waits_for_caller > 0
 
     def route_to(self, output: Output | None) -> None:
+        if self._output:
+            self._message_ids.extend(filter(None, self._output.message_ids))
+        if output:
+            output.earlier_ids = frozenset(self._message_ids)
         self._output, self._replaying, self._replay = output, False, None
         self.on_event = output.on_event if output else self._between_turns
         self.owner.grants.end_turn()
@@ -131,6 +141,9 @@ class Router:
             elif event is not None:
                 if isinstance(event, Commands):
                     self.commands = frozenset(command.name for command in event.commands)
+                elif isinstance(event, ToolCall) and event.parent_id and event is not raw:
+                    # The result, a permission request and later updates then have it too.
+                    tools.merge({"toolCallId": event.id, "parent_id": event.parent_id})
                 yield event
 
     @contextmanager
@@ -147,6 +160,8 @@ class Router:
     async def after_read(self, size: int) -> None:
         self._heard.wake()
         output = self._output
+        if output and output.observer.postponed:
+            await output.catch_up()
         if not (output and output.after_read(size)):
             return
         await anyio.lowlevel.checkpoint()  # most readers catch up in it, and that is much cheaper
@@ -166,6 +181,8 @@ class Router:
         output = self._output
         if output:
             output.sink.stop_holding_back()
+            if output.outlasts_reply:
+                output.changed.wake()
         self.withdraw_questions()
 
     def on_question(self, request_id: str | int, question: Question) -> None:
@@ -224,6 +241,9 @@ class Router:
             if self._replay:
                 self._replay.add(event)
             return
+        message_id = event.message_id if isinstance(event, Text | Thought) else None
+        if message_id and message_id not in self._message_ids:
+            self._message_ids.append(message_id)
         for each in self.unpack(self.observer.interpret(event), event):
             if type(each) is not TextDiscarded:
                 self.owner.publish(each)

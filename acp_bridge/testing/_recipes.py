@@ -18,6 +18,9 @@ class StubRecipe:
     """JSON files for the home. With `env`, they turn off retries and telemetry."""
     server_error: int = 500
     """A status for which its retries can be turned off or hurried."""
+    full_context: int = 990_000
+    """A count of input tokens at which it compacts the conversation."""
+    compact_command: str | None = "/compact"
 
 
 RECIPES = {
@@ -45,6 +48,7 @@ RECIPES = {
     ),
     "gemini": StubRecipe(
         "gemini",
+        compact_command=None,
         files={
             ".gemini/settings.json": {
                 "general": {"maxAttempts": 1},
@@ -73,6 +77,8 @@ RECIPES = {
         "chat",
         models=("stub-b", "stub-c"),
         env={"OPENAI_MODEL": "stub-a"},
+        full_context=174_000,  # a little more, and it gives up
+        compact_command="/compress",
         server_error=503,  # it heeds retry-after here, and retries 500 for over a minute
         files={
             ".qwen/settings.json": {

@@ -12,7 +12,7 @@ from acp_bridge._model.types import PermissionRequest
 from acp_bridge._providers.observer import SAID_NOTHING
 from acp_bridge._providers.routing import stands_for
 from acp_bridge.events import Text
-from acp_bridge.testing import _confinement, _endings, _features, _inputs, _shell
+from acp_bridge.testing import _confinement, _endings, _features, _inputs, _own_answer, _shell
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, LivedIn, furnish
 from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
 from acp_bridge.testing._recipes import RECIPES
@@ -330,6 +330,8 @@ SCENARIOS: dict[str, Scenario] = {
     "MCP server": _inputs.mcp_server,
     "command output": _shell.command_output,
     "cancelled command": _shell.cancelled_command,
+    "sub-agent": _own_answer.sub_agent,
+    "compaction": _own_answer.compaction,
 }
 
 

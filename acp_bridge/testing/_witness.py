@@ -94,6 +94,10 @@ class StubWitness(Witness):
         self._stub = stub
         self.knows_agent = knows_agent
 
+    @property
+    def stub(self) -> Stub:
+        return self._stub
+
     def seen(self) -> list[Seen]:
         return [Seen(turn.model, turn.effort, turn.text) for turn in self._stub.turns]
 
@@ -208,6 +212,11 @@ class FakeWitness(Witness):
         # A fake counts one token, and one more for every four characters.
         self._play({"times": 1, "steps": [{"say": "word" * (output_tokens - 1)}]})
         return "word" * (input_tokens - 1)
+
+    def work_aside(self, before: str, aside: str, after: str) -> None:
+        """Between two messages, do work whose words are no answer, as a sub-agent's are not."""
+        steps = [{"say": before}, {"tool": "Think", "output": aside}, {"say": after}]
+        self._play({"times": 1, "steps": steps})
 
     def _play(self, *rules: dict[str, Any]) -> None:
         self._fake.script(*rules, *self._rules, **self._settings)

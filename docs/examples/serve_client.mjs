@@ -35,7 +35,7 @@ server.on("close", () => failAll(new Error("acp-bridge serve has ended.")));
 createInterface({ input: server.stdout }).on("line", (line) => {
   const { id, method, params, result, error } = JSON.parse(line);
   if (method === "event" && params.event.kind === "text") {
-    process.stdout.write(params.event.text);
+    if (!params.event.parent_id) process.stdout.write(params.event.text); // not a sub-agent's
   } else if (method === "request_permission") {
     // Your own policy, or a question to your user, goes here.
     const granted = params.tool_call.tool_kind === "read";

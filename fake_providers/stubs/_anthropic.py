@@ -7,7 +7,17 @@ from http import HTTPStatus
 from uuid import uuid4
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, text_in
-from ._steps import Action, DailyQuota, HttpError, McpCall, ReadFile, Shell, Text, ToolCall
+from ._steps import (
+    Action,
+    DailyQuota,
+    HttpError,
+    McpCall,
+    ReadFile,
+    Shell,
+    SubAgent,
+    Text,
+    ToolCall,
+)
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
@@ -39,6 +49,9 @@ class AnthropicStub(Stub):
     def _native_call(self, request: Request, step: Action) -> ToolCall:
         if isinstance(step, McpCall):
             return ToolCall(f"mcp__{step.server}__{step.tool}", step.arguments)
+        if isinstance(step, SubAgent):
+            task = {"description": "Help", "prompt": step.prompt, "run_in_background": False}
+            return ToolCall("Agent", task)
         if isinstance(step, ReadFile):
             return ToolCall("Read", {"file_path": os.fspath(step.path)})
         if isinstance(step, Shell):

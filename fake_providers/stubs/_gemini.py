@@ -3,10 +3,22 @@
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from http import HTTPStatus
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, example_of, text_in
-from ._steps import Action, DailyQuota, HttpError, McpCall, ReadFile, Shell, Text, ToolCall
+from ._steps import (
+    Action,
+    DailyQuota,
+    HttpError,
+    McpCall,
+    ReadFile,
+    Shell,
+    SubAgent,
+    Text,
+    ToolCall,
+)
+from ._tools import call_with_examples
 
 _STATUS_NAMES = {
     400: "INVALID_ARGUMENT",
@@ -46,6 +58,8 @@ class GeminiStub(Stub):
     def _native_call(self, request: Request, step: Action) -> ToolCall:
         if isinstance(step, McpCall):
             return ToolCall(f"mcp_{step.server}_{step.tool}", step.arguments)
+        if isinstance(step, SubAgent):
+            return ToolCall("invoke_agent", {"agent_name": "cli_help", "prompt": step.prompt})
         if isinstance(step, ReadFile):
             return ToolCall("read_file", {"file_path": os.fspath(step.path)})
         if isinstance(step, Shell):
@@ -59,6 +73,8 @@ class GeminiStub(Stub):
         return self._answer(request, Text(json.dumps(example_of(schema)) if schema else "Stub"))
 
     def _answer(self, request: Request, step: Text | ToolCall) -> Response:
+        if isinstance(step, Text) and "complete_task" in request.tools:  # how a sub-agent ends
+            step = replace(call_with_examples(request.body, "complete_task"), after=step)
         said = step if isinstance(step, Text) else step.after
         parts: list[Json] = [{"text": said.text}] if said.text or said is step else []
         if isinstance(step, ToolCall):

@@ -7,9 +7,20 @@ from collections.abc import Iterator, Mapping
 from uuid import uuid4
 
 from ._server import Json, Request, Response, Stub, bearer_token, event_stream, example_of, text_in
-from ._steps import Action, DailyQuota, HttpError, McpCall, ReadFile, Shell, Text, ToolCall
+from ._steps import (
+    Action,
+    DailyQuota,
+    HttpError,
+    McpCall,
+    ReadFile,
+    Shell,
+    SubAgent,
+    Text,
+    ToolCall,
+)
 
 _ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+_TASK_NAME = "task_of_the_stub"
 
 
 class OpenAIStub(Stub):
@@ -32,11 +43,15 @@ class OpenAIStub(Stub):
             text=text_in(body.get("instructions"), body.get("input")),
             tools=tuple(_tool_names(tools)),
             is_turn=path.endswith("/responses") and kind == "turn" and not _schema(body),
+            is_compaction=kind == "compaction",
         )
 
     def _native_call(self, request: Request, step: Action) -> ToolCall:
         if isinstance(step, McpCall):
             return ToolCall(f"mcp__{step.server}.{step.tool}", step.arguments)
+        if isinstance(step, SubAgent):
+            task = {"task_name": _TASK_NAME, "message": step.prompt, "fork_turns": "none"}
+            return ToolCall("collaboration.spawn_agent", task)
         if isinstance(step, ReadFile):
             return ToolCall("exec_command", {"cmd": shlex.join(["cat", os.fspath(step.path)])})
         if isinstance(step, Shell):
@@ -44,6 +59,14 @@ class OpenAIStub(Stub):
         lines = "".join(f"+{line}\n" for line in step.content.splitlines())
         patch = f"*** Begin Patch\n*** Add File: {os.fspath(step.path)}\n{lines}*** End Patch"
         return ToolCall("exec_command", {"cmd": f"apply_patch <<'PATCH'\n{patch}\nPATCH"})
+
+    def _unscripted(self, request: Request) -> ToolCall | None:
+        """Codex runs a sub-agent in the background, so its parent must be made to wait."""
+        items = [item for item in request.body.get("input", []) if isinstance(item, dict)]
+        calls = [item for item in items if item.get("type") == "function_call"]
+        if calls and _TASK_NAME in calls[-1].get("arguments", ""):
+            return ToolCall("collaboration.wait_agent")
+        return None
 
     def _answer_aside(self, request: Request) -> Response:
         schema = _schema(request.body)

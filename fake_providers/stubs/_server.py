@@ -1,6 +1,7 @@
 """The part that all stubs share: the HTTP server, the record of requests and the script."""
 
 import json
+import re
 import selectors
 import socket
 import threading
@@ -17,6 +18,17 @@ from ._tools import find_call
 
 Json = dict[str, Any]
 
+SUMMARY = "<state_snapshot>The stub's summary.</state_snapshot>"
+"""The answer to a compaction, in the tags without which some CLIs reject it."""
+# How claude and copilot, kimi, qwen, gemini and opencode ask for a summary of the conversation.
+_ASKS_FOR_SUMMARY = re.compile(
+    r"create a detailed summary of the conversation so far"
+    r"|Create a handoff summary for the"
+    r"|You are the component that summarizes a conversation"
+    r"|responsible for distilling chat history"
+    r"|You are a context summarization agent"
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -31,6 +43,7 @@ class Request:
     text: str = field(repr=False)
     tools: tuple[str, ...] = field(repr=False)
     is_turn: bool
+    is_compaction: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,6 +121,10 @@ class Stub(ABC):
         """The call for the CLI that the API is made for, if there is one."""
         return None
 
+    def _unscripted(self, request: Request) -> ToolCall | None:
+        """A call that an earlier step still needs. It takes no step from the script."""
+        return None
+
     def _play(self, request: Request, step: Action) -> Text | ToolCall:
         call = self._native_call(request, step)
         if not call or call.name not in request.tools:
@@ -119,9 +136,15 @@ class Stub(ABC):
 
     def _respond(self, path: str, headers: Mapping[str, str], body: Json) -> Response | None:
         request = self._read(path, headers, body)
+        if _ASKS_FOR_SUMMARY.search(request.text):
+            request = replace(request, is_turn=False, is_compaction=True)
         with self._changed:
             self._requests.append(request)
-            step = self._take_step(request.model) if request.is_turn else None
+            step: Step | None = None
+            if request.is_compaction:  # By this count an agent may judge what the summary saves.
+                step = Text(SUMMARY, input_tokens=len(request.text) // 4)
+            elif request.is_turn:
+                step = self._unscripted(request) or self._take_step(request.model)
             self._changed.notify_all()
         match step:
             case None:

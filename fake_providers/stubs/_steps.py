@@ -62,6 +62,16 @@ class McpCall(_Call):
 
 
 @dataclass(frozen=True)
+class SubAgent(_Call):
+    """Have the CLI start a sub-agent, and wait for it.
+
+    The steps that follow answer the sub-agent, up to the first `Text`, and then its parent again.
+    """
+
+    prompt: str = "Do the task."
+
+
+@dataclass(frozen=True)
 class ToolCall(_Call):
     """Call a tool by the name that `Request.tools` gives it."""
 
@@ -107,5 +117,5 @@ class Stall:
     """Send nothing until the client hangs up or the stub closes."""
 
 
-Action = ReadFile | WriteFile | Shell | McpCall
+Action = ReadFile | WriteFile | Shell | McpCall | SubAgent
 Step = Text | Action | ToolCall | HttpError | Events | Stall

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ._steps import Action, McpCall, ReadFile, Shell, ToolCall
+from ._steps import Action, McpCall, ReadFile, Shell, SubAgent, ToolCall
 
 Json = dict[str, Any]
 
@@ -17,6 +17,8 @@ _CONTENT = re.compile(r"(file)?(contents?|text)")
 _RUNS = re.compile(r"bash|shell|exec|terminal|command|run")
 _READS = re.compile(r"read|view")
 _WRITES = re.compile(r"write|create|save")
+_DELEGATES = re.compile(r"(invoke_|spawn_|sub_?)?agent|task")
+_TASK = re.compile(r"prompt|message")
 
 
 def find_call(body: Json, step: Action) -> ToolCall | None:
@@ -26,11 +28,30 @@ def find_call(body: Json, step: Action) -> ToolCall | None:
         wanted = re.compile(f"{_plain(step.server)}.*{_plain(step.tool)}$")
         name = next((name for name in schemas if wanted.search(_plain(name))), None)
         return ToolCall(name, step.arguments) if name else None
+    if isinstance(step, SubAgent):
+        return _delegate(schemas, step.prompt)
     if isinstance(step, ReadFile):
         return _call(schemas, _READS.search, {_PATH: os.fspath(step.path)})
     if isinstance(step, Shell):
         return _call(schemas, _RUNS.search, {_COMMAND: step.command})
     return _call(schemas, _WRITES.search, {_PATH: os.fspath(step.path), _CONTENT: step.content})
+
+
+def _delegate(schemas: Mapping[str, Json], prompt: str) -> ToolCall | None:
+    call = _call(schemas, _DELEGATES.fullmatch, {_TASK: prompt})
+    if not call:
+        return None
+    arguments = dict(call.arguments)
+    if "run_in_background" in schemas[call.name]["properties"]:
+        arguments["run_in_background"] = False
+    if "subagent_type" in arguments:  # opencode requires one, and its schema lists none
+        arguments["subagent_type"] = "general"
+    return ToolCall(call.name, arguments)
+
+
+def call_with_examples(body: Json, name: str) -> ToolCall:
+    """A call to one of the request's tools, with any values that fit its schema."""
+    return ToolCall(name, example_of(dict(_schemas(body.get("tools")))[name]))
 
 
 def _call(

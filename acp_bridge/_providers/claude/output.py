@@ -8,7 +8,7 @@ from acp_bridge._acp.failures import AUTH_REQUIRED
 from acp_bridge._acp.usage import UsedBetweenTurns
 from acp_bridge._model.usage import ModelUse, Role, counted
 from acp_bridge._model.values import dig, objects
-from acp_bridge._providers.observer import Interpreted, Observer, Stray
+from acp_bridge._providers.observer import Interpreted, Observer, Stray, from_sub_agent
 from acp_bridge.events import (
     Commands,
     ContextUsage,
@@ -97,6 +97,9 @@ class ClaudeObserver(Observer):
             return [Stray(event), Stray(used)]
         if self._is_interrupted:
             return event if isinstance(event, Commands | OptionsChanged) else Stray(event)
+        parent_id = event.meta and dig(event.meta, "claudeCode", "parentToolUseId")
+        if isinstance(parent_id, str):
+            return from_sub_agent(event, parent_id)
         if type(event) is ToolCall:
             name = dig(event.meta, "claudeCode", "toolResponse", "resolvedModel")
             if isinstance(name, str):

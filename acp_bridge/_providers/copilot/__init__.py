@@ -5,8 +5,9 @@ from acp_bridge._providers.copilot.dialect import CopilotDialect
 from acp_bridge._providers.copilot.calls import CopilotCalls
 from acp_bridge._providers.copilot.folder import CopilotFolderRules
 from acp_bridge._providers.copilot.launch import CopilotFootprint, CopilotLauncher
+from acp_bridge._providers.copilot.output import CLIENT_META, CopilotObserver
+from acp_bridge._providers.copilot.routing import CopilotRouting
 from acp_bridge._providers.copilot.settings import KEYS, TOKENS, URL
-from acp_bridge._providers.observer import TraitObserver
 from acp_bridge._providers.profile import Package, Profile
 
 _VERSION = "1.0.102"
@@ -25,7 +26,9 @@ PROFILE = Profile(
     dialect=CopilotDialect(),
     calls=CopilotCalls(),
     footprint=CopilotFootprint(),
-    output=TraitObserver,
+    output=CopilotObserver,
+    routing=CopilotRouting(),
+    client_meta=CLIENT_META,
     package=Package(
         "@github/copilot",
         _VERSION,
@@ -54,5 +57,6 @@ PROFILE = Profile(
     home_variable="COPILOT_HOME",
     base_url_variable=URL,
     key_variables=KEYS,
+    discards_text=True,
     reading_modes=("*#plan",),
 )

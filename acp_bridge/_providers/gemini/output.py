@@ -55,7 +55,7 @@ class GeminiObserver(Observer):
 
     def __init__(self, lasting: Self | None = None) -> None:
         super().__init__(lasting)
-        self._used_tools = False
+        self._call_ids: set[str] = set()
         # These three are about the request that followed the last tool call.
         self._answered = False
         self._retried = False
@@ -79,8 +79,14 @@ class GeminiObserver(Observer):
             self._answered, self._retried, self._finished = False, True, False
             return [TextDiscarded(), event] if abandoned else event
         elif type(event) is ToolCall:
-            self._used_tools, self._answered, self._retried = True, False, False
+            self._answered, self._retried = False, False
             self.leaves_out_requests |= event.id.startswith(_TOOLS_WITH_A_MODEL)
+            is_new = event.id not in self._call_ids
+            self._call_ids.add(event.id)
+            if is_new and event.status == "failed":
+                # 0.72 does not announce a call that its policy denies. Unless the call ends the
+                # message, what the model said before it becomes part of the answer.
+                return event.model_copy(update={"origin": "tool_call"})
         elif type(event) is ContextUsage and event.used is not None:
             self._finished = True
             # A summary need not keep the system prompt.
@@ -116,7 +122,7 @@ class GeminiObserver(Observer):
             if self._retried and not self._finished:
                 self.error = {"code": 503, "message": "The API's answer was cut off each time."}
             return []
-        if self._used_tools and not self._retried:
+        if self._call_ids and not self._retried:
             text = "The model said nothing after its last tool call. It may have been blocked."
         else:
             self.stop_reason = "refusal"

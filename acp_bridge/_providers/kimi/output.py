@@ -1,6 +1,7 @@
 """What Kimi Code means by its output."""
 
 import json
+import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,10 +17,19 @@ from acp_bridge._model.usage import Role, by_model, counted
 from acp_bridge._model.values import dig
 from acp_bridge._providers import folders
 from acp_bridge._providers.kimi.settings import home_directory
-from acp_bridge._providers.observer import Ask, TraitObserver
-from acp_bridge.events import Event, ToolCall
+from acp_bridge._providers.observer import Ask, Interpreted, TraitObserver
+from acp_bridge.events import Event, Notice, Text, ToolCall
 
 _LOG_SECONDS, _POLL_SECONDS = 2, 0.01
+# 2.1 sends each of these as one piece of the answer.
+_OF_COMPACTION = re.compile(
+    r"Compacting conversation context(…$| with instruction: )"
+    r"|Compaction (completed\.\n- Messages compacted: |cancelled\.$)"
+)
+# Its reply to /compact. Until that has ended, it answers a prompt with nothing and runs it later.
+_IN_BACKGROUND = "Context compaction started"
+# It says this whenever a turn waits for its own compaction, which then goes well.
+_WAITING = "Compaction is blocked by the current turn; retry when the turn is idle."
 
 
 class KimiObserver(TraitObserver):
@@ -34,6 +44,18 @@ class KimiObserver(TraitObserver):
     def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
         super().begin(blocks, command)
         self._began = int(time.time() * 1000)
+
+    def interpret(self, event: Event) -> Interpreted:
+        if type(event) is Text:
+            if event.text == _WAITING:
+                return None
+            if self._is_compacting and event.text.startswith(_IN_BACKGROUND):
+                self.goes_on = not self.forgot  # A quick one may have ended already.
+                return None
+            if _OF_COMPACTION.match(event.text):
+                self.forgot, self.goes_on = True, False
+                return Notice(text=event.text)
+        return super().interpret(event)
 
     async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
         events = await super().conclude(reply, chosen, ask)

@@ -4,7 +4,7 @@ import json
 import logging
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -15,9 +15,9 @@ from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import ModelUse
 from acp_bridge._model.usage import by_model, counted
 from acp_bridge._model.values import dig
-from acp_bridge._providers.observer import Ask, TraitObserver
+from acp_bridge._providers.observer import Ask, Interpreted, TraitObserver
 from acp_bridge._providers.opencode.settings import data_directory
-from acp_bridge.events import Event, ToolCall
+from acp_bridge.events import Event, Text, ToolCall
 
 logger = logging.getLogger("acp_bridge")
 _STOP_REASONS = {"length": "max_tokens", "content-filter": "refusal"}
@@ -25,16 +25,23 @@ _REPLIES = """
     SELECT data, session_id = :id FROM message WHERE time_created >= :since
     AND session_id IN (SELECT id FROM session WHERE :id IN (id, parent_id)) ORDER BY id
 """
+_MESSAGE = "SELECT data FROM message WHERE id = :id"
 
 
 class OpenCodeObserver(TraitObserver):
-    """Its reply counts the turn's last request alone. Its database has them all."""
+    """Reads from its database what it leaves out on the wire.
+
+    Its reply counts the turn's last request alone, and a compaction's summary streams just as an
+    answer does.
+    """
 
     evidence = "reported"
     has_title = False
     """The lasting observer's."""
     _began = 0
     _uses: Sequence[ModelUse] = ()
+    _is_summary: Mapping[str, bool] = {}
+    """For each of the turn's messages, by its id."""
 
     def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
         super().begin(blocks, command)
@@ -42,6 +49,26 @@ class OpenCodeObserver(TraitObserver):
         if command != "local":  # 1.19 asks for a title in the first turn, and counts it nowhere.
             self.leaves_out_requests = not (self.lasting.has_title or self.lasting.continued)
             self.lasting.has_title = True
+
+    def interpret(self, event: Event) -> Interpreted:
+        if self is self.lasting:
+            return event
+        message_id = event.message_id if type(event) is Text else None
+        if self.postponed or (message_id and message_id not in self._is_summary):
+            self.postponed.append(event)
+            return None
+        if type(event) is Text and message_id and self._is_summary[message_id]:
+            return self._add_to_summary(event)
+        interpreted = super().interpret(event)
+        if not self._summary or interpreted is None:
+            return interpreted
+        following = interpreted if isinstance(interpreted, list) else [interpreted]
+        return [*self._end_summary(), *following]
+
+    async def look_up(self) -> None:
+        ids = {e.message_id for e in self.postponed if type(e) is Text and e.message_id}
+        found = {id_: await run_sync(self._read_is_summary, id_) for id_ in ids}
+        self._is_summary = {**self._is_summary, **found}
 
     async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
         try:
@@ -56,9 +83,21 @@ class OpenCodeObserver(TraitObserver):
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         return list(self._uses) or super().uses(reply, model)
 
-    def _read_uses(self) -> list[ModelUse]:
+    def _database(self) -> closing[sqlite3.Connection]:
         path = data_directory(self.lasting.launch.env).absolute() / "opencode.db"
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+        return closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True))
+
+    def _read_is_summary(self, message_id: str) -> bool:
+        try:
+            with self._database() as database:
+                row = database.execute(_MESSAGE, {"id": message_id}).fetchone()
+            return bool(row and dig(json.loads(row[0]), "summary"))
+        except (sqlite3.Error, ValueError) as error:
+            logger.debug("Cannot tell whether a message of opencode's is a summary: %s", error)
+            return False
+
+    def _read_uses(self) -> list[ModelUse]:
+        with self._database() as database:
             rows = database.execute(_REPLIES, {"id": self.lasting.session_id, "since": self._began})
             messages = [(json.loads(data), is_own) for data, is_own in rows]
         endings = [dig(message, "finish") for message, is_own in messages if is_own]

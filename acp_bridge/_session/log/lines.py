@@ -1,6 +1,7 @@
 """Events to the log's lines and back, with the keys that we passed masked."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -50,16 +51,19 @@ class ChunkMasker:
 
     def __init__(self, secrets: Secrets) -> None:
         self._answer = _HeldChunks(secrets)
-        self._thoughts = _HeldChunks(secrets)
+        self._others: dict[tuple[str, str | None], _HeldChunks] = defaultdict(
+            lambda: _HeldChunks(secrets)
+        )
+        """The thoughts, and each sub-agent's text and thoughts, by their kind and parent."""
 
     def mask(self, events: Iterable[Event]) -> list[Event]:
         """The events that can be logged now."""
         ready: list[Event] = []
         for event in events:
-            if isinstance(event, Text):
+            if isinstance(event, Text) and not event.parent_id:
                 ready += self._answer.add(event)
-            elif isinstance(event, Thought):
-                ready += self._thoughts.add(event)
+            elif isinstance(event, Text | Thought):
+                ready += self._others[event.kind, event.parent_id].add(event)
             elif isinstance(event, TextDiscarded):  # It must follow the text that it takes back.
                 ready += [*self._answer.release(), event]
             else:
@@ -68,7 +72,7 @@ class ChunkMasker:
 
     def release(self) -> list[Text | Thought]:
         """The chunks that are still held when the turn ends."""
-        return self._thoughts.release() + self._answer.release()
+        return [c for held in (*self._others.values(), self._answer) for c in held.release()]
 
 
 class _HeldChunks:
@@ -98,7 +102,10 @@ class _HeldChunks:
         masked = self._secrets.mask(text)
         if masked != text:
             unsent = masked[min(len(self._passed), masked.index(MASK)) :]
-            chunks = [type(chunks[0])(text=unsent, message_id=chunks[0].message_id)]
+            first = chunks[0]
+            chunks = [
+                type(first)(text=unsent, message_id=first.message_id, parent_id=first.parent_id)
+            ]
         self._passed = masked.removesuffix(MESSAGE_GAP)[1 - TELLTALE :]
         self._text = ""
         return chunks

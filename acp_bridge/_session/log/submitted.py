@@ -390,7 +390,7 @@ def _withdrawals(events: list[Event]) -> list[QuestionEnded]:
 def _sum_up(turn_id: str, events: list[Event]) -> Result:
     text, calls = "", dict[str, ToolCall]()
     for event in events:
-        if isinstance(event, Text):
+        if isinstance(event, Text) and not event.parent_id:
             text += event.text
         elif isinstance(event, TextDiscarded):
             text = text.removesuffix(event.text)
