@@ -72,7 +72,7 @@ class Probe:
         async with spawn(plan.launch, watchdog) as child, anyio.create_task_group() as tasks:
             self._child, self._lines = child, BufferedByteReceiveStream(child.stdout)
             tasks.start_soon(self._drain, child.stderr)
-            await self.call("initialize", "initialize", **greeting(elicitation=False))
+            await self.call("initialize", "initialize", **greeting(elicitation=False, meta={}))
             yield
             await child.stdin.aclose()
             with anyio.move_on_after(2):

@@ -31,6 +31,7 @@ class Ledger:
         self._budget = budget or Budget()
         self._stop = stop
         self._refused_in_a_row = 0
+        self._last_sent: Call | None = None  # of the main conversation
         self._turn_runs = True
         self._halted: BridgeError | None = None
         self._running: list[Call] = []
@@ -67,6 +68,10 @@ class Ledger:
         self._last[call.asked.role] = call
         if _is_main(call.asked.role):
             self._refused_in_a_row = self._refused_in_a_row + 1 if call.refusal else 0
+            if not call.refusal:
+                self._last_sent = call
+            elif self._last_sent and call.refusal.kind == "model_refused":
+                call.refusal = _as_fallback(call.refusal, self._last_sent)
             if call.refusal and self._turn_runs and self._refused_in_a_row > _MOST_RETRIES:
                 self._stop(call.refusal)
 
@@ -150,6 +155,20 @@ class Ledger:
         sent = self._sent()
         mains = [call for call in sent if _is_main(call.asked.role)]
         return mains or [call for call in sent if call.asked.role == "subagent"]
+
+
+def _as_fallback(refusal: BridgeError, earlier: Call) -> BridgeError:
+    """If the chosen model has just failed, that is the cause, and the refusal only its effect."""
+    status = earlier.status
+    if status is None or status == 200:
+        return refusal
+    message = f"The API answered HTTP {status} for {quote(earlier.asked.model or '')}. "
+    return BridgeError(
+        refusal.kind,
+        message + refusal.message,
+        retryable=status == 429 or status >= 500,
+        remedy=refusal.remedy,
+    )
 
 
 def _is_main(role: Role | None) -> bool:

@@ -59,9 +59,8 @@ def sum_up(
             evidence = "witnessed" if model else None
         uses = ledger.uses
         usage = total(use.usage for use in uses)
-    if (
-        usage.cost is None
-    ):  # The gateway's comes first, as it is for the same requests as the tokens.
+    # The gateway's cost comes first, as it is for the same requests as the tokens.
+    if usage.cost is None:
         usage = usage.model_copy(update=cost)
     stopped_short = ledger.stop_reason if ledger else None
     if failure and error is failure and failure.kind == "provider_error":

@@ -30,7 +30,9 @@ class TurnCommands:
         process = self._process
         tools = process.client.tools
         texts = [call.command for call in tools.calls.values() if call.command]
-        if self._found or not process.alive or not (texts or tools.unfinished):
+        # Other tools run commands too, as a sub-agent does. Looking for them delays the cancel.
+        may_run_some = any(tools.calls[id_].tool_kind != "edit" for id_ in tools.unfinished)
+        if self._found or not process.alive or not (texts or may_run_some):
             return
         servers = [
             " ".join(s.args or [s.command]) for s in process.provider.mcp_servers if s.command
@@ -46,7 +48,8 @@ class TurnCommands:
         if not (self._found and self._process.alive):
             return False
         try:
-            if self._process.client.tools.has_watched_job and await off_loop(self._found.find):
+            running = await off_loop(self._found.find)
+            if running and self._process.client.tools.has_watched_job:
                 # The agent would see the job end and go back to work, with nobody to stop it.
                 await self._process.stop()
             else:

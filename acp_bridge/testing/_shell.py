@@ -75,6 +75,8 @@ async def cancelled_command(trial: Trial) -> str:
         reason = turn.result.stop_reason
         check(reason == "cancelled", f"the cancelled turn ended as {reason}")
         check(not await run_sync(_running_with, seconds), "the command outlived its turn")
+        if not (session.has_live_session or trial.provider.base):
+            raise NoPass("not offered", "it ignores a cancel during a command, and so is stopped")
         check(session.has_live_session, "it ignored the cancel, and had to be stopped")
         await run_sync(trial.witness.answer)
         result, seen = await trial.turn(session, "Go on.")

@@ -122,10 +122,11 @@ async def test_usage_is_per_turn_in_one_shape(bridge, cwd, name, cost):
 async def test_a_prompt_reply_of_any_shape_ends_the_turn_with_unknown_usage(session, fake):
     odd = [{"stopReason": None, "usage": shape, "_meta": shape} for shape in SHAPES]
     odd.append({"usage": {"inputTokens": "7", "outputTokens": None, "totalTokens": True}})
+    unknown = Usage(incomplete=True)
     for reply in [*SHAPES, *odd]:
         fake.script({"steps": [{"say": "said"}, {"result": reply}]})
         result = await session.prompt("hi")
-        assert (result.text, result.stop_reason, result.usage) == ("said", "end_turn", Usage())
+        assert (result.text, result.stop_reason, result.usage) == ("said", "end_turn", unknown)
     assert len(fake.starts) == 1
 
 

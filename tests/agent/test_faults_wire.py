@@ -83,7 +83,7 @@ async def test_a_line_that_only_looks_like_the_last_chunk_is_read_for_itself(ses
     escaped = chunk("?", messageId="a").replace("?", "\\u0061")
     for first, second, expected in [
         (chunk("text"), chunk("text").replace('"text", "text"', '"b", "text"'), "text"),
-        (chunk("a", messageId="a"), chunk("a", messageId="b"), "a"),
+        (chunk("a", messageId="c"), chunk("a", messageId="d"), "a"),
         (tight.replace("?", ":"), tight.replace('":"?"', '"b":"'), ""),
         (escaped, escaped.replace('"a"', '"b"'), "a"),
         (chunk("a"), '"b"\n', ""),

@@ -131,7 +131,7 @@ def compare_launches(report, cli, launch):
 
 
 async def sandbox(report):
-    """Each round starts the CLI bare, and behind the gateway in each back end, in rotating order."""
+    """Each round starts the CLI bare, and behind the gateway in each back end, in turn."""
     require_sealed()
     for cli in (*CURRENT, *OTHERS):
         backends = ["none", "bubblewrap", "landlock"][: 2 if cli.name == "codex" else 3]

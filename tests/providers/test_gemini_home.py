@@ -114,6 +114,7 @@ def test_the_users_model_settings_keep_all_but_their_reroutes(process, tmp_path)
     write(tmp_path / "home/.gemini/settings.json", json.dumps({"modelConfigs": theirs}))
     with process(GEMINI_API_KEY="a key") as folder:
         settings = json.loads((folder / "settings.json").read_text())
+    del settings["modelConfigs"]["modelChains"]  # These are ours, and stop its fallbacks.
     assert settings["modelConfigs"] == configs(None, "gemini-2.5-pro")
 
 

@@ -145,7 +145,8 @@ async def test_a_fallback_is_a_substitution_for_one_turn(start, name, chosen, ru
     fake, session = await start(name, model=chosen)
     fake.script(rule | {"times": 1})
     result = await session.prompt("hi")
-    assert (result.model, result.model_evidence, result.substituted) == (ran, "observed", True)
+    evidence = "reported" if name == "gemini" else "observed"  # Gemini names what it asked for.
+    assert (result.model, result.model_evidence, result.substituted) == (ran, evidence, True)
     assert not (await session.prompt("hi")).substituted
     assert fake.turns[0].model == ran and chosen in fake.turns[1].model
 

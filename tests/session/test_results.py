@@ -174,7 +174,7 @@ async def test_no_token_is_counted_twice(session, fake, stated, parts):
     script(fake, say("hi"), usage=dict(zip(keys, stated, strict=True)))
     result = await session.prompt("hi")
     usage = Usage(**{f"{name}_tokens": n for name, n in zip(names, parts, strict=True)})
-    assert result.usage == usage
+    assert result.usage == usage.model_copy(update={"incomplete": usage.total_tokens is None})
     assert result.models == (ModelUse(model="fake-small", role="main", usage=usage),)
 
 

@@ -142,7 +142,7 @@ async def test_usage_is_per_turn_and_what_is_not_said_is_none(session, fake):
     assert second.usage.total_tokens == second.usage.input_tokens + second.usage.output_tokens
     assert second.usage.context_used > first.usage.context_used
     fake.script({"steps": [{"result": {"stopReason": "end_turn"}}]})
-    assert (await session.prompt("three")).usage == Usage()
+    assert (await session.prompt("three")).usage == Usage(incomplete=True)
 
 
 async def test_attachments_are_sent_as_blocks_and_only_named_in_the_transcript(session, fake):

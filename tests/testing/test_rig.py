@@ -50,6 +50,7 @@ def users(request, tmp_path, monkeypatch):
 
 
 async def check_isolated(fake, provider, home, tmp_path):
+    provider = provider.model_copy(update={"gateway": "off"})  # It would replace the key.
     async with Bridge(persist=False) as bridge:
         await (await bridge.create_session(provider, cwd=home.parent / "project")).prompt("hi")
     [start] = fake.starts

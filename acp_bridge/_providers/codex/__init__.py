@@ -1,7 +1,7 @@
 """Codex, through codex-acp. A quirk holds for 1.10 to 2.14 unless it says so."""
 
-from acp_bridge._providers.codex.config import PACKAGE
 from acp_bridge._providers.codex.calls import CodexCalls
+from acp_bridge._providers.codex.config import PACKAGE
 from acp_bridge._providers.codex.dialect import CodexDialect
 from acp_bridge._providers.codex.files import CodexFiles
 from acp_bridge._providers.codex.folder import CodexFolderRules

@@ -1,8 +1,8 @@
 """GitHub Copilot CLI. Each quirk was seen on 1.0.102."""
 
 from acp_bridge._model.traits import CommandKind
-from acp_bridge._providers.copilot.dialect import CopilotDialect
 from acp_bridge._providers.copilot.calls import CopilotCalls
+from acp_bridge._providers.copilot.dialect import CopilotDialect
 from acp_bridge._providers.copilot.folder import CopilotFolderRules
 from acp_bridge._providers.copilot.launch import CopilotFootprint, CopilotLauncher
 from acp_bridge._providers.copilot.output import CLIENT_META, CopilotObserver

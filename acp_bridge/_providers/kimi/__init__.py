@@ -1,8 +1,8 @@
 """Kimi Code. Each quirk was seen on 2.1.0."""
 
 from acp_bridge._model.traits import CommandKind
-from acp_bridge._providers.kimi.dialect import KimiDialect
 from acp_bridge._providers.kimi.calls import KimiCalls
+from acp_bridge._providers.kimi.dialect import KimiDialect
 from acp_bridge._providers.kimi.folder import KimiFolderRules
 from acp_bridge._providers.kimi.launch import KimiFootprint, KimiLauncher
 from acp_bridge._providers.kimi.output import KimiObserver

@@ -1,7 +1,7 @@
 """OpenCode. Each quirk was seen on 1.19.5."""
 
-from acp_bridge._providers.opencode.dialect import OpenCodeDialect
 from acp_bridge._providers.opencode.calls import OpenCodeCalls
+from acp_bridge._providers.opencode.dialect import OpenCodeDialect
 from acp_bridge._providers.opencode.folder import OpenCodeFolderRules
 from acp_bridge._providers.opencode.launch import OpenCodeFootprint, OpenCodeLauncher
 from acp_bridge._providers.opencode.output import OpenCodeObserver

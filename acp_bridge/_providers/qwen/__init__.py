@@ -2,8 +2,8 @@
 
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.profile import Package, Profile
-from acp_bridge._providers.qwen.dialect import QwenDialect
 from acp_bridge._providers.qwen.calls import QwenCalls
+from acp_bridge._providers.qwen.dialect import QwenDialect
 from acp_bridge._providers.qwen.folder import QwenFolderRules
 from acp_bridge._providers.qwen.launch import AUTH_METHODS, QwenFootprint, QwenLauncher
 from acp_bridge._providers.qwen.output import QwenObserver

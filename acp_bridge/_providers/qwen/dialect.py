@@ -58,9 +58,10 @@ def _plain(model: str) -> str:
 def _stated_modalities(launch: Launch, model: str) -> object:
     users = folders.read_json(home_directory(launch.env) / "settings.json")
     ours = folders.read_json(Path(launch.env[SYSTEM_SETTINGS]))
-    listed = ours.get("modelProviders", users.get("modelProviders"))
+    settings = folders.merged(users, ours)
+    listed = settings.get("modelProviders")
     for entries in listed.values() if isinstance(listed, dict) else ():
         for entry in objects(entries):
             if entry.get("id") == model:
                 return dig(entry, "generationConfig", "modalities")
-    return dig(folders.merged(users, ours), "model", "generationConfig", "modalities")
+    return dig(settings, "model", "generationConfig", "modalities")

@@ -66,9 +66,8 @@ class QwenLauncher(Launcher):
             rules = dig(theirs, section, name)
             if rules:  # the administrator's stay
                 settings[section][name] = [*rules, *settings[section][name]]
-        if env.get(URL):  # a listed model would go to the address that its entry names
+        if env.get(URL):
             settings = merged(settings, {"security": {"auth": {"selectedType": "openai"}}})
-            settings["modelProviders"] = {}
             if setup.model:
                 settings = merged(settings, {"model": {"name": setup.model}})
             settings = merged(_images_on(env, setup), settings)
