@@ -4,7 +4,7 @@ import pytest
 
 from conformance.real import session_on
 from conformance.test_gateway_models import is_subagent, tallying
-from fake_providers.stubs import Shell, ToolCall
+from fake_providers.stubs import Shell, Text, ToolCall
 from tests.support import until
 
 pytestmark = pytest.mark.anyio
@@ -54,3 +54,17 @@ async def test_codex_without_the_gateway_has_a_cost_and_owns_up_to_its_helpers(f
             assert (await session.prompt("/review it")).usage.incomplete
             rig.stub.script(ToolCall("collaboration.spawn_agent", spawn))
             assert (await session.prompt("Get help.")).usage.incomplete
+
+
+@pytest.mark.parametrize("name", ["claude", "codex", "opencode", "copilot", "kimi"])
+async def test_a_cut_answer_is_known_without_the_gateway_too(find_cli, name):
+    """Gemini and qwen leave no trace of it."""
+    with find_cli(name).rig(gateway="off") as rig:
+        async with session_on(rig) as session:
+            rig.stub.script(*[Text("The walrus is", cut=True)] * 20)
+            assert (await session.prompt("Describe it.")).stop_reason == "max_tokens"
+            # Some ask for the rest, and the beginning must then stay.
+            rig.stub.script(Text("It has ", cut=True), Text("tusks."))
+            result = await session.prompt("Go on.")
+            endings = [("It has tusks.", "end_turn"), ("It has ", "max_tokens")]
+            assert (result.text, result.stop_reason) in endings

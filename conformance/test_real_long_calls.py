@@ -108,3 +108,12 @@ async def test_a_cancelled_turns_background_job_ends_and_wakes_nobody(find_cli, 
             assert (processes_in(rig), len(rig.stub.turns)) == ([], 2)
             await session.prompt("Go on.")
             assert "walrus" in rig.stub.turns[-1].text
+
+
+@pytest.mark.parametrize("model", [None, "gpt-5.5"])  # One calls its tools through a script.
+async def test_the_oldest_codex_loses_none_of_a_commands_first_output(find_cli, model):
+    with find_cli("codex-1.10").rig() as rig:
+        rig.stub.script(Shell("echo first; sleep 0.5; echo second; exit 3"))
+        async with session_on(rig, model=model, permissions="all") as session:
+            [call] = (await session.prompt("Run it.")).tool_calls
+    assert (call.output, call.exit_code) == ("first\nsecond\n", 3)

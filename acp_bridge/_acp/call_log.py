@@ -19,6 +19,7 @@ class CallLog:
     def __init__(self, reader: CallReader) -> None:
         self._reader = reader
         self._offsets: dict[Path, int] = {}
+        self._unsettled: dict[str, Reading] = {}
 
     def read_on(self, launch: Launch, session_id: str) -> dict[str, Reading]:
         """The calls that were recorded since the last time, by their ids. It blocks."""
@@ -28,7 +29,11 @@ class CallLog:
                 self._offsets = dict.fromkeys(self._reader.logs(launch, session_id), 0)
             for path in self._offsets:
                 for record in self._new_records(path):
-                    found.update(self._reader.in_record(record))
+                    news = dict(self._reader.in_record(record, self._unsettled))
+                    if news:
+                        found |= news
+                        known = (self._unsettled | news).items()
+                        self._unsettled = {id_: each for id_, each in known if each.is_in_log}
         except OSError as error:  # The calls are then left as the wire has them.
             logger.debug("Cannot read the agent's log of its tool calls: %s", error)
         return found

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +27,11 @@ class Reading(NamedTuple):
     is_watched_job: bool = False
     """Whether it runs on in the background, and its end will make the agent begin a turn."""
     is_in_log: bool = False
-    """Whether the agent's own log has what the wire has left out."""
+    """Whether the agent's own log has, or may yet get, more than this."""
+
+
+Unsettled = Mapping[str, Reading]
+"""What earlier lines of a log said of the calls of which it may get more, by their ids."""
 
 
 class CallReader:
@@ -63,8 +67,8 @@ class CallReader:
         """The files of JSON lines that `is_in_log` refers to. It blocks."""
         return ()
 
-    def in_record(self, record: Any) -> Iterator[tuple[str, Reading]]:
-        """The calls whose end a line of those files records, each with its id."""
+    def in_record(self, record: Any, unsettled: Unsettled) -> Iterator[tuple[str, Reading]]:
+        """The calls that a line of those files tells of, each with its id."""
         return iter(())
 
 

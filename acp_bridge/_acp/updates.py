@@ -127,8 +127,10 @@ class Tools:
         for call_id, status in list(self.awaiting_log.items()):
             if not last and call_id not in self._logged:
                 continue
-            del self.awaiting_log[call_id]
-            news = {"status": status} | _as_fields(self._logged.pop(call_id, Reading()))
+            reading = self._logged.pop(call_id, Reading())
+            if last or not reading.is_in_log:
+                del self.awaiting_log[call_id]
+            news = {"status": status} | _as_fields(reading)
             known = self._known[call_id]
             if any(known.get(name) != value for name, value in news.items()):
                 news |= {"toolCallId": call_id, "sessionUpdate": "tool_call_update"}

@@ -56,7 +56,7 @@ def _check_tokens(result: Result, turns: list[Request]) -> None:
 
 async def compaction(trial: Trial) -> str:
     witness, recipe = trial.witness, RECIPES.get(trial.provider.base or "")
-    async with trial.session() as session:
+    async with trial.session(env=recipe.compaction_env if recipe else None) as session:
         if isinstance(witness, FakeWitness):
             await run_sync(witness.work_aside, "", "The summary.", _VERDICT.text)
             result = await _answer(session, "Give your verdict.")

@@ -20,12 +20,15 @@ class StubRecipe:
     """A status for which its retries can be turned off or hurried."""
     full_context: int = 990_000
     """A count of input tokens at which it compacts the conversation."""
+    compaction_env: Mapping[str, str] = field(default_factory=dict)
+    """Variables without which it would not."""
     compact_command: str | None = "/compact"
 
 
 RECIPES = {
     "claude": StubRecipe(
         "anthropic",
+        compaction_env={"CLAUDE_CODE_AUTO_COMPACT_WINDOW": "500000"},  # 0.63 needs it.
         env={"CLAUDE_CODE_MAX_RETRIES": "0", "DISABLE_TELEMETRY": "1", "DISABLE_AUTOUPDATER": "1"},
     ),
     "codex": StubRecipe(

@@ -1,7 +1,7 @@
 """One scenario's run against one agent: what the scenario works with, and its verdict."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -98,12 +98,18 @@ class Trial:
 
     @asynccontextmanager
     async def session(
-        self, *, permissions: Permissions = "deny", start: bool = True, tools: Tools | None = None
+        self,
+        *,
+        permissions: Permissions = "deny",
+        start: bool = True,
+        tools: Tools | None = None,
+        env: Mapping[str, str] | None = None,
     ) -> AsyncIterator[Session]:
-        """A new session, in a bridge of its own."""
+        """A new session, in a bridge of its own. `env` has further variables for the agent."""
+        provider = self.provider.model_copy(update={"env": {**self.provider.env, **(env or {})}})
         async with self.bridge() as bridge:
             session = await bridge.create_session(
-                self.provider, cwd=self.cwd, permissions=permissions, tools=tools
+                provider, cwd=self.cwd, permissions=permissions, tools=tools
             )
             if start:
                 await session.start()

@@ -3,34 +3,45 @@
 import re
 import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from pydantic_core import from_json
 
 from acp_bridge._acp.calls import (
     FINISHED,
     CallReader,
     Fields,
     Reading,
+    Unsettled,
     as_code,
     as_text,
     command_text,
     text_in,
 )
 from acp_bridge._model.types import Launch
-from acp_bridge._model.values import dig
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.codex.config import codex_home
 from acp_bridge._providers.files import files_in
 
 _CUT_AT_BYTES = 64_000  # Its log keeps 64 KiB of a command's output, or a little less.
 # One word of a shell's that is made of several quoted parts.
 _IN_PARTS = re.compile(r"""(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|[^\s'"]++){2,}+""", re.DOTALL)
+# Codex takes double quotes only for a command that has a single one.
+_IN_DOUBLE = re.compile(r""""(?=.*')(?:[^"\\]|\\.)*+\"""", re.DOTALL)
+_REPORT = re.compile(
+    r"Chunk ID: .*\nWall time: .*\nProcess exited with code (-?\d{1,9})\n"
+    r"(?:Original token count: .*\n)?Output:\n"
+)
 
 
 class CodexCalls(CallReader):
     def command(self, call: Fields, update: Fields) -> str | None:
         text = super().command(call, update)
-        # Codex quotes a command for its shell. 2.13 undoes that only if it took one pair of quotes.
-        if text and text[0] in "'\"" and _IN_PARTS.fullmatch(text):
+        # Codex quotes a command for its shell. 2.13 undoes that only if it took one pair of quotes,
+        # and 1.10 only if those were single.
+        if text and text[0] in "'\"" and (_IN_PARTS.fullmatch(text) or _IN_DOUBLE.fullmatch(text)):
             try:
                 return "".join(shlex.split(text))
             except ValueError:
@@ -49,18 +60,45 @@ class CodexCalls(CallReader):
             return super().result(call, update) if returned is None else Reading(returned)
         whole = as_text(dig(raw, "formatted_output"))  # 1.10 has it.
         output = call.get("output", "") if whole is None else whole
-        # The pieces may lack what it printed first, and one that only reads comes with no text.
-        return Reading(output, code, is_in_log=whole is None or "command" not in call)
+        # Either may lack what it printed first, and a command that only reads comes with no text.
+        return Reading(output, code, is_in_log=True)
 
     def logs(self, launch: Launch, session_id: str) -> Iterable[Path]:
         root = codex_home(launch.env) / "sessions"
         ours = (path for path in root.glob("*/*/*/rollout-*") if path.stem.endswith(session_id))
         return [file.path for file in files_in(root, ours).values()]
 
-    def in_record(self, record: Any) -> Iterator[tuple[str, Reading]]:
-        item = dig(record, "payload", "item")
+    def in_record(self, record: Any, unsettled: Unsettled) -> Iterator[tuple[str, Reading]]:
+        payload = dig(record, "payload")
+        item = dig(payload, "item")
         if dig(item, "type") == "CommandExecution":
             output, command = as_text(item.get("aggregated_output")), item.get("command")
             if output and len(output.encode()) >= _CUT_AT_BYTES:
                 output = None  # The pieces have more of it.
-            yield str(item.get("id")), Reading(output, command=command_text(command))
+            reading = Reading(output, as_code(item.get("exit_code")), command_text(command))
+            yield str(item.get("id")), reading._replace(is_in_log=output is not None)
+        elif dig(payload, "type") in ("function_call_output", "custom_tool_call_output"):
+            # 1.10 has the first moments of a command's output only in what it gives the model.
+            results = list(_results_in(payload.get("output")))
+            for call_id, reading in unsettled.items():
+                is_sure = len(unsettled) == 1 or payload.get("call_id") == call_id
+                if is_sure and len(results) == 1 and _ends_alike(results[0], reading):
+                    reading = reading._replace(output=results[0].output)
+                yield call_id, reading._replace(is_in_log=False)
+
+
+def _results_in(given: Any) -> Iterator[Reading]:
+    """A command's result is a report in words or, if a script ran the command, a JSON object."""
+    report = _REPORT.match(as_text(given) or "")
+    if report:
+        yield Reading(given[report.end() :], int(report[1]))
+    for part in objects(given):
+        text = as_text(part.get("text")) or ""
+        if text.startswith('{"chunk_id":'):
+            with suppress(ValueError):  # A long one is cut in the middle.
+                result = from_json(text)
+                yield Reading(as_text(result.get("output")), as_code(result.get("exit_code")))
+
+
+def _ends_alike(whole: Reading, end: Reading) -> bool:
+    return whole.exit_code == end.exit_code and (whole.output or "").endswith(end.output or "")

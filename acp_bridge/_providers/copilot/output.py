@@ -17,8 +17,9 @@ _REMARKS = {"session.info": "Info: ", "session.warning": "Warning: ", "session.e
 _EVENTS = (
     *("assistant.turn_start", "assistant.message_start", "assistant.message"),
     *("subagent.started", "subagent.completed", "subagent.failed"),
-    *("session.compaction_complete", *_REMARKS),
+    *("assistant.usage", "session.compaction_complete", *_REMARKS),
 )
+_STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 CLIENT_META = {_VENDOR: {"events": _EVENTS}}
 _MAIN = ""
 """In place of an agent's id, which the main conversation lacks."""
@@ -97,12 +98,16 @@ class CopilotObserver(TraitObserver):
             case "assistant.turn_start":
                 speakers.thinking = agent
             case "assistant.message_start":
-                is_retry = agent == _MAIN and speakers.writing.get(agent)
+                # After an answer that reached the limit of tokens, it asks for the rest.
+                goes_on = self.stop_reason == "max_tokens"
+                is_retry = agent == _MAIN and speakers.writing.get(agent) and not goes_on
                 speakers.writing[agent] = 0
                 if is_retry:  # The API's stream was cut, and the message begins again.
                     return TextDiscarded()
             case "assistant.message":
                 return self._end_message(agent, dig(raw, "data", "content"))
+            case "assistant.usage" if agent == _MAIN:  # Its reply says `end_turn` all the same.
+                self.stop_reason = _STOP_REASONS.get(str(dig(raw, "data", "finishReason")))
             case "subagent.started":
                 speakers.calls[agent] = str(dig(raw, "data", "toolCallId") or agent)
             case "subagent.completed" | "subagent.failed" | "session.error":

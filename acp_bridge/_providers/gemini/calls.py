@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._acp.calls import CallReader, Fields, Reading, as_text, text_in
+from acp_bridge._acp.calls import CallReader, Fields, Reading, Unsettled, as_text, text_in
 from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.files import is_log
@@ -47,7 +47,7 @@ class GeminiCalls(CallReader):
         found = GeminiFiles(launch, session_id).search(0)
         return [file.path for name, file in found.items() if is_log(name)]
 
-    def in_record(self, record: Any) -> Iterator[tuple[str, Reading]]:
+    def in_record(self, record: Any, unsettled: Unsettled) -> Iterator[tuple[str, Reading]]:
         for call in objects(dig(record, "toolCalls")):
             for part in objects(call.get("result")):
                 report = as_text(dig(part, "functionResponse", "response", "output"))
