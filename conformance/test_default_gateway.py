@@ -27,7 +27,7 @@ urllib.request.urlopen(urllib.request.Request(url + "/responses", body, headers)
 
 def settle_in(rig, name, settings):
     path = rig.home / name
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
 
 
@@ -125,6 +125,29 @@ async def test_qwen_sends_its_key_to_the_address_that_its_own_settings_name(find
             result = await session.prompt("hi")
         assert (result.text, result.notices) == (ANSWER, ())
         assert [(turn.model, turn.key) for turn in theirs.turns] == [("stub-b", rig.key)]
+
+
+async def test_qwen_does_not_fall_back(find_cli):
+    with find_cli("qwen").rig() as rig:
+        listed = [{"id": "stub-c", "envKey": "OPENAI_API_KEY", "baseUrl": rig.stub.url}]
+        settings = {"modelFallbacks": "stub-c", "modelProviders": {"openai": listed}}
+        settle_in(rig, ".qwen/settings.json", settings)
+        rig.stub.script(HttpError(503, times=None, model="stub-b", headers={"retry-after": "0.01"}))
+        async with session_on(rig, model="stub-b") as session:
+            with raises("provider_error", "503"):
+                await session.prompt("hi")
+        assert {turn.model for turn in rig.stub.turns} == {"stub-b"}
+
+
+async def test_opencodes_own_names_for_a_model_and_an_effort_mean_those(find_cli):
+    entry = {"id": "vendor-7", "reasoning": True, "variants": {"deep": {"reasoningEffort": "high"}}}
+    with find_cli("opencode").rig() as rig:
+        settings = {"provider": {"endpoint": {"models": {"fast": entry}}}}
+        settle_in(rig, ".config/opencode/opencode.json", settings)
+        async with session_on(rig, model="fast", config_options={"effort": "deep"}) as session:
+            result = await session.prompt("hi")
+        assert (result.model_evidence, result.substituted) == ("witnessed", False)
+        assert [(turn.model, turn.effort) for turn in rig.stub.turns] == [("vendor-7", "high")]
 
 
 async def test_an_agent_that_looks_at_the_path_of_its_address_finds_the_same(find_cli):

@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from conformance.real import session_on
-from fake_providers.stubs import Events, HttpError, ReadFile, SubAgent, Text
+from fake_providers.stubs import Events, HttpError, ReadFile, Shell, SubAgent, Text
 from tests.support import raises
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
@@ -56,3 +56,13 @@ async def test_copilots_remarks_and_failures_are_told_from_the_models_words(find
             rig.stub.script(HttpError(400))
             with raises("provider_error", "told to answer 400"):
                 await session.prompt("Fail.")
+
+
+@pytest.mark.parametrize("name", ["codex", "kimi"])
+async def test_a_call_that_a_sub_agent_asks_about_is_not_its_parents(find_cli, name):
+    with find_cli(name).rig() as rig:
+        rig.stub.script(SubAgent("Judge."), Shell("touch ran"), Text("Ship."), Text("Hold."))
+        async with session_on(rig, permissions=lambda request: True) as session:
+            first, *later = (await session.prompt("Ask for a verdict.")).tool_calls
+        assert (rig.cwd / "ran").exists()
+        assert [call.parent_id for call in later if call.parent_id] == [first.id]

@@ -29,6 +29,17 @@ async def test_claudes_background_agent_reaches_the_sessions_usage(find_cli, gat
     assert session.usage.cost == pytest.approx(plain.cost * len(stub.requests))
 
 
+async def test_claude_counts_a_background_agent_that_reports_within_the_turn(find_cli):
+    call = {"description": "Help", "prompt": "Help.", "run_in_background": True}
+    with find_cli("claude").rig(gateway="off") as rig:
+        rig.stub.script(ToolCall("Agent", call), Shell("sleep 2"))
+        async with session_on(rig, permissions="all") as session:
+            await session.prompt("Get help.")
+            await until(lambda: len(rig.stub.turns) >= 4, 60)
+            each = Text.input_tokens + Text.output_tokens
+            await until(lambda: session.usage.total_tokens == each * len(rig.stub.requests), 60)
+
+
 async def test_gemini_without_the_gateway_claims_no_more_than_it_knows(find_cli):
     investigate = {"agent_name": "codebase_investigator", "prompt": "Help."}
     with find_cli("gemini").rig(gateway="off") as rig, tallying(type(rig.stub)) as stub:

@@ -43,7 +43,8 @@ async def test_kimi_sends_nothing_unchosen_and_outlives_a_refused_image(find_cli
     delta = {"role": "assistant", "reasoning_content": "Hm.", "content": "Yes."}
     thoughtful = Events([{"choices": [{"index": 0, "delta": delta, "finish_reason": "stop"}]}])
     with find_cli("kimi").rig() as rig:
-        rig.stub.script(thoughtful, HttpError(400))
+        refusal = {"error": {"message": "This model takes no image input."}}
+        rig.stub.script(thoughtful, HttpError(400, body=refusal))
         async with session_on(rig) as session:
             await session.prompt("WALRUS")
             with raises("provider_error", "attachment"):

@@ -211,10 +211,13 @@ class GenerateContent(Api):
         cached = _count(counts, "cachedContentTokenCount")
         prompt = _less(_count(counts, "promptTokenCount"), cached)
         fetched = _count(counts, "toolUsePromptTokenCount")
+        output = _count(counts, "candidatesTokenCount")
+        if output is None and "totalTokenCount" in counts:  # It leaves out a count of 0.
+            output = 0
         usage = _usage(
             input_tokens=(prompt or 0) + fetched if fetched else prompt,
             cached_read_tokens=cached,
-            output_tokens=_count(counts, "candidatesTokenCount"),
+            output_tokens=output,
             thought_tokens=_count(counts, "thoughtsTokenCount"),
         )
         return [Share(usage, Terms(service=_service(counts)))]

@@ -8,7 +8,7 @@ import anyio
 
 from acp_bridge._gateway import prices
 from acp_bridge._gateway.apis import Api, Share
-from acp_bridge._gateway.names import is_another_model
+from acp_bridge._gateway.names import is_another_model, is_file
 from acp_bridge._gateway.reply import Reply
 from acp_bridge._gateway.rule import Asked
 from acp_bridge._model.errors import BridgeError
@@ -61,10 +61,9 @@ class Call:
             return False
         shares = self._reply.shares
         if not shares:
-            return self.failed
-        if self.stop_reason:
-            return True
-        return self._has_whole_body and shares[0].usage.output_tokens is not None
+            return self.status != 200
+        has_ended = bool(self.stop_reason) or self._has_whole_body
+        return has_ended and shares[0].usage.output_tokens is not None
 
     def responded(self, status: int, served: str | None = None) -> None:
         """`served` is the model that a header names, which outranks the body's."""
@@ -129,6 +128,8 @@ class Call:
             cost = charged if share is self._reply.shares[0] else 0
             return share.usage.model_copy(update={"cost": cost, "currency": "USD"})
         names = [share.model] if share.model else [self.answered_by, self.asked.model]
+        if is_file(names[0] or ""):  # It runs on someone's own machine, whatever it was asked for.
+            return share.usage
         with self._surviving():
             for name in filter(None, names):
                 estimate = prices.estimate(name, share.usage, share.terms, self._url)

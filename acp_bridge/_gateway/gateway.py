@@ -49,6 +49,8 @@ async def gateway(
         max_bytes=max_bytes,
     )
     env = _without_copies(launch.env, tokens) | {name: tokens[key] for name, key in keys.items()}
+    if is_auto:
+        env |= {name: value for name, value in launch.env.items() if is_passed_on(name, plan.setup)}
     plan = replace(plan, setup=replace(plan.setup, behind_gateway=True))
     try:
         async with listening(proxy.handle) as port:

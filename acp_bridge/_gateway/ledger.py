@@ -167,6 +167,7 @@ def _as_fallback(refusal: BridgeError, earlier: Call) -> BridgeError:
         refusal.kind,
         message + refusal.message,
         retryable=status == 429 or status >= 500,
+        data=refusal.data,
         remedy=refusal.remedy,
     )
 

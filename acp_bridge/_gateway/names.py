@@ -10,17 +10,21 @@ from acp_bridge._gateway import prices
 
 _FILE = re.compile(r"^([/~]|\.+/|[a-z]:\\)|\.(gguf|ggml|bin|safetensors|llamafile)$")
 _SNAPSHOT = re.compile(r"[-@](\d{4}-\d\d-\d\d|\d{8}|\d\d-\d\d(?:\d\d)?|\d{3,4})(?![a-z0-9])")
-# A context size, Bedrock's revision, a reseller's tag such as `:free`, and a stage of release.
-_DECORATION = re.compile(r"\[\w+\]$|-v\d+:\d+$|:[a-z]+$|-(latest|preview|exp)\b")
+# A context size, a cloud's revision, a reseller's tag such as `:free`, and a stage of release.
+_DECORATION = re.compile(r"\[\w+\]$|-v\d+(:\d+$|(?=@))|:[a-z]+$|-(latest|preview|exp)\b")
 _FAMILIES = {"claude", "deepseek", "gemini", "glm", "gpt", "grok", "kimi", "llama", "o", "qwen"}
 # With a family and a version, these name a model even if it is newer than the list of prices.
 _KINDS = {"fable", "haiku", "opus", "sonnet", "codex", "mini", "nano", "flash", "lite", "pro"}
 _KINDS |= {"air", "coder", "k", "max", "plus", "v"}
 
 
+def is_file(name: str) -> bool:
+    return bool(_FILE.search(name.lower()))
+
+
 def is_respelling(asked: str, answered: str) -> bool:
     """Whether the answer has the same words, or is a file's name, which may be anything."""
-    if _FILE.search(answered.lower()):
+    if is_file(answered):
         return True
     dates = [date.replace("-", "") for date in _SNAPSHOT.findall(f"{asked} {answered}")]
     return _parts(asked) == _parts(answered) and len({date[-4:] for date in dates}) < 2
@@ -36,8 +40,8 @@ def is_another_model(asked: str, answered: str) -> bool:
     if not wanted or not got or wanted == got:
         return False
     # An id with no version, such as `deepseek-reasoner`, moves from model to model of its family.
-    (words, version), (other_words, _) = _parts(asked), _parts(answered)
-    return bool(version) or words.isdisjoint(other_words)
+    (words, version), (other_words, other_version) = _parts(asked), _parts(answered)
+    return bool(version and other_version) or words.isdisjoint(other_words)
 
 
 def _is_plain(name: str) -> bool:

@@ -4,6 +4,7 @@ Loading them takes half a second, so it is done in a thread. Until then nothing 
 """
 
 import logging
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
 logger = logging.getLogger("acp_bridge")
+
+# Such as Ollama's `:8b` or OpenRouter's `:free`, for which the maker's price does not hold.
+_TAG = re.compile(r":\S*[a-zA-Z]")
 
 _catalogue: "DataSnapshot | None" = None
 
@@ -87,7 +91,8 @@ def _listings(model: str, url: str) -> Iterator[tuple["Provider", "ModelInfo"]]:
         return
     vendor, _, name = model.rpartition("/")
     places: list[tuple[str, str | None, str | None]] = [(model, None, url)] if url else []
-    places.append((name, None, None))
+    if not _TAG.search(name):
+        places.append((name, None, None))
     if vendor:
         places.append((model, "openrouter", None))
     for id_, seller, address in places:

@@ -9,6 +9,7 @@ from urllib.parse import quote, unquote
 import anyio
 import h11
 import httpx2
+import socksio
 
 from acp_bridge._gateway.apis import Api, api_at
 from acp_bridge._gateway.call import Call
@@ -124,7 +125,7 @@ class Proxy:
             tasks.start_soon(cancel_on_hang_up)
             try:
                 response = await self._upstream.send(request.method, target, headers, body)
-            except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+            except (httpx2.HTTPError, httpx2.InvalidURL, socksio.SOCKSError, OSError) as error:
                 if call:
                     call.responded(502)
                 message = self._trouble("cannot reach", error)

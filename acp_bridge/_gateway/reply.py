@@ -76,7 +76,8 @@ class Reply:
         if isinstance(stated.counts, dict):  # each count is a running total
             self._counts |= {name: n for name, n in stated.counts.items() if n is not None}
             shares = self._api.shares(self._counts)
-            self.shares = [share for share in shares if share.usage.total_tokens is not None]
+            # A server that does not count may state zeros.
+            self.shares = [share for share in shares if share.usage.total_tokens]
 
 
 def _extend(buffer: bytearray, piece: bytes | bytearray) -> None:

@@ -42,11 +42,15 @@ class Rule:
 
     def objection(self, asked: Asked) -> BridgeError | None:
         """Why the request may not leave, or None if it may."""
-        reason = self._reason(asked) if self._applies_to(asked) else None
+        if not self._applies_to(asked):
+            return None
+        choice, reason = "model", self._wrong_model(asked)
+        if reason is None:
+            choice, reason = "effort", self._wrong_effort(asked)
         if reason is None:
             return None
         message = f"The gateway refused a request of {self._provider.name}'s: {reason}."
-        return BridgeError("model_refused", message, remedy="allow_model")
+        return BridgeError("model_refused", message, data={"choice": choice}, remedy="allow_model")
 
     def _applies_to(self, asked: Asked) -> bool:
         if self._provider.gateway == "enforce":
@@ -55,12 +59,12 @@ class Rule:
         is_readable = asked.model is not None and self._choice is not None
         return self._provider.gateway == "auto" and is_surely_main and is_readable
 
-    def _reason(self, asked: Asked) -> str | None:
+    def _wrong_model(self, asked: Asked) -> str | None:
         if self._choice is None:
             return "no model has been set yet"
         if asked.model is None:
             return "it cannot read which model the request asks for"
-        chosen, effort = self._choice
+        chosen = self._choice[0]
         is_main = asked.role != "subagent"
         if is_main and self._is_open:
             self._picked.add(asked.model)
@@ -74,9 +78,13 @@ class Rule:
                     f"{who} asked for {quote(model)}, and the chosen model is "
                     f"{quote(chosen or 'default')}. Choose that model, or add it to allowed_models"
                 )
+        return None
+
+    def _wrong_effort(self, asked: Asked) -> str | None:
+        effort = self._choice and self._choice[1]
         # A further model may have no such setting.
-        takes_effort = self._is_chosen(asked.model) or asked.effort
-        if not (is_main and effort and takes_effort):
+        takes_effort = self._is_chosen(asked.model or "") or asked.effort
+        if asked.role == "subagent" or not (effort and takes_effort):
             return None
         if self._routing.same_effort(effort, asked.effort):
             return None

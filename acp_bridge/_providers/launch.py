@@ -37,6 +37,7 @@ from acp_bridge._providers.node import is_node_script, oldest_node, require_node
 from acp_bridge._providers.retired import (
     PassedOverError,
     is_retired,
+    refuse_retired_package,
     remember,
     says_it_is_retired,
     too_old,
@@ -223,6 +224,8 @@ async def plan_launch(
     executable = await run_sync(find_executable, provider, env, cache_dir)
     retired = await run_sync(retired_on_path, provider, env)
     notices = []
+    if package and executable and provider.command:  # It may be too old even to say so.
+        await run_sync(refuse_retired_package, package, executable)
     if package and retired:
         instead = f"so it uses its own copy of {package.version}"
         notices.append(f"{retired}, {instead}. {upgrade_step(package)}")

@@ -123,6 +123,10 @@ class Observer:
         """Whether it is known to be a call to this MCP server. The model can forge a title."""
         return False
 
+    def starts_sub_agent(self, call: ToolCall) -> bool:
+        """For an agent whose sub-agents' calls show only in their requests for permission."""
+        return False
+
     def background_jobs(self) -> Sequence[str]:
         """Names for the work that would die with the process. Asked of the lasting observer."""
         return ()

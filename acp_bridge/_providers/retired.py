@@ -47,6 +47,15 @@ def says_it_is_retired(package: Package, agent: AgentInfo) -> bool:
     return is_the_package and is_retired(package, agent.version)
 
 
+def refuse_retired_package(package: Package, executable: str) -> None:
+    """For a program that was given as the command. Call it in a thread."""
+    is_the_package = dig(manifest_of(executable), "name") in (package.name, package.replaces or "")
+    version = version_of(package, executable) if is_the_package else None
+    if is_retired(package, version):
+        message = f"{too_old(package, executable, version)}. {upgrade_step(package)}"
+        raise BridgeError("unsupported", message)
+
+
 def too_old(package: Package, program: str, version: str | None) -> str:
     number = ".".join(map(str, parse_version(version)))
     return f"{program} is version {number}, and the bridge needs {package.oldest} or later"

@@ -19,7 +19,8 @@ def stated_cost(session: AgentSession) -> dict[str, Any]:
     """The fields of a `Usage` for what the agent's running total has gained."""
     stated = session.take_cost()
     # OpenCode 1.19 states 0 for a model that it has no price for, as at a base URL.
-    return {} if stated.get("cost") == 0 and session.setup.base_url else stated
+    has_address = session.process.plan.launch.env.get(session.profile.base_url_variable or "")
+    return {} if stated.get("cost") == 0 and has_address else stated
 
 
 async def with_cost(session: AgentSession, result: Result) -> Result:

@@ -89,6 +89,10 @@ def _objection(plan: Plan, route: Route) -> str:
         return "it words its requests for that address, and would not for the gateway's"
     if env.get("NODE_TLS_REJECT_UNAUTHORIZED") == "0":
         return "it is told to accept any certificate"
+    variables = {name.lower() for name, value in route.env.items() if value}
+    scheme = route.url.partition(":")[0].lower()
+    if "all_proxy" in variables and f"{scheme}_proxy" not in variables:
+        return "only ALL_PROXY names a proxy, and not every agent heeds that"
     has_key = any(env.get(name) for name in route.key_variables) and not route.has_login
     # A login is withheld from an address that the caller named, unless they asked for it.
     asked_for_login = profile_of(plan.provider).auth_methods.get(setup.auth_method or "") == "login"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from acp_bridge._acp import verbs
 from acp_bridge._acp.failures import short_stop_in
+from acp_bridge._acp.updates import Tools
 from acp_bridge._gateway.names import is_respelling
 from acp_bridge._model.budget import exceeded
 from acp_bridge._model.errors import BridgeError
@@ -69,6 +70,7 @@ def sum_up(
         error = None if stopped_short else error
     stop_reason = stopped_short or observer.stop_reason or verbs.stop_reason(reply)
     stop_reason = "error" if error else "cancelled" if cancelled else stop_reason
+    _mark_calls_of_sub_agents(tools, output)
     if stop_reason in ("error", "cancelled"):
         for call in tools.fail_unfinished():
             output.emit(call)
@@ -104,6 +106,16 @@ def sum_up(
         seconds=seconds,
     )
     return Outcome(result, error, not (error or cancelled), observer.forgot)
+
+
+def _mark_calls_of_sub_agents(tools: Tools, output: Output) -> None:
+    """A call that was only ever asked about belongs to the sub-agent that was started last."""
+    parent_id = None
+    for call in list(tools.calls.values()):
+        if output.observer.starts_sub_agent(call):
+            parent_id = call.id
+        elif parent_id and not call.origin:
+            output.emit(tools.merge({"toolCallId": call.id, "parent_id": parent_id}))
 
 
 def _stated_usage(output: Output, uses: list[ModelUse], *, has_worked: bool) -> Usage:

@@ -147,13 +147,17 @@ class Output:
                 for event in events:
                     self.on_event(event)
 
-    def allow_reused_ids(self) -> None:
-        """For a turn that ended well. If its only answer seemed late, the agent reuses its ids."""
-        if self._late.is_open and not self.messages.text and self.observer.command == "none":
+    def judge_late_text(self) -> bool:
+        """For a turn that ended well. True if its only answer seemed late, as ids are reused."""
+        is_reuse = self._late.is_open and not self.messages.text and self.observer.command == "none"
+        if is_reuse:
             self.messages, self._late = self._late, Messages()
             self._put(Text(text=self.messages.text))
             text = "The answer has the message id of an earlier turn, and may be that turn's."
             self.emit(Notice(severity="warning", text=text))
+        elif self._late.size:
+            self.emit(Notice(text="Text with the message id of an earlier turn was left out."))
+        return is_reuse
 
     @property
     def size(self) -> int:

@@ -95,8 +95,8 @@ class AgentPrompt:
                     output.emit(event)
             if observer.error and not self._cancelled:
                 raise self._client.failure(observer.error)
-            if not self._cancelled:
-                output.allow_reused_ids()
+            if not self._cancelled and output.judge_late_text():
+                self._router.reuses_ids = True
         except BridgeError as failure:
             # The bridge begins the next conversation itself, so an agent may decline to.
             is_declined = observer.command == "clear" and failure.code == INVALID_REQUEST

@@ -76,6 +76,8 @@ class Router:
         self._output: Output | None = None
         self._message_ids: deque[str] = deque(maxlen=_KEPT_MESSAGE_IDS)
         """Those of the latest messages that began before the running prompt."""
+        self.reuses_ids = False
+        """Whether the agent has been seen to give a new message an earlier one's id."""
         self._questions: dict[Job[Any], object] = {}
         self._waits_for_caller = 0
         self._replaying = False
@@ -93,7 +95,7 @@ class Router:
     def route_to(self, output: Output | None) -> None:
         if self._output:
             self._message_ids.extend(filter(None, self._output.message_ids))
-        if output:
+        if output and not self.reuses_ids:
             output.earlier_ids = frozenset(self._message_ids)
         self._output, self._replaying, self._replay = output, False, None
         self.on_event = output.on_event if output else self._between_turns

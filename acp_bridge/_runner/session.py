@@ -12,6 +12,7 @@ from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Offered, OptionValue
+from acp_bridge._model.values import dig
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.routing import Choice
 from acp_bridge._runner.planner import Planner, Relaunch, Step
@@ -188,7 +189,9 @@ class AgentSession:
         """Deal with a failed prompt, and return the error to raise."""
         # Anything else may mean a dead session in a living process, or a stale login.
         harmless = error.kind in ("rate_limited", "model_refused", "budget_exceeded")
-        if not harmless:
+        # Once an API has refused an effort, claude sends none for as long as it runs.
+        lost_effort = error.kind == "model_refused" and dig(error.data, "choice") == "effort"
+        if lost_effort or not harmless:
             self.process.end()
         self.distrust_settings()
         return self._explain(error)

@@ -29,14 +29,14 @@ class TurnCommands:
         """Call it before the agent is told to stop: a shell that it kills links its children."""
         process = self._process
         tools = process.client.tools
-        texts = [call.command for call in tools.calls.values() if call.command]
+        unfinished = [tools.calls[call_id] for call_id in tools.unfinished]
         # Other tools run commands too, as a sub-agent does. Looking for them delays the cancel.
-        may_run_some = any(tools.calls[id_].tool_kind != "edit" for id_ in tools.unfinished)
-        if self._found or not process.alive or not (texts or may_run_some):
+        may_have_run_some = any(call.tool_kind != "edit" for call in unfinished)
+        has_run_some = any(call.command for call in tools.calls.values())
+        if self._found or not process.alive or not (has_run_some or may_have_run_some):
             return
-        servers = [
-            " ".join(s.args or [s.command]) for s in process.provider.mcp_servers if s.command
-        ]
+        texts = [call.command for call in unfinished if call.command]
+        servers = [[s.command, *s.args] for s in process.provider.mcp_servers if s.command]
         try:
             self._found = await process.client.child.find_commands(self._since, texts, servers)
         except OSError as error:

@@ -1,14 +1,22 @@
 """Keeping an attachment that the model's API has refused out of later prompts."""
 
+import re
+
+from acp_bridge._acp.failures import cause_of
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.content import Block, media_type_of
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.rows import Stored
 
+_OF_MEDIA = re.compile(
+    r"image|vision|modal|media|audio|pdf|document|file|attach|mime|base64|content|too (large|long)",
+    re.IGNORECASE,
+)
+
 
 async def leave_behind(session: OpenSession, prompt: list[Block], error: Exception) -> None:
-    """Give up the conversation if this failed prompt may have spoiled it.
+    """Give up the conversation if the API has refused this prompt for its attachment.
 
     Agents keep a refused prompt, and send it again with each later one. So one image for a model
     that takes none would fail them all. The transcript has no attachments.
@@ -16,7 +24,7 @@ async def leave_behind(session: OpenSession, prompt: list[Block], error: Excepti
     if not isinstance(error, BridgeError) or error.kind != "provider_error" or error.retryable:
         return
     record = session.record
-    if not any(map(media_type_of, prompt)):
+    if not any(map(media_type_of, prompt)) or not _OF_MEDIA.search(cause_of(error)):
         return
     if record.snapshot.has_history and record.messages <= record.snapshot.history_start:
         return  # No transcript could make up for the conversation.

@@ -29,9 +29,9 @@ class Commands(Trees):
         other_roots: Collection[int],
         since: float,
         texts: Sequence[str],
-        servers: Sequence[str],
+        servers: Sequence[Sequence[str]],
     ) -> None:
-        """`texts` are the commands as far as they are known, and `servers` the servers' arguments.
+        """`texts` are the running commands as far as they are known, and `servers` the servers'.
 
         A process is new if it began after `since`, a reading of `process_clock`.
         """
@@ -39,29 +39,41 @@ class Commands(Trees):
         self._tree = Trees({marker: root}, other_roots)
         self._root = root
         self._since = since
-        self._texts = _endings(texts)
-        self._servers = _endings(servers)
+        self._texts = set(filter(None, map(_bare, texts)))
+        self._servers = [_operands(server[1:]) or _operands(server) for server in servers]
 
     def find(self) -> list[psutil.Process]:
         """The living commands. Earlier finds are remembered."""
         parents, sessions, arguments, new = {}, {}, {}, set()
         for process in self._tree.find():
             with suppress(psutil.Error):
-                arguments[process] = _QUOTING.sub("", "".join(process.cmdline()))
+                arguments[process] = process.cmdline()
                 parents[process], sessions[process] = process.ppid(), session_of(process.pid)
                 if self._is_new(process) and process.pid != self._root:
                     new.add(process)
         apart = {process for process in parents if sessions[process] != self._root}
-        named = {process for process in new if arguments[process].endswith(self._texts)}
-        old_sessions = {sessions[process] for process in apart - new}
-        spared = {process for process in apart if sessions[process] in old_sessions}
-        spared |= {
-            p for p in parents.keys() - (new & apart) if arguments[p].endswith(self._servers)
+        servers = {
+            process
+            for process in parents.keys() - (new & apart)
+            if process.pid != self._root and self._is_server(arguments[process])
         }
-        commands = (new & apart) - with_descendants(spared, parents)
-        commands |= named | (self._members & parents.keys())
-        self._members = with_descendants(commands, parents)
+        old_sessions = {sessions[process] for process in apart - new}
+        jobs = {process for process in apart if sessions[process] in old_sessions}
+        commands = (new & apart) - with_descendants(jobs, parents)
+        # An agent may run its commands in one lasting shell, which looks like an older job.
+        commands |= {process for process in new if self._runs_command(arguments[process])}
+        commands -= with_descendants(servers, parents)
+        self._members = with_descendants(commands | (self._members & parents.keys()), parents)
         return list(self._members)
+
+    def _runs_command(self, arguments: Sequence[str]) -> bool:
+        """Whether they are a command's own words, or give it to a shell."""
+        script = arguments[-1:] if {"-c", "-lc"} & set(arguments[:-1]) else []
+        return not self._texts.isdisjoint(map(_bare, ["".join(arguments), *script]))
+
+    def _is_server(self, arguments: Sequence[str]) -> bool:
+        words = _operands(arguments)
+        return any(words[-len(server) :] == server for server in self._servers)
 
     def _is_new(self, process: psutil.Process) -> bool:
         if sys.platform != "linux":
@@ -72,6 +84,12 @@ class Commands(Trees):
         return began >= int(self._since * ticks)
 
 
-def _endings(texts: Sequence[str]) -> tuple[str, ...]:
+def _bare(text: str) -> str:
     """Without quotes and spaces, a command reads the same before and after a shell has split it."""
-    return tuple(filter(None, (_QUOTING.sub("", text) for text in texts)))
+    return _QUOTING.sub("", text)
+
+
+def _operands(arguments: Sequence[str]) -> list[str]:
+    """What is left of them once a launcher has had its way: `npx -y x` becomes `npm exec x`."""
+    words = " ".join(arguments).split()
+    return [os.path.basename(word) for word in words if not word.startswith("-")]

@@ -100,7 +100,7 @@ class Child:
             self._ended = True
 
     async def find_commands(
-        self, since: float, texts: Sequence[str], servers: Sequence[str]
+        self, since: float, texts: Sequence[str], servers: Sequence[Sequence[str]]
     ) -> "Commands":
         """What it has started since that `process_clock()`. See `Commands` for the rest."""
         others = [*self._watchdog.roots.values()]

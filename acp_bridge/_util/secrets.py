@@ -12,7 +12,6 @@ TELLTALE = 4
 """This much of the beginning of a secret is reason to wait for the rest."""
 MESSAGE_GAP = "\n\n"
 """What the bridge puts between two messages of a turn, even in the middle of a secret."""
-_GAP_IN_JSON = json.dumps(MESSAGE_GAP)[1:-1]
 _WORDS = (
     r"KEY|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|AUTHORIZATION|COOKIE|HEADERS"
     r"|(?:AUTH|[_-]PASS|[_-]PWD|[_-]PAT)\b(?!-)"
@@ -87,11 +86,12 @@ class Secrets:
     def mask(self, text: str) -> str:
         for value in self._values:
             text = text.replace(value, MASK)
-        if self._values and MESSAGE_GAP in text:
-            joined = text.replace(MESSAGE_GAP, "")
+        # A gap between messages may part a secret, and so may a terminal that wraps its lines.
+        if self._values and "\n" in text:
+            joined = text.replace("\n", "")
             for value in self._values:
                 if value in joined:
-                    text = re.sub(f"(?:{MESSAGE_GAP})?".join(map(re.escape, value)), MASK, text)
+                    text = re.sub("\n{0,2}".join(map(re.escape, value)), MASK, text)
         return text
 
     def are_in(self, data: bytes) -> bool:
@@ -99,7 +99,7 @@ class Secrets:
         if not self._values:
             return False
         text = data.decode()
-        joined = text.replace(_GAP_IN_JSON, "")
+        joined = text.replace("\\n", "")
         return any(value in text or value in joined for value in self._values)
 
     def may_follow(self, text: str) -> bool:

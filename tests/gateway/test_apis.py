@@ -227,7 +227,8 @@ async def test_speed_cache_lifetime_and_searches_set_the_price():
     assert await cost(cache_creation_input_tokens=1000) == pytest.approx(1.25 * plain)
     hour = {"ephemeral_1h_input_tokens": 1000}
     assert await cost(cache_creation_input_tokens=1000, cache_creation=hour) == 2 * plain
-    assert await cost(server_tool_use={"web_search_requests": 1}) == 0.01
+    searched = await cost(input_tokens=1000, server_tool_use={"web_search_requests": 1})
+    assert searched == pytest.approx(plain + 0.01)
 
 
 @pytest.mark.anyio
@@ -260,6 +261,30 @@ async def test_a_reply_without_its_last_counts_is_incomplete(events):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(
+    "last",
+    [
+        {"error": {"message": "It broke off."}},
+        {"usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}},
+        {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 10}},
+    ],
+)
+async def test_an_answer_whose_tokens_are_not_all_stated_is_incomplete(last):
+    seen = await reported("/chat/completions", {"choices": [{"delta": {"content": "Hi"}}]}, last)
+    assert seen.usage.incomplete
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("asked", "answered"), [("deepseek-r1:8b", "deepseek-r1:8b"), ("gpt-4o", "/models/tiny.gguf")]
+)
+async def test_a_model_on_ones_own_machine_has_no_price(asked, answered):
+    event = {"model": answered, "usage": {"prompt_tokens": 1000, "completion_tokens": 10}}
+    seen = await reported("/chat/completions", event, model=asked)
+    assert (seen.usage.total_tokens, seen.usage.cost) == (1010, None)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
     ("asked", "answered", "differs"),
     [
         ("gpt-5.6", "gpt-5.6-sol", False),
@@ -268,6 +293,8 @@ async def test_a_reply_without_its_last_counts_is_incomplete(events):
         ("gemini-2.5-pro-preview-03-25", "gemini-2.5-pro", False),
         ("gpt-35-turbo", "gpt-3.5-turbo-0125", False),
         ("deepseek-reasoner", "deepseek-v4-flash", False),
+        ("deepseek-v4-flash", "deepseek-chat", False),
+        ("claude-3-5-sonnet-v2@20241022", "claude-3-5-sonnet-20241022", False),
         ("gpt-4o", "/models/Qwen3-8B-Q4_K_M.gguf", False),
         ("production", "gpt-5.4-2026-03-05", False),
         ("gpt-5.4", "team-east", False),

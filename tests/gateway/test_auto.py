@@ -41,6 +41,8 @@ async def planned(tmp_path, name, env, **fields):
         ("fake-claude", CLAUDE, {"base_url": URL, "command": None}, False),
         ("codex", OPENAI, {}, True),
         ("codex", OPENAI, {"base_url": "https://mine.openai.azure.com/openai/v1"}, False),
+        ("codex", OPENAI | {"ALL_PROXY": "socks5://proxy.example"}, {}, False),
+        ("codex", OPENAI | dict.fromkeys(["ALL_PROXY", "https_proxy"], URL), {}, True),
         ("codex", {"OPENAI_API_KEY": None}, {}, False),
         ("gemini", {"GEMINI_API_KEY": KEY}, {}, True),
         ("gemini", {"GEMINI_API_KEY": None}, {"auth_method": "login"}, False),
@@ -94,6 +96,20 @@ async def test_a_key_that_is_meant_for_the_tools_stays_whole(tmp_path):
     plan = await planned(tmp_path, "codex", OPENAI, inherit_env=["OPENAI_API_KEY"])
     async with through_gateway(plan, print, 2**20) as (led, monitor):
         assert monitor and led.launch.env["OPENAI_API_KEY"] == KEY
+
+
+async def test_so_does_a_copy_of_the_key_that_is_meant_for_them(tmp_path):
+    plan = await planned(tmp_path, "codex", OPENAI | {"MINE": KEY}, inherit_env=["MINE"])
+    async with through_gateway(plan, print, 2**20) as (led, _):
+        assert led.launch.env["MINE"] == KEY != led.launch.env["OPENAI_API_KEY"]
+
+
+async def test_qwen_takes_the_gateway_for_dashscope_if_that_is_behind_it(tmp_path):
+    url = "https://dashscope-intl.aliyuncs.com/compatible-mode/v1"
+    plan = await planned(tmp_path, "qwen", OPENAI, base_url=url)
+    async with through_gateway(plan, print, 2**20) as (led, _):
+        env = led.launch.env
+        assert env["DASHSCOPE_PROXY_BASE_URL"] == env["OPENAI_BASE_URL"] != url
 
 
 async def test_only_a_readable_main_request_is_held_to_the_choice():

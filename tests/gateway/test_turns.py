@@ -269,6 +269,7 @@ async def test_enforce_holds_the_main_conversation_to_its_effort(stage):
             stage.play(ask(effort=effort))
             with raises("model_refused", 'chosen effort is "low"'):
                 await session.prompt("Go.")
+            assert not session.has_live_session  # It might never send the effort again.
         stage.play(ask(role="subagent", effort="high"), ask(effort="low"))
         await session.prompt("Go.")
     assert [request.effort for request in stage.stub.requests] == ["high", "low"]

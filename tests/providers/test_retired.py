@@ -90,10 +90,16 @@ async def test_with_installing_turned_off_the_error_names_the_old_one(name, from
 
 
 @each_retired
-async def test_one_given_as_the_command_is_unsupported(name, retired, from_npm, pinned, cwd):
+@pytest.mark.parametrize("has_manifest", [True, False])
+async def test_one_given_as_the_command_is_unsupported(
+    name, retired, from_npm, pinned, cwd, has_manifest
+):
+    if not has_manifest:
+        from_npm.with_name("package.json").unlink()
     with raises("unsupported", f"needs {BASES[name].package.oldest} or later.*npm install -g"):
         await first_turn(cwd, name, command=[str(from_npm)])
     assert (retired.requests("session/new"), pinned.starts) == ([], [])
+    assert len(retired.starts) == (0 if has_manifest else 1)
 
 
 @pytest.mark.parametrize(

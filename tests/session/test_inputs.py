@@ -41,9 +41,20 @@ async def test_bytes_that_the_model_would_not_get_are_refused(name, tmp_path, cw
     assert fake.turns == []
 
 
-@pytest.mark.parametrize(("status", "starts_anew"), [(400, True), (500, False)])
-async def test_an_image_that_the_api_refuses_is_left_behind(session, fake, status, starts_anew):
-    fake.script({"match": "look", "api_error": status, "times": 1})
+def refusing(message):
+    return {"match": "look", "steps": [{"error": {"code": -32603, "message": message}}], "times": 1}
+
+
+@pytest.mark.parametrize(
+    ("message", "starts_anew"),
+    [
+        ("HTTP 400: This model takes no image.", True),
+        ("HTTP 400: Unsupported parameter: temperature", False),
+        ("HTTP 500: The image service is down.", False),
+    ],
+)
+async def test_an_image_that_the_api_refuses_is_left_behind(session, fake, message, starts_anew):
+    fake.script(refusing(message))
     await session.prompt("walrus")
     with raises("provider_error"):
         await session.prompt(["look", Image(data=PNG, mime_type="image/png")])
@@ -54,7 +65,7 @@ async def test_an_image_that_the_api_refuses_is_left_behind(session, fake, statu
 
 
 async def test_a_conversation_with_no_transcript_is_not_given_up_for_an_image(bridge, fake, cwd):
-    fake.script({"match": "look", "api_error": 400})
+    fake.script(refusing("HTTP 400: This model takes no image."))
     session = await bridge.create_session("fake", cwd=cwd, keep_transcript=False)
     await session.prompt("walrus")
     with raises("provider_error"):

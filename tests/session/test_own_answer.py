@@ -108,6 +108,11 @@ async def test_an_agent_that_reuses_its_message_id_still_answers(session, fake):
     assert [event.text for event in events if event.kind == "text"] == [result.text]
     assert "message id of an earlier turn" in result.notices[0].text
 
+    fake.script(turn(said("It ", "m"), said("streams.", "m")))
+    events, result = await streamed(session)
+    assert [event.text for event in events if event.kind == "text"] == ["It ", "streams."]
+    assert not result.notices
+
 
 def raw_event(kind, agent=None, **data):
     params = {"type": kind, "agentId": agent, "data": data}

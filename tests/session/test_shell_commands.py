@@ -112,6 +112,15 @@ async def test_no_part_of_a_key_that_is_printed_in_pieces_is_logged(fake, cwd):
     assert KEY[14:] not in logged
 
 
+async def test_a_key_that_a_terminal_has_wrapped_stays_out_of_the_log(bridge, fake, cwd):
+    fake.script({"steps": [BEGIN, {"update": piece(f"{KEY[:14]}\n{KEY[14:]}\n")}]})
+    session = await bridge.create_session(provider_for(fake, env={"MY_KEY": KEY}), cwd=cwd)
+    await session.submit("Run it.")
+    *_, last = entries = await until_kind(session.follow(), "turn_ended")
+    assert last.event.result.tool_calls[0].output == "[masked]\n"
+    assert not any(KEY[14:] in entry.event.model_dump_json() for entry in entries)
+
+
 async def test_a_cancelled_command_keeps_its_output_and_stays_out_of_the_next_turn(session, fake):
     late = {"update": update(status="failed", rawOutput={"exit_code": 143})}
     fake.script(
@@ -166,12 +175,13 @@ async def test_a_cancel_spares_an_earlier_turns_job_and_what_that_starts(bridge,
     job = "until [ -e go ]; do sleep 0.01; done; sleep 600 & echo $! > child; wait"
     fake.script(
         {"times": 1, "steps": [{"shell": f"({job}) >/dev/null 2>&1 & sleep 0.05"}]},
-        {"times": 1, "steps": [{"shell": "touch go; sleep 600"}]},
+        # The finished command reads like the end of the job's.
+        {"times": 1, "steps": [{"shell": "p 600"}, {"shell": "touch go; sleep 600"}]},
     )
     session = await bridge.create_session("fake", cwd=cwd, permissions="all")
     await session.prompt("Start a job.")
     child = cwd / "child"
     async with session.stream("Run it."):
-        await until(lambda: child.exists() and child.read_text() and len(fake.children) == 2)
-    assert not is_running(fake.children[1])
+        await until(lambda: child.exists() and child.read_text() and len(fake.children) == 3)
+    assert not is_running(fake.children[2])
     assert is_running(int(child.read_text()))

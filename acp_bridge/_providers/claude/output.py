@@ -82,6 +82,8 @@ class ClaudeObserver(Observer):
         self._refusals = 0
         self._prompt_started = False
         self._spent: dict[str, Counter[str]] = defaultdict(Counter)
+        self._spent_has_past = False
+        self._results = 0
         self._other_work: set[Role] = set()
         self._subagents: dict[str, None] = {}
         self.activity: Activity = lasting.activity if lasting else Activity()
@@ -109,7 +111,7 @@ class ClaudeObserver(Observer):
                 return Notice(severity="warning", text=event.text)
             if _GAVE_UP.match(event.text):
                 return Notice(severity="warning", text=event.text)
-            if event.text in _MARKERS:
+            if event.message_id is None and event.text in _MARKERS:
                 return Notice(text=event.text.strip())
             if event.message_id is None and event.text.startswith(_WARNINGS):
                 return Notice(severity="warning", text=event.text.strip())
@@ -139,6 +141,10 @@ class ClaudeObserver(Observer):
         # begin anew with each process.
         if not stated and dig(reply, "usage") and not dig(reply, "_meta", "quota"):
             stated = self._spent
+        # 0.101 leaves out what follows a background agent's report, if that comes in the turn.
+        if _tokens_in(self._spent) > _tokens_in(stated) and not self._spent_has_past:
+            stated = self._spent
+        self.leaves_out_requests |= self._spent_has_past and self._results > 1
         spent = {name: counts for name, counts in stated.items() if +counts}
         if not spent:
             return super().uses(reply, model)
@@ -177,6 +183,8 @@ class ClaudeObserver(Observer):
                 self.reached_cap |= message.get("subtype") == "error_max_budget_usd"
                 # The first totals after a resume may include the earlier processes' tokens.
                 has_past = self.lasting.continued and not activity.totals
+                self._spent_has_past |= has_past
+                self._results += not is_unasked
                 for name, counts in activity.take_spent(message.get("modelUsage")).items():
                     if not is_unasked:
                         self._spent[name].update(counts)
@@ -222,6 +230,10 @@ def _by_model(stated: dict[Any, Any]) -> dict[str, Counter[str]]:
     for name, counts in stated.items():
         spent[str(name).removesuffix("[1m]")].update(_counts(counts))
     return spent
+
+
+def _tokens_in(spent: dict[str, Counter[str]]) -> int:
+    return sum(counts.total() for counts in spent.values())
 
 
 def _use(model: str, role: Role | None, counts: Counter[str]) -> ModelUse:

@@ -52,6 +52,9 @@ class CodexObserver(Observer):
     def calls_server(self, call: ToolCall, server: str) -> bool:
         return bool(dig(call.meta, "is_mcp_tool_call") and dig(call.raw_input, "server") == server)
 
+    def starts_sub_agent(self, call: ToolCall) -> bool:
+        return bool(dig(call.raw_input, "activityKind") == "started")
+
     def interpret(self, event: Event) -> Event | None:
         if type(event) is Text and event.message_id is None:  # It is not the model's text.
             if self.error:

@@ -116,6 +116,9 @@ class KimiObserver(TraitObserver):
             return None
         return records if logs else None
 
+    def starts_sub_agent(self, call: ToolCall) -> bool:
+        return bool(re.match(r"Launching .*agent", call.title))
+
     def calls_server(self, call: ToolCall, server: str) -> bool:
         # A permission request has the tool's name for its title, and never the model's words.
         return call.tool_kind == "other" and call.title.startswith(f"mcp__{server}__")

@@ -58,6 +58,8 @@ class QwenLauncher(Launcher):
         env.setdefault("QWEN_CODE_MAX_INLINE_MEDIA_BYTES", str(2**30))
         theirs = merged(_QUIET, folders.read_json(system))
         settings = merged(theirs, setup.folder.findings or {})
+        # The gateway cannot be sure which of its requests are the conversation's, and refuses none.
+        settings["modelFallbacks"] = ""
         for section, name in (
             ("permissions", "deny"),
             ("permissions", "ask"),
