@@ -2,6 +2,7 @@
 
 import json
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import anyio
 from anyio.streams.buffered import BufferedByteReceiveStream
@@ -69,7 +70,10 @@ class Probe:
             report=print,
             **launch,
         )
-        async with spawn(plan.launch, watchdog) as child, anyio.create_task_group() as tasks:
+        # With a key that is the usual launch. Otherwise gemini lists other models.
+        setup = replace(plan.setup, behind_gateway=True)
+        usual = profile_of(self.provider).launch.shape(plan.launch, setup)
+        async with spawn(usual, watchdog) as child, anyio.create_task_group() as tasks:
             self._child, self._lines = child, BufferedByteReceiveStream(child.stdout)
             tasks.start_soon(self._drain, child.stderr)
             await self.call("initialize", "initialize", **greeting(elicitation=False, meta={}))

@@ -20,7 +20,8 @@ async def test_one_meaning(other_cli, tmp_path):
         rig.stub.script(Text(input_tokens=100, output_tokens=11))
         result = await session.prompt("Count.")
         assert (result.text, result.notices, result.substituted) == (ANSWER, (), False)
-        return result.usage.total_tokens
+        [main] = [use for use in result.models if use.role == "main"]  # Opencode asks for a title.
+        return main.usage.total_tokens
 
     async def fail(status, kind):
         rig.stub.script(HttpError(status, times=None))

@@ -110,8 +110,10 @@ def background(command):
     return ToolCall("Bash", {"command": command, "description": "Wait", "run_in_background": True})
 
 
-async def test_a_turn_that_claude_starts_itself_is_no_part_of_a_result(find_cli):
-    with find_cli("claude").rig() as rig:
+# The gateway books each request to the turn during which it began.
+@pytest.mark.parametrize(("gateway", "tokens"), [("off", 107), ("auto", 214)])
+async def test_a_turn_that_claude_starts_itself_is_no_part_of_a_result(find_cli, gateway, tokens):
+    with find_cli("claude").rig(gateway=gateway) as rig:
         job = background("until [ -e go ]; do sleep 0.1; done")
         late = HttpError(529, headers={"retry-after": "2"})  # so that the prompt comes meanwhile
         rig.stub.script(job, Text("Started."), late, Text("The job ended."), Text("Mine."))
@@ -122,7 +124,7 @@ async def test_a_turn_that_claude_starts_itself_is_no_part_of_a_result(find_cli)
             (rig.cwd / "go").touch()
             await run_sync(rig.stub.wait_for_turn, 3)
             result = await session.prompt("Something else.")
-    assert (result.text, result.usage.total_tokens) == ("Mine.", 107)
+    assert (result.text, result.usage.total_tokens) == ("Mine.", tokens)
 
 
 async def test_a_notice_names_the_background_job_that_ends_with_the_process(find_cli):

@@ -43,12 +43,13 @@ async def test_the_totals_are_the_stubs_and_a_tool_has_only_its_own_key(find_cli
         async with session_on(rig, permissions="all") as session:
             result = await session.prompt("Run the tests.")
             assert (result.model_evidence, result.substituted) == ("witnessed", False)
-            [own] = [r for r in rig.stub.requests if r.model == "the-tools-own"]
-            assert own.key == "the-tools-key"
+            [own] = [r for r in rig.stub.requests if r.body.get("model") == "the-tools-own"]
+            assert own.headers["authorization"] == "Bearer the-tools-key"
+            assert rig.key not in str(own.headers)
             each = Text.input_tokens + Text.output_tokens
             await until(lambda: session.usage.total_tokens == each * (len(rig.stub.requests) - 1))
         assert str(rig.home) in rig.stub.turns[-1].text  # The tool did print its variables.
-        assert {request.key for request in rig.stub.turns} == {rig.key}
+        assert {request.key for request in rig.stub.turns if request is not own} == {rig.key}
         assert not any(rig.key in request.text for request in rig.stub.requests)
 
 

@@ -107,7 +107,7 @@ async def test_a_loop_stops_at_each_budget_and_no_tool_or_file_finds_the_key(fin
                     await session.prompt("Loop.", budget=budget)
                 partial, sent = caught.value.partial, len(rig.stub.turns) - before
                 assert sent == requests and partial.usage.total_tokens == 107 * sent
-                assert partial.usage.cost_estimated == (True if budget.cost else None)
+                assert partial.usage.cost_estimated and "402" not in partial.text
 
             cancelled = await cancelled_turn(rig, session)
             assert cancelled.model.startswith(model_id) and cancelled.usage.total_tokens is None

@@ -10,6 +10,13 @@ from tests.support import until
 pytestmark = pytest.mark.anyio
 
 
+async def until_all_is_counted(session, stub):
+    """The last request is the one that tells claude's model that its agent has finished."""
+    await until(lambda: any("<status>completed" in turn.text for turn in stub.turns), 60)
+    each = Text.input_tokens + Text.output_tokens
+    await until(lambda: session.usage.total_tokens == each * len(stub.requests), 60)
+
+
 @pytest.mark.parametrize("gateway", ["auto", "off"])
 async def test_claudes_background_agent_reaches_the_sessions_usage(find_cli, gateway):
     call = {"description": "Help", "prompt": "Help.", "subagent_type": "general-purpose"}
@@ -19,9 +26,7 @@ async def test_claudes_background_agent_reaches_the_sessions_usage(find_cli, gat
             plain = (await session.prompt("Hello.")).usage
             stub.script(ToolCall("Agent", call | {"run_in_background": True}))
             await session.prompt("Get help.")
-            # The fourth is the turn that claude begins by itself when the agent has finished.
-            await until(lambda: len(stub.turns) >= 4, 60)
-            await until(lambda: session.usage.total_tokens == stub.served.total(), 60)
+            await until_all_is_counted(session, stub)
             await session.suspend()
             await session.prompt("Hello again.")
     assert any(map(is_subagent, stub.requests))
@@ -35,9 +40,7 @@ async def test_claude_counts_a_background_agent_that_reports_within_the_turn(fin
         rig.stub.script(ToolCall("Agent", call), Shell("sleep 2"))
         async with session_on(rig, permissions="all") as session:
             await session.prompt("Get help.")
-            await until(lambda: len(rig.stub.turns) >= 4, 60)
-            each = Text.input_tokens + Text.output_tokens
-            await until(lambda: session.usage.total_tokens == each * len(rig.stub.requests), 60)
+            await until_all_is_counted(session, rig.stub)
 
 
 async def test_gemini_without_the_gateway_claims_no_more_than_it_knows(find_cli):

@@ -38,7 +38,7 @@ async def test_the_first_example_runs_on_claude(find_cli):
             await session.set_config_option("effort", "high")
             result = await session.prompt("Explain this repo")
             assert (result.text, result.stop_reason) == (ANSWER, "end_turn")
-            assert (result.model, result.model_evidence) == ("claude-sonnet-5-5", "observed")
+            assert (result.model, result.model_evidence) == ("claude-sonnet-5-5", "witnessed")
             assert result.usage.output_tokens == 7
 
             assert (await session.set_model("opus")).status == "applied"
@@ -137,8 +137,8 @@ async def test_a_gemini_alias_matches_its_family(find_cli, version):
 
 
 @pytest.mark.parametrize("version", CLAUDES)
-async def test_claudes_swap_in_plan_mode_is_a_substitution(find_cli, version):
-    with find_cli(version).rig() as rig:
+async def test_under_observe_claudes_swap_in_plan_mode_is_a_substitution(find_cli, version):
+    with find_cli(version).rig(gateway="observe") as rig:
         async with session_on(rig, model="haiku", config_options={"mode": "plan"}) as session:
             async with session.stream("hi") as turn:
                 [news] = [event async for event in turn if isinstance(event, ModelSubstituted)]
@@ -150,8 +150,8 @@ async def test_claudes_swap_in_plan_mode_is_a_substitution(find_cli, version):
             assert "haiku" in await model_sent(rig, session)
 
 
-async def test_claudes_own_fallback_model_is_a_substitution(find_cli):
-    with find_cli("claude").rig() as rig:
+async def test_so_is_claudes_own_fallback_model(find_cli):
+    with find_cli("claude").rig(gateway="observe") as rig:
         (rig.home / ".claude").mkdir()
         (rig.home / ".claude/settings.json").write_text(json.dumps({"fallbackModel": ["haiku"]}))
         async with session_on(rig, model="sonnet") as session:
@@ -171,8 +171,8 @@ async def test_claudes_own_fallback_model_is_a_substitution(find_cli):
         ("gemini-0.47", "gemini-2.5-flash", "gemini-3.1-flash-lite"),
     ],
 )
-async def test_geminis_remap_and_fallback_are_substitutions(find_cli, version, remapped, lite):
-    with find_cli(version).rig() as rig:
+async def test_so_are_geminis_remap_and_fallback(find_cli, version, remapped, lite):
+    with find_cli(version).rig(gateway="observe") as rig:
         async with session_on(rig, model=remapped) as session:
             result = await session.prompt("hi")
             assert result.substituted
@@ -182,9 +182,7 @@ async def test_geminis_remap_and_fallback_are_substitutions(find_cli, version, r
             rig.stub.script(DailyQuota(model=lite, times=None))
             result = await session.prompt("hi")
             assert (result.text, result.substituted) == (ANSWER, True)
-            assert rig.stub.turns[-1].model != lite
-            if version == "gemini-0.72":  # 0.47 names its fallback as it was before the remap
-                assert result.model == rig.stub.turns[-1].model
+            assert result.model == rig.stub.turns[-1].model != lite
 
             rig.stub.script()
             assert await model_sent(rig, session) == lite

@@ -72,11 +72,10 @@ async def test_attachments_arrive_and_usage_is_counted_per_turn(current_cli):
     for n, usage in enumerate((result.usage for result in results), 1):
         assert (usage.input_tokens, usage.output_tokens) == (1000 * n, 10 * n)
         assert 1000 * n <= usage.context_used < usage.context_size
-        if current_cli.name == "claude":
-            assert usage.currency == "USD"
-            assert usage.cost == pytest.approx(0.0021 * n)
-        else:
-            assert usage.cost is None
+        assert usage.currency == "USD"
+        assert usage.cost == pytest.approx(results[0].usage.cost * n)
+    if current_cli.name == "claude":
+        assert results[0].usage.cost == pytest.approx(0.0021)
 
 
 async def test_claudes_question_goes_to_the_callback(find_cli):

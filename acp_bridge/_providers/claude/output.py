@@ -1,6 +1,5 @@
 """Reads Claude Code's output, with the help of the raw messages that its adapter passes on."""
 
-import re
 from collections import Counter, defaultdict
 from typing import Any, Self
 
@@ -28,8 +27,6 @@ RAW_MESSAGES = [
 # 0.63 has no notices, and says these as part of the answer.
 _MARKERS = ("Compacting...", "\n\nCompacting completed.")
 _WARNINGS = ("**Notice:** ", "**Suggestion:** ", "**Warning:** ", "\n\nCompacting failed")
-# 0.101 ends an answer that was cut or filtered with such a remark.
-_GAVE_UP = re.compile(r"API Error: (Claude's response exceeded the |.{1,40} safeguards flagged )")
 # Each part of `Usage`, as the reply's `usage`, its `_meta.quota` and a raw result name it.
 _PARTS = {
     "input_tokens": ("inputTokens",),
@@ -79,6 +76,8 @@ class ClaudeObserver(Observer):
     def __init__(self, lasting: Self | None = None) -> None:
         super().__init__(lasting)
         self._announced: object = None
+        self._failure: object = None
+        """What the CLI has last said of a failed request, which it also sends as an answer."""
         self._refusals = 0
         self._prompt_started = False
         self._spent: dict[str, Counter[str]] = defaultdict(Counter)
@@ -109,9 +108,9 @@ class ClaudeObserver(Observer):
         elif type(event) is Text:
             if event.meta and dig(event.meta, "claudeCode", "kind") == "informational":
                 return Notice(severity="warning", text=event.text)
-            if _GAVE_UP.match(event.text):
+            if event.text == self._failure:
                 return Notice(severity="warning", text=event.text)
-            if event.message_id is None and event.text in _MARKERS:
+            if event.text in _MARKERS:
                 return Notice(text=event.text.strip())
             if event.message_id is None and event.text.startswith(_WARNINGS):
                 return Notice(severity="warning", text=event.text.strip())
@@ -216,6 +215,8 @@ class ClaudeObserver(Observer):
         self.saw_model(dig(message, "message", "model"))
         self.error, self._refusals = None, 0
         blocks = objects(dig(message, "message", "content"))
+        if message.get("error") and blocks:
+            self._failure = blocks[0].get("text")
         if any(block.get("name") in ("WebFetch", "WebSearch") for block in blocks):
             self._other_work.add("side")
 
