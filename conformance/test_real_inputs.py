@@ -99,3 +99,12 @@ async def test_a_server_that_cannot_run_fails_the_start(find_cli):
         async with session_on(rig) as session:
             with raises("unsupported", "was not found"):
                 await session.prompt("Go.")
+
+
+async def test_a_warning_tells_that_qwen_went_on_without_a_refused_image(find_cli):
+    with find_cli("qwen").rig() as rig:
+        rig.stub.script(HttpError(400))
+        async with session_on(rig) as session:
+            [notice] = (await session.prompt(["Look.", IMAGE])).notices
+        assert [PIXEL in turn.text for turn in rig.stub.turns] == [True, False]
+        assert "may not have seen the attachment" in notice.text

@@ -117,3 +117,11 @@ async def test_the_oldest_codex_loses_none_of_a_commands_first_output(find_cli, 
         async with session_on(rig, model=model, permissions="all") as session:
             [call] = (await session.prompt("Run it.")).tool_calls
     assert (call.output, call.exit_code) == ("first\nsecond\n", 3)
+
+
+async def test_a_command_that_a_signal_ends_does_not_hang_opencode(find_cli):
+    with find_cli("opencode").rig() as rig:
+        rig.stub.script(Shell("kill -9 $$"))
+        async with session_on(rig, permissions="all") as session:
+            [call] = (await session.prompt("Run it.")).tool_calls
+    assert (call.status, call.exit_code) == ("failed", 137)

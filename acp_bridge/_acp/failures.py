@@ -73,7 +73,7 @@ _FORBIDDEN = _Cause(
 )
 _TOO_LONG = _Cause(
     r"(prompt|input) is too long|context.(window|length|size)|input token count|request.too.large"
-    r"|exceeded model token limit",
+    r"|exceeded model token limit|context exceeds model limit",
     "provider_error",
     "was sent more than the model can read",
     "Send less, compact the conversation, or start a new session.",

@@ -102,6 +102,11 @@ class Ledger:
         """Whether any request but a side one came, which shows that the gateway is in the way."""
         return any(role != "side" for role in self._last)
 
+    @property
+    def had_bad_request(self) -> bool:
+        """Whether the API turned down a request of the conversation for what it held."""
+        return any(call.status in (400, 413, 415, 422) for call in self._of_the_conversation())
+
     def fatal_refusal(self, *, turn_failed: bool) -> BridgeError | None:
         """The refusal that ended the turn. Some agents pass it off as an answer."""
         calls = [call for role, call in self._last.items() if role != "side"]

@@ -59,7 +59,8 @@ def hiding_from_bash(launch: Launch, setup: Setup, credentials: Iterable[str]) -
 
 def wrapped_shell(shell: str, hidden: Iterable[str], setup: Setup) -> str:
     """A program that runs `shell` without these variables, and has the same file name."""
-    lines = ["#!/bin/sh", shlex.join(["unset", *hidden]), f'exec {shlex.quote(shell)} "$@"']
+    lines = ["#!/bin/sh", shlex.join(["unset", *hidden]), f'{shlex.quote(shell)} "$@"']
+    lines.append("exit $?")  # OpenCode 1.19 waits for ever for a shell that a signal has ended.
     return _script(lines, Path(shell).name, setup)
 
 

@@ -11,7 +11,7 @@ import anyio
 from acp_bridge._acp import verbs
 from acp_bridge._acp.failures import INVALID_REQUEST, printable
 from acp_bridge._model.budget import Budget
-from acp_bridge._model.content import Block, to_blocks
+from acp_bridge._model.content import Block, media_type_of, to_blocks
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.observer import Observer
@@ -20,7 +20,7 @@ from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._runner.steering import Steering
 from acp_bridge._runner.turn_commands import TurnCommands
-from acp_bridge._runner.witness import explain_failure
+from acp_bridge._runner.witness import explain_failure, may_lack_attachment
 from acp_bridge._util.threads import off_loop
 
 logger = logging.getLogger("acp_bridge")
@@ -48,6 +48,7 @@ class AgentPrompt:
         self._client, self._router = process.client, process.router
         self._name, self._timeouts = process.provider.name, process.provider.timeouts
         self.output = Output(sink, observer, self._router.unpack, self._after_read, budget)
+        self._has_media = any(map(media_type_of, blocks))
         self._cancelled = False
         self._log_is_due = False
         self._sent_at = self.output.heard_at
@@ -108,6 +109,8 @@ class AgentPrompt:
             await output.ledger.settle(interrupted=bool(error) or output.cancelling)
             monitor.end_turn()
             error = explain_failure(output.ledger, output, error)
+            if self._has_media and output.ledger.had_bad_request and not error:
+                output.emit(may_lack_attachment(self._name))
         error = error and session.after_failure(error)
         outcome = sum_up(session, output, reply, error, chosen, self._cancelled, turn_id, seconds)
         output.finish()

@@ -23,6 +23,15 @@ def explain_failure(
     return ledger.fatal_refusal(turn_failed=failure is not None) or failure
 
 
+def may_lack_attachment(name: str) -> Notice:
+    """Qwen 0.24 meets a refusal by asking again without the images, and does not say so."""
+    text = (
+        f"The model's API refused a request with the attachment, and {name} asked again. "
+        "The model may not have seen the attachment."
+    )
+    return Notice(severity="warning", text=text)
+
+
 def went_round(ledger: "Ledger", output: Output, stated: list[ModelUse]) -> bool:
     """Whether a model answered although no request came. `stated` is the provider's own word."""
     observer = output.observer

@@ -63,6 +63,7 @@ CAUSES = {
         openai("context_length_exceeded", "No."),
         {"code": 400, "message": "the request exceeds the available context size"},
         codex("unexpected status 500: the request exceeds the available context size"),
+        {"code": -32603, "message": "Session too large to compact - context exceeds model limit"},
         gemini(400, "INVALID_ARGUMENT", "The input token count (1200000) exceeds the maximum."),
     ],
     ("provider_error", False, "another model"): [
