@@ -41,11 +41,6 @@ _LONGEST_SETTLING_SECONDS = 10
 _KEPT_MESSAGE_IDS = 1000
 _REPLAY_BEGUN_SECONDS = 0.05
 _REPLAY_OVERDUE_SECONDS = 0.5
-_HOST_TOOL_OPTIONS = (
-    PermissionOption(id="allow_once", name="Allow", kind="allow_once"),
-    PermissionOption(id="allow_always", name="Always allow this tool", kind="allow_always"),
-    PermissionOption(id="reject_once", name="Refuse", kind="reject_once"),
-)
 
 
 class Router:
@@ -207,7 +202,12 @@ class Router:
 
     async def ask_for_host_tool(self, call: ToolCall) -> bool:
         """Put the question that the agent did not. Call it from the work given to `call_back`."""
-        question = PermissionQuestion(call, _HOST_TOOL_OPTIONS, respond=lambda answer: None)
+        options = (
+            PermissionOption(id="allow_once", name="Allow", kind="allow_once"),
+            PermissionOption(id="allow_always", name="Always allow this tool", kind="allow_always"),
+            PermissionOption(id="reject_once", name="Refuse", kind="reject_once"),
+        )
+        question = PermissionQuestion(call, options, respond=lambda answer: None)
         return await self._answer(question, self._output, is_host_tool=True)
 
     def on_withdrawn(self, request_id: Any) -> None:

@@ -128,7 +128,7 @@ FROM {chunks} AS chunk WHERE {these} AND substr(stream, 1, 5) = 'turn/' AND leng
 """
 
 
-class _Served(BaseModel):
+class _Served(BaseModel, defer_build=True):
     permissions: PolicyName | None
     asks_forms: bool = False
     closed: bool = False
