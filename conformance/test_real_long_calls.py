@@ -1,5 +1,7 @@
 """Tool calls that take long on the real CLIs: a host tool is waited for, a command is cancelled."""
 
+import json
+
 import anyio
 import pytest
 
@@ -7,7 +9,7 @@ from acp_bridge import McpServer
 from acp_bridge._providers.setup import TOOL_SERVER
 from conformance.real import processes_in, session_on
 from conformance.versions import CURRENT, OTHERS
-from fake_providers.stubs import McpCall, Shell, ToolCall
+from fake_providers.stubs import Events, McpCall, Shell, ToolCall
 from tests.sandbox.support import PYTHON, choose_backend
 from tests.support import is_running, until
 
@@ -125,3 +127,20 @@ async def test_a_command_that_a_signal_ends_does_not_hang_opencode(find_cli):
         async with session_on(rig, permissions="all") as session:
             [call] = (await session.prompt("Run it.")).tool_calls
     assert (call.status, call.exit_code) == ("failed", 137)
+
+
+@pytest.mark.parametrize("version", ["codex-2.13", "codex-1.10"])
+async def test_codexs_parallel_commands_each_have_their_own_output(find_cli, version):
+    commands = ["sleep 0.4; seq 1 30000", "sleep 0.2", "echo a; sleep 0.5; echo b"]
+    items = [
+        {"type": "function_call", "call_id": f"call_{number}", "name": "exec_command"}
+        | {"arguments": json.dumps({"cmd": command})}
+        for number, command in enumerate(commands)
+    ]
+    events = [{"type": "response.output_item.done", "item": item} for item in items]
+    with find_cli(version).rig() as rig:
+        rig.stub.script(Events([*events, {"type": "response.completed", "response": {"id": "r"}}]))
+        async with session_on(rig, model="gpt-5.5", permissions="all") as session:
+            result = await session.prompt("Run them.")
+    long, silent, short = ({c.command: c.output for c in result.tool_calls}[c] for c in commands)
+    assert (long[-6:], silent, short) == ("30000\n", "", "a\nb\n")

@@ -9,14 +9,15 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.rows import Stored
 
-_OF_MEDIA = re.compile(
-    r"image|vision|modal|media|audio|pdf|document|file|attach|mime|base64|content|too (large|long)",
+_OF_MEDIA = re.compile(r"image|vision|modal|media|audio|pdf|document|attach|mime", re.IGNORECASE)
+_OF_SETTINGS = re.compile(
+    r"temperature|top_[pk]|max_\w*tokens|effort|reasoning|tool|model.{0,80}not (found|exist)",
     re.IGNORECASE,
 )
 
 
 async def leave_behind(session: OpenSession, prompt: list[Block], error: Exception) -> None:
-    """Give up the conversation if the API has refused this prompt for its attachment.
+    """Give up the conversation if this failed prompt may have spoiled it.
 
     Agents keep a refused prompt, and send it again with each later one. So one image for a model
     that takes none would fail them all. The transcript has no attachments.
@@ -24,8 +25,11 @@ async def leave_behind(session: OpenSession, prompt: list[Block], error: Excepti
     if not isinstance(error, BridgeError) or error.kind != "provider_error" or error.retryable:
         return
     record = session.record
-    if not any(map(media_type_of, prompt)) or not _OF_MEDIA.search(cause_of(error)):
+    if not any(map(media_type_of, prompt)):
         return
+    cause = cause_of(error)
+    if _OF_SETTINGS.search(cause) and not _OF_MEDIA.search(cause):
+        return  # The API has named another cause. Often it names none.
     if record.snapshot.has_history and record.messages <= record.snapshot.history_start:
         return  # No transcript could make up for the conversation.
     await session.runtime.stop()

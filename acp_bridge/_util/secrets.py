@@ -88,10 +88,10 @@ class Secrets:
             text = text.replace(value, MASK)
         # A gap between messages may part a secret, and so may a terminal that wraps its lines.
         if self._values and "\n" in text:
-            joined = text.replace("\n", "")
+            joined = text.replace("\r", "").replace("\n", "")
             for value in self._values:
                 if value in joined:
-                    text = re.sub("\n{0,2}".join(map(re.escape, value)), MASK, text)
+                    text = re.sub("(?:\r?\n){0,2}".join(map(re.escape, value)), MASK, text)
         return text
 
     def are_in(self, data: bytes) -> bool:
@@ -99,7 +99,7 @@ class Secrets:
         if not self._values:
             return False
         text = data.decode()
-        joined = text.replace("\\n", "")
+        joined = text.replace("\\r", "").replace("\\n", "")
         return any(value in text or value in joined for value in self._values)
 
     def may_follow(self, text: str) -> bool:

@@ -49,6 +49,7 @@ def refusing(message):
     ("message", "starts_anew"),
     [
         ("HTTP 400: This model takes no image.", True),
+        ("HTTP 400: Request contains an invalid argument.", True),
         ("HTTP 400: Unsupported parameter: temperature", False),
         ("HTTP 500: The image service is down.", False),
     ],

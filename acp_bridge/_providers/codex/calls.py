@@ -75,23 +75,27 @@ class CodexCalls(CallReader):
             output, command = as_text(item.get("aggregated_output")), item.get("command")
             if output and len(output.encode()) >= _CUT_AT_BYTES:
                 output = None  # The pieces have more of it.
-            reading = Reading(output, as_code(item.get("exit_code")), command_text(command))
-            yield str(item.get("id")), reading._replace(is_in_log=output is not None)
-        elif dig(payload, "type") in ("function_call_output", "custom_tool_call_output"):
-            # 1.10 has the first moments of a command's output only in what it gives the model.
-            results = list(_results_in(payload.get("output")))
+            code = as_code(item.get("exit_code"))
+            yield str(item.get("id")), Reading(output, code, command_text(command), is_in_log=True)
+        # 1.10 has the first moments of a command's output only in what it gives the model.
+        elif dig(payload, "type") == "function_call_output":
+            call_id = str(payload.get("call_id"))
+            if call_id in unsettled:
+                yield call_id, _completed(unsettled[call_id], _reported(payload.get("output")))
+        elif dig(payload, "type") == "custom_tool_call_output":
+            # Nothing says which of a script's commands a result belongs to.
+            results = list(_printed_by_script(payload.get("output")))
+            is_sure = len(unsettled) == len(results) == 1
             for call_id, reading in unsettled.items():
-                is_sure = len(unsettled) == 1 or payload.get("call_id") == call_id
-                if is_sure and len(results) == 1 and _ends_alike(results[0], reading):
-                    reading = reading._replace(output=results[0].output)
-                yield call_id, reading._replace(is_in_log=False)
+                yield call_id, _completed(reading, results[0] if is_sure else Reading())
 
 
-def _results_in(given: Any) -> Iterator[Reading]:
-    """A command's result is a report in words or, if a script ran the command, a JSON object."""
+def _reported(given: Any) -> Reading:
     report = _REPORT.match(as_text(given) or "")
-    if report:
-        yield Reading(given[report.end() :], int(report[1]))
+    return Reading(given[report.end() :], int(report[1])) if report else Reading()
+
+
+def _printed_by_script(given: Any) -> Iterator[Reading]:
     for part in objects(given):
         text = as_text(part.get("text")) or ""
         if text.startswith('{"chunk_id":'):
@@ -100,5 +104,10 @@ def _results_in(given: Any) -> Iterator[Reading]:
                 yield Reading(as_text(result.get("output")), as_code(result.get("exit_code")))
 
 
-def _ends_alike(whole: Reading, end: Reading) -> bool:
-    return whole.exit_code == end.exit_code and (whole.output or "").endswith(end.output or "")
+def _completed(logged: Reading, given: Reading) -> Reading:
+    """With the output that the model was given, if that is the same with more in front."""
+    ends_alike = logged.output is not None and (given.output or "").endswith(logged.output)
+    is_whole = not (given.output or "").startswith("Warning: truncated output")
+    if ends_alike and is_whole and given.exit_code == logged.exit_code:
+        logged = logged._replace(output=given.output)
+    return logged._replace(is_in_log=False)
