@@ -97,7 +97,7 @@ async def _run(trial: Trial, session: Session, command: str) -> ToolCall:
     async with session.stream("Run it.") as turn:
         streamed = [event async for event in turn if isinstance(event, ToolCall)]
     calls = turn.result.tool_calls
-    if not (calls or trial.provider.base):
+    if not (streamed or trial.provider.base):
         raise NoPass("not offered", "it does not report its tool calls")
     check(len(calls) == 1, f"one command came as {len(calls)} tool calls")
     check(streamed[-1:] == list(calls), "the last event of a call differs from the result")
