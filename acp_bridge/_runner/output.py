@@ -155,7 +155,7 @@ class Output:
             self._put(Text(text=self.messages.text))
             text = "The answer has the message id of an earlier turn, and may be that turn's."
             self.emit(Notice(severity="warning", text=text))
-        elif self._late.size:
+        elif self._late.text:
             self.emit(Notice(text="Text with the message id of an earlier turn was left out."))
         return is_reuse
 

@@ -89,7 +89,9 @@ async def test_a_chunk_of_the_last_turns_message_does_not_join_this_one(session,
     await session.prompt("One.")
     events, result = await streamed(session)
     assert await anext(e.text async for e in session.events() if e.kind == "text") == " Late."
-    assert result.text == result.answer == "".join(event.text for event in events) == "Second."
+    *pieces, notice = events
+    assert result.text == result.answer == "".join(piece.text for piece in pieces) == "Second."
+    assert result.notices == (notice,) and "earlier turn" in notice.text
 
 
 async def test_a_late_chunk_is_not_the_answer_of_a_turn_that_only_calls_a_tool(session, fake):
