@@ -126,7 +126,7 @@ async def test_an_answer_that_is_blocked_or_spoiled_is_a_refusal(gemini):
 
 
 async def test_tokens_are_counted_once_and_a_link_with_escapes_is_read(gemini):
-    with gemini.rig() as rig:
+    with gemini.rig(gateway="off") as rig:
         write(rig.cwd, {"my notes é#1.txt": "Buy milk."})
         counts = {"output_tokens": 10, "cached_tokens": 900, "thought_tokens": 500}
         rig.stub.script(Text(input_tokens=100, **counts))

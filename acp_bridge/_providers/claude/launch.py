@@ -60,6 +60,8 @@ class ClaudeLauncher(Launcher):
         if env.get("CLAUDE_ENV_FILE") not in (None, str(_TOOL_SETUP)):
             env["ACP_BRIDGE_ENV_FILE"] = env["CLAUDE_ENV_FILE"]  # our file runs the caller's
         env["CLAUDE_ENV_FILE"] = str(_TOOL_SETUP)
+        # Or 0.63 would write its log only after the turn, too late for our copy of it.
+        env.setdefault("CLAUDE_CODE_EAGER_FLUSH", "1")
         if setup.has_mcp_servers:  # 0.63 would prompt without a server that takes 2 s to start
             env = {"MCP_CONNECTION_NONBLOCKING": "0", "MCP_CONNECT_TIMEOUT_MS": "20000", **env}
         findings: Findings = setup.folder.findings or Findings()
