@@ -76,6 +76,8 @@ class ConversationCopy:
         self._store, self._record, self._limit = store, record, limit
         self._is_shared = store.lease_seconds is not None
         self._index: Index | None = None
+        self._last_indexed: str | None = None
+        """The conversation that the store's index named at the last save, even a failed one."""
         self._saved: dict[str, _Saved] = {}
         self._files: ConversationFiles | None = None
         self._since = 0.0
@@ -122,8 +124,12 @@ class ConversationCopy:
         """
         self.was_left_behind = False
         if self._index and not self._is_shared:
-            await self._drop(self._index)
+            await self._drop()
         notice = await self._try(agent, messages)
+        if notice and self._last_indexed != agent.id:
+            # Without an index, another host could not tell that the conversation was left behind.
+            index = Index(conversation=agent.id, place=place_of(agent.process.plan))
+            self._record.add_to_turn(FileChanges(index))
         return [notice] if notice else []
 
     async def after_exit(self, agent: AgentSession) -> None:
@@ -179,6 +185,7 @@ class ConversationCopy:
         plan, old = agent.process.plan, self._index
         if not (old and old.conversation == agent.id):
             old = self._index = await self._store.file_index(self._record.id)
+        self._last_indexed = old.conversation if old else None
         if not (self._files and self._files.id == agent.id):
             self._files, self._saved, self._since = files_of(plan, agent.id), {}, 0
         before = old.files if old and old.conversation == agent.id else {}
@@ -225,9 +232,9 @@ class ConversationCopy:
             new.saved[name] = _Saved(saved.clear.plus(added), tail, stat.st_ino, stamp)
         return new
 
-    async def _drop(self, index: Index) -> None:
+    async def _drop(self) -> None:
         try:
-            await self._write(FileChanges(None, dict.fromkeys(index.files, _NOTHING)))
+            await self._write(FileChanges(None))
             self._index = None
         except BridgeError as error:
             logger.warning("The imported copy is dropped after the next turn: %s", error)

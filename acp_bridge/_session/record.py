@@ -56,6 +56,8 @@ class _FinishedTurn(NamedTuple):
     usage: Usage | None
     position: int
     """The length of the transcript before it."""
+    files: FileChanges | None = None
+    """Saved with it, unless a flush brings others."""
 
 
 class Record:
@@ -249,6 +251,10 @@ class Record:
         if not self.has_lost_lease:  # A host that has lost its lease writes nothing more.
             self._unsaved = _FinishedTurn(new_id(), edit, tuple(messages), usage, self.messages)
 
+    def add_to_turn(self, files: FileChanges) -> None:
+        """The turn that is waiting is not saved without these."""
+        self._unsaved = self._unsaved and self._unsaved._replace(files=files)
+
     async def save_turn(self) -> Exception | None:
         """Flush, and tell `on_change`. Returns what that raised.
 
@@ -280,7 +286,8 @@ class Record:
             if not turn or turn.position != row.messages:
                 return Update(new_id(), row.stored, row.access, files=files)
             stored = turn.edit(row.stored)
-            return Update(turn.update_id, stored, row.access, turn.messages, turn.usage, files)
+            changes = files or turn.files
+            return Update(turn.update_id, stored, row.access, turn.messages, turn.usage, changes)
 
         if not (self._unsaved or files):
             return

@@ -53,7 +53,7 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class FileChanges:
     index: Index | None
-    """None if no copy is left."""
+    """None if no copy is left. If it names no file, all are removed."""
     parts: Mapping[str, Part] = field(default_factory=dict)
     """By the name of their file. An empty part at 0 removes the file."""
 

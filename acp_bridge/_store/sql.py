@@ -551,6 +551,9 @@ def _add_messages(db: Db, session_id: str, first: int, messages: Sequence[Messag
 
 
 def _change_files(db: Db, session_id: str, changes: FileChanges) -> None:
+    if not (changes.index and changes.index.files):
+        db.run("DELETE FROM acp_bridge_files WHERE session_id = :id", id=session_id)
+        return
     for name, part in changes.parts.items():
         if part.start == 0:
             statement = "DELETE FROM acp_bridge_files WHERE session_id = :id AND name = :name"

@@ -29,10 +29,10 @@ SLACK_SECONDS = 2
 STUCK_SECONDS = 60
 
 
-def wait_for(condition, what):
+def wait_for(condition, what, describe=str):
     deadline = time.monotonic() + STUCK_SECONDS
     while not (found := condition()):
-        assert time.monotonic() < deadline, f"Waited {STUCK_SECONDS} s for {what}."
+        assert time.monotonic() < deadline, f"Waited {STUCK_SECONDS} s for {what}. {describe()}"
         time.sleep(0.05)
     return found
 
@@ -113,13 +113,19 @@ class Run:
         began = time.time()
 
         def have_answered():
-            assert all(h.poll() is None for h in self.hosts), (self.directory / "log").read_text()
+            statuses = [host.poll() for host in self.hosts]
+            assert statuses == [None] * 3, (self.directory / "log").read_text()
             calls = [call for call in witness.calls_in(self.directory) if call["time"] > began]
             turns = [call for call in calls if call["method"] in ("prompt", "result")]
             done = {call["session"] for call in turns if call["outcome"] == "ok"}
             return done == {*SESSIONS, SERVED}
 
-        wait_for(have_answered, "a turn of each session")
+        def last_calls():
+            calls = witness.calls_in(self.directory)
+            last = {(call["session"], call["pid"], call["method"]): call for call in calls}
+            return "\n".join(["The last calls:", *(str(last[key]) for key in sorted(last))])
+
+        wait_for(have_answered, "a turn of each session", last_calls)
         time.sleep(self.chance.uniform(0, 0.3))
 
     def held_by(self, host):

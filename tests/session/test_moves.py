@@ -2,9 +2,11 @@
 
 from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 
 from acp_bridge import Bridge, BridgeError, Limits
+from acp_bridge._session.conversation_copy import ConversationCopy
 from acp_bridge._store.sql import SqlStore
 from acp_bridge.events import HistoryHandedOver
 from fake_providers import Fake
@@ -133,6 +135,25 @@ async def test_a_copy_that_lacks_a_turn_is_not_resumed_elsewhere(hosts, written)
     notices, handed_over = await b.say("three")
     assert "cannot bring back the whole conversation" in notices and handed_over
     assert b.prompts == [] and "two" in b.fake.turns[-1].text
+
+
+@pytest.mark.parametrize("profile", ["fake", "fake-claude"])
+async def test_a_conversation_whose_files_were_never_saved_goes_on_elsewhere(
+    hosts, monkeypatch, profile
+):
+    async def save(store, before, update, lease):
+        if update.files and refusals:
+            raise refusals.pop()
+        return await real(store, before, update, lease)
+
+    a, b = hosts(profile)
+    real = SqlStore.save
+    refusals = [BridgeError("store_failed", "The disk is full.")] * 2  # at its start and its end
+    monkeypatch.setattr(SqlStore, "save", save)
+    monkeypatch.setattr(ConversationCopy, "after_exit", lambda *_: anyio.lowlevel.checkpoint())
+    await a.begin("one")
+    notices, handed_over = await b.say("two")
+    assert "after the move" in notices and handed_over
 
 
 async def test_the_home_that_has_the_unsaved_turn_goes_on_and_saves_it(hosts, written):
