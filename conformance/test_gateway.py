@@ -141,7 +141,7 @@ async def test_claude_keeps_a_budget_of_cost_by_itself(find_cli, version):
                 await session.prompt("Loop.", budget=Budget(cost=each * 2.5))
             usage = caught.value.partial.usage
             assert len(rig.stub.turns) == 6
-            assert usage.total_tokens == 300_030 or usage.incomplete
+            assert usage.total_tokens == 300_030 or (version == "claude-0.63" and usage.incomplete)
             assert usage.cost == pytest.approx(3 * each, rel=0.01)
             rig.stub.script(*[Shell("true", after=dear)] * 3)
             assert (await session.prompt("Go on.")).stop_reason == "end_turn"

@@ -48,8 +48,9 @@ class TurnCommands:
         if not (self._found and self._process.alive):
             return False
         try:
-            running = await off_loop(self._found.find)
-            if running and self._process.client.tools.has_watched_job:
+            is_watched = self._process.client.tools.has_watched_job
+            running = await off_loop(self._found.find) if is_watched else []
+            if running:
                 # The agent would see the job end and go back to work, with nobody to stop it.
                 await self._process.stop()
             else:
