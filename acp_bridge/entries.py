@@ -1,15 +1,25 @@
-"""The entries of a session's log, which `Session.follow` gives, and the events that only it has."""
+"""What a session keeps: its past turns, its log's entries, and the events that only the log has."""
 
+from datetime import datetime
 from typing import Any, Literal, Self
 
 from pydantic import SerializeAsAny
 
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.types import PermissionOption, Result
+from acp_bridge._model.types import FileChange, PermissionOption, Result
 from acp_bridge._model.values import Value
 from acp_bridge.events import Event, ToolCall
 
-__all__ = ["Entry", "Failure", "Question", "QuestionEnded", "TurnEnded", "TurnStarted"]
+__all__ = [
+    "Entry",
+    "Failure",
+    "PastTurn",
+    "Question",
+    "QuestionEnded",
+    "Rewound",
+    "TurnEnded",
+    "TurnStarted",
+]
 
 
 class Entry(Value):
@@ -42,6 +52,42 @@ class Failure(Value):
         )
         error.prompt_sent, error.partial = self.prompt_sent, self.partial
         return error
+
+
+def failure_of(error: Exception, *, prompt_sent: bool) -> Failure:
+    """Another exception than the bridge's own may hold anything, so only its class is named."""
+    if not isinstance(error, BridgeError):
+        text = f"The turn ended with {type(error).__name__}. Its host's log has the details."
+        return Failure(kind="provider_error", message=text, prompt_sent=prompt_sent)
+    return Failure.of(error).model_copy(update={"prompt_sent": prompt_sent or error.prompt_sent})
+
+
+class PastTurn(Value):
+    """One turn of `Session.history`. It has a result or an error."""
+
+    id: str
+    prompt: str = ""
+    """Its text, with attachments named."""
+    started_at: datetime | None = None
+    """When the prompt was sent. None if that is not known."""
+    result: Result | None = None
+    error: Failure | None = None
+
+
+class Rewound(Event):
+    """The session has gone back to an earlier turn."""
+
+    kind: Literal["rewound"] = "rewound"
+    turn_id: str | None
+    """The turn that is now the last. None if the session is back at its start."""
+    undone: tuple[str, ...] = ()
+    """The ids of the turns that it no longer has."""
+    restored: tuple[FileChange, ...] = ()
+    """What putting the files back has done to each."""
+    left_out: tuple[str, ...] = ()
+    """Paths that those turns changed, and that stay as they are since no checkpoint has them."""
+    overwritten: str | None = None
+    """A directory with a copy of each file that was replaced or deleted."""
 
 
 class TurnStarted(Event):

@@ -105,6 +105,8 @@ class ToolCall(Event):
     """The shell command that it runs, as the model wrote it."""
     output: str | None = None
     """What it has printed or returned, as text."""
+    output_truncated: bool = False
+    """Whether the middle of `output` is cut out. Only the history does that."""
     exit_code: int | None = None
     """The command's. With any other than 0 the call has `failed`."""
 

@@ -1,7 +1,10 @@
 """`Bridge`: owns the sessions, their tasks and their processes."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Annotated, Any, Self
@@ -12,7 +15,7 @@ from pydantic import AfterValidator, Field
 from acp_bridge._api.session import Session, hooks_of, session_for
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot, could_be_id
+from acp_bridge._model.snapshot import OnLost, Rebind, Snapshot, could_be_id, new_id
 from acp_bridge._model.types import (
     ElicitationCallback,
     Limits,
@@ -35,12 +38,13 @@ from acp_bridge._session.arguments import (
     PathLike,
     check_key,
 )
-from acp_bridge._store import open_store
+from acp_bridge._store import open_store, state_directory
 from acp_bridge._store.leases import Leases
 from acp_bridge._tools.function import Tools
 from acp_bridge._transport.trace import Trace
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._util.jobs import Job, in_background
+from acp_bridge._util.threads import off_loop
 
 
 def _usable(path: Path) -> Path:
@@ -123,6 +127,7 @@ class Bridge:
             settings.state_dir, settings.persist, settings.store, settings.lease_seconds
         )
         self._trace = trace = await Trace.open(settings.trace) if settings.trace else None
+        checkpoints = _checkpoint_directory(settings)
         self._tasks = tasks = await anyio.create_task_group().__aenter__()
         self._host = host = Host(
             tasks=tasks,
@@ -133,7 +138,8 @@ class Bridge:
             may_install=settings.install,
             watchdog=Watchdog(),
             trace=trace,
-            hidden=[path.absolute() for path in (*self._hidden, *_own_files(settings))],
+            hidden=[p.absolute() for p in (*self._hidden, *_own_files(settings), checkpoints)],
+            checkpoints=checkpoints,
         )
         if trace:
             in_background(tasks, trace.run)
@@ -175,6 +181,7 @@ class Bridge:
         additional_dirs: Sequence[PathLike] = (),
         adopt: str | None = None,
         keep_transcript: bool = True,
+        checkpoints: bool = False,
         on_lost: OnLost = "raise",
         permissions: Permissions | None = None,
         on_change: OnChange | None = None,
@@ -184,6 +191,7 @@ class Bridge:
         """Save a new session. Starts nothing. `adopt` is the id of one that the provider has.
 
         With `on_lost="transcript"`, a conversation that the provider loses goes on from that.
+        With `checkpoints`, what each turn changes in `cwd` is kept, to be shown or put back.
         """
         hooks = hooks_of(permissions, on_change, on_elicitation, tools)
         return await self._open(
@@ -196,6 +204,7 @@ class Bridge:
             additional_dirs=additional_dirs,
             adopt=adopt,
             keep_transcript=keep_transcript,
+            checkpoints=checkpoints,
             on_lost=on_lost,
             hooks=hooks,
         )
@@ -303,12 +312,13 @@ class Bridge:
         """The provider's own conversations, in `cwd` or anywhere. Starts it for a moment."""
         return list(await self._call("provider_sessions", provider=provider, cwd=cwd))
 
-    async def delete_session(self, id_or_name: str) -> None:
-        """Close a session after the turns already asked for, and forget its record and transcript.
+    async def delete_session(self, id_or_name: str, purge: bool = False) -> None:
+        """Close a session after the turns already asked for, and forget its record and history.
 
-        The provider's own files stay.
+        With `purge`, its conversations are also deleted from the providers' homes on this machine,
+        other than one that another session still needs.
         """
-        await self._call("delete_session", check_key(id_or_name))
+        await self._call("delete_session", check_key(id_or_name), purge=purge)
 
     async def _call(self, method: str, key: str = "", /, **arguments: Any) -> Any:
         sessions, key = sessions_of(self), key or replaced_id(arguments)
@@ -336,6 +346,15 @@ class Bridge:
             for chore in self._chores:
                 await chore.stop()
             await self._store.close()
+            if not self._settings.persist:
+                await off_loop(partial(shutil.rmtree, self._host.checkpoints, ignore_errors=True))
+
+
+def _checkpoint_directory(settings: _Settings) -> Path:
+    """It is made when it is first needed."""
+    if settings.persist:
+        return state_directory(settings.state_dir) / "checkpoints"
+    return Path(tempfile.gettempdir(), f"acp-bridge-checkpoints-{new_id()}")
 
 
 def _own_files(settings: _Settings) -> list[Path]:

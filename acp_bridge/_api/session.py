@@ -36,7 +36,7 @@ from acp_bridge._session.state import OpenSession
 from acp_bridge._session.turn import run_turn
 from acp_bridge._session.typed_output import OutputSpec
 from acp_bridge._tools.function import Tools, check_tools
-from acp_bridge.entries import Entry
+from acp_bridge.entries import Entry, PastTurn, Rewound
 from acp_bridge.events import Event
 
 T = TypeVar("T")
@@ -105,8 +105,36 @@ class Session:
         """The text of the conversation, across providers, with the keys that we passed masked."""
         return await self._call("transcript")
 
+    async def history(
+        self, *, limit: int | None = None, after: str | None = None
+    ) -> list[PastTurn]:
+        """The turns that have ended, oldest first, with the keys that we passed masked.
+
+        Starts nothing. To page through them, give a `limit`, and then the id of the last one seen
+        as `after`.
+        """
+        return await self._call("history", limit=limit, after=after)
+
+    async def diff(self, turn_id: str) -> str:
+        """What a turn changed in the session's directory, as a unified diff.
+
+        The session must have been created with `checkpoints`.
+        """
+        return await self._call("diff", turn_id=turn_id)
+
+    async def rewind(
+        self, turn_id: str | None, files: bool = False, force: bool = False
+    ) -> Rewound:
+        """Make that turn the last, after the turns already asked for. None goes back to the start.
+
+        The session keeps its id, name, choices and usage. With `files`, the paths that the undone
+        turns changed are put back too. If one has been changed since, the call raises
+        `files_changed` and changes nothing, unless `force` is given.
+        """
+        return await self._call("rewind", turn_id=turn_id, files=files, force=force)
+
     async def export(self) -> bytes:
-        """The record, the transcript and the provider's files, for `Bridge.import_session`.
+        """The record, the history and the provider's files, for `Bridge.import_session`.
 
         It waits for the turns already asked for. The keys that we passed are masked.
         """
@@ -266,6 +294,7 @@ class Session:
     async def fork(
         self,
         *,
+        at: str | None = None,
         name: str | None = None,
         model: str | Keep | None = KEEP,
         config_options: Options | None = None,
@@ -277,11 +306,13 @@ class Session:
     ) -> "Session":
         """A new session with this one's conversation and choices, and nothing else of it.
 
-        Choices do not carry over to a different agent.
+        With `at`, the id of a turn, that turn is the fork's last. Choices do not carry over to a
+        different agent.
         """
         hooks = hooks_of(permissions, on_change, on_elicitation, tools)
         fork: OpenSession = await self._call(
             "fork",
+            at=at,
             name=name,
             model=model,
             config_options=config_options,

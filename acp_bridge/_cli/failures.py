@@ -33,6 +33,7 @@ EXIT_CODES: dict[int, tuple[ErrorKind, ...]] = {
         "turn_lost",
         "record_damaged",
         "store_failed",
+        "files_changed",
     ),
     NOT_READY: ("provider_not_installed", "auth_required"),
     6: ("rate_limited", "timeout"),
@@ -47,6 +48,7 @@ _EQUIVALENTS: dict[Remedy | None, str] = {
     "switch_provider": "Add --switch to `acp-bridge run`, with --model and --option again. "
     "--no-history leaves the transcript behind.",
     "replace_session": "Add --replace to `acp-bridge sessions import` to overwrite it.",
+    "force_rewind": "Add --force to `acp-bridge sessions rewind`.",
     "give_cwd": "Add --cwd DIR to `acp-bridge run`.",
     "send_a_link": "Leave out --attach, and name the file in the prompt.",
     "raise_timeout": "Timeouts go under [providers.NAME.timeouts] in {config}.",

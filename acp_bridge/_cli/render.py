@@ -53,6 +53,8 @@ class Renderer:
             return
         if self._typed and result.stop_reason != "cancelled":
             await output.stream(output.json_line(result.output))
+        for change in result.changes:
+            output.note(f"{change.kind}: {output.one_line(change.path)}", "dim")
         for call in result.denied:
             output.note(f"refused: {_title(call)}", "yellow")
         if result.denied and not asked:

@@ -92,6 +92,11 @@ def _seconds(
     "from the transcript.",
 )
 @click.option(
+    "--checkpoints",
+    is_flag=True,
+    help="For a new session: keep what each turn changes, for `sessions diff` and `rewind`.",
+)
+@click.option(
     "--permissions",
     "policy",
     type=click.Choice(["deny", "read", "write", "all", "ask"]),

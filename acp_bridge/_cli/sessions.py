@@ -4,7 +4,7 @@ from datetime import datetime
 
 import click
 
-from acp_bridge._cli import archives, output, stored
+from acp_bridge._cli import archives, history, output, stored
 from acp_bridge._cli.options import (
     Settings,
     choice_options,
@@ -27,7 +27,7 @@ from acp_bridge._runner.change import KEEP
 @common_options
 @click.pass_context
 def sessions(context: click.Context) -> None:
-    """List, show, fork, export, import and delete saved sessions.
+    """List, show, rewind, fork, export, import and delete saved sessions.
 
     SESSION is a name or an id. Without a command, list them.
     """
@@ -37,6 +37,8 @@ def sessions(context: click.Context) -> None:
 
 sessions.add_command(archives.export)
 sessions.add_command(archives.import_)
+sessions.add_command(history.diff)
+sessions.add_command(history.rewind)
 
 
 @sessions.command("list")
@@ -65,11 +67,12 @@ def list_(settings: Settings) -> None:
 @common_options
 @click.pass_obj
 def show(settings: Settings, name: str) -> None:
-    """Show a session's choices and transcript."""
+    """Show a session's choices and turns, with their tool calls."""
     record = stored.record(settings, name)
-    messages = stored.transcript(settings, record.id)
+    turns = stored.history(settings, record.id)
     if settings.json:
-        output.print_json({**dict(record), "transcript": messages})
+        messages = stored.transcript(settings, record.id)
+        output.print_json({**dict(record), "transcript": messages, "history": turns})
         return
     facts = {
         "name": record.name,
@@ -83,16 +86,14 @@ def show(settings: Settings, name: str) -> None:
         "forked from": record.forked_from,
     }
     output.print_table(None, [((key, "dim"), value) for key, value in facts.items() if value])
-    for message in messages:
-        model = f" ({output.one_line(message.model)})" if message.model else ""
-        # Indented, so that an answer cannot pass for a message of the user's.
-        lines = [f"  {line}" if line else "" for line in message.text.splitlines()]
-        output.say("\n".join(["", f"{message.role}{model}:", *lines]))
+    for number, turn in enumerate(turns, 1):
+        history.print_turn(number, turn)
 
 
 @sessions.command()
 @stored.session_argument
 @click.argument("new_name", required=False)
+@click.option("--at", metavar="TURN", help="End the copy with this turn: its number or its id.")
 @choice_options
 @click.option(
     "--provider", metavar="NAME", shell_complete=complete_provider, help="Fork to this provider."
@@ -108,6 +109,7 @@ def fork(
     settings: Settings,
     name: str,
     new_name: str | None,
+    at: str | None,
     model: str | None,
     options: dict[str, str],
     provider: str | None,
@@ -122,6 +124,7 @@ def fork(
             source = await bridge.open_session(name)
             with output.spinner(f"Forking {name}"):
                 copy = await source.fork(
+                    at=None if at is None else history.id_of(at, await source.history()),
                     name=new_name,
                     model=KEEP if model is None else model,
                     config_options=options,
@@ -138,18 +141,21 @@ def fork(
 
 @sessions.command()
 @stored.session_argument
+@click.option(
+    "--purge", is_flag=True, help="Also delete its conversations from the providers' homes."
+)
 @json_option
 @common_options
 @click.pass_obj
-def delete(settings: Settings, name: str) -> None:
-    """Forget a session and its transcript.
+def delete(settings: Settings, name: str, purge: bool) -> None:
+    """Forget a session and its history.
 
-    The provider's own files stay.
+    Without --purge, the provider's own files stay.
     """
 
     async def work() -> None:
         async with settings.bridge() as bridge:
-            await bridge.delete_session(name)
+            await bridge.delete_session(name, purge=purge)
 
     run_async(work)
     if settings.json:

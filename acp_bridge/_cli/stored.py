@@ -12,6 +12,8 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Message
 from acp_bridge._session.arguments import check_key
+from acp_bridge._session.history import past_turn
+from acp_bridge.entries import PastTurn
 
 T = TypeVar("T")
 
@@ -35,6 +37,11 @@ def record(settings: Settings, id_or_name: str) -> Snapshot:
 
 def transcript(settings: Settings, session_id: str) -> list[Message]:
     return _read(settings, lambda bridge: sessions_of(bridge).store.transcript(session_id)).messages
+
+
+def history(settings: Settings, session_id: str) -> list[PastTurn]:
+    turns = _read(settings, lambda bridge: sessions_of(bridge).store.history(session_id))
+    return [past_turn(*turn) for turn in turns]
 
 
 def complete_session(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:

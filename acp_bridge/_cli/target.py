@@ -35,6 +35,7 @@ class Target:
     additional_dirs: tuple[str, ...]
     adopt: str | None
     on_lost: OnLost | None
+    checkpoints: bool
 
     def __post_init__(self) -> None:
         if self.name is None and (self.switch or self.rebind):
@@ -64,6 +65,7 @@ class Target:
             "--add-dir": (set(self.additional_dirs), set(record.additional_dirs)),
             "--adopt": (self.adopt, record.provider_session_id),
             "--on-lost": (self.on_lost, record.on_lost),
+            "--checkpoints": (self.checkpoints, record.checkpoints),
         }
         for flag, (given, saved) in pairs.items():
             if given and given != saved:
@@ -82,6 +84,7 @@ class Target:
             additional_dirs=self.additional_dirs,
             adopt=self.adopt,
             on_lost=self.on_lost or "raise",
+            checkpoints=self.checkpoints,
             permissions=permissions,
         )
         if self.name is not None:  # a mistyped name must not pass for a resume

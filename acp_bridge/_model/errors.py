@@ -35,12 +35,14 @@ ErrorKind = Literal[
     "model_refused",
     "budget_exceeded",
     "invalid_output",
+    "files_changed",
 ]
 
 Remedy = Literal[
     "allow_model",
     "clear_choice",
     "define_provider",
+    "force_rewind",
     "give_cwd",
     "list_sessions",
     "raise_limit",

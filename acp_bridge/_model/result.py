@@ -13,6 +13,14 @@ OutputT = TypeVar("OutputT", default=Any)
 ModelEvidence = Literal["witnessed", "observed", "reported", "accepted"]
 
 
+class FileChange(Value):
+    """What became of one file or link."""
+
+    path: str
+    """Relative to the session's directory."""
+    kind: Literal["added", "modified", "deleted"]
+
+
 class Result(Value, Generic[OutputT]):
     """The outcome of one turn."""
 
@@ -37,6 +45,8 @@ class Result(Value, Generic[OutputT]):
     denied: tuple[ToolCall, ...] = ()
     """The tool calls that were refused permission."""
     notices: tuple[Notice, ...] = ()
+    changes: tuple[FileChange, ...] = ()
+    """What changed in the session's directory during the turn, if it has `checkpoints`."""
     turn_id: str = ""
     """Made when the turn is asked for, and unique among all turns."""
     seconds: float = 0

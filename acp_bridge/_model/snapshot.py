@@ -30,7 +30,7 @@ Conversation = Literal["new", "borrowed", "forked", "established"]
 """How far the provider's own conversation has come.
 
 new          nothing was answered in it yet, so the next prompt brings the transcript along
-borrowed     the id is still the source's: the next start makes this fork its own copy
+borrowed     the id is another's, after a fork or a rewind: the next start makes its own copy
 forked       the copy exists, but some providers only save it at its first prompt
 established  it holds history; losing it is `conversation_lost`
 """
@@ -66,6 +66,10 @@ class Snapshot(Value):
     forked_from: _Id | None = None
     provider_session_id: str | None = None
     conversation: Conversation = "new"
+    cut: StrictStr | None = None
+    """Where the copy of a borrowed conversation is to end. None takes all of it."""
+    copy_of: StrictStr | None = None
+    """The conversation from which this one descends by copies of its files, which keep marks."""
     system_prompt_sent: bool = False
     instructions_digest: StrictStr = ""
     """Of the folder's instructions that the conversation was last given on a prompt."""
@@ -74,6 +78,7 @@ class Snapshot(Value):
     strayed_mode: StrictStr | None = None
     """A mode that the agent went into by itself, until the next turn has told of undoing that."""
     keep_transcript: bool = True
+    checkpoints: bool = False
     on_lost: OnLost = "raise"
     has_history: bool = False
     """Whether a new conversation must be told of earlier turns."""
@@ -178,10 +183,13 @@ def opened(record: Snapshot, provider_session_id: str, origin: str) -> Snapshot:
         return changed(without_conversation(record), provider_session_id=provider_session_id)
     if origin == "resumed_in_part":
         record = instructed(record, False, "")
+    if origin in ("forked", "copied"):
+        original = record.copy_of or record.provider_session_id
+        copy_of = original if origin == "copied" else None
+        record = changed(record, conversation="forked", cut=None, copy_of=copy_of)
     return changed(
         record,
         provider_session_id=provider_session_id,
-        conversation="forked" if origin == "forked" else record.conversation,
         has_history=record.has_history or not is_unanswered(record),
     )
 
@@ -197,7 +205,7 @@ def answered(record: Snapshot) -> Snapshot:
 
 
 def without_conversation(record: Snapshot) -> Snapshot:
-    record = instructed(record, False, "")
+    record = changed(instructed(record, False, ""), cut=None, copy_of=None)
     return changed(record, provider_session_id=None, conversation="new", cost_total=None)
 
 
@@ -268,7 +276,8 @@ def imported(record: Snapshot, own_conversation: str | None, messages: int) -> S
     `own_conversation` is the id of the archive's copy, if it has the provider's files.
     """
     if own_conversation:
-        return changed(record, provider_session_id=own_conversation)
+        original = record.copy_of or record.provider_session_id
+        return changed(record, provider_session_id=own_conversation, copy_of=original)
     if is_unanswered(record) or messages > record.history_start:
         return without_conversation(record)
     return changed(record, conversation="borrowed", cost_total=None)  # The provider must fork it.
@@ -278,4 +287,5 @@ def aside(record: Snapshot, provider: Provider, modes: Sequence[str]) -> Snapsho
     """For a side question: a fork under the same id, without a mode that might not ask."""
     options = {k: v for k, v in record.config_options.items() if k not in ("mode", *modes)}
     copy = forked(changed(record, owner=digest_of(provider)), provider, record.id, None)
-    return changed(copy, config_options=FrozenDict(options), forked_from=None, history_start=0)
+    copy = changed(copy, forked_from=None, history_start=0, checkpoints=False)
+    return changed(copy, config_options=FrozenDict(options))

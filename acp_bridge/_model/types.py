@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from acp_bridge._model.result import FileChange as FileChange
 from acp_bridge._model.result import ModelEvidence as ModelEvidence
 from acp_bridge._model.result import OutputT as OutputT
 from acp_bridge._model.result import Result as Result
@@ -66,6 +67,12 @@ class Limits(Input):
     """The latest entries of a session's log, which `follow` can replay."""
     conversation_bytes: _Count = 256 * 1024 * 1024
     """The provider's files for one conversation that go to the store, and an archive unpacked."""
+    tool_output_chars: _Count = 16_000
+    """The output of one tool call that the history keeps."""
+    checkpoint_file_bytes: Annotated[int, Field(gt=0, le=512 * 1024 * 1024, strict=True)] = 2**21
+    """The largest file that a checkpoint takes."""
+    checkpoint_bytes: _Count = 1024 * 1024 * 1024
+    """All the checkpoints in the state directory. The oldest make room."""
 
 
 @dataclass(frozen=True)

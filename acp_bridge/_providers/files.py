@@ -1,5 +1,7 @@
 """The files in which a provider keeps a conversation, and laying a copy of them into a home."""
 
+import glob
+import io
 import logging
 import os
 import re
@@ -38,6 +40,7 @@ class ConversationFiles(ABC):
 
     def __init__(self, launch: Launch, conversation_id: str) -> None:
         self.launch, self.id = launch, conversation_id
+        self._log: Path | None = None
 
     @property
     @abstractmethod
@@ -63,6 +66,58 @@ class ConversationFiles(ABC):
     def find(self, since: float = 0) -> dict[str, Found]:
         found = self.search(since) if _ID.fullmatch(self.id) else {}
         return {name: file for name, file in found.items() if self.allows(name)}
+
+    def log_among(self, names: Iterable[str]) -> str | None:
+        """The file to which the conversation's own turns are added."""
+        return min(filter(is_log, names), key=len, default=None)
+
+    def begins_turn(self, line: bytes) -> bool:
+        """False for a line that the agent may write late, after the next prompt is on its way."""
+        return True
+
+    def mark(self) -> str | None:
+        """Where the conversation now ends. A mark also holds in each copy that has its place."""
+        if not (self._log and self._log.exists()):
+            found = self.find()
+            name = self.log_among(found)
+            self._log = found[name].path if name else None
+        return str(self._log.stat().st_size) if self._log else None
+
+    def cut(self, copy: Mapping[str, bytes], mark: str) -> dict[str, bytes] | None:
+        """Without the turns that began after the mark. None if it has no such place. No I/O."""
+        name = self.log_among(copy)
+        if not (name and re.fullmatch(r"[0-9]{1,18}", mark) and 0 < int(mark) <= len(copy[name])):
+            return None
+        log = io.BytesIO(copy[name])
+        log.seek(int(mark) - 1)
+        log.readline()  # The mark may have been taken in the middle of a write.
+        end = log.tell()
+        for line in log:
+            if self.begins_turn(line):
+                break
+            end += len(line)
+        return {**copy, name: copy[name][:end]}
+
+    def duplicate(self, mark: str | None) -> str | None:
+        """The id of a new conversation in this home, with this one's turns up to the mark.
+
+        None if that much of it is not here. Its own files are only read.
+        """
+        whole = {name: read_file(name, file) for name, file in self.find().items()}
+        copy = whole if mark is None else self.cut(whole, mark)
+        if not (copy and self.log_among(copy)):
+            return None
+        new_id, renamed = self.renamed(copy)
+        type(self)(self.launch, new_id).lay(renamed)
+        return new_id
+
+    def erase(self) -> None:
+        """Delete all of its text that is in this home, and nothing that another conversation has."""
+        for file in self.find().values():
+            if file.end is None:
+                file.path.unlink(missing_ok=True)
+                for aside in file.path.parent.glob(f"{glob.escape(file.path.name)}.*{_SET_ASIDE}"):
+                    aside.unlink()
 
     def renamed(self, copy: Mapping[str, bytes]) -> tuple[str, dict[str, bytes]]:
         """The same history under a new id, in files that no other conversation has. No I/O."""

@@ -30,6 +30,7 @@ from acp_bridge._providers.confinement import (
     is_to_be_confined,
 )
 from acp_bridge._providers.environment import environment, only_given_keys
+from acp_bridge._providers.files import ConversationFiles
 from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.install import cache_directory, install, installed
 from acp_bridge._providers.mcp_servers import check_commands
@@ -320,6 +321,17 @@ def _given_variables(provider: Provider) -> frozenset[str]:
     )
     pairs = (*provider.env.items(), *fields)
     return frozenset(name for name, value in pairs if name and value is not None)
+
+
+def usual_launch(provider: Provider, cwd: str) -> Launch:
+    """Enough to find the provider's files without a process, unless `around_process` moves them."""
+    return Launch(provider.command or profile_of(provider).command, environment(provider), cwd)
+
+
+def files_of(plan: Plan, conversation: str) -> ConversationFiles | None:
+    """A conversation in the home of a process, if it is known how the agent keeps one."""
+    kind = profile_of(plan.provider).files
+    return kind(plan.launch, conversation) if kind else None
 
 
 def find_executable(provider: Provider, env: dict[str, str], cache_dir: Path) -> str | None:

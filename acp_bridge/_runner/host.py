@@ -1,6 +1,7 @@
 """All that a bridge has for running agents."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from acp_bridge._runner.resources import Resources
 from acp_bridge._runner.spares import Spares
@@ -10,5 +11,7 @@ from acp_bridge._runner.spares import Spares
 class Host(Resources):
     """The resources that all processes share, and the spare processes that were made of them."""
 
+    checkpoints: Path
+    """The directory in which they are kept."""
     spares: dict[str, Spares] = field(default_factory=dict)
     """By the name of their provider."""

@@ -1,4 +1,4 @@
-"""Giving an initialized process a conversation: a new one, a resumed one or a fork."""
+"""Giving an initialized process a conversation: a new one, a resumed one, a fork or a copy."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,7 @@ from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import McpServer
 from acp_bridge._model.types import Message, Offered
 from acp_bridge._providers.folders import merged
+from acp_bridge._providers.launch import files_of
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.session import AgentSession, Origin, conversation_lost
 
@@ -28,7 +29,7 @@ _LOST_CODES = (INVALID_PARAMS, INTERNAL_ERROR)  # what providers answer besides 
 
 
 class Opener:
-    """`resume` and `fork` give None if the agent has no such method.
+    """`resume`, `fork` and `copy` give None if the agent has no such method.
 
     They raise `conversation_lost` if it has, and refuses. After either, `new` still works.
     """
@@ -82,7 +83,7 @@ class Opener:
             return None
         with self._refusal_as_loss():
             self._router.drop_history(True)
-            await self._copy(source_id)
+            await self._fork(source_id)
             await self._dialect.name_session(self._client, self._agent, self._title)
             self._router.drop_history(False)
             if ends_with:
@@ -93,7 +94,27 @@ class Opener:
             return self._opened("forked", 0)
         return None
 
-    async def _copy(self, source_id: str) -> None:
+    async def copy(
+        self, source_id: str, offered: Offered | None, cut: str | None
+    ) -> AgentSession | None:
+        """A copy of the agent's files as far as `cut`. None if they are unknown, or not here."""
+        files = files_of(self._process.plan, source_id)
+        try:
+            copy_id = await run_sync(files.duplicate, cut) if files else None
+        except OSError as error:
+            name = self._process.provider.name
+            message = f"Cannot copy {name}'s conversation: {error}. Check its home."
+            raise BridgeError("provider_error", message) from error
+        if not (copy_id and await self.resumes_whole(copy_id)):
+            return None
+        with self._refusal_as_loss():
+            if await self._resume(copy_id, offered):
+                # The copy may or may not have the running cost that an earlier process wrote down.
+                cost = None if self._profile.keeps_cost(self._agent.version) else 0
+                return self._opened("copied", cost)
+        return None
+
+    async def _fork(self, source_id: str) -> None:
         try:
             await verbs.fork_session(self._client, source_id, self._fields)
         except BridgeError as error:

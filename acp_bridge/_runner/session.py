@@ -14,6 +14,7 @@ from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import Offered, OptionValue
 from acp_bridge._model.values import dig
 from acp_bridge._providers.bases import profile_of
+from acp_bridge._providers.launch import files_of
 from acp_bridge._providers.routing import Choice
 from acp_bridge._runner.planner import Planner, Relaunch, Step
 from acp_bridge._runner.process import AgentProcess
@@ -22,7 +23,8 @@ from acp_bridge.events import Notice
 
 logger = logging.getLogger("acp_bridge")
 
-Origin = Literal["new", "resumed", "resumed_in_part", "forked"]
+Origin = Literal["new", "resumed", "resumed_in_part", "forked", "copied"]
+"""The agent itself makes a fork. The bridge makes a copy, from the agent's files."""
 
 
 class Choices(NamedTuple):
@@ -42,6 +44,7 @@ class AgentSession:
         self.planner = Planner.of(process.provider)
         self.id = str(process.client.session_id)
         self.origin = origin
+        self.files = files_of(process.plan, self.id)
         self.has_system_prompt = has_system_prompt
         """Whether it was given with the session, and so cannot be forgotten."""
         self.choices: Choices | None = None

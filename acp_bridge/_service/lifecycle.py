@@ -7,11 +7,10 @@ HTTP client says of a session's policy is saved in the same transaction as the r
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 from anyio.to_thread import run_sync
-from pydantic import Field
 
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError, quote
@@ -25,23 +24,26 @@ from acp_bridge._providers.registry import check_same_name
 from acp_bridge._runner.change import Keep, Options, RequestedChange
 from acp_bridge._runner.listing import list_conversations
 from acp_bridge._service.call import Call, IfSlow
+from acp_bridge._service.purge import check_purge, purge_session
 from acp_bridge._session import fork as forking
 from acp_bridge._session.arguments import (
     Callbacks,
     PathLike,
     check_additional_dirs,
     check_cwd,
+    check_limit,
     check_name,
     check_on_lost,
     check_rebind,
 )
+from acp_bridge._session.checkpoints import forget_checkpoints
 from acp_bridge._session.policy import check_modes
 from acp_bridge._session.record import call_on_change
 from acp_bridge._session.scheduler import Kind, Request, current_request
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.errors import LiveElsewhere, not_found
 from acp_bridge._store.files import Copy
-from acp_bridge._store.rows import Access, PolicyName, Stored, Transcript
+from acp_bridge._store.rows import Access, HistoryRow, PolicyName, Stored, Transcript
 from acp_bridge._util.jobs import in_background
 
 T = TypeVar("T")
@@ -76,16 +78,13 @@ class _Contents(NamedTuple):
 
     draft: Snapshot
     transcript: Transcript
+    turns: Sequence[HistoryRow]
     copy: Copy | None = None
     usage: Usage | None = None
 
 
 class _Messages(Input, title="restore_session"):
     transcript: Items[Message] | None
-
-
-class _Page(Input, title="list_sessions"):
-    limit: Annotated[int, Field(gt=0, strict=True)] | None
 
 
 async def create_session(
@@ -98,6 +97,7 @@ async def create_session(
     additional_dirs: Sequence[PathLike],
     adopt: str | None,
     keep_transcript: bool,
+    checkpoints: bool,
     on_lost: OnLost,
     hooks: Hooks,
 ) -> OpenSession:
@@ -106,19 +106,20 @@ async def create_session(
     adopt = None if adopt is None else check_id(adopt, "adopt")
     draft = steps.created(owner, check_name(name), adopt, bool(keep_transcript))
     draft = steps.changed(draft, on_lost=check_on_lost(on_lost, keep_transcript))
-    draft = change.applied_to(draft, owner)
+    draft = change.applied_to(steps.changed(draft, checkpoints=bool(checkpoints)), owner)
 
     async def create() -> OpenSession:
         home, others = await check_cwd(cwd), await check_additional_dirs(additional_dirs)
         stored = Stored(steps.changed(draft, cwd=home, additional_dirs=others))
         transcript = Transcript([], whole=steps.is_unanswered(draft))
-        return await _add(call, stored, transcript, owner, hooks)
+        return await _add(call, stored, transcript, [], owner, hooks)
 
     return await _queued(call, create, queue_key(draft))
 
 
 async def fork(
     call: Call,
+    at: str | None,
     name: str | None,
     model: str | Keep | None,
     config_options: Options | None,
@@ -126,11 +127,12 @@ async def fork(
     hooks: Hooks,
 ) -> OpenSession:
     new_id, name = steps.new_id(), check_name(name)
+    at = None if at is None else check_id(at, "at")
     change = RequestedChange.checked(model, config_options)
     given = None if provider is None else call.sessions.providers.get(provider)
 
     async def fork(source: OpenSession) -> OpenSession:
-        copy = await forking.copy_record(source, new_id, name, change, given)
+        copy = await forking.copy_record(source, new_id, name, change, given, at)
         return await _add(call, *copy, hooks, partial(forking.copy_conversation, source))
 
     return await call.run(fork, new_key=name or new_id)
@@ -188,13 +190,13 @@ async def restore_session(
     async def contents() -> _Contents:
         store = call.sessions.store
         if messages is None:
-            found = await store.transcript(saved.id)
+            found, turns = await store.whole_history(saved.id)
             is_new = steps.is_unanswered(saved) and not found.messages
             said = Transcript(found.messages, found.whole or is_new)
         else:
-            said = Transcript(list(messages), whole=True)
+            said, turns = Transcript(list(messages), whole=True), []
         index = await store.file_index(saved.id) if replace else None
-        return _Contents(draft, said, await store.copy(saved.id, index) if index else None)
+        return _Contents(draft, said, turns, await store.copy(saved.id, index) if index else None)
 
     return await _bring_back(call, saved, draft, cwd, owner, hooks, contents, replace)
 
@@ -223,7 +225,7 @@ async def import_session(
         copy = await run_sync(archive.copy_for, owner)
         own_id = copy.index.conversation if copy else None
         record = steps.imported(draft, own_id, len(archive.transcript.messages))
-        return _Contents(record, archive.transcript, copy, archive.usage)
+        return _Contents(record, archive.transcript, archive.turns, copy, archive.usage)
 
     session = await _bring_back(call, saved, draft, cwd, owner, hooks, contents, replace)
     if steps.is_unanswered(session.record.snapshot) and not steps.is_unanswered(saved):
@@ -265,7 +267,7 @@ async def snapshot(call: Call) -> Snapshot:
 async def list_sessions(call: Call, limit: int | None, after: str | None) -> list[Snapshot]:
     """Waits for earlier changes, and then reads without holding up any session."""
     after = None if after is None else check_id(after, "after")
-    limit, scheduler = _Page(limit=limit).limit, call.sessions.scheduler
+    limit, scheduler = check_limit(limit), call.sessions.scheduler
     # A callback's own change is one of those, and two callbacks could wait for each other.
     keys = [] if scheduler.is_called_back() else scheduler.busy_keys()
     markers = [scheduler.submit(Kind.STATUS, anyio.lowlevel.checkpoint, key) for key in keys]
@@ -329,8 +331,8 @@ async def close(call: Call, interrupt: bool) -> None:
             await session.closing.finish()
 
 
-async def delete_session(call: Call) -> None:
-    store = call.sessions.store
+async def delete_session(call: Call, purge: bool) -> None:
+    sessions, store = call.sessions, call.sessions.store
 
     async def delete() -> None:
         found = await store.find(call.key)
@@ -338,8 +340,22 @@ async def delete_session(call: Call) -> None:
             raise not_found(call.key)
         session_id, name = found
         call.check_queue(name or session_id)
-        await _once_freed(call, session_id, partial(store.delete, session_id))
-        call.sessions.set_closed([session_id, name or session_id], False)
+        session = sessions.opened(session_id)
+        used = (
+            [session.record.provider, *session.runtime.providers_used.values()] if session else []
+        )
+
+        async def remove() -> None:
+            # The record goes last, so that a purge which has failed can be repeated.
+            if purge:
+                await purge_session(sessions, session_id, used)
+            await store.delete(session_id)
+
+        if purge:
+            await check_purge(sessions, session_id, used)
+        await _once_freed(call, session_id, remove)
+        await forget_checkpoints(sessions.host, session_id, purge=purge)
+        sessions.set_closed([session_id, name or session_id], False)
 
     await _queued(call, delete, call.queue_key, blocks_submit=True)
 
@@ -370,6 +386,7 @@ async def _add(
     call: Call,
     stored: Stored,
     transcript: Transcript,
+    turns: Sequence[HistoryRow],
     provider: Provider,
     hooks: Hooks,
     prepare: Callable[[OpenSession], Awaitable[None]] | None = None,
@@ -377,7 +394,7 @@ async def _add(
     """Save a new session, `prepare` it, and tell `on_change`. All of that, or nothing."""
     sessions = call.sessions
     check_modes(stored.record.config_options, provider, stored.offered, hooks.policy)
-    row = await sessions.store.create(stored, transcript, hooks.applied_to(Access()))
+    row = await sessions.store.create(stored, transcript, hooks.applied_to(Access()), turns=turns)
     session = sessions.register(row, provider)
     try:
         if prepare:
@@ -435,6 +452,8 @@ async def _open(
             await _save_access(session, opened, provider)
         elif held:
             await record.refresh(owner_of)
+        if not held:
+            await session.checkpoints.settle_unless_live()
     except BaseException:
         if not held:
             sessions.discard(session)
@@ -490,7 +509,7 @@ async def _bring_back(
     sessions, store = call.sessions, call.sessions.store
 
     async def bring_back() -> OpenSession:
-        given, transcript, copy, usage = await read_contents()
+        given, transcript, turns, copy, usage = await read_contents()
         record = steps.changed(
             given,
             cwd=given.cwd if cwd is None else await check_cwd(cwd),
@@ -501,7 +520,9 @@ async def _bring_back(
         if record != saved and hooks.callbacks.on_change:
             await call_on_change(hooks.callbacks.on_change, record, provider)
         access = hooks.applied_to(Access())
-        create = partial(store.create, Stored(record), transcript, access, usage=usage, copy=copy)
+        create = partial(
+            store.create, Stored(record), transcript, access, turns=turns, usage=usage, copy=copy
+        )
         if overwrite:
             row = await _once_freed(call, record.id, partial(create, replace=True))
         else:

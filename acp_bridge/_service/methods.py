@@ -37,6 +37,8 @@ METHODS: dict[str, Method] = {
     "memory_usage": Method(operations.memory_usage, STATUS, SERVER),
     "snapshot": Method(lifecycle.snapshot, READ, HERE),
     "transcript": Method(in_place(operations.transcript), READ, HERE),
+    "history": Method(operations.history, READ, HERE),
+    "diff": Method(operations.diff, READ, SERVER, has_text=True),
     "offered": Method(in_place(configure.offered), READ, SERVER),
     "export": Method(in_place(operations.export), BARRIER, SERVER, has_text=True),
     # Changing it.
@@ -45,6 +47,7 @@ METHODS: dict[str, Method] = {
     "configure": Method(operations.configure, CHANGE, SERVER),
     "switch_provider": Method(operations.switch_provider, BARRIER, SERVER),
     "fork": Method(lifecycle.fork, BARRIER, SERVER),
+    "rewind": Method(operations.rewind, BARRIER, HOLDER),
     "start": Method(in_place(operations.start), BARRIER, SERVER, STARTS),
     "suspend": Method(operations.suspend, BARRIER, HOLDER, repeatable=True),
     "close": Method(lifecycle.close, BARRIER, SERVER, UNBLOCKS),

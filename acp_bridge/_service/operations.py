@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from anyio.to_thread import run_sync
+
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.content import Block, Content, to_blocks
 from acp_bridge._model.errors import BridgeError
@@ -19,15 +21,19 @@ from acp_bridge._service.call import Call, IfSlow
 from acp_bridge._service.side_question import SideQuestion
 from acp_bridge._service.turns import cap_for_holder, cap_from_caller
 from acp_bridge._session import configure as changes
+from acp_bridge._session.arguments import check_limit
 from acp_bridge._session.follow import Follower
+from acp_bridge._session.history import past_turn
 from acp_bridge._session.log.questions import Answer
 from acp_bridge._session.policy import Cap
 from acp_bridge._session.prompt import Prompt
+from acp_bridge._session.rewind import rewind as go_back
 from acp_bridge._session.scheduler import waits_for_itself
 from acp_bridge._session.state import OpenSession
 from acp_bridge._session.steer import deliver
 from acp_bridge._store.errors import LiveElsewhere
 from acp_bridge._util.jobs import Job
+from acp_bridge.entries import PastTurn, Rewound
 
 T = TypeVar("T")
 
@@ -39,6 +45,43 @@ def in_place(work: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
 
 async def transcript(session: OpenSession) -> list[Message]:
     return (await session.record.transcript()).messages
+
+
+async def history(call: Call, limit: int | None, after: str | None) -> list[PastTurn]:
+    limit, after = check_limit(limit), None if after is None else check_id(after, "after")
+
+    async def read(session: OpenSession) -> list[PastTurn]:
+        if not session.record.in_on_change:  # Marking a lost turn would wait for the callback.
+            await session.turns.end_lost()
+        turns = await session.record.history(after, limit)
+        return await run_sync(lambda: [past_turn(*turn) for turn in turns])
+
+    return await call.run(read)
+
+
+async def diff(call: Call, turn_id: str) -> str:
+    turn_id = check_id(turn_id, "turn_id")
+
+    async def read(session: OpenSession) -> str:
+        text, agent = await session.checkpoints.diff(turn_id), session.runtime.live
+        # The reply to another replica goes through the store.
+        return agent.secrets.mask(text) if agent and call.caller.is_replica else text
+
+    return await call.run(read)
+
+
+async def rewind(call: Call, turn_id: str | None, files: bool, force: bool) -> Rewound:
+    turn_id = None if turn_id is None else check_id(turn_id, "turn_id")
+    if not (isinstance(files, bool) and isinstance(force, bool)):
+        raise BridgeError("invalid_argument", "files and force must be True or False.")
+    arguments: dict[str, Any] = {"turn_id": turn_id, "files": files, "force": force}
+
+    async def here_or_there(session: OpenSession) -> Rewound:
+        here = partial(go_back, session, **arguments)
+        rewound = await call.at_holder(session.record.id, here, arguments, _if_slow(call))
+        return Rewound.model_validate(rewound)
+
+    return await call.run(here_or_there, blocks_submit=_may_wait_for_holder(call))
 
 
 async def export(session: OpenSession) -> bytes:
@@ -107,13 +150,19 @@ async def suspend(call: Call) -> None:
             await session.record.refuse_if_live_elsewhere()
             await session.runtime.stop()
 
-        # Python's next prompt is not passed on, so it must wait until the session is free.
-        if_slow = IfSlow.LEAVE if call.caller.is_http else IfSlow.LET_PASS
-        await call.at_holder(session.record.id, here, {}, if_slow)
+        await call.at_holder(session.record.id, here, {}, _if_slow(call))
 
+    await call.run(suspend, blocks_submit=_may_wait_for_holder(call))
+
+
+def _if_slow(call: Call) -> IfSlow:
+    """Python's next prompt is not passed on, so it must wait until the session is free."""
+    return IfSlow.LEAVE if call.caller.is_http else IfSlow.LET_PASS
+
+
+def _may_wait_for_holder(call: Call) -> bool:
     opened = call.sessions.opened(call.key)
-    may_wait_for_holder = not call.caller.is_http and not (opened and opened.record.held)
-    await call.run(suspend, blocks_submit=may_wait_for_holder)
+    return not call.caller.is_http and not (opened and opened.record.held)
 
 
 async def cancel(call: Call) -> None:

@@ -7,11 +7,11 @@ import io
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, NamedTuple
 
-from pydantic import FailFast, Field, ValidationError
+from pydantic import FailFast, Field, NonNegativeInt, ValidationError
 
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import Provider
@@ -20,8 +20,9 @@ from acp_bridge._model.types import Launch, Message
 from acp_bridge._model.usage import Usage
 from acp_bridge._model.values import MOST_JSON_VALUES, Value, explain, has_more_values
 from acp_bridge._providers.bases import profile_of
+from acp_bridge._session.history import past_turn
 from acp_bridge._store.files import Copy, Index, entries_of
-from acp_bridge._store.rows import Transcript
+from acp_bridge._store.rows import HistoryRow, Transcript
 
 _SNAPSHOT = "snapshot.json"
 _SNAPSHOT_BYTES = 1024 * 1024
@@ -34,6 +35,7 @@ class Archive(NamedTuple):
     transcript: Transcript
     copy: Copy | None
     usage: Usage
+    turns: Sequence[HistoryRow]
 
     def copy_for(self, provider: Provider) -> Copy | None:
         """The conversation under a new id, so that it shares no file with the exported one.
@@ -52,20 +54,32 @@ class Archive(NamedTuple):
         return Copy(self.copy.index.model_copy(update=fields), renamed)
 
 
+class _Turn(Value):
+    """A `HistoryRow`. Its JSON stays text, so that it counts as one value."""
+
+    id: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+    first_message: NonNegativeInt
+    end_message: NonNegativeInt
+    entry: bytes | None
+    point: Annotated[str, Field(pattern=r"^[^\x00]*$")] | None
+
+
 class _Contents(Value):
     transcript: Annotated[list[Message], FailFast()]
     transcript_is_whole: bool
     conversation: Index | None
     usage: Usage = Field(default_factory=Usage)
+    history: Annotated[tuple[_Turn, ...], FailFast()] = ()
 
 
 def pack(archive: Archive, limit: int) -> bytes:
-    snapshot, (messages, whole), copy, usage = archive
+    snapshot, (messages, whole), copy, usage, turns = archive
     contents = _Contents(
         transcript=messages,
         transcript_is_whole=whole,
         conversation=copy.index.model_copy(update={"place": ""}) if copy else None,
         usage=usage,
+        history=tuple(_Turn(**row._asdict()) for row in turns),
     )
     members = {
         name: json.dumps(value.model_dump(mode="json")).encode()
@@ -116,7 +130,22 @@ def unpack(data: bytes, limit: int) -> Archive:
         if not copy.is_whole or index.conversation != snapshot.provider_session_id:
             raise _damaged("The conversation's files are not the ones that were exported.")
     transcript = Transcript(contents.transcript, contents.transcript_is_whole)
-    return Archive(snapshot, transcript, copy, contents.usage)
+    return Archive(snapshot, transcript, copy, contents.usage, _checked_turns(contents))
+
+
+def _checked_turns(contents: _Contents) -> list[HistoryRow]:
+    rows = [HistoryRow(**dict(turn)) for turn in contents.history]
+    bounds = [bound for row in rows for bound in (row.first_message, row.end_message)]
+    bounds.append(len(contents.transcript))
+    if bounds != sorted(bounds) or len({row.id for row in rows}) < len(rows):
+        raise _damaged("Its history does not fit its transcript.")
+    for row in rows:
+        _check_values(row.entry or b"")
+        try:
+            past_turn(row)
+        except BridgeError:
+            raise _damaged(f"Turn {quote(row.id)} of its history cannot be read.") from None
+    return rows
 
 
 @contextmanager

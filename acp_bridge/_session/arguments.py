@@ -47,6 +47,12 @@ def check_key(id_or_name: str) -> str:
     return check_id(id_or_name, "A session's id or name")
 
 
+def check_limit(limit: object) -> int | None:
+    if limit is None or (type(limit) is int and limit > 0):
+        return limit
+    raise BridgeError("invalid_argument", "limit must be a whole number above 0, or None.")
+
+
 def check_name(name: str | None) -> str | None:
     return None if name is None else check_id(name, "A session's name")
 

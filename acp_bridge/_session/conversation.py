@@ -84,16 +84,28 @@ async def source_has_moved_on(record: Record) -> bool:
     snapshot = record.snapshot
     if not (steps.is_borrowed(snapshot) and snapshot.forked_from and record.messages):
         return False
-    return await record.messages_of(snapshot.forked_from) not in (0, record.messages)
+    source = await record.row_of(snapshot.forked_from) if snapshot.cut is None else None
+    if not source:
+        return False
+    # After a rewind the source may be as long as it was, while its old conversation is longer.
+    now = source.stored.record
+    is_on_another = now.provider_session_id != snapshot.provider_session_id
+    has_left = now.cut is not None or (is_on_another and source.messages > 0)
+    return has_left or source.messages not in (0, record.messages)
 
 
 async def _fork(
     opener: Opener, record: Record, stored: Stored, source_id: str
 ) -> AgentSession | None:
+    snapshot, offered = stored
+    if snapshot.cut is not None:  # Agents that accept a place to fork at may ignore it.
+        return await opener.copy(source_id, offered, snapshot.cut)
     if await source_has_moved_on(record):
         return None
     ends_with: list[Message] = []
-    source = stored.record.forked_from
-    if source and not await record.messages_of(source):  # then only the provider can tell
-        ends_with = (await record.transcript()).messages
-    return await opener.fork(source_id, stored.offered, ends_with)
+    if snapshot.forked_from:
+        source = await record.row_of(snapshot.forked_from)
+        if not (source and source.messages):  # Then only the provider can tell.
+            ends_with = (await record.transcript()).messages
+    agent = await opener.fork(source_id, offered, ends_with)
+    return agent if agent or ends_with else await opener.copy(source_id, offered, None)

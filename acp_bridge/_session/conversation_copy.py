@@ -21,9 +21,8 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.files import ConversationFiles, Found, is_log, read_file
-from acp_bridge._providers.launch import Plan
+from acp_bridge._providers.launch import Plan, files_of
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._session.record import Record
 from acp_bridge._store.files import Copy, Entry, FileChanges, Index, Part, entries_of
@@ -248,11 +247,6 @@ class ConversationCopy:
             if self._is_shared:  # What the store has is not known now, so the next copy is whole.
                 self._index, self._saved, self._since = None, {}, 0
             raise
-
-
-def files_of(plan: Plan, conversation: str) -> ConversationFiles | None:
-    kind = profile_of(plan.provider).files
-    return kind(plan.launch, conversation) if kind else None
 
 
 def place_of(plan: Plan) -> str:

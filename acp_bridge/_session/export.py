@@ -4,11 +4,10 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
-from acp_bridge._model.types import Launch
+from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._providers.bases import profile_of
-from acp_bridge._providers.environment import environment
 from acp_bridge._providers.files import read_file
-from acp_bridge._providers.launch import secrets_of
+from acp_bridge._providers.launch import secrets_of, usual_launch
 from acp_bridge._session.archive import Archive, pack
 from acp_bridge._session.conversation_copy import check_size
 from acp_bridge._session.state import OpenSession
@@ -21,10 +20,12 @@ async def export(session: OpenSession) -> bytes:
     await record.flush()
     await record.refresh()
     # First, so that the files cover it even if another host is running turns.
-    transcript, copy = await record.transcript(), None
+    (transcript, turns), copy = await record.whole_history(), None
     if record.snapshot.keep_transcript and record.snapshot.provider_session_id:
         copy = await _conversation(session)
-    archive = Archive(record.snapshot, transcript, copy, record.usage)
+    if copy and record.snapshot.cut is not None:
+        copy = await run_sync(_without_undone_turns, copy, record.snapshot, record.provider)
+    archive = Archive(record.snapshot, transcript, copy, record.usage, turns)
     return await run_sync(pack, archive, session.limits.conversation_bytes)
 
 
@@ -44,7 +45,7 @@ async def _conversation(session: OpenSession) -> Copy | None:
     if agent:
         launch, secrets = agent.process.plan.launch, agent.secrets
     else:
-        launch = _usual_launch(provider, record.snapshot.cwd)
+        launch = usual_launch(provider, record.snapshot.cwd)
         secrets = secrets_of(provider, launch)
     conversation = record.snapshot.provider_session_id
     if not conversation:
@@ -70,5 +71,12 @@ async def _conversation(session: OpenSession) -> Copy | None:
         raise BridgeError("provider_error", message) from error
 
 
-def _usual_launch(provider: Provider, cwd: str) -> Launch:
-    return Launch(provider.command or profile_of(provider).command, environment(provider), cwd)
+def _without_undone_turns(copy: Copy, snapshot: Snapshot, provider: Provider) -> Copy | None:
+    kind = profile_of(provider).files
+    if not kind:
+        return None
+    conversation = kind(usual_launch(provider, snapshot.cwd), copy.index.conversation)
+    files = conversation.cut(copy.files, snapshot.cut or "")
+    return (
+        Copy(copy.index.model_copy(update={"files": entries_of(files)}), files) if files else None
+    )

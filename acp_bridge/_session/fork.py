@@ -1,13 +1,24 @@
 """A new session with another's conversation."""
 
+from itertools import takewhile
+from typing import NamedTuple
+
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.identity import agent_of
 from acp_bridge._model.provider import Provider
 from acp_bridge._runner.change import RequestedChange
 from acp_bridge._session.conversation import source_has_moved_on
+from acp_bridge._session.rewind import snapshot_before
 from acp_bridge._session.state import OpenSession
-from acp_bridge._store.rows import Stored, Transcript
+from acp_bridge._store.rows import HistoryRow, Stored, Transcript
+
+
+class Fork(NamedTuple):
+    stored: Stored
+    transcript: Transcript
+    turns: list[HistoryRow]
+    provider: Provider
 
 
 async def copy_record(
@@ -16,14 +27,20 @@ async def copy_record(
     name: str | None,
     change: RequestedChange,
     provider: Provider | None,
-) -> tuple[Stored, Transcript, Provider]:
-    """The fork's record, transcript and provider. The source's conversation must stand still."""
+    at: str | None,
+) -> Fork:
+    """With the turns up to `at`, or all. The source's conversation must stand still."""
     record = source.record
-    transcript = await record.transcript()
+    later = [] if at is None else await record.history_rows(after=at)
+    transcript, turns = await record.whole_history()
     await record.refresh()
     (snapshot, offered), provider = record.stored, provider or record.provider
+    if later:
+        snapshot = snapshot_before(record, later, to_start=False)
+        transcript = transcript._replace(messages=transcript.messages[: later[0].first_message])
+        turns = list(takewhile(lambda row: row.id != later[0].id, turns))
     had_conversation = not steps.is_unanswered(snapshot)
-    if await source_has_moved_on(record):
+    if not later and await source_has_moved_on(record):
         snapshot = steps.without_conversation(snapshot)
     if agent_of(provider) != agent_of(record.provider):
         snapshot, offered = steps.without_choices(snapshot), None
@@ -34,11 +51,12 @@ async def copy_record(
             f"{provider.name} cannot take over this conversation, which has no transcript. "
             "Fork without a provider, or create a session.",
         )
-    return Stored(copy, offered), transcript, provider
+    return Fork(Stored(copy, offered), transcript, turns, provider)
 
 
 async def copy_conversation(source: OpenSession, fork: OpenSession) -> None:
     """Have the provider make its copy now, before the source's next turn."""
+    await fork.checkpoints.inherit(source.record.id)
     if steps.is_borrowed(fork.record.snapshot):
         # The source cannot give up its slot while it waits for this.
         await fork.runtime.warm_up(borrow=source.runtime.holds_slot)

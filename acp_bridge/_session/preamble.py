@@ -2,16 +2,21 @@
 
 import hashlib
 import re
+from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from acp_bridge._model.content import Block
 from acp_bridge._model.snapshot import Snapshot, is_unanswered
 from acp_bridge._model.types import Message
 from acp_bridge._runner.session import AgentSession
-from acp_bridge._store.rows import Transcript
-from acp_bridge.events import HistoryHandedOver
+from acp_bridge._session.history import ends_of, past_turn, result_of
+from acp_bridge._store.rows import HistoryRow, Transcript
+from acp_bridge.events import HistoryHandedOver, ToolCall
 
-_OUR_TAGS = re.compile(r"<(?=/?(?:user|assistant|earlier_conversation|running_turn)>)")
+_OUR_TAGS = re.compile(
+    r"<(?=/?(?:user|assistant|command|output|exit_code|earlier_conversation|running_turn)>)"
+)
+_COMMAND_CHARS = 2000
 _WITHDRAWN = "The instructions that the application gave for this conversation no longer hold."
 
 
@@ -54,8 +59,14 @@ def _digest(instructions: str) -> str:
     return hashlib.sha256(instructions.encode(errors="replace")).hexdigest() if instructions else ""
 
 
-def handover(transcript: Transcript, chars: int) -> tuple[Block, HistoryHandedOver]:
-    """The end of a transcript as a prompt block, with at most `chars` of its text."""
+def handover(
+    transcript: Transcript, first: int, turns: Sequence[HistoryRow], chars: int
+) -> tuple[Block, HistoryHandedOver]:
+    """The end of a transcript as a prompt block, with at most `chars` of its text.
+
+    `first` is the position of its first message. The commands of `turns` get the room that the
+    messages leave, the latest first.
+    """
     lead = (
         "This conversation began earlier. Here is its transcript, as context: do not answer it. "
         "The new message comes after it."
@@ -63,11 +74,39 @@ def handover(transcript: Transcript, chars: int) -> tuple[Block, HistoryHandedOv
     messages = transcript.messages
     excess = sum(len(message.text) for message in messages) - chars
     truncated = excess > 0 or not transcript.whole
+    commands = _commands(turns, room=-excess)
     lines = [lead, "<earlier_conversation>", *["[The beginning is left out.]"] * truncated]
-    for position, message in enumerate(messages):
-        lines.append(_quoted(message, max(excess, 0) if position == 0 else 0))
+    for position, message in enumerate(messages, first):
+        lines += commands.get(position, ())
+        lines.append(_quoted(message, max(excess, 0) if position == first else 0))
     block = {"type": "text", "text": "\n".join([*lines, "</earlier_conversation>\n"])}
     return block, HistoryHandedOver(messages=len(messages), truncated=truncated)
+
+
+def _commands(turns: Sequence[HistoryRow], room: int) -> dict[int, deque[str]]:
+    """Lines for the commands that ran, by the position of the answer that they come before."""
+    lines: dict[int, deque[str]] = defaultdict(deque)
+    for row in reversed(turns):
+        for call in reversed(_commands_run_in(row)):
+            line = _tagged("command", ends_of(call.command or "", _COMMAND_CHARS))
+            line += _tagged("output", ends_of(call.output or "", _COMMAND_CHARS))
+            if call.exit_code:
+                line += _tagged("exit_code", str(call.exit_code))
+            room -= len(line)
+            if room < 0:
+                lines[row.end_message - 1].appendleft("[Earlier commands are left out.]")
+                return lines
+            lines[row.end_message - 1].appendleft(line)
+    return lines
+
+
+def _commands_run_in(row: HistoryRow) -> list[ToolCall]:
+    if row.first_message == row.end_message:
+        return []
+    result = result_of(past_turn(row))
+    refused = {call.id for call in result.denied} if result else ()
+    calls = result.tool_calls if result else ()
+    return [call for call in calls if call.command and call.id not in refused]
 
 
 def under_way(messages: Sequence[Message], chars: int) -> Block:
@@ -84,5 +123,9 @@ def under_way(messages: Sequence[Message], chars: int) -> Block:
 
 
 def _quoted(message: Message, start: int) -> str:
-    # An answer must not be able to pass itself off as something that the user said.
-    return f"<{message.role}>{_OUR_TAGS.sub('&lt;', message.text[start:])}</{message.role}>"
+    return _tagged(message.role, message.text[start:])
+
+
+def _tagged(tag: str, text: str) -> str:
+    # An answer or an output must not be able to pass itself off as something that the user said.
+    return f"<{tag}>{_OUR_TAGS.sub('&lt;', text)}</{tag}>"

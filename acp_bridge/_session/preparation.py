@@ -1,10 +1,15 @@
 """Getting a session ready for a prompt, and gathering what must ride along with it."""
 
+import logging
 from typing import NamedTuple
+
+from anyio.to_thread import run_sync
 
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.point import Point
+from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._runner.budget import check_budget
 from acp_bridge._runner.commands import Reading, read_prompt
 from acp_bridge._runner.gateway import has_gateway
@@ -16,6 +21,8 @@ from acp_bridge._session.read_only import check_policy
 from acp_bridge._session.state import OpenSession
 from acp_bridge.events import HistoryHandedOver
 
+logger = logging.getLogger("acp_bridge")
+
 
 class Prepared(NamedTuple):
     agent: AgentSession
@@ -23,6 +30,8 @@ class Prepared(NamedTuple):
     preamble: list[Block]
     handover: HistoryHandedOver | None = None
     """Set if the conversation is owed the transcript, which a command does not bring."""
+    point: Point | None = None
+    """Where the conversation stands before the prompt."""
 
 
 async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepared:
@@ -35,6 +44,9 @@ async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepare
         if foreseen is None:
             await _check_budget(session, prompt, behind_gateway=bool(agent.process.monitor))
         prepared = await _prepare(session, agent, prompt)
+        prepared = prepared._replace(point=await _point(agent, record.snapshot))
+        if record.snapshot.checkpoints:
+            await session.checkpoints.before_turn(agent)
         if sink.before_send:
             await sink.before_send(prepared.agent.secrets)
         await session.scheduler.wait_for_changes()
@@ -42,6 +54,16 @@ async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepare
             if not callable(runtime.permissions):  # It may have been widened while the turn waited.
                 check_policy(runtime.permissions)
             return prepared
+
+
+async def _point(agent: AgentSession, snapshot: Snapshot) -> Point:
+    mark = None
+    if agent.files and not steps.is_unanswered(snapshot):
+        try:
+            mark = await run_sync(agent.files.mark)
+        except OSError as error:
+            logger.debug("A rewind to before this turn will go by the transcript: %s", error)
+    return Point.of(snapshot, mark)
 
 
 async def _check_budget(session: OpenSession, prompt: Prompt, *, behind_gateway: bool) -> None:
@@ -71,7 +93,9 @@ async def _prepare(session: OpenSession, agent: AgentSession, prompt: Prompt) ->
         if record.messages > snapshot.history_start:
             chars = session.limits.history_chars
             transcript = await record.transcript(snapshot.history_start, chars)
-            block, handover = preamble.handover(transcript, chars)
+            first = record.messages - len(transcript.messages)
+            turns = await record.history_rows(first_message=first + 1)
+            block, handover = await run_sync(preamble.handover, transcript, first, turns, chars)
             return Prepared(agent, reading, [*blocks, block], handover)
         if snapshot.has_history:  # restored from a snapshot, without its transcript
             raise conversation_lost(agent.provider, None)

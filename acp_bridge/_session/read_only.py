@@ -64,6 +64,15 @@ def check_answer(request: PermissionRequest, option: PermissionOption | None) ->
         raise needs_writes(what, "Answer false")
 
 
+def check_restore() -> None:
+    if read_only.get():
+        raise BridgeError(
+            "forbidden",
+            "Putting files back writes to the session's directory. Rewind without files, or start "
+            "the server with --allow-writes.",
+        )
+
+
 def needs_writes(what: str, advice: str) -> BridgeError:
     return BridgeError(
         "forbidden",

@@ -23,7 +23,7 @@ from acp_bridge._providers.registry import Registry
 from acp_bridge._session.arguments import OnChange
 from acp_bridge._store.files import FileChanges
 from acp_bridge._store.leases import HeldLease, Leases
-from acp_bridge._store.rows import Access, Lease, Row, Stored, Transcript, Update
+from acp_bridge._store.rows import Access, HistoryRow, Lease, Row, Stored, Transcript, Update
 from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.jobs import maybe_await
 
@@ -54,6 +54,7 @@ class _FinishedTurn(NamedTuple):
     edit: Edit
     messages: Sequence[Message]
     usage: Usage | None
+    row: HistoryRow
     position: int
     """The length of the transcript before it."""
     files: FileChanges | None = None
@@ -161,14 +162,30 @@ class Record:
         await self.flush()
         return await self._store.transcript(self.id, start=start, chars=chars)
 
-    async def messages_of(self, other_id: str) -> int:
-        """The length of another session's transcript; 0 if it is not in this store."""
+    async def history(
+        self, after: str | None, limit: int | None
+    ) -> list[tuple[HistoryRow, list[Message]]]:
+        await self.flush()
+        return await self._store.history(self.id, after=after, limit=limit)
+
+    async def history_rows(
+        self, *, after: str | None = None, first_message: int = 0
+    ) -> list[HistoryRow]:
+        await self.flush()
+        return await self._store.history_rows(self.id, after=after, first_message=first_message)
+
+    async def whole_history(self) -> tuple[Transcript, list[HistoryRow]]:
+        await self.flush()
+        return await self._store.whole_history(self.id)
+
+    async def row_of(self, other_id: str) -> Row | None:
+        """Another session's, if it is in this store."""
         try:
-            return (await self._store.get(other_id)).messages
+            return await self._store.get(other_id)
         except BridgeError as error:
             if error.kind not in ("session_not_found", "record_damaged"):
                 raise
-            return 0
+            return None
 
     async def refresh(self, owner_of: Callable[[Snapshot], Provider] | None = None) -> None:
         """Take in what other hosts have written."""
@@ -227,6 +244,25 @@ class Record:
         if self.owes_announcement or self._is_stale or edit(self.stored) != self.stored:
             await self.update(edit)
 
+    async def undo_turns(self, first: HistoryRow, snapshot: Snapshot) -> None:
+        """Call it under the lease. `on_change` is told first, since this cannot be undone."""
+
+        def change(row: Row) -> Update:
+            if row.stored.record != self.snapshot:
+                message = f"Session {self.id} has changed meanwhile. Try again."
+                raise BridgeError("session_busy", message, retryable=True)
+            stored = Stored(snapshot, row.stored.offered)
+            return Update(new_id(), stored, row.access, undo_from=first)
+
+        async with self._lock:
+            try:
+                await self.announce(snapshot)
+                _, after = await self._commit(await self._latest(), change)
+            except Exception:
+                self.owes_announcement = True
+                raise
+            self._show(after)
+
     async def add_usage(self, usage: Usage) -> None:
         """For a side question, which is no turn and does not have the lease."""
         async with self._lock:
@@ -246,10 +282,19 @@ class Record:
                 self._row = self._row._replace(usage=usage)
                 self._late_usage = self._late_usage[len(saving) :]
 
-    def add_turn(self, edit: Edit, messages: Sequence[Message], usage: Usage | None) -> None:
+    def add_turn(
+        self, edit: Edit, messages: Sequence[Message], usage: Usage | None, row: HistoryRow
+    ) -> None:
         """Note what has happened, which cannot be undone. The next `flush` saves it."""
         if not self.has_lost_lease:  # A host that has lost its lease writes nothing more.
-            self._unsaved = _FinishedTurn(new_id(), edit, tuple(messages), usage, self.messages)
+            self._unsaved = _FinishedTurn(new_id(), edit, messages, usage, row, self.messages)
+
+    def amend_turn(self, row: HistoryRow) -> None:
+        """Replace the last turn's row in the history, with the next `flush`."""
+        if self._unsaved:
+            self._unsaved = self._unsaved._replace(row=row)
+        else:
+            self.add_turn(as_it_is, (), None, row)
 
     def add_to_turn(self, files: FileChanges) -> None:
         """The turn that is waiting is not saved without these."""
@@ -285,9 +330,8 @@ class Record:
             # With a longer transcript, another host has gone on from where this turn began.
             if not turn or turn.position != row.messages:
                 return Update(new_id(), row.stored, row.access, files=files)
-            stored = turn.edit(row.stored)
-            changes = files or turn.files
-            return Update(turn.update_id, stored, row.access, turn.messages, turn.usage, changes)
+            update = Update(turn.update_id, turn.edit(row.stored), row.access, turn.messages)
+            return update._replace(usage=turn.usage, files=files or turn.files, turn=turn.row)
 
         if not (self._unsaved or files):
             return

@@ -86,6 +86,8 @@ class Runtime:
     ) -> None:
         self.session_id = record.id
         self.started = Signal()
+        self.providers_used: dict[str, Provider] = {}
+        """By name. One that was given in a call is known nowhere else once it is switched from."""
         record.on_lease(self._follow_lease)
         self._host = host
         self._scheduler = scheduler
@@ -171,6 +173,8 @@ class Runtime:
                 await self.stop()
                 agent = await self._start(None, edit, borrow)
                 self._make_current(agent)
+                if agent.origin == "copied":  # Otherwise each start that fails would leave a copy.
+                    await self.save_conversation(agent)
             choices = _choices(edit(self._record.stored))
             try:
                 if await agent.apply(choices):
@@ -407,6 +411,7 @@ class Runtime:
             if notice and notice.text not in self._told:
                 self._told.add(notice.text)
                 agent.notices.append(notice)
+        self.providers_used[agent.provider.name] = self._record.provider
         self._on_start(agent)
         self.started.wake()
 
@@ -423,6 +428,7 @@ class Runtime:
     async def _open_supported(
         self, provider: Provider | None, edit: Edit, borrow: bool
     ) -> AgentSession:
+        """A program on PATH may prove too old once it runs. The second try takes the pinned one."""
         try:
             return await self._open(provider, edit, borrow)
         except PassedOverError:

@@ -16,6 +16,7 @@ from acp_bridge._model.types import Permissions
 from acp_bridge._providers.registry import Registry
 from acp_bridge._runner.host import Host
 from acp_bridge._session.arguments import Callbacks
+from acp_bridge._session.checkpoints import Checkpoints
 from acp_bridge._session.conversation_copy import ConversationCopy
 from acp_bridge._session.feed import Feed
 from acp_bridge._session.log.log import Log, Writer
@@ -94,7 +95,16 @@ class OpenSession:
         self.running = RunningTurn()
         self.files = ConversationCopy(store, self.record, host.limits.conversation_bytes)
         self.log = Log(store, shared.writer, self.record, host.limits.log_bytes)
-        self.turns = Turns(host.tasks, store, self.record, self.log, shared.backlog, self.start_job)
+        self.turns = Turns(
+            host.tasks,
+            store,
+            self.record,
+            self.log,
+            shared.backlog,
+            host.limits.tool_output_chars,
+            self.start_job,
+        )
+        self.checkpoints = Checkpoints(host, store, self.record)
         self.questions = Questions(self.log, self.record)
         if not store.in_memory:
             self.record.on_lease(self._serve_while_leased)

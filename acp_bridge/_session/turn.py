@@ -1,32 +1,27 @@
-"""One turn: sending the prompt, and saving what came of it."""
+"""One turn: sending the prompt, and the repair that its answer may need."""
 
-import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import anyio
 
-from acp_bridge._model import snapshot as steps
-from acp_bridge._model.content import Block, as_text
 from acp_bridge._model.errors import BridgeError
-from acp_bridge._model.types import Message, Result
+from acp_bridge._model.types import Result
 from acp_bridge._runner.budget import own_cap
 from acp_bridge._runner.commands import Reading
 from acp_bridge._runner.cost import with_cost
-from acp_bridge._runner.outcome import Outcome
 from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.prompt import AgentPrompt
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._session import preamble, refused_media, repair
 from acp_bridge._session.preparation import Prepared, get_ready
 from acp_bridge._session.prompt import Prompt
-from acp_bridge._session.record import Edit, as_it_is, worth_adding
 from acp_bridge._session.scheduler import current_request
 from acp_bridge._session.state import OpenSession
+from acp_bridge._session.turn_saver import TurnSaver
 from acp_bridge._session.typed_output import Mismatch
-from acp_bridge._store.rows import Stored
 from acp_bridge._util import spans
 from acp_bridge.events import Notice, Text
-
-logger = logging.getLogger("acp_bridge")
 
 _SAVE_AFTER_CANCEL_SECONDS = 1
 
@@ -67,14 +62,38 @@ async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
     async with session.record.lease():  # the turn is saved under it even if the process dies
         if current_request().is_cancelled:
             await anyio.lowlevel.checkpoint()
-        result, output = await _send(session, prompt, prepared, sink)
-        if prompt.output:
-            return await _with_output(session, prompt, prepared.agent, result, output)
+        saver = TurnSaver(session, prompt, prepared)
+        result, output = await _send(session, prompt, prepared, sink, saver)
+        if not prompt.output:
+            return result
+        try:
+            result = await _with_output(session, prompt, prepared.agent, result, output, saver)
+        except BridgeError as error:
+            with _despite_cancel():
+                await saver.amend(error.partial, error)
+            raise
+        with _despite_cancel():
+            await saver.amend(result, None)
         return result
 
 
+@contextmanager
+def _despite_cancel() -> Iterator[None]:
+    """The caller of `cancel` still gets the result, so every wait after this block is shielded."""
+    try:
+        yield
+    except anyio.get_cancelled_exc_class():
+        if not current_request().is_cancelled:
+            raise
+
+
 async def _with_output(
-    session: OpenSession, prompt: Prompt, agent: AgentSession, result: Result, output: Output
+    session: OpenSession,
+    prompt: Prompt,
+    agent: AgentSession,
+    result: Result,
+    output: Output,
+    saver: TurnSaver,
 ) -> Result:
     """The result with its answer read. The same process, as it is, gets one chance to repair it."""
     assert prompt.output
@@ -95,7 +114,7 @@ async def _with_output(
             raise _with_partial(output.interruption, agent, result)
         if output.cancelling:
             return result.model_copy(update={"stop_reason": "cancelled"})
-        result, output = await _repair(session, prompt, agent, result, output, problem)
+        result, output = await _repair(session, prompt, agent, result, output, problem, saver)
         repaired = True
     return result
 
@@ -107,6 +126,7 @@ async def _repair(
     first: Result,
     output: Output,
     problem: str,
+    saver: TurnSaver,
 ) -> tuple[Result, Output]:
     try:
         budget = repair.budget_left(prompt.budget, first)
@@ -122,7 +142,7 @@ async def _repair(
         )
         again = prompt._replace(blocks=repair.request(problem), budget=budget)
         prepared = Prepared(agent, Reading(), preamble.instructions(agent, session.record.snapshot))
-        second, output = await _send(session, again, prepared, output.sink)
+        second, output = await _send(session, again, prepared, output.sink, saver)
     except BridgeError as error:
         so_far = repair.joined(first, error.partial) if error.partial else first
         failure = repair.for_whole_turn(error, prompt.budget, so_far)
@@ -131,7 +151,7 @@ async def _repair(
 
 
 async def _send(
-    session: OpenSession, prompt: Prompt, prepared: Prepared, sink: Sink
+    session: OpenSession, prompt: Prompt, prepared: Prepared, sink: Sink, saver: TurnSaver
 ) -> tuple[Result, Output]:
     agent, reading = prepared.agent, prepared.reading
     # Not the record's model, which may have changed by the time of a repair.
@@ -157,21 +177,20 @@ async def _send(
         if event:
             output.emit(event)
     outcome = await sent.outcome(chosen, prompt.id)
-    outcome = outcome._replace(result=await with_cost(agent, outcome.result))
-    result, error = outcome.result, outcome.error
+    result, error = await with_cost(agent, outcome.result), outcome.error
+    if session.record.snapshot.checkpoints:
+        result = await session.checkpoints.after_turn(agent, result, output.emit)
+    outcome = outcome._replace(result=result)
     if output.cancelling:
         cancel()
     try:
         said = [prompt.blocks, *sent.steering.taken]
-        for notice in await _save(session, said, prepared, outcome):
-            output.emit(notice)
-            result = result.model_copy(update={"notices": (*result.notices, notice)})
+        with _despite_cancel():
+            for notice in await saver.save(said, prepared, outcome):
+                output.emit(notice)
+                result = result.model_copy(update={"notices": (*result.notices, notice)})
     except Exception as failure:
         error = error or failure
-    except anyio.get_cancelled_exc_class():
-        # The caller of `cancel` still gets the result, so every wait from here on is shielded.
-        if not request.is_cancelled:
-            raise
     agent.after_command(reading.command)
     if not agent.alive:
         await session.runtime.wait_for_ending()
@@ -187,59 +206,3 @@ def _with_partial(error: Exception, agent: AgentSession, result: Result) -> Exce
         error.prompt_sent = True
         error.partial = Result.model_validate(agent.secrets.mask_json(result.model_dump()))
     return error
-
-
-async def _save(
-    session: OpenSession, said: list[list[Block]], prepared: Prepared, outcome: Outcome
-) -> list[Notice]:
-    """What fails here and cannot undo a turn, such as `on_change`, is a notice and no error."""
-    record, agent, result = session.record, prepared.agent, outcome.result
-    usage = worth_adding(result.usage)
-    if not (outcome.completed or result.text or result.tool_calls or len(said) > 1):
-        if usage:  # There is no other sign that the prompt reached a model.
-            record.add_turn(as_it_is, [], usage)
-            await record.save_turn()
-        return []
-    messages = []
-    if record.snapshot.keep_transcript:
-        mask = agent.secrets.mask
-        for blocks in said:
-            messages.append(Message(role="user", text=mask(as_text(blocks))))
-        messages.append(Message(role="assistant", text=mask(result.text), model=result.model))
-    session.running.set([], session.running.sent)
-    length = record.messages + len(messages)
-    record.add_turn(_after_turn(session, prepared, outcome, length), messages, usage)
-    notices = await session.files.after_turn(agent, length)
-    error = await record.save_turn()
-    if error:
-        logger.error("on_change failed after a turn.", exc_info=error)
-        text = (
-            f"on_change raised {type(error).__name__}. It is called again before the next prompt."
-        )
-        notices.append(Notice(severity="error", text=text))
-    return notices
-
-
-def _after_turn(session: OpenSession, prepared: Prepared, outcome: Outcome, messages: int) -> Edit:
-    agent, command = prepared.agent, prepared.reading.command
-    # While the transcript is owed the conversation stays new, so that the next prompt brings it.
-    answered = command == "none" or (command == "turn" and not prepared.handover)
-    if answered:
-        agent.after_answer()
-    with_conversation = session.runtime.with_conversation(agent)
-
-    def edit(before: Stored) -> Stored:
-        snapshot, offered = with_conversation(before)
-        if command == "clear" and outcome.completed:
-            return Stored(steps.cleared(snapshot, messages), offered)
-        if command in ("local", "clear") and steps.is_unanswered(snapshot):
-            skips = command == "local" and not prepared.handover  # it is no history to hand over
-            start = messages if skips else before.record.history_start
-            return Stored(steps.changed(before.record, history_start=start), offered)
-        if outcome.forgot_instructions:
-            snapshot = steps.instructed(snapshot, False, "")
-        elif command == "none":
-            snapshot = steps.instructed(snapshot, *preamble.given(agent))
-        return Stored(steps.answered(snapshot) if answered else snapshot, offered)
-
-    return edit

@@ -108,6 +108,17 @@ INSERT INTO acp_bridge_messages (session_id, position, role, chars, model, text)
 SELECT session_id, position, role, {chars}, CAST(model AS {blob}), CAST(text AS {blob})
 FROM {messages} WHERE {these};
 
+INSERT INTO acp_bridge_history (session_id, position, id, first_message, end_message)
+SELECT
+    session_id,
+    row_number() OVER turns - 1,
+    'message-' || (position + 1),
+    coalesce(lag(position) OVER turns + 1, 0),
+    position + 1
+FROM {messages} AS message WHERE {these} AND (role = 'assistant' OR position =
+    (SELECT max(position) FROM {messages} WHERE session_id = message.session_id))
+WINDOW turns AS (PARTITION BY session_id ORDER BY position);
+
 INSERT INTO acp_bridge_log (session_id, after_seq, last_seq, size, data)
 SELECT session_id, start, length, size, CAST(data AS {blob})
 FROM {chunks} WHERE {these} AND stream = 'log' AND length > start;

@@ -43,6 +43,27 @@ class Row(NamedTuple):
     """The length of the transcript."""
 
 
+class HistoryRow(NamedTuple):
+    """A past turn."""
+
+    id: str
+    first_message: int
+    end_message: int
+    """Its part of the transcript ends before this message. It may have none."""
+    entry: bytes | None = None
+    """What came of it, as JSON. None for a turn of which only the messages are known."""
+    point: str | None = None
+    """Where the provider's conversation stood before it, as JSON."""
+
+
+class Conversation(NamedTuple):
+    """One that a session has had as its own, in some provider's home."""
+
+    provider: str
+    owner: str
+    id: str
+
+
 class Update(NamedTuple):
     """What one transaction does to a session."""
 
@@ -54,6 +75,10 @@ class Update(NamedTuple):
     usage: Usage | None = None
     """Added to the total."""
     files: FileChanges | None = None
+    turn: HistoryRow | None = None
+    """Added to the history."""
+    undo_from: HistoryRow | None = None
+    """Removed from the history, with all later turns."""
 
 
 class Transcript(NamedTuple):

@@ -58,6 +58,24 @@ CREATE TABLE acp_bridge_messages (
     text {blob} NOT NULL,
     PRIMARY KEY (session_id, position)
 );
+CREATE TABLE acp_bridge_history (
+    session_id {session},
+    position INTEGER NOT NULL,
+    id {id} NOT NULL,
+    first_message INTEGER NOT NULL,
+    end_message INTEGER NOT NULL CHECK (end_message >= first_message),
+    entry {blob},
+    point TEXT,
+    PRIMARY KEY (session_id, position),
+    UNIQUE (session_id, id)
+);
+CREATE TABLE acp_bridge_conversations (  -- all that a session has had, so that they can be purged
+    session_id {session},
+    provider {blob} NOT NULL,
+    owner {blob} NOT NULL,
+    id {blob} NOT NULL,
+    PRIMARY KEY (session_id, id)
+);
 CREATE TABLE acp_bridge_turns (
     session_id {session},
     id {id} NOT NULL,

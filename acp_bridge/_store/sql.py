@@ -15,15 +15,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from acp_bridge._model.snapshot import Snapshot, keys_of, new_id
+from acp_bridge._model.snapshot import Snapshot, is_borrowed, keys_of, new_id
 from acp_bridge._model.types import Message
 from acp_bridge._model.usage import Usage, added
-from acp_bridge._store import columns, errors
+from acp_bridge._store import columns, errors, history
 from acp_bridge._store.dialect import Db, Dialect
 from acp_bridge._store.files import Copy, FileChanges, Index, Part
 from acp_bridge._store.rows import (
     Access,
     CallStatus,
+    Conversation,
+    HistoryRow,
     Holder,
     Lease,
     LogPage,
@@ -39,6 +41,7 @@ from acp_bridge._store.watchers import Condition, Watchers
 from acp_bridge._util.threads import off_loop
 
 _RECORDS_AT_ONCE = 200  # A long listing must hold up no other call.
+_TURNS_AT_ONCE = 50
 _PART_BYTES = 1024 * 1024
 _LOG_BYTES_AT_ONCE = 1024 * 1024
 _ABANDONED_CALL_SECONDS = 24 * 3600
@@ -66,11 +69,15 @@ class SqlStore:
         transcript: Transcript,
         access: Access,
         *,
+        turns: Sequence[HistoryRow] = (),
         usage: Usage | None = None,
         copy: Copy | None = None,
         replace: bool = False,
     ) -> Row:
-        """`session_exists` if the name is taken, or the id is and `replace` is false."""
+        """`session_exists` if the name is taken, or the id is and `replace` is false.
+
+        Without `turns`, the history is made of the transcript.
+        """
         session_id = stored.record.id
         row = Row(stored, access, usage or Usage(), new_id(), new_id(), len(transcript.messages))
 
@@ -79,6 +86,7 @@ class SqlStore:
             self._lock(db, session_id, None)
             _check_free(db, stored.record, replace)
             old = _progress(db, [session_id]).get(session_id) if replace else None
+            conversations = _conversations(db, session_id) if old else []
             if old:
                 self._delete(db, session_id)
             # One number is left out, so that a reader of the old log finds a gap and is told.
@@ -95,6 +103,8 @@ class SqlStore:
                 file_index=copy.index.model_dump_json() if copy else None,
             )
             _add_messages(db, session_id, 0, transcript.messages)
+            history.add_all(db, session_id, turns or history.rows_for(transcript.messages))
+            _add_conversations(db, session_id, [*conversations, *_own(stored.record)])
             for name, data in copy.files.items() if copy else ():
                 _add_part(db, session_id, name, Part(0, data))
 
@@ -155,13 +165,14 @@ class SqlStore:
             version, usage = _version_and_usage(db, session_id)
             if version != before.version:
                 return None
+            undone = update.undo_from
             after = Row(
                 update.stored,
                 update.access,
                 added(usage, update.usage) if update.usage else usage,
                 before.incarnation,
                 update.id,
-                before.messages + len(update.messages),
+                undone.first_message if undone else before.messages + len(update.messages),
             )
             db.run(
                 "UPDATE acp_bridge_sessions SET record = :record, offered = :offered,"
@@ -172,6 +183,14 @@ class SqlStore:
                 file_index=files.index.model_dump_json() if files and files.index else None,
             )
             _add_messages(db, session_id, before.messages, update.messages)
+            if update.turn:
+                history.add(db, session_id, update.turn)
+            if undone:
+                history.undo(db, session_id, undone)
+            # The earlier one too, since a session of an older format has not listed it.
+            had, has = _own(before.stored.record), _own(update.stored.record)
+            if had != has:
+                _add_conversations(db, session_id, [*had, *has])
             if files:
                 _change_files(db, session_id, files)
             if after.access.closed != before.access.closed:
@@ -226,6 +245,54 @@ class SqlStore:
 
         await self._dialect.write(delete)
         await self._after_delete(session_id)
+
+    async def unshared_conversations(self, record: Snapshot) -> list[Conversation]:
+        """All that the session has had as its own, except those that another now has or borrows."""
+        had = await self._dialect.read(lambda db: _conversations(db, record.id))
+        others = [other for other in await self.records() if other.id != record.id]
+        needed = {other.provider_session_id for other in others}
+        return [each for each in dict.fromkeys([*had, *_own(record)]) if each.id not in needed]
+
+    # The history
+
+    async def history(
+        self, session_id: str, *, after: str | None = None, limit: int | None = None
+    ) -> list[tuple[HistoryRow, list[Message]]]:
+        """The turns after the one with id `after`, each with the messages needed to show it."""
+        last, turns = await self._position(session_id, after), list[Any]()
+        while limit is None or len(turns) < limit:
+            size = min(_TURNS_AT_ONCE, limit - len(turns)) if limit else _TURNS_AT_ONCE
+            read = partial(history.page, session_id=session_id, after=last + len(turns), size=size)
+            page = await self._dialect.read(read)
+            turns += page
+            if len(page) < size:
+                break
+        return turns
+
+    async def history_rows(
+        self, session_id: str, *, after: str | None = None, first_message: int = 0
+    ) -> list[HistoryRow]:
+        """The turns after the one with id `after`, other than those that end before a message."""
+        position = await self._position(session_id, after)
+        return await self._dialect.read(
+            lambda db: history.rows_after(db, session_id, position, first_message)
+        )
+
+    async def whole_history(self, session_id: str) -> tuple[Transcript, list[HistoryRow]]:
+        """The transcript and its turns. They agree even if another host is adding to them."""
+        transcript, rows = await self.transcript(session_id), await self.history_rows(session_id)
+        return transcript, [row for row in rows if row.end_message <= len(transcript.messages)]
+
+    async def has_past_turn(self, session_id: str, turn_id: str) -> bool:
+        query = "SELECT 1 FROM acp_bridge_history WHERE session_id = :session_id AND id = :id"
+        return bool(await self._read(query, session_id=session_id, **columns.of_key(turn_id)))
+
+    async def add_lost_turn(self, lease: Lease, turn_id: str, entry: bytes) -> None:
+        def add(db: Db) -> None:
+            self._lock(db, lease.session_id, lease)
+            history.add_lost(db, lease.session_id, turn_id, entry)
+
+        await self._dialect.write(add)
 
     # The copy of the provider's files
 
@@ -475,6 +542,11 @@ class SqlStore:
     async def _read(self, query: str, /, **values: object) -> list[tuple[Any, ...]]:
         return await self._dialect.read(lambda db: db.rows(query, **values))
 
+    async def _position(self, session_id: str, turn_id: str | None) -> int:
+        if turn_id is None:
+            return -1
+        return await self._dialect.read(lambda db: history.position_of(db, session_id, turn_id))
+
     async def _progress_of(self, session_ids: list[str]) -> dict[str, Progress]:
         return await self._dialect.read(lambda db: _progress(db, session_ids))
 
@@ -548,6 +620,23 @@ def _add_messages(db: Db, session_id: str, first: int, messages: Sequence[Messag
         for position, m in enumerate(messages, first)
     ]
     db.insert("INSERT INTO acp_bridge_messages VALUES", rows)
+
+
+def _own(record: Snapshot) -> list[Conversation]:
+    """The conversation that it has now, unless that is another's."""
+    if not record.provider_session_id or is_borrowed(record):
+        return []
+    return [Conversation(record.provider, record.owner, record.provider_session_id)]
+
+
+def _conversations(db: Db, session_id: str) -> list[Conversation]:
+    query = "SELECT provider, owner, id FROM acp_bridge_conversations WHERE session_id = :id"
+    return [Conversation(*map(bytes.decode, row)) for row in db.rows(query, id=session_id)]
+
+
+def _add_conversations(db: Db, session_id: str, conversations: Sequence[Conversation]) -> None:
+    rows = [(session_id, *map(str.encode, each)) for each in conversations]
+    db.insert("INSERT INTO acp_bridge_conversations VALUES ON CONFLICT DO NOTHING", rows)
 
 
 def _change_files(db: Db, session_id: str, changes: FileChanges) -> None:

@@ -171,6 +171,9 @@ class Session(_Twin):
         return self._twin.snapshot()
 
     transcript = _blocking(AsyncSession.transcript)
+    history = _blocking(AsyncSession.history)
+    diff = _blocking(AsyncSession.diff)
+    rewind = _blocking(AsyncSession.rewind)
     export = _blocking(AsyncSession.export)
     offered = _blocking(AsyncSession.offered)
     memory_usage = _blocking(AsyncSession.memory_usage)

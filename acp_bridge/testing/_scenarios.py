@@ -12,7 +12,15 @@ from acp_bridge._model.types import PermissionRequest
 from acp_bridge._providers.observer import SAID_NOTHING
 from acp_bridge._providers.routing import stands_for
 from acp_bridge.events import Text
-from acp_bridge.testing import _confinement, _endings, _features, _inputs, _own_answer, _shell
+from acp_bridge.testing import (
+    _confinement,
+    _endings,
+    _features,
+    _inputs,
+    _own_answer,
+    _rewind,
+    _shell,
+)
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, LivedIn, furnish
 from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
 from acp_bridge.testing._recipes import RECIPES
@@ -312,6 +320,7 @@ SCENARIOS: dict[str, Scenario] = {
     "options": options,
     "resume": resume,
     "fork": fork,
+    "rewind": _rewind.rewind,
     "cancel": cancel,
     "permissions": permissions,
     "sandbox": _confinement.sandbox,

@@ -30,7 +30,7 @@ async def command_output(trial: Trial) -> str:
     fails = f'touch failed; echo "it\'s out"; sleep 0.5; echo error >&2; {decoys}; exit 3'
     succeeds, refused = f"touch succeeded; {decoys}", "touch refused"
     async with trial.session(permissions=decide) as session:
-        await _need_a_shell(trial, session)
+        await need_a_shell(trial, session)
         grants = True
         failure = await _run(trial, session, fails)
         success = await _run(trial, session, succeeds)
@@ -64,7 +64,7 @@ async def cancelled_command(trial: Trial) -> str:
     daemon = f"({detach}sh -c 'touch started; exec sleep {seconds}' &)"
     command = f"{daemon}; sleep {seconds}; touch late"
     async with trial.session(permissions=lambda request: True) as session:
-        await _need_a_shell(trial, session)
+        await need_a_shell(trial, session)
         await trial.turn(session, "Remember the walrus.")
         await run_sync(trial.witness.run_command, command)
         async with session.stream("Run it.") as turn:
@@ -85,7 +85,7 @@ async def cancelled_command(trial: Trial) -> str:
     return "a cancel ended a command and its daemon, and the same process ran the next turn"
 
 
-async def _need_a_shell(trial: Trial, session: Session) -> None:
+async def need_a_shell(trial: Trial, session: Session) -> None:
     if not trial.witness.knows_agent:
         await trial.turn(session, "Show your tools.")
     if not trial.witness.found_tool(Shell("")):

@@ -19,6 +19,7 @@ from acp_bridge._model.content import as_text
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import Result
 from acp_bridge._runner.output import Sink
+from acp_bridge._session.history import Entries
 from acp_bridge._session.log.lines import ChunkMasker, read_entry, to_json, to_line
 from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
@@ -31,7 +32,7 @@ from acp_bridge._util.jobs import Job
 from acp_bridge._util.json import encode
 from acp_bridge._util.secrets import Secrets
 from acp_bridge._util.waiting import Signal
-from acp_bridge.entries import Failure, Question, QuestionEnded, TurnEnded, TurnStarted
+from acp_bridge.entries import Failure, Question, QuestionEnded, TurnEnded, TurnStarted, failure_of
 from acp_bridge.events import Event, Text, TextDiscarded, ToolCall
 
 logger = logging.getLogger("acp_bridge")
@@ -126,10 +127,7 @@ class SubmittedTurn(Sink):
             ended = TurnEnded(error=Failure.of(error))
         except Exception as error:  # nobody is there to raise it to
             logger.error("Turn %s failed.", self.id, exc_info=error)
-            text = f"The turn ended with {type(error).__name__}. Its host's log has the details."
-            ended = TurnEnded(
-                error=Failure(kind="provider_error", message=text, prompt_sent=self._sent)
-            )
+            ended = TurnEnded(error=failure_of(error, prompt_sent=self._sent))
         data, stored = to_json(ended, self._secrets), _UNTOLD if private and self._sent else None
         return data, _save_outcome(self._log, self.id, data, stored)
 
@@ -147,11 +145,13 @@ class Turns:
         record: Record,
         log: Log,
         backlog: Backlog,
+        tool_output_chars: int,
         start_job: Callable[[Callable[[], Awaitable[None]]], Job[None]],
     ) -> None:
         # The lock keeps a turn from being called lost while it is being accepted.
         self._lock = anyio.Lock(fast_acquire=True)
         self._backlog = backlog
+        self._tool_output_chars = tool_output_chars
         self._start_job = start_job
         self._tasks = tasks
         self._store = store
@@ -271,7 +271,7 @@ class Turns:
                     return True
                 async with self._lock:
                     for turn in await self._others():
-                        await self._end_lost(turn)
+                        await self._end_lost(turn, lease)
         self._swept = lease
         return False
 
@@ -321,7 +321,7 @@ class Turns:
         found = await self._store.unfinished_turns(self._record.id)
         return [turn for turn in found if turn.id not in mine and turn.id not in self._mine]
 
-    async def _end_lost(self, turn: Turn) -> None:
+    async def _end_lost(self, turn: Turn, lease: Lease) -> None:
         turn_id, sent = turn.id, turn.status == "sent"
         has_entries = sent and not self._log.is_private
         logged = await self._logged(turn_id, turn.log_after or 0) if has_entries else []
@@ -337,9 +337,17 @@ class Turns:
             prompt_sent=sent,
             partial=_sum_up(turn_id, logged) if sent else None,
         )
+        if sent:
+            await self._store.add_lost_turn(lease, turn_id, self._lost_entry(failure, logged))
         self._log.add([to_line(turn_id, encode(event)) for event in _withdrawals(logged)])
         ended = encode(TurnEnded(error=failure))
         await _save_outcome(self._log, turn_id, ended, None).wait()
+
+    def _lost_entry(self, failure: Failure, logged: list[Event]) -> bytes:
+        prompt = next((event.prompt for event in logged if isinstance(event, TurnStarted)), "")
+        kept = None if self._log.is_private else prompt
+        entries = Entries(kept, None, Secrets(), self._tool_output_chars)  # The log is masked.
+        return entries.of(failure.partial, failure, in_transcript=False)
 
     async def _logged(self, turn_id: str, after: int) -> list[Event]:
         """The turn's events, as far as the log still has them."""

@@ -1,0 +1,280 @@
+"""One session's checkpoints: taking them round a turn, showing them, and putting them back."""
+
+import os
+import sqlite3
+import stat
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from acp_bridge._checkpoints.folder import LEFT_OUT, Folder, Version, Versions, parents_of
+from acp_bridge._checkpoints.git import unified_diff
+from acp_bridge._checkpoints.plan import Plan, named, plan_restore, shown
+from acp_bridge._checkpoints.scan import UNSURE, Scan
+from acp_bridge._checkpoints.shelf import Change, Kind, Set, Shelf
+from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.types import FileChange, Limits
+
+
+class Restored(NamedTuple):
+    """The fields of `Rewound` that tell of files."""
+
+    restored: tuple[FileChange, ...]
+    left_out: tuple[str, ...]
+    overwritten: str | None
+
+
+@contextmanager
+def open_keeper(directory: Path, limits: Limits, session_id: str, cwd: str) -> Iterator["Keeper"]:
+    try:
+        with closing(Shelf(directory)) as shelf:
+            folder = Folder(os.fsencode(os.path.realpath(cwd)), limits.checkpoint_file_bytes)
+            yield Keeper(shelf, folder, session_id, limits.checkpoint_bytes)
+    except (OSError, sqlite3.Error) as error:
+        message = f"Checkpoints cannot be used: {error}. Check {directory}, {cwd} and their disks."
+        raise BridgeError("store_failed", message) from None
+
+
+class Keeper:
+    """The folder is looked at before and after each turn, so edits between turns are no turn's."""
+
+    def __init__(self, shelf: Shelf, folder: Folder, session_id: str, limit: int) -> None:
+        self._shelf, self._folder, self._session, self._limit = shelf, folder, session_id, limit
+
+    def begin_turn(self, skipped: Sequence[Path]) -> list[str]:
+        """Note the folder as it is. Returns what the caller should be told."""
+        shelf, scan = self._shelf, self._scan(skipped)
+        with shelf.transaction():
+            seen = shelf.find(self._session, "folder")
+            if seen and seen.folder != self._folder.root:
+                shelf.remove(seen)
+                seen = None
+            seen = seen or shelf.add(self._session, "folder", "", self._folder.root)
+            changes = self._catch_up(seen, scan, follow=False)
+            shelf.prune(self._limit, spared=1)
+        new = [path for path, (old, new) in changes.items() if new == LEFT_OUT != old]
+        unfit = [path for path in new if path not in scan.ignored]
+        return [self._left_out(unfit, "Checkpoints leave out")] if unfit else []
+
+    def end_turn(
+        self, turn_id: str, skipped: Sequence[Path]
+    ) -> tuple[tuple[FileChange, ...], list[str]]:
+        """All that the turn has changed, and what to tell. A repair ends its turn a second time."""
+        shelf, scan = self._shelf, self._scan(skipped)
+        with shelf.transaction():
+            seen = shelf.find(self._session, "folder")
+            if not seen:
+                raise _too_much("Other sessions' checkpoints took the place of this one")
+            changes = _of_turn(self._catch_up(seen, scan, follow=True), scan)
+            turn = self._find("turn", turn_id)
+            turn = turn or shelf.add(self._session, "turn", turn_id, self._folder.root)
+            for path, (old, new) in changes.items():
+                earlier = shelf.change(turn, path)
+                shelf.write(turn, path, Change(earlier.old if earlier else old, new))
+            shelf.touch(turn)
+            shelf.prune(self._limit, spared=2)
+            whole = shelf.changes(turn)
+        lost = [path for path, change in changes.items() if LEFT_OUT in change]
+        told = [self._left_out(lost, "This turn's checkpoint leaves out")] if lost else []
+        return _file_changes(whole), told
+
+    def diff(self, turn_id: str) -> str:
+        shelf = self._shelf
+        with tempfile.TemporaryDirectory(dir=shelf.directory) as scratch:
+            with shelf.transaction():  # so that nothing is pruned meanwhile
+                changes = shelf.changes(self._turn(turn_id))
+                kept = {path: change for path, change in changes.items() if LEFT_OUT not in change}
+                self._copy_out(Path(scratch, "a"), {path: old for path, (old, _) in kept.items()})
+                self._copy_out(Path(scratch, "b"), {path: new for path, (_, new) in kept.items()})
+            return unified_diff(Path(scratch))
+
+    def check_restore(self, turn_ids: Sequence[str], force: bool) -> None:
+        self._plan(turn_ids, force)
+
+    def restore(self, turn_ids: Sequence[str], force: bool) -> Restored:
+        """The journal is saved before the first write, and stays until `settle`."""
+        shelf = self._shelf
+        with shelf.transaction():
+            steps, left_out = self._plan(turn_ids, force)
+            journal, size = shelf.add(self._session, "journal", turn_ids[0], self._folder.root), 0
+            for path, step in steps.items():
+                version, data = self._folder.read(path)
+                if version != step.old:
+                    message = f"{quote(shown(path))} is being changed right now. Try again."
+                    raise BridgeError("files_changed", message, retryable=True)
+                shelf.keep(version, data)
+                size += len(data)
+            shelf.write_all(journal, steps)
+            shelf.count_copies(journal, size)
+        overwritten = {path: old for path, (old, _) in steps.items() if _is_file(old)}
+        if overwritten:
+            self._copy_out(shelf.copies_of(journal), overwritten)
+        self._folder.put({path: new for path, (_, new) in steps.items()}, shelf.contents)
+        copies = str(shelf.copies_of(journal)) if overwritten else None
+        return Restored(_file_changes(steps), tuple(map(shown, left_out)), copies)
+
+    def restoring(self) -> str | None:
+        """The first of the turns that an unsettled restore is for."""
+        journal = self._find("journal")
+        return journal.turn if journal else None
+
+    def settle(self, *, keep: bool) -> None:
+        """Let the last restore stand, or undo as much of it as nobody has written over since."""
+        shelf, journal = self._shelf, self._find("journal")
+        if not journal:
+            return
+        if not keep:
+            folder, undoing = Folder(journal.folder, self._folder.largest), {}
+            for path, (old, new) in shelf.changes(journal).items():
+                folder.remove_scratch_beside(path)
+                now = folder.read(path)[0]
+                # A path whose type changes is empty for a moment, and a directory's mode is last.
+                if now != old and (now == new or not _is_file(now)):
+                    undoing[path] = old
+            folder.put(undoing, shelf.contents)
+        with shelf.transaction():
+            if keep:
+                shelf.end_journal(journal)
+                shelf.prune(self._limit, spared=1)
+            else:
+                shelf.remove(journal)
+
+    def inherit(self, source_id: str, turn_ids: Sequence[str]) -> None:
+        shelf = self._shelf
+        with shelf.transaction():
+            for turn_id in turn_ids:
+                if theirs := shelf.find(source_id, "turn", turn_id):
+                    ours = shelf.add(self._session, "turn", turn_id, theirs.folder)
+                    shelf.write_all(ours, shelf.changes(theirs))
+
+    def forget(self, with_copies: bool) -> None:
+        shelf = self._shelf
+        with shelf.transaction():
+            if journal := self._find("journal"):
+                shelf.end_journal(journal)
+            shelf.remove_all(self._session, ["folder", "turn"])
+            if with_copies:
+                shelf.remove_all(self._session, ["restore"])
+
+    def _scan(self, skipped: Sequence[Path]) -> Scan:
+        root = self._folder.root
+        paths = {os.path.relpath(os.fsencode(os.path.realpath(path)), root) for path in skipped}
+        if b"." in paths:
+            raise BridgeError(
+                "unsupported",
+                f"{shown(root)} is a home or the state directory, whose files must not be put "
+                "back. Work in a project's directory, or without checkpoints.",
+            )
+        scan = Scan(root, self._folder.largest, paths, self._shelf.directory)
+        if scan.size > self._limit:
+            raise _too_much(f"The files in {shown(root)} are {scan.size:,} bytes")
+        return scan
+
+    def _catch_up(self, seen: Set, scan: Scan, *, follow: bool) -> dict[bytes, Change]:
+        """Bring the set up to the scan, and return how they differed.
+
+        With `follow`, a path that the set has is still read once it is ignored, since a turn may
+        both edit a file and ignore it.
+        """
+        shelf, stamps, changes = self._shelf, self._shelf.stamps(seen), {}
+        differing = [
+            path
+            for path, stamp in scan.stamps.items()
+            if stamp == UNSURE or stamp != stamps.get(path)
+        ]
+        for path in [*differing, *(stamps.keys() - scan.stamps.keys())]:
+            known = shelf.change(seen, path)
+            old, stamp = known.new if known else None, scan.stamps.get(path, UNSURE)
+            is_kept = path in scan.stamps and path not in scan.ignored
+            if is_kept or (follow and old and old != LEFT_OUT):
+                new, data = self._folder.read(path)
+                shelf.keep(new, data)
+            else:
+                new = LEFT_OUT if path in scan.ignored else None
+            if new != old or (new == LEFT_OUT and stamp not in (UNSURE, stamps.get(path))):
+                changes[path] = Change(old, new)
+            # One that was only followed is looked at again, and left out from the next turn on.
+            stamp = stamp if is_kept or new == LEFT_OUT else UNSURE
+            if new != old or stamp != stamps.get(path):
+                shelf.write(seen, path, new and Change(None, new), stamp)
+        shelf.touch(seen)
+        return changes
+
+    def _plan(self, turn_ids: Sequence[str], force: bool) -> Plan:
+        turns = [self._turn(turn_id) for turn_id in turn_ids]
+        for turn in turns:
+            if turn.folder != self._folder.root:
+                raise BridgeError(
+                    "unsupported",
+                    f"Turn {turn.turn} ran in {shown(turn.folder)}, and the session has moved. "
+                    "Move it back, or rewind without files.",
+                )
+        return plan_restore(self._folder, [self._shelf.changes(turn) for turn in turns], force)
+
+    def _find(self, kind: Kind, turn_id: str | None = None) -> Set | None:
+        return self._shelf.find(self._session, kind, turn_id)
+
+    def _turn(self, turn_id: str) -> Set:
+        turn = self._find("turn", turn_id)
+        if not turn:
+            raise BridgeError(
+                "unsupported",
+                f"Turn {turn_id} has no checkpoint here. It ran on another machine, its host "
+                "stopped, or it was pruned to Limits.checkpoint_bytes. A rewind without files "
+                "still works.",
+            )
+        return turn
+
+    def _copy_out(self, directory: Path, versions: Versions) -> None:
+        """Write the files and links among these into a new directory of our own."""
+        directory.mkdir(mode=0o700, parents=True)
+        copies = {}
+        for path, version in versions.items():
+            if version and _is_file(version):
+                copies[path] = version._replace(mode=version.mode & ~0o7000 | stat.S_IRUSR)
+                copies |= dict.fromkeys(parents_of(path), Version(stat.S_IFDIR | 0o700))
+        Folder(os.fsencode(directory), 0).put(copies, self._shelf.contents)
+
+    def _left_out(self, paths: Sequence[bytes], lead: str) -> str:
+        return (
+            f"{lead} {named(paths)}. A rewind does not touch what git ignores, what cannot be "
+            f"read, or a file of more than {self._folder.largest:,} bytes."
+        )
+
+
+def _of_turn(changes: Mapping[bytes, Change], scan: Scan) -> dict[bytes, Change]:
+    """Without what only seems to have changed, and without new ignored files such as a build's."""
+    # What has come to light in a directory that was ignored may have been there all along.
+    opened = {path for path, (old, new) in changes.items() if old == LEFT_OUT and new != LEFT_OUT}
+    return {
+        path: change
+        for path, change in changes.items()
+        if not (change == (None, LEFT_OUT) and path in scan.ignored)
+        if opened.isdisjoint(parents_of(path))
+    }
+
+
+def _is_file(version: Version | None) -> bool:
+    """A link counts as one."""
+    return bool(version and not version.is_directory)
+
+
+def _file_changes(changes: Mapping[bytes, Change]) -> tuple[FileChange, ...]:
+    found = []
+    for path, (old, new) in sorted(changes.items()):
+        if old == new or LEFT_OUT in (old, new):
+            continue
+        if _is_file(old):
+            found.append(
+                FileChange(path=shown(path), kind="modified" if _is_file(new) else "deleted")
+            )
+        elif _is_file(new):
+            found.append(FileChange(path=shown(path), kind="added"))
+    return tuple(found)
+
+
+def _too_much(problem: str) -> BridgeError:
+    message = f"{problem}. Raise Limits.checkpoint_bytes, or have git ignore more."
+    return BridgeError("limit_exceeded", message, remedy="raise_limit")
