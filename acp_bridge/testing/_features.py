@@ -1,6 +1,6 @@
 """The scenarios for steering, side questions, typed output and host tools."""
 
-from typing import assert_type
+from typing import Any, assert_type
 
 from anyio.to_thread import run_sync
 from pydantic import BaseModel
@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import PermissionRequest
 from acp_bridge._providers.setup import TOOL_SERVER
-from acp_bridge._tools.function import check_tools
+from acp_bridge._tools.function import Tools, check_tools
 from acp_bridge.testing._trial import NoPass, Trial, check
 
 
@@ -79,20 +79,36 @@ async def tools(trial: Trial) -> str:
         """Name the animal that has this number."""
         return f"walrus-{number}"
 
-    witness = trial.witness
     try:
         check_tools([find_animal])
     except BridgeError as error:  # the extra is missing
         raise NoPass("unverified", str(error)) from None
+    arguments = {"number": 7}
+    await check_tool_call(
+        trial, TOOL_SERVER, "find_animal", arguments, gives="walrus-7", tools=[find_animal]
+    )
+    return "a function of the host's ran, and its result reached the model"
+
+
+async def check_tool_call(
+    trial: Trial,
+    server: str,
+    tool: str,
+    arguments: dict[str, Any],
+    *,
+    gives: str,
+    tools: Tools | None = None,
+) -> None:
+    """Have the model call an MCP server's tool. The first word of its result shows that it ran."""
+    witness = trial.witness
     try:
-        async with trial.session(permissions=lambda request: True, tools=[find_animal]) as session:
-            await run_sync(witness.call_tool, TOOL_SERVER, "find_animal", {"number": 7})
-            _, seen = await trial.turn(session, "Find number seven.")
+        async with trial.session(permissions=lambda request: True, tools=tools) as session:
+            await run_sync(witness.call_tool, server, tool, arguments)
+            _, seen = await trial.turn(session, "Name the animal of the day.")
     except BridgeError as error:
         if error.kind != "unsupported":
             raise
         raise NoPass("not offered", str(error)) from None
-    if "walrus-7" not in seen.text and not witness.knows_agent:
+    if f"{gives.partition('-')[0]}-" not in seen.text and not witness.knows_agent:
         raise NoPass("unverified", "the stub could not call the tool as this agent offers it")
-    check("walrus-7" in seen.text, "the tool's result did not reach the model")
-    return "a function of the host's ran, and its result reached the model"
+    check(gives in seen.text, "the tool's result did not reach the model")

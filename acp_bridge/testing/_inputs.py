@@ -10,6 +10,7 @@ from anyio.to_thread import run_sync
 from acp_bridge._model.content import PDF, Image, Part, Resource
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import McpServer
+from acp_bridge.testing._features import check_tool_call
 from acp_bridge.testing._trial import NoPass, Trial, check
 
 _PNG = (
@@ -62,7 +63,7 @@ async def attachments(trial: Trial) -> str:
 
 
 async def mcp_server(trial: Trial) -> str:
-    witness, script = trial.witness, Path(__file__).with_name("_mcp_server_main.py")
+    script = Path(__file__).with_name("_mcp_server_main.py")
     server = McpServer(
         name="zoo",
         command=await run_sync(os.path.realpath, sys.executable),
@@ -70,15 +71,5 @@ async def mcp_server(trial: Trial) -> str:
         env={"ANIMAL": "walrus"},
     )
     trial.change_provider(mcp_servers=[server])
-    try:
-        async with trial.session(permissions=lambda request: True) as session:
-            await run_sync(witness.call_tool, "zoo", "name_animal", {})
-            _, seen = await trial.turn(session, "Name the animal of the day.")
-    except BridgeError as error:
-        if error.kind != "unsupported":
-            raise
-        raise NoPass("not offered", str(error)) from None
-    if "spotted-" not in seen.text and not witness.knows_agent:
-        raise NoPass("unverified", "the stub could not call the tool as this agent offers it")
-    check("spotted-walrus" in seen.text, "the server's result did not reach the model")
+    await check_tool_call(trial, "zoo", "name_animal", {}, gives="spotted-walrus")
     return "a stdio server was started, and its tool's result reached the model"
