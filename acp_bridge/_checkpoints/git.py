@@ -6,6 +6,9 @@ An agent can make a repository with any settings, so all that could run a progra
 import os
 import re
 import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from acp_bridge._model.errors import BridgeError
@@ -16,7 +19,7 @@ _SETTINGS = {"GIT_OPTIONAL_LOCKS": "0", "GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PRO
 _LIST_IGNORED = ("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
 
 
-def ignored_under(directory: bytes, shelf: Path) -> set[bytes]:
+def ignored_under(directory: bytes) -> set[bytes]:
     """The paths from a directory that its repository ignores. A tracked file is never one.
 
     Without a repository that will say, its own `.gitignore` files decide.
@@ -25,7 +28,8 @@ def ignored_under(directory: bytes, shelf: Path) -> set[bytes]:
     top = next((place for place in places if os.path.lexists(place / ".git")), None)
     listed = _list_ignored(directory, top / ".git", top) if top else None
     if listed is None or listed == [b"./"]:  # The repository may ignore the directory itself.
-        listed = _list_ignored(directory, _empty_repository(shelf), places[0])
+        with _empty_repository() as empty:
+            listed = _list_ignored(directory, empty, places[0])
     if listed is None:
         message = f"Git cannot list the ignored files in {places[0]}. Check that it can be read."
         raise BridgeError("store_failed", message)
@@ -54,11 +58,14 @@ def _list_ignored(directory: bytes, repository: Path, top: Path) -> list[bytes] 
     return done.stdout.split(b"\0")[:-1] if done.returncode == 0 else None
 
 
-def _empty_repository(shelf: Path) -> Path:
-    repository = shelf / "empty.git"
-    if not (repository / "objects").is_dir():
-        _git(["init", "--bare", "--template=", repository.name], os.fsencode(shelf), {})
-    return repository
+@contextmanager
+def _empty_repository() -> Iterator[Path]:
+    """The least that git takes for one."""
+    with tempfile.TemporaryDirectory() as name:
+        Path(name, "objects").mkdir()
+        Path(name, "refs").mkdir()
+        Path(name, "HEAD").write_text("ref: refs/heads/main\n")
+        yield Path(name)
 
 
 def _git(

@@ -167,7 +167,7 @@ class Keeper:
                 f"{shown(root)} is a home or the state directory, whose files must not be put "
                 "back. Work in a project's directory, or without checkpoints.",
             )
-        scan = Scan(root, self._folder.largest, paths, self._shelf.directory)
+        scan = Scan(root, self._folder.largest, paths)
         if scan.size > self._limit:
             raise _too_much(f"The files in {shown(root)} are {scan.size:,} bytes")
         return scan

@@ -4,7 +4,6 @@ import os
 import stat
 import time
 from collections.abc import Collection
-from pathlib import Path
 
 from acp_bridge._checkpoints.git import ignored_under
 
@@ -15,22 +14,17 @@ _CLOSED = 1  # The stamp of a directory that is not looked into.
 
 
 class Scan:
-    """What is in a folder now. It reads no file.
+    """What is in a folder now, apart from the `skipped` paths in it. It reads no file."""
 
-    Args:
-        skipped: Paths from the folder that are treated as if they were not there.
-        shelf: The checkpoints' own directory.
-    """
-
-    def __init__(self, root: bytes, largest: int, skipped: Collection[bytes], shelf: Path) -> None:
+    def __init__(self, root: bytes, largest: int, skipped: Collection[bytes]) -> None:
         self.stamps: dict[bytes, int] = {}
         self.ignored: set[bytes] = set()
         """The paths that are left out by rule, with all that is in them."""
         self.size = 0
         """The bytes of the files that a checkpoint would take."""
-        self._root, self._largest, self._skipped, self._shelf = root, largest, skipped, shelf
+        self._root, self._largest, self._skipped = root, largest, skipped
         self._recent = time.time_ns() - _UNSURE_NANOSECONDS
-        self._to_ignore = ignored_under(root, shelf)
+        self._to_ignore = ignored_under(root)
         waiting = [b""]
         while waiting:
             waiting += self._list(waiting.pop())
@@ -47,7 +41,7 @@ class Scan:
             self.ignored.add(prefix[:-1])
             return []
         if prefix and any(entry.name == b".git" for entry in entries):
-            self._to_ignore |= {prefix + path for path in ignored_under(directory, self._shelf)}
+            self._to_ignore |= {prefix + path for path in ignored_under(directory)}
         return [prefix + entry.name + b"/" for entry in entries if self._note(prefix, entry)]
 
     def _note(self, prefix: bytes, entry: os.DirEntry[bytes]) -> bool:

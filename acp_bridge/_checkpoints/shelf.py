@@ -21,7 +21,6 @@ Kind = Literal["folder", "turn", "journal", "restore"]
 _BUSY_SECONDS = 300  # Another host may be copying a large folder for the first time.
 _TABLES = """
 PRAGMA auto_vacuum = FULL;
-PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS sets (
     id INTEGER PRIMARY KEY AUTOINCREMENT,
     session TEXT NOT NULL,
@@ -74,6 +73,7 @@ class Shelf:
             raise PermissionError(f"{directory} is another user's")
         self._db = sqlite3.connect(directory / "shelf.sqlite", _BUSY_SECONDS, isolation_level=None)
         self._maybe_unused: set[bytes] = set()
+        self._db.execute("PRAGMA secure_delete = ON")
         if not self._number("PRAGMA user_version"):
             self._db.executescript(_TABLES)
 

@@ -27,7 +27,7 @@ from acp_bridge._runner.change import KEEP
 @common_options
 @click.pass_context
 def sessions(context: click.Context) -> None:
-    """List, show, rewind, fork, export, import and delete saved sessions.
+    """List, show, rewind, fork, move and delete saved sessions.
 
     SESSION is a name or an id. Without a command, list them.
     """

@@ -11,7 +11,7 @@ from acp_bridge._store.rows import Conversation
 
 
 async def check_purge(sessions: Sessions, session_id: str, used: Sequence[Provider]) -> None:
-    """Raise if a provider that the session has had is not known here, and so neither is its home."""
+    """Raise if a provider that the session has had is unknown here, and so its home is too."""
     record = (await sessions.store.get(session_id)).stored.record
     for conversation in await sessions.store.unshared_conversations(record):
         _provider_of(conversation, sessions, used)

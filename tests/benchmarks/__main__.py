@@ -5,7 +5,7 @@ import sys
 
 import anyio
 
-from tests.benchmarks import gateway, hosts, real, scale, speed, submitted
+from tests.benchmarks import gateway, history, hosts, real, scale, speed, submitted
 from tests.benchmarks.measure import Report
 
 LOCAL = [speed.speed, speed.imports, scale.memory, scale.store, scale.slots, gateway.gateway]
@@ -13,6 +13,7 @@ LOCAL += [submitted.logged, submitted.readers]
 GROUPS = {each.__name__: [each] for each in LOCAL} | {
     "real": [real.first_token, real.spares, real.burst]
 }
+GROUPS["history"] = [history.checkpoint, history.long_history]
 GROUPS["spares"] = [real.spares]
 GROUPS["sandbox"] = [real.sandbox]
 GROUPS["hosts"] = [hosts.turn, hosts.long_conversation, hosts.live_memory]

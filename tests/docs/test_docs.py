@@ -1,6 +1,7 @@
 """Every Python example in the docs runs, and every link leads somewhere."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -35,6 +36,8 @@ def test_example(name, tmp_path, cwd):
             f'#!/bin/sh\nexec "{sys.executable}" -m fake_providers {profile} "$@"\n'
         )
         (tools / executable).chmod(0o755)
+    for program in ("git", "sh"):
+        (tools / program).symlink_to(shutil.which(program))
     env = {"PATH": str(tools), "HOME": str(tmp_path), "ACP_BRIDGE_NO_INSTALL": "1"}
     command = [sys.executable, "-W", "error", "-c", RUN]
     with AnthropicStub() as stub:  # so that an example's gateway never leads to the real API

@@ -99,3 +99,17 @@ def test_the_fallback_does_not_repeat_a_prompt_after_a_tool_has_run(start, fake)
     child = start("fallback.py", "deploy")
     assert "BridgeError" in child.communicate(timeout=60)[1] and child.returncode == 1
     assert profiles_of_turns(fake) == ["fake-claude"]
+
+
+def test_three_agents_are_compared_and_one_tries_again_on_another_model(start, fake, cwd):
+    who = ["-c", "user.name=a", "-c", "user.email=a"]
+    subprocess.run(["git", "init", "-q", cwd], check=True)
+    subprocess.run(["git", *who, "commit", "-qm", "first", "--allow-empty"], cwd=cwd, check=True)
+    fake.script({"match": "Greet", "steps": [{"shell": "echo hello >> greeting"}]})
+    lines = output(start("compare.py", "Greet"))
+    assert lines.count("+hello") == 4 and "== undid 1 of 1 changes" in lines
+    first, again = (line for line in lines if line.startswith("== fake-claude on"))
+    assert first.split()[3] != again.split()[3] and "$" in again
+    assert fake.turns[-1].history == []
+    assert (cwd.parent / "attempts/fake-claude/greeting").read_text() == "hello\n"
+    assert len((EXAMPLES / "compare.py").read_text().splitlines()) < 60

@@ -137,7 +137,7 @@ async def test_real_traffic_of_every_method_fits_the_document(bridge, fake, cwd)
     provider = {"name": "fake", "command": fake.command, "env": fake.env, "timeouts": {"stop": 1}}
     image = {"type": "image", "data": "aGk=", "mime_type": "image/png"}
     hooks = {"permissions": "ask", "on_change": True, "on_elicitation": True}
-    async with connected(bridge, cwd, **hooks) as client:
+    async with connected(bridge, cwd, checkpoints=True, **hooks) as client:
         document = await client.call("rpc.discover")
         client.send("set_model", "s", model=None)
         client.send("set_config_option", "s", config_id="verbose", value=True)
@@ -161,6 +161,10 @@ async def test_real_traffic_of_every_method_fits_the_document(bridge, fake, cwd)
         await client.call("result", "s", **turn)
         await client.call("follow", "s", after=len(log), wait=0)
         await client.call("ask", "s", content="Aside")
+        [first] = await client.call("history", "s", limit=1)
+        await client.call("diff", "s", turn_id=first["id"])
+        await client.call("rewind", "s", turn_id=first["id"], files=True)
+        await client.call("follow", "s", after=len(log), wait=0)
         client.send("import_session", data=await client.call("export", "s"), replace=True)
         client.send("suspend", "s")
         client.send("switch_provider", "s", provider=provider, history=False)

@@ -64,6 +64,21 @@ async def test_records_transcripts_and_totals_open_whole(folder, bridge, fake):
 
 
 @both_databases
+async def test_the_history_has_the_text_of_each_turn_and_can_be_rewound(bridge, fake):
+    review = await bridge.open_session("review")
+    first, second = await review.history()
+    assert (first.prompt, first.result.text) == ("héllo\0", "fake-large heard: héllo\0")
+    assert (second.prompt, second.result.model) == ("write", "fake-large")
+    await review.rewind(first.id)
+    await review.prompt("again")
+    assert "héllo" in str(fake.turns[-1].prompt) and "heard: write" not in str(
+        fake.turns[-1].prompt
+    )
+    lost = (await (await bridge.open_session("lost")).history())[-1]
+    assert (lost.prompt, lost.error.kind, lost.error.partial.text) == ("hang", "turn_lost", "half")
+
+
+@both_databases
 async def test_logs_and_submitted_turns_open_whole(bridge, fake):
     review, lost = await bridge.open_session("review"), await bridge.open_session("lost")
     result = await review.result(await review.submit("write", key="asked"))
