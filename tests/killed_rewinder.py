@@ -1,6 +1,6 @@
 """Rewinds the session "s" with its files, and is killed on the way: python -m ... STEP.
 
-Each change to the folder and each commit is a step. It exits with 0 if there are fewer.
+Each change to the folder and each commit is a step. STEP is its number, or `commit`.
 """
 
 import itertools
@@ -19,7 +19,7 @@ steps = itertools.count()
 
 def dying_before(function):
     def call(*arguments, **named):
-        if next(steps) == int(sys.argv[1]):
+        if sys.argv[1] in (str(next(steps)), "commit" * (function.__name__ == "save")):
             os.kill(os.getpid(), signal.SIGKILL)
         return function(*arguments, **named)
 

@@ -68,6 +68,13 @@ class Folder:
                 raise
             return None, b""
 
+    def modified_at(self, path: bytes) -> int:
+        """In nanoseconds. 0 if it has gone."""
+        try:
+            return os.lstat(os.path.join(self.root, path)).st_mtime_ns
+        except FileNotFoundError:
+            return 0
+
     def names_in(self, path: bytes) -> list[bytes]:
         return os.listdir(os.path.join(self.root, path))
 
@@ -76,16 +83,22 @@ class Folder:
 
         A directory is removed only if it is empty by then. Repeating this changes nothing more.
         """
-        paths = sorted(versions)  # A directory comes before all that is in it.
-        for path in reversed(paths):
-            self._clear(path, versions[path])
-        for path in paths:
-            if version := versions[path]:
-                self._make(path, version, contents)
-        for path in reversed(paths):  # Last, since a mode may forbid writing to the directory.
-            if (version := versions[path]) and version.is_directory:
-                with self._parent_of(os.path.join(path, b".")) as (directory, _):
-                    os.fchmod(directory, stat.S_IMODE(version.mode))
+        os.makedirs(self.root, exist_ok=True)
+        path, paths = b"", sorted(versions)  # A directory comes before all that is in it.
+        try:
+            for path in paths:  # A directory's mode may forbid writing to it, so it is set last.
+                if (now := self.read(path)[0]) and now.is_directory:
+                    self._set_mode(path, now.mode | stat.S_IRWXU)
+            for path in reversed(paths):
+                self._clear(path, versions[path])
+            for path in paths:
+                if version := versions[path]:
+                    self._make(path, version, contents)
+            for path in reversed(paths):
+                if (version := versions[path]) and version.is_directory:
+                    self._set_mode(path, version.mode)
+        except OSError as error:  # Its own name is that of one step, or of the scratch file.
+            raise OSError(error.errno, error.strerror, os.fsdecode(path)) from None
 
     def remove_scratch_beside(self, path: bytes) -> None:
         self._clear(os.path.join(os.path.dirname(path), _SCRATCH), None)
@@ -99,6 +112,11 @@ class Folder:
                 return LEFT_OUT, b""
             data = file.read(found.st_size)
         return Version(found.st_mode, hashlib.sha256(data).digest()), data
+
+    def _set_mode(self, path: bytes, mode: int) -> None:
+        with self._parent_of(os.path.join(path, b".")) as (directory, _):
+            if os.fstat(directory).st_mode != mode:
+                os.fchmod(directory, stat.S_IMODE(mode))
 
     def _clear(self, path: bytes, wanted: Version | None) -> None:
         """Remove what is there, unless the wanted version can take its place in one step."""

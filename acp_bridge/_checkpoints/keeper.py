@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from acp_bridge._checkpoints.folder import LEFT_OUT, Folder, Version, Versions, parents_of
 from acp_bridge._checkpoints.git import unified_diff
-from acp_bridge._checkpoints.plan import Plan, named, plan_restore, shown
+from acp_bridge._checkpoints.plan import Plan, named, plan_restore, plan_undo, shown
 from acp_bridge._checkpoints.scan import UNSURE, Scan
 from acp_bridge._checkpoints.shelf import Change, Kind, Set, Shelf
 from acp_bridge._model.errors import BridgeError, quote
@@ -24,6 +24,13 @@ class Restored(NamedTuple):
     restored: tuple[FileChange, ...]
     left_out: tuple[str, ...]
     overwritten: str | None
+
+
+class Unfinished(NamedTuple):
+    restore: str | None
+    """The first of the turns that an unsettled restore is for."""
+    turn: str | None
+    """What `begin_turn` was given for a turn that has not been closed."""
 
 
 @contextmanager
@@ -43,8 +50,11 @@ class Keeper:
     def __init__(self, shelf: Shelf, folder: Folder, session_id: str, limit: int) -> None:
         self._shelf, self._folder, self._session, self._limit = shelf, folder, session_id, limit
 
-    def begin_turn(self, skipped: Sequence[Path]) -> list[str]:
-        """Note the folder as it is. Returns what the caller should be told."""
+    def begin_turn(self, skipped: Sequence[Path], pending: str) -> list[str]:
+        """Note the folder as it is. Returns what the caller should be told.
+
+        `pending` is kept until `close_turn`, for whoever finds that the host has died.
+        """
         shelf, scan = self._shelf, self._scan(skipped)
         with shelf.transaction():
             seen = shelf.find(self._session, "folder")
@@ -53,32 +63,46 @@ class Keeper:
                 seen = None
             seen = seen or shelf.add(self._session, "folder", "", self._folder.root)
             changes = self._catch_up(seen, scan, follow=False)
+            shelf.note_turn(seen, scan.began, pending)
             shelf.prune(self._limit, spared=1)
         new = [path for path, (old, new) in changes.items() if new == LEFT_OUT != old]
         unfit = [path for path in new if path not in scan.ignored]
         return [self._left_out(unfit, "Checkpoints leave out")] if unfit else []
 
     def end_turn(
-        self, turn_id: str, skipped: Sequence[Path]
+        self, turn_id: str, skipped: Sequence[Path], *, is_late: bool = False
     ) -> tuple[tuple[FileChange, ...], list[str]]:
-        """All that the turn has changed, and what to tell. A repair ends its turn a second time."""
+        """All that the turn has changed, and what to tell. A repair ends its turn a second time.
+
+        If it `is_late`, others may have changed the folder since the turn.
+        """
         shelf, scan = self._shelf, self._scan(skipped)
         with shelf.transaction():
             seen = shelf.find(self._session, "folder")
-            if not seen:
-                raise _too_much("Other sessions' checkpoints took the place of this one")
-            changes = _of_turn(self._catch_up(seen, scan, follow=True), scan)
+            if not seen or seen.folder != self._folder.root:
+                message = "During the turn, its directory was moved or its checkpoint was deleted."
+                raise BridgeError("store_failed", message)
+            changes = self._of_turn(self._catch_up(seen, scan, follow=True), scan, seen.began)
             turn = self._find("turn", turn_id)
             turn = turn or shelf.add(self._session, "turn", turn_id, self._folder.root)
             for path, (old, new) in changes.items():
                 earlier = shelf.change(turn, path)
                 shelf.write(turn, path, Change(earlier.old if earlier else old, new))
+            shelf.note_turn(turn, 0, "lost" if is_late else None)
             shelf.touch(turn)
             shelf.prune(self._limit, spared=2)
             whole = shelf.changes(turn)
         lost = [path for path, change in changes.items() if LEFT_OUT in change]
         told = [self._left_out(lost, "This turn's checkpoint leaves out")] if lost else []
         return _file_changes(whole), told
+
+    def close_turn(self) -> None:
+        with self._shelf.transaction():
+            if seen := self._find("folder"):
+                self._shelf.note_turn(seen, 0, None)
+
+    def has_turn(self, turn_id: str) -> bool:
+        return bool(self._find("turn", turn_id))
 
     def diff(self, turn_id: str) -> str:
         shelf = self._shelf
@@ -115,31 +139,26 @@ class Keeper:
         copies = str(shelf.copies_of(journal)) if overwritten else None
         return Restored(_file_changes(steps), tuple(map(shown, left_out)), copies)
 
-    def restoring(self) -> str | None:
-        """The first of the turns that an unsettled restore is for."""
-        journal = self._find("journal")
-        return journal.turn if journal else None
+    def unfinished(self) -> Unfinished:
+        journal, seen = self._find("journal"), self._find("folder")
+        return Unfinished(journal.turn if journal else None, seen.pending if seen else None)
 
-    def settle(self, *, keep: bool) -> None:
-        """Let the last restore stand, or undo as much of it as nobody has written over since."""
+    def settle(self, *, keep: bool) -> str | None:
+        """Let the last restore stand, or undo it. Returns a warning if not all could be undone."""
         shelf, journal = self._shelf, self._find("journal")
         if not journal:
-            return
-        if not keep:
-            folder, undoing = Folder(journal.folder, self._folder.largest), {}
-            for path, (old, new) in shelf.changes(journal).items():
-                folder.remove_scratch_beside(path)
-                now = folder.read(path)[0]
-                # A path whose type changes is empty for a moment, and a directory's mode is last.
-                if now != old and (now == new or not _is_file(now)):
-                    undoing[path] = old
-            folder.put(undoing, shelf.contents)
+            return None
+        problem = None if keep else self._undo(journal)
         with shelf.transaction():
-            if keep:
+            if keep or problem:
                 shelf.end_journal(journal)
                 shelf.prune(self._limit, spared=1)
             else:
                 shelf.remove(journal)
+        return problem and (
+            f"A rewind was cut short, and not all of its files could be set back: {problem}. What "
+            f"it overwrote is in {shelf.copies_of(journal)}."
+        )
 
     def inherit(self, source_id: str, turn_ids: Sequence[str]) -> None:
         shelf = self._shelf
@@ -147,6 +166,7 @@ class Keeper:
             for turn_id in turn_ids:
                 if theirs := shelf.find(source_id, "turn", turn_id):
                     ours = shelf.add(self._session, "turn", turn_id, theirs.folder)
+                    shelf.note_turn(ours, 0, theirs.pending)
                     shelf.write_all(ours, shelf.changes(theirs))
 
     def forget(self, with_copies: bool) -> None:
@@ -169,7 +189,12 @@ class Keeper:
             )
         scan = Scan(root, self._folder.largest, paths)
         if scan.size > self._limit:
-            raise _too_much(f"The files in {shown(root)} are {scan.size:,} bytes")
+            raise BridgeError(
+                "limit_exceeded",
+                f"The files in {shown(root)} are {scan.size:,} bytes. Raise "
+                "Limits.checkpoint_bytes, or have git ignore more.",
+                remedy="raise_limit",
+            )
         return scan
 
     def _catch_up(self, seen: Set, scan: Scan, *, follow: bool) -> dict[bytes, Change]:
@@ -202,6 +227,37 @@ class Keeper:
         shelf.touch(seen)
         return changes
 
+    def _of_turn(self, changes: dict[bytes, Change], scan: Scan, began: int) -> dict[bytes, Change]:
+        """The changes, as far as they are the turn's own work."""
+        disturbed = {path for path, change in changes.items() if change.old == LEFT_OUT}
+        kept_before = {old.digest for old, _ in changes.values() if old}
+        own = {}
+        for path, (old, new) in changes.items():
+            # What comes to light in a directory that was ignored may have been there all along.
+            if not disturbed.isdisjoint(parents_of(path)):
+                continue
+            # What a build writes is not worth a notice.
+            is_in_closed = old == new and path in scan.closed
+            if is_in_closed or (not old and path in scan.ignored):
+                continue
+            # A file that is older than the turn may have been moved from where nothing is kept.
+            is_new = not old and new and _is_file(new) and new.digest not in kept_before
+            was_moved = disturbed and is_new and self._folder.modified_at(path) < began
+            own[path] = Change(LEFT_OUT if was_moved else old, new)
+        return own
+
+    def _undo(self, journal: Set) -> str | None:
+        """What stood in the way, if anything did."""
+        folder, steps = Folder(journal.folder, self._folder.largest), self._shelf.changes(journal)
+        try:
+            for path in steps:
+                folder.remove_scratch_beside(path)
+            versions, too_late = plan_undo(folder, steps)
+            folder.put(versions, self._shelf.contents)
+        except OSError as error:
+            return str(error)
+        return f"something has since changed {named(too_late)}" if too_late else None
+
     def _plan(self, turn_ids: Sequence[str], force: bool) -> Plan:
         turns = [self._turn(turn_id) for turn_id in turn_ids]
         for turn in turns:
@@ -211,7 +267,9 @@ class Keeper:
                     f"Turn {turn.turn} ran in {shown(turn.folder)}, and the session has moved. "
                     "Move it back, or rewind without files.",
                 )
-        return plan_restore(self._folder, [self._shelf.changes(turn) for turn in turns], force)
+        changes = [self._shelf.changes(turn) for turn in turns]
+        unsure = {path for turn in turns if turn.pending for path in self._shelf.changes(turn)}
+        return plan_restore(self._folder, changes, unsure, force)
 
     def _find(self, kind: Kind, turn_id: str | None = None) -> Set | None:
         return self._shelf.find(self._session, kind, turn_id)
@@ -221,8 +279,8 @@ class Keeper:
         if not turn:
             raise BridgeError(
                 "unsupported",
-                f"Turn {turn_id} has no checkpoint here. It ran on another machine, its host "
-                "stopped, or it was pruned to Limits.checkpoint_bytes. A rewind without files "
+                f"Turn {turn_id} has no checkpoint here. It ran on another machine, its checkpoint "
+                "failed, or that was pruned to Limits.checkpoint_bytes. A rewind without files "
                 "still works.",
             )
         return turn
@@ -244,18 +302,6 @@ class Keeper:
         )
 
 
-def _of_turn(changes: Mapping[bytes, Change], scan: Scan) -> dict[bytes, Change]:
-    """Without what only seems to have changed, and without new ignored files such as a build's."""
-    # What has come to light in a directory that was ignored may have been there all along.
-    opened = {path for path, (old, new) in changes.items() if old == LEFT_OUT and new != LEFT_OUT}
-    return {
-        path: change
-        for path, change in changes.items()
-        if not (change == (None, LEFT_OUT) and path in scan.ignored)
-        if opened.isdisjoint(parents_of(path))
-    }
-
-
 def _is_file(version: Version | None) -> bool:
     """A link counts as one."""
     return bool(version and not version.is_directory)
@@ -273,8 +319,3 @@ def _file_changes(changes: Mapping[bytes, Change]) -> tuple[FileChange, ...]:
         elif _is_file(new):
             found.append(FileChange(path=shown(path), kind="added"))
     return tuple(found)
-
-
-def _too_much(problem: str) -> BridgeError:
-    message = f"{problem}. Raise Limits.checkpoint_bytes, or have git ignore more."
-    return BridgeError("limit_exceeded", message, remedy="raise_limit")

@@ -2,10 +2,10 @@
 
 import os
 import stat
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from acp_bridge._checkpoints.folder import LEFT_OUT, Folder, Version, parents_of
+from acp_bridge._checkpoints.folder import LEFT_OUT, Folder, Version, Versions, parents_of
 from acp_bridge._checkpoints.shelf import Change
 from acp_bridge._model.errors import BridgeError, quote
 
@@ -19,8 +19,13 @@ class Plan(NamedTuple):
     left_out: list[bytes]
 
 
-def plan_restore(folder: Folder, turns: Sequence[Mapping[bytes, Change]], force: bool) -> Plan:
-    """`turns` has the changes of each turn that is undone, oldest first."""
+def plan_restore(
+    folder: Folder, turns: Sequence[Mapping[bytes, Change]], unsure: Collection[bytes], force: bool
+) -> Plan:
+    """`turns` has the changes of each turn that is undone, oldest first.
+
+    The `unsure` paths may have been changed after their turn, whose end nobody saw.
+    """
     chains: dict[bytes, list[Change]] = {}
     for changes in turns:
         for path, change in changes.items():
@@ -36,7 +41,7 @@ def plan_restore(folder: Folder, turns: Sequence[Mapping[bytes, Change]], force:
         steps[path] = Change(now, wanted)
         # An edit between two of the turns would be lost too.
         found = [*(change.old for change in chain[1:]), now]
-        if not all(map(_is_same, (change.new for change in chain), found)):
+        if path in unsure or not all(map(_is_same, (change.new for change in chain), found)):
             changed_since.append(path)
     blocked = _fit_in(folder, steps)
     if blocked:
@@ -49,12 +54,27 @@ def plan_restore(folder: Folder, turns: Sequence[Mapping[bytes, Change]], force:
     if changed_since and not force:
         raise BridgeError(
             "files_changed",
-            f"Something other than the undone turns has changed {named(changed_since)}. To put "
+            f"Something other than the undone turns may have changed {named(changed_since)}. To put "
             "that back all the same, and keep a copy of it, pass force=True.",
             data={"paths": [shown(path) for path in sorted(changed_since)]},
             remedy="force_rewind",
         )
     return Plan(steps, sorted(left_out))
+
+
+def plan_undo(folder: Folder, journal: Mapping[bytes, Change]) -> tuple[Versions, list[bytes]]:
+    """What takes back an interrupted restore, and the paths at which it is too late."""
+    steps, changed_since = {}, []
+    for path, (old, new) in journal.items():
+        now = folder.read(path)[0]
+        # A path whose type changes is empty for a moment, and a directory's mode is set last.
+        if now not in (old, new) and now and not now.is_directory:
+            changed_since.append(path)
+        elif now != old:
+            steps[path] = Change(now, old)
+    blocked = _fit_in(folder, steps)
+    free = [path for path in steps if blocked.isdisjoint([path, *parents_of(path)])]
+    return {path: steps[path].new for path in free}, [*changed_since, *blocked]
 
 
 def _is_same(left: Version | None, found: Version | None) -> bool:
@@ -79,7 +99,12 @@ def _fit_in(folder: Folder, steps: dict[bytes, Change]) -> set[bytes]:
             inside = (steps.get(os.path.join(path, name)) for name in folder.names_in(path))
             if not all(step and not step.new for step in inside):
                 blocked.update([path] if wanted else [])
-                del steps[path]
+                steps[path] = Change(now, now)
+    # A read-only directory is opened for a moment. As a step, it is closed again after a kill too.
+    for parent in {os.path.dirname(path) for path in steps} - {b"", *steps}:
+        now = folder.read(parent)[0]
+        if now and now.is_directory and not now.mode & stat.S_IWUSR:
+            steps[parent] = Change(now, now)
     return blocked
 
 

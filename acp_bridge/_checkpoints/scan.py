@@ -10,7 +10,7 @@ from acp_bridge._checkpoints.git import ignored_under
 UNSURE = 0
 """The stamp of a file so new that another write could leave its times as they are."""
 _UNSURE_NANOSECONDS = 2 * 10**9
-_CLOSED = 1  # The stamp of a directory that is not looked into.
+_OF_A_REPOSITORY = {b"HEAD", b"objects", b"refs"}
 
 
 class Scan:
@@ -20,48 +20,65 @@ class Scan:
         self.stamps: dict[bytes, int] = {}
         self.ignored: set[bytes] = set()
         """The paths that are left out by rule, with all that is in them."""
+        self.closed: set[bytes] = set()
+        """Those of them that are directories."""
         self.size = 0
         """The bytes of the files that a checkpoint would take."""
         self._root, self._largest, self._skipped = root, largest, skipped
-        self._recent = time.time_ns() - _UNSURE_NANOSECONDS
+        self.began = time.time_ns()
+        if not os.path.lexists(root):  # A turn has removed it.
+            return
         self._to_ignore = ignored_under(root)
-        waiting = [b""]
+        waiting = self._list(b"")
         while waiting:
-            waiting += self._list(waiting.pop())
+            path = waiting.pop()
+            try:
+                waiting += self._list(path + b"/")
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                self._close(path)
 
     def _list(self, prefix: bytes) -> list[bytes]:
-        """Note one directory's entries. Returns those to look into, each ending in a slash."""
+        """Note one directory's entries. Returns those to look into."""
         directory = os.path.join(self._root, prefix)
-        try:
-            entries = list(os.scandir(directory))
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            if not prefix:
-                raise
-            self.stamps[prefix[:-1]] = _CLOSED
-            self.ignored.add(prefix[:-1])
+        entries = {entry.name: entry for entry in os.scandir(directory)}
+        if prefix and entries.keys() >= _OF_A_REPOSITORY:  # It need not be named `.git`.
+            self._close(prefix[:-1])
             return []
-        if prefix and any(entry.name == b".git" for entry in entries):
+        if prefix and b".git" in entries:
             self._to_ignore |= {prefix + path for path in ignored_under(directory)}
-        return [prefix + entry.name + b"/" for entry in entries if self._note(prefix, entry)]
+        return [
+            prefix + name for name, entry in entries.items() if self._note(prefix + name, entry)
+        ]
 
-    def _note(self, prefix: bytes, entry: os.DirEntry[bytes]) -> bool:
+    def _close(self, path: bytes, stamp: int = 1) -> None:
+        self.stamps[path] = stamp
+        self.ignored.add(path)
+        self.closed.add(path)
+
+    def _note(self, path: bytes, entry: os.DirEntry[bytes]) -> bool:
         """Whether it is a directory to look into."""
-        path = prefix + entry.name
         if path in self._skipped:
             return False
         try:
             found = entry.stat(follow_symlinks=False)
-        except (FileNotFoundError, PermissionError):
+        except FileNotFoundError:
             return False
-        is_ignored = path in self._to_ignore or entry.name.lower() == b".git"
-        if is_ignored:
-            self.ignored.add(path)
+        is_git, is_ignored = entry.name.lower() == b".git", path in self._to_ignore
         if stat.S_ISDIR(found.st_mode):
-            self.stamps[path] = _CLOSED if is_ignored else found.st_mode
-            return not is_ignored
+            if is_git or is_ignored:  # Git keeps changing its own directory.
+                self._close(path, 1 if is_git else found.st_mtime_ns)
+                return False
+            self.stamps[path] = found.st_mode
+            return True
+        if is_git or is_ignored:
+            is_ignored = True
+            self.ignored.add(path)
         if not is_ignored and found.st_size <= self._largest:
             self.size += found.st_size
-            if found.st_ctime_ns > self._recent and found.st_mode & stat.S_IRUSR:
+            if (
+                found.st_ctime_ns > self.began - _UNSURE_NANOSECONDS
+                and found.st_mode & stat.S_IRUSR
+            ):
                 self.stamps[path] = UNSURE
                 return False
         facts = (found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino)

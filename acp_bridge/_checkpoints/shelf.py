@@ -8,6 +8,7 @@ with the last set that does.
 import os
 import shutil
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from acp_bridge._checkpoints.folder import Version
 Kind = Literal["folder", "turn", "journal", "restore"]
 """A `journal` is a restore that may yet be undone. It is never pruned."""
 
+_RUNNING_NANOSECONDS = 24 * 3600 * 10**9  # A turn that began longer ago has lost its host.
 _BUSY_SECONDS = 300  # Another host may be copying a large folder for the first time.
 _TABLES = """
 PRAGMA auto_vacuum = FULL;
@@ -27,6 +29,8 @@ CREATE TABLE IF NOT EXISTS sets (
     kind TEXT NOT NULL,
     turn TEXT NOT NULL,
     folder BLOB NOT NULL,
+    began INTEGER NOT NULL DEFAULT 0,  -- of a folder: when its running turn did, in nanoseconds
+    pending TEXT,  -- of a folder: what to say of that turn if its host dies. Of a turn: that it did
     used INTEGER NOT NULL DEFAULT 0,  -- larger for one that was written later
     copied_bytes INTEGER NOT NULL DEFAULT 0  -- of a restore's directory of overwritten files
 );
@@ -48,6 +52,7 @@ CREATE INDEX IF NOT EXISTS paths_by_old_digest ON paths (old_digest) WHERE old_d
 CREATE TABLE IF NOT EXISTS contents (digest BLOB PRIMARY KEY, data BLOB NOT NULL);
 PRAGMA user_version = 1;
 """
+_SETS = "SELECT id, turn, folder, began, pending FROM sets"
 _VERSIONS = "old_mode, old_digest, mode, digest"
 
 
@@ -60,6 +65,8 @@ class Set(NamedTuple):
     id: int
     turn: str
     folder: bytes
+    began: int = 0
+    pending: str | None = None
 
 
 class Shelf:
@@ -88,7 +95,7 @@ class Shelf:
             self._drop_unused_contents()
 
     def find(self, session: str, kind: Kind, turn: str | None = None) -> Set | None:
-        query = "SELECT id, turn, folder FROM sets WHERE session = ? AND kind = ?"
+        query = f"{_SETS} WHERE session = ? AND kind = ?"
         values = [session, kind] if turn is None else [session, kind, turn]
         found = self._db.execute(query + " AND turn = ?" * (turn is not None), values).fetchone()
         return Set(*found) if found else None
@@ -104,6 +111,10 @@ class Shelf:
         """Make it the last to be pruned."""
         statement = "UPDATE sets SET used = (SELECT max(used) + 1 FROM sets) WHERE id = ?"
         self._db.execute(statement, [which.id])
+
+    def note_turn(self, which: Set, began: int, pending: str | None) -> None:
+        statement = "UPDATE sets SET began = ?, pending = ? WHERE id = ?"
+        self._db.execute(statement, (began, pending, which.id))
 
     def stamps(self, which: Set) -> dict[bytes, int]:
         return dict(self._db.execute("SELECT path, stamp FROM paths WHERE set_id = ?", [which.id]))
@@ -157,18 +168,22 @@ class Shelf:
             shutil.rmtree(self.copies_of(which))
 
     def remove_all(self, session: str, kinds: Iterable[Kind]) -> None:
-        query = "SELECT id, turn, folder FROM sets WHERE session = ? AND kind = ?"
+        query = f"{_SETS} WHERE session = ? AND kind = ?"
         for kind in kinds:
             for found in self._db.execute(query, (session, kind)).fetchall():
                 self.remove(Set(*found))
 
     def prune(self, limit: int, spared: int) -> None:
-        """Remove the oldest sets until all fit. The `spared` that were used last always stay."""
+        """Remove the oldest sets until all fit.
+
+        The `spared` that were used last always stay, and so does the folder of a running turn.
+        """
         query = (
-            "SELECT id, turn, folder FROM sets WHERE kind != 'journal' AND id NOT IN"
+            f"{_SETS} WHERE kind != 'journal' AND began < ? AND id NOT IN"
             " (SELECT id FROM sets ORDER BY used DESC LIMIT ?) ORDER BY used LIMIT 1"
         )
-        while self._size() > limit and (oldest := self._db.execute(query, [spared]).fetchone()):
+        values = (time.time_ns() - _RUNNING_NANOSECONDS, spared)
+        while self._size() > limit and (oldest := self._db.execute(query, values).fetchone()):
             self.remove(Set(*oldest))
 
     def _size(self) -> int:

@@ -1,10 +1,11 @@
 """The commands that show a session's past turns, and go back to one."""
 
 import textwrap
-from collections.abc import Sequence
 
 import click
 
+from acp_bridge._api.bridge import Bridge, sessions_of
+from acp_bridge._api.session import Session
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import Settings, common_options, json_option
 from acp_bridge._cli.signals import run_async
@@ -35,7 +36,7 @@ def rewind(settings: Settings, name: str, turn: str, files: bool, force: bool) -
     async def work() -> Rewound:
         async with settings.bridge() as bridge:
             session = await bridge.open_session(name)
-            turn_id = None if turn == "0" else id_of(turn, await session.history())
+            turn_id = None if turn == "0" else await id_of(turn, bridge, session)
             return await session.rewind(turn_id, files=files, force=force)
 
     rewound = run_async(work)
@@ -45,7 +46,7 @@ def rewind(settings: Settings, name: str, turn: str, files: bool, force: bool) -
     for change in rewound.restored:
         output.say(f"{change.kind} {output.one_line(change.path)}")
     for path in rewound.left_out:
-        output.note(f"Left as it is, since no checkpoint has it: {output.one_line(path)}", "yellow")
+        output.note(f"Not put back, since no checkpoint has it: {output.one_line(path)}", "yellow")
     if rewound.overwritten:
         output.note(f"What was overwritten is in {rewound.overwritten}.")
     count = len(rewound.undone)
@@ -68,8 +69,7 @@ def diff(settings: Settings, name: str, turn: str | None) -> None:
     async def work() -> tuple[str, str]:
         async with settings.bridge() as bridge:
             session = await bridge.open_session(name)
-            turns = await session.history()
-            turn_id = id_of(turn or str(len(turns)), turns)
+            turn_id = await id_of(turn, bridge, session)
             return turn_id, await session.diff(turn_id)
 
     turn_id, text = run_async(work)
@@ -79,14 +79,20 @@ def diff(settings: Settings, name: str, turn: str | None) -> None:
         output.say(text.removesuffix("\n"))
 
 
-def id_of(given: str, turns: Sequence[PastTurn]) -> str:
-    """The id of the turn that has this id, or this number."""
-    for number, turn in enumerate(turns, 1):
-        if given in (turn.id, str(number)):
-            return turn.id
-    if not turns:
+async def id_of(given: str | None, bridge: Bridge, session: Session) -> str:
+    """The id of the turn that has this id or this number, or else of the last.
+
+    No entry is decoded, so a damaged one can be rewound.
+    """
+    ids = [row.id for row in await sessions_of(bridge).store.history_rows(session.id)]
+    if not ids:
         raise BridgeError("invalid_argument", "The session has no turns yet.")
-    advice = f"Give a number from 1 to {len(turns)}, or an id that `sessions show` prints."
+    for number, turn_id in enumerate(ids, 1):
+        if given in (turn_id, str(number)):
+            return turn_id
+    if given is None:
+        return ids[-1]
+    advice = f"Give a number from 1 to {len(ids)}, or an id that `sessions show` prints."
     raise BridgeError("invalid_argument", f"The session has no turn {quote(given)}. {advice}")
 
 

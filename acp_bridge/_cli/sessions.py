@@ -124,7 +124,7 @@ def fork(
             source = await bridge.open_session(name)
             with output.spinner(f"Forking {name}"):
                 copy = await source.fork(
-                    at=None if at is None else history.id_of(at, await source.history()),
+                    at=None if at is None else await history.id_of(at, bridge, source),
                     name=new_name,
                     model=KEEP if model is None else model,
                     config_options=options,

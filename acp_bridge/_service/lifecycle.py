@@ -453,7 +453,7 @@ async def _open(
         elif held:
             await record.refresh(owner_of)
         if not held:
-            await session.checkpoints.settle_unless_live()
+            await session.checkpoints.try_to_settle()
     except BaseException:
         if not held:
             sessions.discard(session)

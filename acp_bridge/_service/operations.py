@@ -15,6 +15,7 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Change, Message, OptionValue, Result
 from acp_bridge._model.values import check_id
+from acp_bridge._providers.launch import secrets_of, usual_launch
 from acp_bridge._runner.change import KEEP, Keep, Options, RequestedChange
 from acp_bridge._runner.requests import check_form
 from acp_bridge._service.call import Call, IfSlow
@@ -63,9 +64,13 @@ async def diff(call: Call, turn_id: str) -> str:
     turn_id = check_id(turn_id, "turn_id")
 
     async def read(session: OpenSession) -> str:
-        text, agent = await session.checkpoints.diff(turn_id), session.runtime.live
+        text = await session.checkpoints.diff(turn_id)
+        if not call.caller.is_replica:
+            return text
         # The reply to another replica goes through the store.
-        return agent.secrets.mask(text) if agent and call.caller.is_replica else text
+        agent, provider = session.runtime.live, session.record.provider
+        secrets = agent.secrets if agent else secrets_of(provider, usual_launch(provider, "."))
+        return secrets.mask(text)
 
     return await call.run(read)
 

@@ -3,24 +3,32 @@
 The work is done in a thread by `_checkpoints`, which is imported only for a session that has them.
 """
 
+import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 from anyio.to_thread import run_sync
 
+from acp_bridge._model.content import as_text
 from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.point import Point
 from acp_bridge._model.types import Result
+from acp_bridge._providers.bases import profile_of
+from acp_bridge._providers.environment import environment
 from acp_bridge._runner.host import Host
 from acp_bridge._runner.session import AgentSession
+from acp_bridge._session.history import Entries
+from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.record import Record
 from acp_bridge._store.errors import LiveElsewhere
 from acp_bridge._store.sql import SqlStore
 from acp_bridge._util.threads import off_loop
-from acp_bridge.entries import Rewound
+from acp_bridge.entries import Failure, Rewound
 from acp_bridge.events import Notice
 
 if TYPE_CHECKING:
@@ -30,18 +38,50 @@ logger = logging.getLogger("acp_bridge")
 
 T = TypeVar("T")
 
+_LOST = "The host that had this turn stopped before the turn ended."
+
 
 class Checkpoints:
-    """Apart from `diff`, its methods are for the holder of the session's lease."""
+    """Apart from `diff`, its methods are for the holder of the session's lease.
 
-    def __init__(self, host: Host, store: SqlStore, record: Record) -> None:
+    Args:
+        end_lost: Gives the submitted turns of a host that has died their outcome.
+        warn: Tells the session's user.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        store: SqlStore,
+        record: Record,
+        end_lost: Callable[[], Awaitable[object]],
+        warn: Callable[[str], None],
+    ) -> None:
         self._host, self._store, self._record = host, store, record
+        self._end_lost, self._warn = end_lost, warn
+        self._is_in_turn = False
 
-    async def before_turn(self, agent: AgentSession) -> None:
+    async def before_turn(self, agent: AgentSession, prompt: Prompt, point: Point) -> None:
         """A failure keeps the prompt from being sent, since the caller counts on going back."""
-        await self.settle()
-        for text in await self._run(lambda keeper: keeper.begin_turn(self._not_ours(agent))):
-            agent.warn(text)
+        record = self._record
+        text = as_text(prompt.blocks) if record.snapshot.keep_transcript else None
+        entries = Entries(text, datetime.now(UTC), agent.secrets, 0)
+        lost = Failure(kind="turn_lost", message=_LOST, prompt_sent=True)
+        entry = entries.of(None, lost, in_transcript=False).decode()
+        pending = json.dumps([prompt.id, record.messages, entry, point.model_dump_json()])
+        self._is_in_turn, skipped = True, self._not_ours(agent)
+        for notice in await self._run(lambda keeper: keeper.begin_turn(skipped, pending)):
+            agent.warn(notice)
+
+    async def close_turn(self) -> None:
+        """Once the turn is saved, or will not be sent."""
+        if self._is_in_turn:
+            self._is_in_turn = False
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._run(lambda keeper: keeper.close_turn())
+            except BridgeError as error:
+                logger.warning("A checkpoint of %s is left open: %s", self._record.id, error)
 
     async def after_turn(
         self, agent: AgentSession, result: Result, emit: Callable[[Notice], None]
@@ -82,20 +122,29 @@ class Checkpoints:
         return rewound.model_copy(update=done._asdict())
 
     async def settle(self) -> None:
-        """End a restore that is under way: undo it, unless its turns have left the history."""
-        turn_id = await self._restoring()
-        if turn_id:
-            is_committed = not await self._store.has_past_turn(self._record.id, turn_id)
-            await self._run(lambda keeper: keeper.settle(keep=is_committed))
+        """Finish what a host has left undone: a restore, or a turn that it died in.
 
-    async def settle_unless_live(self) -> None:
-        """For a session that is being opened, whose last host may have died during a rewind."""
+        Call it while no turn is running here. It takes the lease if there is anything to do.
+        """
+        if any(await self._unfinished()):
+            async with self._record.lease():
+                await self._settle(*await self._unfinished())
+
+    async def _settle(self, restored_turn: str | None, pending: str | None) -> None:
+        if restored_turn:  # The restore stands if its turns have left the history.
+            is_committed = not await self._store.has_past_turn(self._record.id, restored_turn)
+            if warning := await self._run(lambda keeper: keeper.settle(keep=is_committed)):
+                self._warn(warning)
+        if pending:
+            await self._keep_lost_turn(*json.loads(pending))
+            await self._run(lambda keeper: keeper.close_turn())
+
+    async def try_to_settle(self) -> None:
+        """For a caller that has no use for the error. The next turn settles it otherwise."""
         try:
-            if await self._restoring():
-                async with self._record.lease():
-                    await self.settle()
+            await self.settle()
         except LiveElsewhere:
-            return  # Its holder is rewinding now, or settles it before the next turn.
+            return  # What looks unfinished is under way there.
         except BridgeError as error:
             logger.warning("Session %s's next turn will see to this: %s", self._record.id, error)
 
@@ -105,19 +154,35 @@ class Checkpoints:
             turn_ids = [row.id for row in await self._record.history_rows()]
             await self._run(lambda keeper: keeper.inherit(source_id, turn_ids))
 
-    async def _restoring(self) -> str | None:
+    async def _unfinished(self) -> tuple[str | None, str | None]:
         if not self._record.snapshot.checkpoints:
-            return None
-        return await self._run(lambda keeper: keeper.restoring())
+            return None, None
+        return await self._run(lambda keeper: keeper.unfinished())
+
+    async def _keep_lost_turn(self, turn_id: str, messages: int, entry: str, point: str) -> None:
+        """Put it in the history with what has changed since it began, so that it can be undone."""
+        record = self._record
+        await self._end_lost()
+        await record.flush()
+        if record.held and record.messages == messages:  # Otherwise the session has gone on.
+            await self._store.add_lost_turn(record.held, turn_id, entry.encode(), point)
+            skipped = self._not_ours(None)
+            try:
+                if not await self._run(lambda keeper: keeper.has_turn(turn_id)):
+                    await self._run(lambda keeper: keeper.end_turn(turn_id, skipped, is_late=True))
+            except BridgeError as error:
+                self._warn(f"The changes of the turn that was lost are not known. {error}")
 
     def _check_enabled(self) -> None:
         if not self._record.snapshot.checkpoints:
             message = "This session has no checkpoints. Create one that has, to keep its changes."
             raise BridgeError("unsupported", message)
 
-    def _not_ours(self, agent: AgentSession) -> list[Path]:
+    def _not_ours(self, agent: AgentSession | None) -> list[Path]:
         """The bridge's files and the agent's may lie in the folder, and must never be put back."""
-        env, names = agent.process.plan.launch.env, ("HOME", agent.profile.home_variable)
+        provider = self._record.provider
+        env = agent.process.plan.launch.env if agent else environment(provider)
+        names = ("HOME", profile_of(provider).home_variable)
         homes = [os.path.expanduser("~"), *(env[name] for name in names if name and env.get(name))]
         return [*self._host.hidden, *(Path(self._record.snapshot.cwd, home) for home in homes)]
 

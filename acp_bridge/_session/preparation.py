@@ -39,21 +39,23 @@ async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepare
     foreseen = has_gateway(record.provider)
     if foreseen is not None:  # A budget that cannot be kept then starts no process.
         await _check_budget(session, prompt, behind_gateway=foreseen)
+    if record.snapshot.checkpoints:  # before the agent reads files that a rewind has left half done
+        await session.checkpoints.settle()
     while True:  # until no change slips in between the preparations and the prompt
         agent = await runtime.ready_or_stop()
         if foreseen is None:
             await _check_budget(session, prompt, behind_gateway=bool(agent.process.monitor))
         prepared = await _prepare(session, agent, prompt)
-        prepared = prepared._replace(point=await _point(agent, record.snapshot))
+        point = await _point(agent, record.snapshot)
         if record.snapshot.checkpoints:
-            await session.checkpoints.before_turn(agent)
+            await session.checkpoints.before_turn(agent, prompt, point)
         if sink.before_send:
             await sink.before_send(prepared.agent.secrets)
         await session.scheduler.wait_for_changes()
         if runtime.is_ready(prepared.agent):
             if not callable(runtime.permissions):  # It may have been widened while the turn waited.
                 check_policy(runtime.permissions)
-            return prepared
+            return prepared._replace(point=point)
 
 
 async def _point(agent: AgentSession, snapshot: Snapshot) -> Point:

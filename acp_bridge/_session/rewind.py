@@ -44,7 +44,7 @@ async def rewind(session: OpenSession, turn_id: str | None, files: bool, force: 
                     rewound = await checkpoints.restore(rewound, force=force)
                 await record.undo_turns(undone[0], snapshot)
             finally:
-                await checkpoints.settle()
+                await checkpoints.try_to_settle()
             await _log(session, rewound)
     return rewound
 

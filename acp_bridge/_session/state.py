@@ -104,12 +104,14 @@ class OpenSession:
             host.limits.tool_output_chars,
             self.start_job,
         )
-        self.checkpoints = Checkpoints(host, store, self.record)
         self.questions = Questions(self.log, self.record)
         if not store.in_memory:
             self.record.on_lease(self._serve_while_leased)
         self.runtime = Runtime(
             host, self.scheduler, self.record, self.files, self.feed, self._callbacks_now
+        )
+        self.checkpoints = Checkpoints(
+            host, store, self.record, self.turns.end_lost, self.runtime.warn
         )
         self._last_policy = self.policy
         self.record.on_access(self._follow_policy)

@@ -58,7 +58,15 @@ async def _run_turn(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
 async def _attempt(session: OpenSession, prompt: Prompt, sink: Sink) -> Result:
     await session.record.flush()
     await session.scheduler.wait_for_changes()
-    prepared = await get_ready(session, prompt, sink)
+    try:
+        return await _take_turn(session, prompt, await get_ready(session, prompt, sink), sink)
+    finally:
+        await session.checkpoints.close_turn()
+
+
+async def _take_turn(
+    session: OpenSession, prompt: Prompt, prepared: Prepared, sink: Sink
+) -> Result:
     async with session.record.lease():  # the turn is saved under it even if the process dies
         if current_request().is_cancelled:
             await anyio.lowlevel.checkpoint()

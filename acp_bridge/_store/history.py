@@ -48,11 +48,13 @@ def add(db: Db, session_id: str, row: HistoryRow) -> None:
     )
 
 
-def add_lost(db: Db, session_id: str, turn_id: str, entry: bytes) -> None:
-    """Unless its host saved the turn, and lost only the outcome."""
+def add_lost(db: Db, session_id: str, turn_id: str, entry: bytes, point: str | None) -> None:
+    """One that is there already keeps its entry, which may know more."""
     db.run(
         f"{_INSERT} (:session_id, ({_NEXT_TURN}), :id, ({_NEXT_MESSAGE}), ({_NEXT_MESSAGE}),"
-        " :entry, NULL) ON CONFLICT (session_id, id) DO NOTHING",
+        " :entry, :point) ON CONFLICT (session_id, id)"
+        " DO UPDATE SET point = coalesce(acp_bridge_history.point, :point)",
+        point=point,
         session_id=session_id,
         id=turn_id,
         entry=entry,

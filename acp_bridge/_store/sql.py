@@ -287,10 +287,12 @@ class SqlStore:
         query = "SELECT 1 FROM acp_bridge_history WHERE session_id = :session_id AND id = :id"
         return bool(await self._read(query, session_id=session_id, **columns.of_key(turn_id)))
 
-    async def add_lost_turn(self, lease: Lease, turn_id: str, entry: bytes) -> None:
+    async def add_lost_turn(
+        self, lease: Lease, turn_id: str, entry: bytes, point: str | None = None
+    ) -> None:
         def add(db: Db) -> None:
             self._lock(db, lease.session_id, lease)
-            history.add_lost(db, lease.session_id, turn_id, entry)
+            history.add_lost(db, lease.session_id, turn_id, entry, point)
 
         await self._dialect.write(add)
 

@@ -14,7 +14,8 @@ import pytest
 
 from acp_bridge import Bridge, Limits
 from acp_bridge._store.sql import SqlStore
-from tests.support import ROOT, provider_for, raises
+from tests.cli_support import COMMAND
+from tests.support import ROOT, provider_for, raises, until
 
 pytestmark = pytest.mark.anyio
 
@@ -186,6 +187,61 @@ async def test_what_is_left_out_is_named_and_never_touched(session, cwd):
     assert all((cwd / name).exists() for name in ("big", "build/old", "private", "grows", "new"))
 
 
+@pytest.mark.parametrize(
+    ("move", "kept"),
+    [
+        ("mv .env env.txt", "env.txt"),
+        ("mv data dataset", "dataset/a"),
+        ("mv data/a a", "a"),
+        ("mv .git old", "old/HEAD"),
+    ],
+)
+async def test_what_was_left_out_is_not_deleted_under_its_new_name(session, cwd, move, kept):
+    sh(cwd, r"git init -q; printf '.env\ndata' > .gitignore; mkdir data; seq 3 | tee .env data/a")
+    sh(cwd, "echo kept > b")
+    await turn(session, f"{move}; mv b c; touch new")
+    await session.rewind(None, files=True)
+    assert [(cwd / name).exists() for name in (kept, "b", "c", "new")] == [True, True, False, False]
+
+
+async def test_a_git_directory_of_another_name_is_not_put_back(session, cwd):
+    sh(cwd, "git init -q --separate-git-dir=.bare; echo .bare > .gitignore; git add .gitignore")
+    await turn(session, "touch a; git add a; git commit -qm agent; rm .gitignore")
+    repository = tree(cwd / ".bare")
+    await session.rewind(None, files=True)
+    assert tree(cwd / ".bare") == repository and not (cwd / "a").exists()
+
+
+async def test_a_folder_that_a_turn_removes_comes_back_and_one_made_a_link_is_not_followed(
+    session, cwd
+):
+    sh(cwd, "touch a; mkdir ../other; touch ../other/thesis")
+    await turn(session, "rm -r ../project")
+    await session.rewind(None, files=True)
+    assert list(tree(cwd)) == ["a"]
+    result = await turn(session, "cd ..; mv project old; ln -s other project")
+    assert not result.changes and "cannot be put back" in result.notices[0].text
+    with raises("unsupported"):
+        await session.rewind(None, files=True, force=True)
+    assert list(tree(cwd.parent / "other")) == ["thesis"]
+
+
+async def test_read_only_directories_are_put_back_and_stay_so(session, cwd):
+    sh(cwd, "mkdir d e; echo 1 | tee d/a e/a; chmod 555 e")
+    before = tree(cwd)
+    await turn(session, "echo 2 | tee d/a e/a; mkdir f; touch f/a; chmod 555 d f")
+    await session.rewind(None, files=True)
+    assert tree(cwd) == before
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="Root can look into any directory.")
+async def test_files_in_a_directory_that_a_turn_opens_are_not_taken_for_new(session, cwd):
+    sh(cwd, "mkdir d; touch d/mine; chmod 644 d")
+    assert (await turn(session, "chmod 755 d")).changes == ()
+    await session.rewind(None, files=True)
+    assert (cwd / "d/mine").exists()
+
+
 async def test_a_tracked_file_is_kept_though_ignored_and_so_is_one_that_the_turn_ignores(
     session, cwd
 ):
@@ -311,6 +367,42 @@ async def test_after_a_kill_at_any_step_all_is_rewound_or_nothing_is(fake, cwd):
     assert step > 10
 
 
+@pytest.mark.slow
+async def test_an_edit_after_a_killed_restore_loses_nothing_and_stops_nothing(fake, cwd):
+    async with Bridge() as bridge:
+        await turn(await create(bridge, fake, cwd, name="s"), "mkdir d; echo agent | tee a d/b")
+    command = [sys.executable, "-m", "tests.killed_rewinder", "commit"]
+    assert (await anyio.run_process(command, cwd=ROOT, check=False)).returncode == -9
+    sh(cwd, "echo mine > a; touch d")
+    async with Bridge() as bridge:
+        session = await bridge.open_session("s")
+        notice = await anext(session.events())
+        await session.prompt("Go on.")
+    copies = Path(notice.text.rpartition(" ")[2].removesuffix("."))
+    assert (cwd / "a").read_text() == "mine\n" and (copies / "d/b").read_text() == "agent\n"
+
+
+@pytest.mark.slow
+async def test_a_turn_that_its_host_died_in_is_in_the_history_and_can_be_undone(fake, cwd):
+    fake.script({"match": "bad", "steps": [{"shell": "echo bad > a"}, {"do": "hang"}]})
+    async with Bridge() as bridge:
+        session = await bridge.create_session("fake-claude", cwd=cwd, name="s", checkpoints=True)
+        good = await session.prompt("good")
+    command = [*COMMAND, "run", "--session", "s", "--permissions", "all", "bad"]
+    async with await anyio.open_process(command) as host:
+        await until((cwd / "a").exists)
+        host.kill()
+    async with Bridge() as bridge:
+        session = await bridge.open_session("s")
+        lost = (await session.history())[-1]
+        assert (lost.prompt, lost.error.kind) == ("bad", "turn_lost")
+        with raises("files_changed"):
+            await session.rewind(good.turn_id, files=True)
+        await session.rewind(good.turn_id, files=True, force=True)
+        await session.prompt("next")
+    assert not tree(cwd) and fake.turns[-1].history[::2] == ["good"]
+
+
 NAMES = [
     "a",
     "b",
@@ -390,6 +482,11 @@ async def test_after_random_edits_a_restore_gives_the_earlier_bytes_and_changes_
         left_out.append(left_out_now(cwd))
     target, last = chance.randrange(3), trees[-1]
     never_kept = set().union(*left_out[target:])
+    # So is what a turn has moved from such a place.
+    kept_out = {each[path] for each, out in zip(trees, left_out, strict=True) for path in out}
+    never_kept |= {
+        p for each in trees[target + 1 :] for p, v in each.items() if v[1] and v in kept_out
+    }
 
     def is_left_out(path):
         return any(f"{path}/".startswith(f"{out}/") for out in never_kept)
