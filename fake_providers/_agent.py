@@ -155,7 +155,7 @@ class Agent:
         return offer
 
     def replay(self, session: Session) -> None:
-        for message in session.messages():
+        for message in (each for each in session.messages() if each["role"] != "tool"):
             self.wire.update(session.id, text_chunk(f"{message['role']}_message", message["text"]))
 
     def fork(self, call: Call) -> Json:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ._call import Call
 from ._gemini_folder import Folder
-from ._home import new_id, replace
+from ._home import append, entries, new_id, read, replace
 from ._lookalike import Lookalike
 from ._options import Option
 from ._profiles import VERSIONS
@@ -34,6 +34,14 @@ MODES = {"default": "Default", "autoEdit": "Auto Edit", "yolo": "YOLO", "plan": 
 STATUS_NAMES: dict[int | str, str] = {400: "INVALID_ARGUMENT", 401: "UNAUTHENTICATED"}
 FRAGILE_SECONDS = 60  # The real one goes by the clock's minute, which no test could rely on.
 COMMANDS = ("memory", "extensions", "init", "restore", "about", "help")
+
+
+def _is_loaded(line: bytes) -> bool:
+    return all(
+        message["role"] in ("agent", "tool")
+        or (message["role"] == "user" and not message["text"].strip().startswith(("/", "?")))
+        for message in entries(line)
+    )
 
 
 class GeminiSettings(Settings):
@@ -128,17 +136,12 @@ class Gemini(Lookalike):
     def stored(self, call: Call) -> Session:
         """Without its instructions, which are read anew, or the prompts that look like commands."""
         session = super().stored(call)
-        messages = session.messages()
-        kept = [
-            message
-            for message in messages
-            if message["role"] == "agent"
-            or (message["role"] == "user" and not message["text"].strip().startswith(("/", "?")))
-        ]
-        if kept != messages:
+        lines = read(session.conversation_file).splitlines(keepends=True)
+        # Each line keeps its place, as in the real one's log, which is only added to.
+        kept = [line if _is_loaded(line) else b" " * (len(line) - 1) + b"\n" for line in lines]
+        if kept != lines:
             session.save(conversation=new_id())
-            for message in kept:
-                session.remember(message["role"], message["text"])
+            append(session.conversation_file, b"".join(kept))
         return session
 
     def can_reopen(self, session: Session, call: Call) -> bool:
@@ -160,6 +163,8 @@ class Gemini(Lookalike):
             return super().load(call)
         # 0.47 overwrites the file that it loads: before reading it, if the session is young.
         session = self.stored(call)
+        if session.saved.get("backdated"):  # a copy whose name has another minute than the load
+            return super().load(call)
         if time.time() - session.saved["created"] < FRAGILE_SECONDS:
             session.delete()
             raise internal_error("This directory has no saved session.")

@@ -44,8 +44,11 @@ class Turn:
 
     @property
     def history(self) -> list[str]:
-        """The earlier prompts and answers that the agent had, oldest first."""
-        earlier = read(str(self._conversation), size=self._history_bytes)
+        """The earlier prompts, answers and commands' output that the agent had, oldest first."""
+        erased = self._conversation.parent.with_name("erased") / self._conversation.name
+        earlier = read(
+            str(erased if erased.exists() else self._conversation), size=self._history_bytes
+        )
         return [message["text"] for message in entries(earlier)]
 
 

@@ -182,14 +182,17 @@ class Player:
         )
         self._agent.home.record("spawn", child=child.pid)
         assert child.stdout
+        printed: list[str] = []
         while not self._interrupted():
             if not select.select([child.stdout], [], [], 0.01)[0]:
                 continue
             piece = os.read(child.stdout.fileno(), BATCH_BYTES).decode(errors="replace")
             if not piece:
+                self._agent.session(self._call).remember("tool", "".join(printed))
                 ending = {"terminal_exit": {"exit_code": child.wait()}}
                 self._send({**progress, "status": "completed", "_meta": ending})
                 return
+            printed.append(piece)
             self._send({**progress, "_meta": {"terminal_output": {"data": piece}}})
 
     def _mcp(self, step: Json) -> None:

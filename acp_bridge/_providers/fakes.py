@@ -13,7 +13,7 @@ from typing import Any
 from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig
 from acp_bridge._providers import claude, codex, gemini
-from acp_bridge._providers.files import ConversationFiles, Found, files_in
+from acp_bridge._providers.files import ConversationFiles, Found, files_in, is_log
 from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.gemini.folder import GeminiFolderRules
 from acp_bridge._providers.gemini.launch import GeminiLauncher
@@ -35,6 +35,8 @@ class _FakeObserver(TraitObserver):
 class _FakeFiles(ConversationFiles):
     """A look-alike's conversation, which travels as that of the CLI that it plays."""
 
+    duplicate_has_cost = False
+
     @property
     def root(self) -> Path:
         env = self.launch.env
@@ -50,6 +52,19 @@ class _FakeFiles(ConversationFiles):
         names = (json.loads(session.read_bytes())["conversation"] for session in sessions)
         logs = [self.root / "conversations" / f"{name}.jsonl" for name in names]
         return files_in(self.root, [*sessions, *logs])
+
+    def as_duplicate(self, copy: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        saved = {name: json.loads(data) for name, data in copy.items() if not is_log(name)}
+        changes = {"cost": 0, "backdated": True}  # as in the copies of claude and of gemini
+        return {**copy, **{name: json.dumps(saved[name] | changes).encode() for name in saved}}
+
+    def erase(self) -> None:
+        """The log goes to the record, from which a test reads what each turn was given."""
+        for name, file in self.find().items():
+            if is_log(name):
+                (self.root / "erased").mkdir(mode=0o700, exist_ok=True)
+                file.path.replace(self.root / "erased" / file.path.name)
+        super().erase()
 
 
 class _FakeGeminiFolderRules(GeminiFolderRules):

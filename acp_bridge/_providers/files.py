@@ -2,14 +2,18 @@
 
 import glob
 import io
+import json
 import logging
 import os
 import re
+import shutil
+import stat
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from acp_bridge._model.types import Launch
 from acp_bridge._util.secrets import masked_like
@@ -24,6 +28,7 @@ _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # An id as a whole JSON string. One amid other text stays, since a model's thoughts are signed.
 _QUOTED_UUID = re.compile(rf'(?<="){_UUID}(?=\\*")'.encode())
 _SET_ASIDE = ".set-aside"
+_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)  # Windows has neither the flag nor a sandbox.
 
 
 class Found(NamedTuple):
@@ -37,6 +42,9 @@ class ConversationFiles(ABC):
 
     A file's name is its path from `directory`, and so is the same on every machine.
     """
+
+    duplicate_has_cost = True
+    """Whether a duplicate may have the running cost that an earlier process wrote down."""
 
     def __init__(self, launch: Launch, conversation_id: str) -> None:
         self.launch, self.id = launch, conversation_id
@@ -61,10 +69,10 @@ class ConversationFiles(ABC):
 
     def allows(self, name: str) -> bool:
         is_plain = all(map(_PART.fullmatch, name.split("/"))) and not name.endswith(_SET_ASIDE)
-        return bool(is_plain and _ID.fullmatch(self.id) and re.fullmatch(self.pattern(), name))
+        return bool(is_plain and is_id(self.id) and re.fullmatch(self.pattern(), name))
 
     def find(self, since: float = 0) -> dict[str, Found]:
-        found = self.search(since) if _ID.fullmatch(self.id) else {}
+        found = self.search(since) if is_id(self.id) else {}
         return {name: file for name, file in found.items() if self.allows(name)}
 
     def log_among(self, names: Iterable[str]) -> str | None:
@@ -74,6 +82,10 @@ class ConversationFiles(ABC):
     def begins_turn(self, line: bytes) -> bool:
         """False for a line that the agent may write late, after the next prompt is on its way."""
         return True
+
+    def cited_as(self, name: str) -> str | None:
+        """The word by which the turn that made a side file refers to it. None keeps the file."""
+        return None
 
     def mark(self) -> str | None:
         """Where the conversation now ends. A mark also holds in each copy that has its place."""
@@ -96,7 +108,16 @@ class ConversationFiles(ABC):
             if self.begins_turn(line):
                 break
             end += len(line)
-        return {**copy, name: copy[name][:end]}
+        return self._without_uncited({**copy, name: copy[name][:end]})
+
+    def _without_uncited(self, copy: Mapping[str, bytes]) -> dict[str, bytes]:
+        words = {name: word.encode() for name in copy if (word := self.cited_as(name))}
+        kept = [name for name in copy if name not in words]
+        for citing in kept:  # It grows, since a sub-agent has side files of its own.
+            for name in [name for name, word in words.items() if word in copy[citing]]:
+                kept.append(name)
+                del words[name]
+        return {name: copy[name] for name in kept}
 
     def duplicate(self, mark: str | None) -> str | None:
         """The id of a new conversation in this home, with this one's turns up to the mark.
@@ -107,22 +128,42 @@ class ConversationFiles(ABC):
         copy = whole if mark is None else self.cut(whole, mark)
         if not (copy and self.log_among(copy)):
             return None
-        new_id, renamed = self.renamed(copy)
-        type(self)(self.launch, new_id).lay(renamed)
+        new_id, renamed = self.renamed(self.as_duplicate(copy))
+        new = type(self)(self.launch, new_id)
+        try:
+            new.lay(renamed)
+        except OSError:
+            for name in filter(new.allows, renamed):  # Nobody would know of a part that is left.
+                remove(new.root, new.directory() / name)
+            raise
         return new_id
 
+    def as_duplicate(self, copy: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        """With what a duplicate must have otherwise. Each line of a log keeps its length."""
+        return copy
+
     def erase(self) -> None:
-        """Delete all of its text that is in this home, and nothing that another conversation has."""
-        for file in self.find().values():
-            if file.end is None:
-                file.path.unlink(missing_ok=True)
-                for aside in file.path.parent.glob(f"{glob.escape(file.path.name)}.*{_SET_ASIDE}"):
-                    aside.unlink()
+        """Delete all its text that is in this home, and nothing that another conversation has."""
+        found = self.find()
+        log = self.log_among(found)
+        for name in sorted(found, key=lambda name: name == log):  # The log finds the others.
+            path, end = found[name]
+            if end is None:
+                own = (folder for folder in reversed(path.parents) if self._is_own(folder))
+                remove(self.root, next(own, path))
+
+    def _is_own(self, folder: Path) -> bool:
+        return self.id in folder.name and self.root in folder.parents
+
+    def remove_named(self, top: Path, *patterns: str) -> None:
+        """Delete what the globs match. Each has the conversation's id in place of `{}`."""
+        for pattern in patterns if is_id(self.id) else ():
+            for path in list(top.glob(pattern.format(self.id))):
+                remove(top, path)
 
     def renamed(self, copy: Mapping[str, bytes]) -> tuple[str, dict[str, bytes]]:
         """The same history under a new id, in files that no other conversation has. No I/O."""
-        ids = {self.id, *re.findall(_UUID, " ".join(copy))}
-        new_ids = {old: self.new_id(old) for old in ids}
+        new_ids = self.new_ids(copy)
 
         def replace(found: re.Match[bytes]) -> bytes:
             old = found[0].decode()
@@ -133,6 +174,9 @@ class ConversationFiles(ABC):
             for name, data in copy.items()
         }
         return new_ids[self.id], files
+
+    def new_ids(self, copy: Mapping[str, bytes]) -> dict[str, str]:
+        return {old: self.new_id(old) for old in {self.id, *re.findall(_UUID, " ".join(copy))}}
 
     def new_id(self, old: str) -> str:
         """It keeps the start, which in some UUIDs is a time by which they are sorted."""
@@ -172,6 +216,10 @@ def files_in(directory: Path, paths: Iterable[Path]) -> dict[str, Found]:
     return {name: Found(path) for name, path in named.items() if not _has_link(directory, name)}
 
 
+def is_id(word: str) -> bool:
+    return bool(_ID.fullmatch(word))
+
+
 def is_log(name: str) -> bool:
     return name.endswith(".jsonl")
 
@@ -185,6 +233,79 @@ def read_file(name: str, file: Found) -> bytes:
 
 def newest(paths: Iterable[Path]) -> Path | None:
     return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def parsed(line: bytes) -> Any:
+    """None for a line that is half written, which the agents skip too."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def remove(top: Path, path: Path) -> None:
+    """Delete a file, a link or a whole folder below `top`, and what was set aside from it.
+
+    What lies behind a link is left, since an agent could have made one to any of the user's files.
+    """
+    remove_set_aside(top, path)
+    with suppress(FileNotFoundError), _reach(top, path) as place:
+        if place:
+            name, folder = place
+            if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+                shutil.rmtree(name, dir_fd=folder)
+            else:
+                os.unlink(name, dir_fd=folder)
+
+
+def remove_set_aside(top: Path, path: Path) -> None:
+    for aside in list(path.parent.glob(f"{glob.escape(path.name)}.*{_SET_ASIDE}")):
+        remove(top, aside)
+
+
+@contextmanager
+def editing(top: Path, path: Path) -> Iterator[io.BufferedRandom | None]:
+    """A plain file below `top`, to be changed in place. None if it is missing, or behind a link."""
+    if not files_in(top, [path]):
+        yield None
+        return
+    with _reach(top, path) as place, ExitStack() as held:
+        flags = os.O_RDWR | _NO_FOLLOW | getattr(os, "O_BINARY", 0)
+        yield place and held.enter_context(open(os.open(place[0], flags, dir_fd=place[1]), "r+b"))
+
+
+def blank_lines(top: Path, path: Path, key: str, ids: Iterable[str]) -> None:
+    """Write spaces over some conversations' lines in a log that all of them share.
+
+    Another process may be adding to it, and would lose a line if the file were replaced.
+    """
+    with editing(top, path) as file:
+        if not file:
+            return
+        ids, start = list(ids), 0
+        for line in file.readlines():
+            record = parsed(line) if any(id_.encode() in line for id_ in ids) else None
+            if isinstance(record, dict) and record.get(key) in ids:
+                file.seek(start)
+                file.write(b" " * len(line.rstrip(b"\n")))
+            start += len(line)
+
+
+@contextmanager
+def _reach(top: Path, path: Path) -> Iterator[tuple[str, int | None] | None]:
+    """A name and the descriptor of its folder, which no later link can lead elsewhere."""
+    if top not in path.parents or _has_link(top, path.parent.relative_to(top).as_posix()):
+        yield None
+    elif os.open not in os.supports_dir_fd:
+        yield str(path), None
+    else:
+        with ExitStack() as held:
+            folder = os.open(top, os.O_RDONLY | os.O_DIRECTORY)
+            held.callback(os.close, folder)
+            for part in path.parent.relative_to(top).parts:
+                folder = os.open(part, os.O_RDONLY | os.O_DIRECTORY | _NO_FOLLOW, dir_fd=folder)
+                held.callback(os.close, folder)
+            yield path.name, folder
 
 
 def _has_link(directory: Path, name: str) -> bool:

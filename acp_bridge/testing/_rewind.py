@@ -18,7 +18,8 @@ async def rewind(trial: Trial) -> str:
         )
         turn_ids = []
         for number in (1, 2, 3):
-            await run_sync(trial.witness.run_command, f"echo RESULT-$(({number} * 1111))")
+            half = number * 11  # Gemini 0.47 refuses a command that has `$(` in it.
+            await run_sync(trial.witness.run_command, f"printf RESULT-%s%s {half} {half}")
             result, _ = await trial.turn(session, f"Run command {number}.")
             turn_ids.append(result.turn_id)
         await session.rewind(turn_ids[1])

@@ -6,14 +6,35 @@ import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 
+from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.claude.settings import config_directory
-from acp_bridge._providers.files import ConversationFiles, Found, files_in, newest
+from acp_bridge._providers.files import (
+    ConversationFiles,
+    Found,
+    blank_lines,
+    files_in,
+    is_id,
+    newest,
+    parsed,
+)
 
 _LONGEST_SLUG = 200
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
+_SIDE_FILE = re.compile(r".*/(?:subagents/agent-|tool-results/)([\w-]+)\.[\w.]+")
+# The rest of what it names after a conversation, from its home.
+_BESIDE = (
+    "debug/{}.txt",
+    "file-history/{}",
+    "session-env/{}",
+    "tasks/{}",
+    "todos/{}-*",
+    "telemetry/*.{}.*",
+)
 
 
 class ClaudeFiles(ConversationFiles):
+    duplicate_has_cost = False
+
     @property
     def root(self) -> Path:
         return config_directory(self.launch.env) / "projects"
@@ -29,6 +50,39 @@ class ClaudeFiles(ConversationFiles):
         if log and not log.exists():  # begun in another directory, it goes on in that one's folder
             log = newest(self.root.glob(f"*/{log.name}"))
         return files_in(log.parent, [log, *(log.parent / self.id).rglob("*")]) if log else {}
+
+    def begins_turn(self, line: bytes) -> bool:
+        """A prompt is queued first. The end of a cancelled turn may be written after its reply."""
+        record = parsed(line)
+        if dig(record, "type") != "user":
+            return dig(record, "type") in ("queue-operation", "system", None)
+        blocks = objects(dig(record, "message", "content"))
+        return not (blocks and all(map(_ends_turn, blocks)))
+
+    def cited_as(self, name: str) -> str | None:
+        found = _SIDE_FILE.fullmatch(name)
+        return found[1] if found else None
+
+    def as_duplicate(self, copy: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        """It passes over a kind of line that it does not know, so the cost begins at nothing."""
+        log = f"{self.id}.jsonl"
+        return {
+            **copy,
+            log: re.sub(rb'(?m)^\{"type":"cost-state"', b'{"type":"cost-spent"', copy[log]),
+        }
+
+    def erase(self) -> None:
+        """A conversation that has moved has files in the folder of each directory that it had."""
+        home = self.root.parent
+        self.remove_named(self.root, "*/{}", "*/{}.jsonl*")
+        self.remove_named(home, *_BESIDE)
+        if is_id(self.id):
+            blank_lines(home, home / "history.jsonl", "sessionId", [self.id])
+
+
+def _ends_turn(block: Mapping[str, object]) -> bool:
+    is_interruption = str(block.get("text")).startswith("[Request interrupted by user")
+    return is_interruption or block.get("type") == "tool_result"
 
 
 def _slug(cwd: str) -> str:

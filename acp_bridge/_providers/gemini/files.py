@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
@@ -10,11 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from acp_bridge._model.values import dig, objects
-from acp_bridge._providers.files import ConversationFiles, Found, files_in, newest
+from acp_bridge._providers.files import (
+    ConversationFiles,
+    Found,
+    editing,
+    files_in,
+    is_id,
+    newest,
+    parsed,
+    remove,
+)
 from acp_bridge._providers.gemini.home import real_home
 
 _MARKER = ".project_root"
 """Says which working directory a folder is for. Gemini takes any folder that is so marked."""
+_LONG_AGO = "chats/session-2000-01-01T00-00"
+_RESULT = re.compile(rb'"result"(?=:\[\{"functionResponse":\{"id":"([^"]*)")')
+_BESIDE = ("*/{}", "*/chats/{}", "*/tool-outputs/session-{}", "*/logs/session-{}.jsonl")
 
 
 class GeminiFiles(ConversationFiles):
@@ -49,6 +62,29 @@ class GeminiFiles(ConversationFiles):
         beside = [path for side in sides for path in side.rglob("*")]
         return files_in(folder, [*_logs_of(self.id, [folder]), *beside])
 
+    def log_among(self, names: Iterable[str]) -> str | None:
+        """A load by 0.47 begins a second log, and goes on in the first."""
+        return min((name for name in names if name.startswith("chats/session-")), default=None)
+
+    def cited_as(self, name: str) -> str | None:
+        return None if name.startswith("chats/session-") else Path(name).stem
+
+    def as_duplicate(self, copy: Mapping[str, bytes]) -> Mapping[str, bytes]:
+        """A load by 0.47 empties the log that has the present minute in its name."""
+        sides = {name: data for name, data in copy.items() if self.cited_as(name)}
+        log = _with_each_result_once(copy[str(self.log_among(copy))])
+        return {**sides, f"{_LONG_AGO}-{self.id[:8]}.jsonl": log}
+
+    def erase(self) -> None:
+        """A conversation that has moved has files in the folder of each directory that it had."""
+        if not is_id(self.id):
+            return
+        self.remove_named(self.root, *_BESIDE)
+        for path in self.root.glob("*/logs.json"):
+            _drop_prompts(self.root, path, self.id)
+        for log in _logs_of(self.id, self.root.glob("*")):
+            remove(self.root, log)
+
     def new_id(self, old: str) -> str:
         return str(uuid.uuid4())  # A log's name has only the start, so that must differ too.
 
@@ -74,6 +110,27 @@ def rescue_first_prompt(home: Path, session_id: str) -> None:
     """
     for log in _logs_of(session_id, (home / ".gemini" / "tmp").glob("*")):
         _mend(log)
+
+
+def _with_each_result_once(log: bytes) -> bytes:
+    """A result is logged with its call and as a message, and 0.47 would give the model both."""
+    answered = set()
+    for record in map(parsed, log.splitlines()):
+        for message in (record, *objects(dig(record, "$set", "messages"))):
+            parts = objects(dig(message, "content")) if dig(message, "type") == "user" else []
+            answered |= {str(dig(part, "functionResponse", "id")).encode() for part in parts}
+    return _RESULT.sub(lambda found: b'"repeat"' if found[1] in answered else found[0], log)
+
+
+def _drop_prompts(top: Path, path: Path, session_id: str) -> None:
+    """Its terminal keeps a list of all prompts, which an adopted conversation has some in."""
+    with editing(top, path) as file:
+        prompts = objects(parsed(file.read())) if file else []
+        others = [prompt for prompt in prompts if prompt.get("sessionId") != session_id]
+        if file and len(others) < len(prompts):
+            file.seek(0)
+            file.write(json.dumps(others, indent=2).encode())
+            file.truncate()
 
 
 def _logs_of(session_id: str, folders: Iterable[Path]) -> list[Path]:
@@ -126,16 +183,9 @@ def _if_merged(message: dict[str, Any]) -> dict[str, Any] | None:
 
 def _session_of(log: Path) -> object:
     with log.open("rb") as file:
-        return dig(_parsed(file.readline()), "sessionId")
+        return dig(parsed(file.readline()), "sessionId")
 
 
 def _records(log: Path) -> Iterator[dict[str, Any]]:
     with log.open("rb") as file:
-        yield from (record for record in map(_parsed, file) if isinstance(record, dict))
-
-
-def _parsed(line: bytes) -> Any:
-    try:
-        return json.loads(line)
-    except ValueError:  # gemini skips such a line too
-        return None
+        yield from (record for record in map(parsed, file) if isinstance(record, dict))
