@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 
+import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._acp import verbs
@@ -13,6 +14,7 @@ from acp_bridge._model.types import Launch
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.launch import usual_launch
 from acp_bridge._runner.listing import unowned_process
+from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.resources import Resources
 from acp_bridge._util.waiting import Timeout
 
@@ -38,6 +40,15 @@ async def erase_conversations(
         elif not process.profile.files:
             logger.warning("%s cannot delete a conversation, so its files stay.", provider.name)
     await erase_files(provider, process.plan.launch, ids)
+
+
+async def discard(process: AgentProcess, conversation: str) -> None:
+    """Erase a conversation that no session has. A failure must not hide the caller's outcome."""
+    try:
+        with anyio.CancelScope(shield=True):
+            await erase_files(process.provider, process.plan.launch, [conversation])
+    except BridgeError as error:
+        logger.warning("The unused conversation %s is left behind: %s", conversation, error)
 
 
 async def erase_files(provider: Provider, launch: Launch, ids: Sequence[str]) -> None:

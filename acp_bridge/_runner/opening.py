@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._acp import verbs
@@ -18,8 +19,10 @@ from acp_bridge._acp.replay import Replay
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import McpServer
 from acp_bridge._model.types import Message, Offered
+from acp_bridge._providers.files import ConversationFiles
 from acp_bridge._providers.folders import merged
 from acp_bridge._providers.launch import files_of
+from acp_bridge._runner.erase import discard
 from acp_bridge._runner.process import AgentProcess
 from acp_bridge._runner.session import AgentSession, Origin, conversation_lost
 
@@ -84,35 +87,56 @@ class Opener:
         with self._refusal_as_loss():
             self._router.drop_history(True)
             await self._fork(source_id)
-            await self._dialect.name_session(self._client, self._agent, self._title)
-            self._router.drop_history(False)
-            if ends_with:
-                if not (await self._replay()).ends_with(ends_with):
-                    return None
-            elif self._profile.resumes_its_fork and self._agent.can("resume"):
-                await self._try_to_resume(str(self._client.session_id), offered)
-            return self._opened("forked", 0)
+            fork_id, session = str(self._client.session_id), None
+            try:
+                session = await self._open_fork(fork_id, offered, ends_with)
+            finally:
+                if not session and fork_id != source_id:
+                    await discard(self._process, fork_id)
+            return session
         return None
+
+    async def _open_fork(
+        self, fork_id: str, offered: Offered | None, ends_with: Sequence[Message]
+    ) -> AgentSession | None:
+        await self._dialect.name_session(self._client, self._agent, self._title)
+        self._router.drop_history(False)
+        if ends_with:
+            if not (await self._replay()).ends_with(ends_with):
+                return None
+        elif self._profile.resumes_its_fork and self._agent.can("resume"):
+            await self._try_to_resume(fork_id, offered)
+        return self._opened("forked", 0)
 
     async def copy(
         self, source_id: str, offered: Offered | None, cut: str | None
     ) -> AgentSession | None:
         """A copy of the agent's files as far as `cut`. None if they are unknown, or not here."""
         files = files_of(self._process.plan, source_id)
+        if not (files and self._agent.resume_method):
+            return None
+        copy_id, session = None, None
         try:
-            copy_id = await run_sync(files.duplicate, cut) if files else None
+            with anyio.CancelScope(shield=True):  # The id of what it makes must not be lost.
+                copy_id = await self._duplicate(files, cut)
+            if copy_id and await self.resumes_whole(copy_id):
+                with self._refusal_as_loss():
+                    await self._load(copy_id, offered)
+                    keeps_cost = self._profile.keeps_cost(self._agent.version)
+                    cost = None if keeps_cost and files.duplicate_has_cost else 0
+                    session = self._opened("copied", cost)
+        finally:
+            if copy_id and not session:
+                await discard(self._process, copy_id)
+        return session
+
+    async def _duplicate(self, files: ConversationFiles, cut: str | None) -> str | None:
+        try:
+            return await run_sync(files.duplicate, cut)
         except OSError as error:
             name = self._process.provider.name
             message = f"Cannot copy {name}'s conversation: {error}. Check its home."
             raise BridgeError("provider_error", message) from error
-        if not (copy_id and await self.resumes_whole(copy_id)):
-            return None
-        with self._refusal_as_loss():
-            if await self._resume(copy_id, offered):
-                # The copy may or may not have the running cost that an earlier process wrote down.
-                cost = None if self._profile.keeps_cost(self._agent.version) else 0
-                return self._opened("copied", cost)
-        return None
 
     async def _fork(self, source_id: str) -> None:
         try:
@@ -153,13 +177,17 @@ class Opener:
             return False
 
     async def _resume(self, session_id: str, offered: Offered | None) -> bool:
-        method = self._agent.resume_method
-        if method is None or self._agent.version < self._profile.resumes_since:
+        if not self._agent.resume_method or self._agent.version < self._profile.resumes_since:
             return False
+        await self._load(session_id, offered)
+        return True
+
+    async def _load(self, session_id: str, offered: Offered | None) -> None:
+        method = self._agent.resume_method
+        assert method
         self._router.drop_history(verbs.replays_history(method))
         await verbs.resume_session(self._client, method, session_id, self._fields)
         self._recall(offered)
-        return True
 
     def _recall(self, offered: Offered | None) -> None:
         settings = self._client.settings

@@ -5,10 +5,13 @@ nobody can open it, and a crash leaves no record of it.
 """
 
 import logging
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 
 import anyio
+from anyio.to_thread import run_sync
 
 from acp_bridge._acp import verbs
 from acp_bridge._model import snapshot as steps
@@ -18,6 +21,7 @@ from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Message, Result
 from acp_bridge._model.usage import Usage
 from acp_bridge._providers.modes import unasking
+from acp_bridge._runner.erase import discard
 from acp_bridge._runner.host import Host
 from acp_bridge._runner.listing import unowned_process
 from acp_bridge._runner.output import Sink
@@ -63,16 +67,18 @@ class SideQuestion:
         else:
             await record.refuse_if_live_elsewhere()
             await record.refresh()
-        said = _said_so_far(source)
+        said, mark = _said_so_far(source), _place_to_cut(source)
         under_way = [preamble.under_way(said, chars)] if said else []
         transcript = await record.transcript(record.snapshot.history_start, chars)
         snapshot, offered = record.stored
-        if steps.is_borrowed(snapshot) and record.messages:  # its source may have moved on
-            snapshot = steps.without_conversation(snapshot)
+        if steps.is_borrowed(snapshot) and snapshot.cut is None and record.messages:
+            snapshot = steps.without_conversation(snapshot)  # Its source may have moved on.
         provider = record.provider.model_copy(update={"mcp_servers": ()})
         mode = offered and offered.option("mode")
         modes = [mode.id if mode else "mode", *unasking(snapshot.config_options, provider, offered)]
         copy = steps.aside(snapshot, provider, modes)
+        if mark and steps.is_borrowed(copy):
+            copy = steps.changed(copy, cut=mark)
         return cls(source, provider, Stored(copy, offered), transcript, under_way)
 
     async def ask(self, sessions: Sessions, prompt: Prompt, *, masked: bool) -> Result:
@@ -92,7 +98,8 @@ class SideQuestion:
 
     async def _answer(self, sessions: Sessions, prompt: Prompt, masked: bool) -> Result:
         source, agents = self.source, list[AgentSession]()
-        async with source.asking:
+        async with source.asking, AsyncExitStack() as after_exit:
+            after_exit.push_async_callback(_erase_files, agents)
             # Without a process, the conversation may not be in this home yet.
             files = None if source.runtime.live else await source.files.stored_copy()
             async with sessions.throwaway(
@@ -135,6 +142,20 @@ def _said_so_far(session: OpenSession) -> list[Message]:
     return [*said, Message(role="assistant", text=sent.output.messages.text if sent else "")]
 
 
+def _place_to_cut(session: OpenSession) -> str | None:
+    """A copy of a log in the middle of a turn could end in a call that has no result."""
+    agent = session.runtime.live
+    if not (agent and session.running.blocks) or agent.process.agent.can("fork"):
+        return None
+    return session.running.mark
+
+
+async def _erase_files(agents: Sequence[AgentSession]) -> None:
+    """Only once their processes have ended, since an agent writes to its log as it exits."""
+    for agent in agents:
+        await discard(agent.process, agent.id)
+
+
 async def _delete_conversation(host: Host, agent: AgentSession) -> None:
     """After a failure that ended its process, by starting another, unless the caller has left."""
     process, provider = agent.process, agent.provider
@@ -144,12 +165,16 @@ async def _delete_conversation(host: Host, agent: AgentSession) -> None:
             await verbs.delete_session(by.client, agent.id)
 
     try:
+        with anyio.CancelScope(shield=True):
+            found = await run_sync(agent.files.find) if agent.files else {}
+        if found:
+            return  # Its own deletion may leave text that can no longer be found.
         if process.agent.can("delete") and agent.alive:
             await delete(process)
         elif process.agent.can("delete"):
             async with unowned_process(host, provider, process.plan.launch.session_id) as other:
                 await delete(other)
-    except (BridgeError, TimeoutError) as error:
+    except (BridgeError, OSError) as error:
         logger.warning(
             "%s kept the side question's conversation %s: %r", provider.name, agent.id, error
         )

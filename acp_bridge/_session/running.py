@@ -14,10 +14,14 @@ class RunningTurn:
         self.blocks: list[Block] = []
         """The prompt, from the moment that its turn starts until it is saved."""
         self.sent: AgentPrompt | None = None
+        self.mark: str | None = None
+        """Where the provider's conversation ended before the prompt was sent, if that is known."""
         self.changed = Signal()
         self.steering = anyio.Lock(fast_acquire=True)
         """Keeps messages in the order in which they were given."""
 
     def set(self, blocks: list[Block], sent: AgentPrompt | None = None) -> None:
         self.blocks, self.sent = blocks, sent
+        if not sent:
+            self.mark = None
         self.changed.wake()
