@@ -67,6 +67,7 @@ class GeminiFiles(ConversationFiles):
         return min((name for name in names if name.startswith("chats/session-")), default=None)
 
     def cited_as(self, name: str) -> str | None:
+        """A trimmed output is cited by its path. A sub-agent's log is neither cited nor needed."""
         return None if name.startswith("chats/session-") else Path(name).stem
 
     def as_duplicate(self, copy: Mapping[str, bytes]) -> Mapping[str, bytes]:
