@@ -30,6 +30,10 @@ _OF_COMPACTION = re.compile(
 _IN_BACKGROUND = "Context compaction started"
 # It says this whenever a turn waits for its own compaction, which then goes well.
 _WAITING = "Compaction is blocked by the current turn; retry when the turn is idle."
+_BEHIND = (
+    "kimi has not yet written the end of this turn to its log. Its token counts may be too low, "
+    "and a fork, an export or a move before the next turn may lack that end."
+)
 
 
 class KimiObserver(TraitObserver):
@@ -37,6 +41,7 @@ class KimiObserver(TraitObserver):
 
     evidence = "reported"
     _began = 0.0
+    _is_behind = False
     _uses: Sequence[ModelUse] = ()
     offsets: Mapping[Path, int] = {}
     """The lasting observer's: how far each log has been read."""
@@ -82,6 +87,8 @@ class KimiObserver(TraitObserver):
                 status = dig(failure, "details", "statusCode")
                 self.error = {"code": status, "message": dig(failure, "message")}
         self._uses = by_model(uses)
+        if self._is_behind and self._answered:
+            return [*(events or ()), Notice(severity="warning", text=_BEHIND)]
         return events
 
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
@@ -90,12 +97,13 @@ class KimiObserver(TraitObserver):
     async def _records(self) -> list[tuple[Role, dict[str, Any]]]:
         """The turn's. It writes the last of them just after its reply, and gives no sign."""
         records: list[tuple[Role, dict[str, Any]]] = []
-        with anyio.move_on_after(_LOG_SECONDS):
+        with anyio.move_on_after(_LOG_SECONDS) as deadline:
             while (more := await run_sync(self._read_on)) is not None:
                 records += more
                 if self.command != "none" or any(_ends_turn(*each) for each in more):
                     break
                 await anyio.sleep(_POLL_SECONDS)
+        self._is_behind = deadline.cancelled_caught
         return records
 
     def _read_on(self) -> list[tuple[Role, dict[str, Any]]] | None:
