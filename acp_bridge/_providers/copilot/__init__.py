@@ -3,6 +3,7 @@
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.copilot.calls import CopilotCalls
 from acp_bridge._providers.copilot.dialect import CopilotDialect
+from acp_bridge._providers.copilot.files import CopilotFiles
 from acp_bridge._providers.copilot.folder import CopilotFolderRules
 from acp_bridge._providers.copilot.launch import CopilotFootprint, CopilotLauncher
 from acp_bridge._providers.copilot.output import CLIENT_META, CopilotObserver
@@ -27,6 +28,7 @@ PROFILE = Profile(
     calls=CopilotCalls(),
     footprint=CopilotFootprint(),
     output=CopilotObserver,
+    files=CopilotFiles,
     routing=CopilotRouting(),
     client_meta=CLIENT_META,
     package=Package(

@@ -3,6 +3,7 @@
 from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.kimi.calls import KimiCalls
 from acp_bridge._providers.kimi.dialect import KimiDialect
+from acp_bridge._providers.kimi.files import KimiFiles
 from acp_bridge._providers.kimi.folder import KimiFolderRules
 from acp_bridge._providers.kimi.launch import KimiFootprint, KimiLauncher
 from acp_bridge._providers.kimi.output import KimiObserver
@@ -21,6 +22,7 @@ PROFILE = Profile(
     calls=KimiCalls(),
     footprint=KimiFootprint(),
     output=KimiObserver,
+    files=KimiFiles,
     routing=KimiRouting(),
     package=Package("@moonshot-ai/kimi-code", _VERSION, "kimi", node=22, scripts=False),
     command=("kimi", "acp"),

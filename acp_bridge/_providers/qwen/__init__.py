@@ -4,6 +4,7 @@ from acp_bridge._model.traits import CommandKind
 from acp_bridge._providers.profile import Package, Profile
 from acp_bridge._providers.qwen.calls import QwenCalls
 from acp_bridge._providers.qwen.dialect import QwenDialect
+from acp_bridge._providers.qwen.files import QwenFiles
 from acp_bridge._providers.qwen.folder import QwenFolderRules
 from acp_bridge._providers.qwen.launch import AUTH_METHODS, QwenFootprint, QwenLauncher
 from acp_bridge._providers.qwen.output import QwenObserver
@@ -29,6 +30,7 @@ PROFILE = Profile(
     calls=QwenCalls(),
     footprint=QwenFootprint(),
     output=QwenObserver,
+    files=QwenFiles,
     routing=QwenRouting(),
     package=Package("@qwen-code/qwen-code", _VERSION, "qwen", node=22, scripts=False),
     command=("qwen", "--acp"),
