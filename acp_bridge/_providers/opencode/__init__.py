@@ -2,6 +2,7 @@
 
 from acp_bridge._providers.opencode.calls import OpenCodeCalls
 from acp_bridge._providers.opencode.dialect import OpenCodeDialect
+from acp_bridge._providers.opencode.files import OpenCodeFiles
 from acp_bridge._providers.opencode.folder import OpenCodeFolderRules
 from acp_bridge._providers.opencode.launch import OpenCodeFootprint, OpenCodeLauncher
 from acp_bridge._providers.opencode.output import OpenCodeObserver
@@ -18,6 +19,7 @@ PROFILE = Profile(
     dialect=OpenCodeDialect(),
     calls=OpenCodeCalls(),
     footprint=OpenCodeFootprint(),
+    files=OpenCodeFiles,
     output=OpenCodeObserver,
     routing=OpenCodeRouting(),
     package=Package(

@@ -8,6 +8,8 @@ from acp_bridge._providers import folders
 # It has no variables for a home, a base URL or a model. `shape` gives these their meaning.
 HOME, URL, MODEL = "OPENCODE_HOME", "OPENCODE_BASE_URL", "OPENCODE_MODEL"
 KEY, CONFIG = "OPENCODE_API_KEY", "OPENCODE_CONFIG_CONTENT"
+ID = "[0-9A-Za-z]{26}"
+"""Matches what follows an id's kind, such as `ses_`."""
 
 
 def at_home(env: Mapping[str, str]) -> dict[str, str]:
