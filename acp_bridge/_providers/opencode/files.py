@@ -87,6 +87,16 @@ class OpenCodeFiles(ConversationFiles):
             database.execute("COMMIT")
         return ids[self.id]
 
+    def running_cost(self) -> float | None:
+        """The total that it will go on from. Its own fork begins with its source's."""
+        if not (path := self._database()):
+            return None
+        query = "SELECT total(json_extract(data, '$.cost')) FROM message WHERE session_id = ?"
+        with connect(path, "ro") as database:
+            if not self._is_understood(database):
+                return None
+            return float(database.execute(query, [self.id]).fetchone()[0])
+
     def erase(self) -> None:
         if path := self._database():
             erase_session(path, self.root, self.id)
