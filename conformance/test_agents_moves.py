@@ -103,9 +103,7 @@ async def test_a_session_follows_its_directory_there_and_back(cli):
 
 
 @pytest.mark.unpinned
-async def test_a_fork_made_right_after_a_move_works_in_the_new_directory(cli, request):
-    if cli.name == "kimi":
-        request.applymarker(pytest.mark.xfail(reason="Its own fork ignores cwd.", strict=True))
+async def test_a_fork_made_right_after_a_move_works_in_the_new_directory(cli):
     with cli.rig() as rig:
         async with Bridge(providers=[rig.provider]) as bridge:
             session = await bridge.create_session(cli.name, cwd=rig.cwd, permissions="write")

@@ -8,25 +8,22 @@ from acp_bridge import Bridge
 from acp_bridge.events import HistoryHandedOver
 from acp_bridge.testing._recipes import RECIPES
 from conformance.real import cancelled_turn, files_holding
-from conformance.versions import CURRENT, EVERY, OTHERS
+from conformance.versions import EVERY
 from fake_providers.stubs import Shell, Text
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(400)]
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(cli, id=cli.id, marks=() if cli in CURRENT + OTHERS else pytest.mark.unpinned)
-        for cli in EVERY
-    ]
-)
+@pytest.fixture(params=EVERY, ids=lambda cli: cli.id)
 def cli(request, find_cli):
     return find_cli(request.param.id)
 
 
 async def run_command(rig, session, number):
     """Its result is in no prompt, call or answer. Returns the turn's id."""
-    rig.stub.script(Shell(f"echo RESULT-$(({number} * 1111))"), Text(f"Answer {number}."))
+    rig.stub.script(
+        Shell(f"printf RESULT-%s%s {number * 11} {number * 11}"), Text(f"Answer {number}.")
+    )
     async with session.stream(f"Run command {number}.") as turn:
         assert not [event async for event in turn if isinstance(event, HistoryHandedOver)]
     return turn.result.turn_id
@@ -79,3 +76,26 @@ async def test_a_rewind_passes_a_compaction_a_cancel_and_a_restart_and_a_purge_l
             await bridge.delete_session(early.id, purge=True)
         for text in ("Run command", "RESULT-", "Answer 1.", "Take your time", "Much more."):
             assert files_holding(text, rig.home) == []
+
+
+@pytest.mark.unpinned
+async def test_after_a_move_a_resume_a_rewind_and_a_fork_work_in_the_new_directory(cli):
+    async def works_in(session, folder, name):
+        rig.stub.script(Shell(f"touch {name}"))
+        result = await session.prompt("Make the file.")
+        assert (folder / name).exists()
+        return result.turn_id
+
+    with cli.rig() as rig:
+        folders = [rig.cwd / name for name in "abc"]
+        for folder in folders:
+            subprocess.run(["git", "init", "-q", folder], check=True)  # noqa: ASYNC221
+        async with Bridge(providers=[rig.provider]) as bridge:
+            session = await bridge.create_session(cli.name, cwd=folders[0], permissions="write")
+            first = await works_in(session, folders[0], "first")
+            await bridge.open_session(session.id, cwd=folders[1])
+            await works_in(await session.fork(permissions="write"), folders[1], "forked")
+            await works_in(session, folders[1], "resumed")
+            await bridge.open_session(session.id, cwd=folders[2])
+            await session.rewind(first)
+            await works_in(session, folders[2], "rewound")

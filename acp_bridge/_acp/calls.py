@@ -53,7 +53,7 @@ class CallReader:
             return None
         if update.get("sessionUpdate") != "tool_call_update" and status not in FINISHED:
             return None
-        output = text_in(update.get("content"))
+        output = content_text(update.get("content"))
         if output is None and isinstance(raw, str):
             output = raw
         stated = dig(update, "_meta", "terminal_exit")
@@ -84,7 +84,7 @@ def command_text(stated: Any) -> str | None:
     return None
 
 
-def text_in(content: Any) -> str | None:
+def content_text(content: Any) -> str | None:
     """The text in a list of ACP's or MCP's content blocks; None if there is none."""
     texts = []
     for part in objects(content):
@@ -94,7 +94,7 @@ def text_in(content: Any) -> str | None:
     return "\n".join(texts) if texts else None
 
 
-def as_text(stated: Any) -> str | None:
+def if_text(stated: Any) -> str | None:
     return stated if isinstance(stated, str) else None
 
 

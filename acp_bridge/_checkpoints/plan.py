@@ -54,8 +54,8 @@ def plan_restore(
     if changed_since and not force:
         raise BridgeError(
             "files_changed",
-            f"Something other than the undone turns may have changed {named(changed_since)}. To put "
-            "that back all the same, and keep a copy of it, pass force=True.",
+            f"Something other than the undone turns may have changed {named(changed_since)}. To "
+            "put that back all the same, and keep a copy of it, pass force=True.",
             data={"paths": [shown(path) for path in sorted(changed_since)]},
             remedy="force_rewind",
         )
@@ -63,7 +63,7 @@ def plan_restore(
 
 
 def plan_undo(folder: Folder, journal: Mapping[bytes, Change]) -> tuple[Versions, list[bytes]]:
-    """What takes back an interrupted restore, and the paths at which it is too late."""
+    """What undoes an interrupted restore, and the paths where it is too late."""
     steps, changed_since = {}, []
     for path, (old, new) in journal.items():
         now = folder.read(path)[0]

@@ -35,8 +35,6 @@ class _FakeObserver(TraitObserver):
 class _FakeFiles(ConversationFiles):
     """A look-alike's conversation, which travels as that of the CLI that it plays."""
 
-    duplicate_has_cost = False
-
     @property
     def root(self) -> Path:
         env = self.launch.env

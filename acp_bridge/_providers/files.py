@@ -1,24 +1,16 @@
 """The files in which a provider keeps a conversation, and laying a copy of them into a home."""
 
-import glob
 import io
-import json
-import logging
 import os
 import re
-import shutil
-import stat
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from acp_bridge._model.types import Launch
+from acp_bridge._providers.homes import SET_ASIDE, is_behind_link, remove, set_aside, write_whole
 from acp_bridge._util.secrets import masked_like
-
-logger = logging.getLogger("acp_bridge")
 
 # A UUID. Another word could name a folder that is not a conversation's, such as `memory`.
 _ID = re.compile(r"[0-9a-fA-F-]{36}")
@@ -27,8 +19,6 @@ _PART = re.compile(r"[^/\\:\x00-\x1f]{0,199}[^/\\:\x00-\x20.]")
 _UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 # An id as a whole JSON string. One amid other text stays, since a model's thoughts are signed.
 _QUOTED_UUID = re.compile(rf'(?<="){_UUID}(?=\\*")'.encode())
-_SET_ASIDE = ".set-aside"
-_NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)  # Windows has neither the flag nor a sandbox.
 
 
 class Found(NamedTuple):
@@ -42,9 +32,6 @@ class ConversationFiles(ABC):
 
     A file's name is its path from `directory`, and so is the same on every machine.
     """
-
-    duplicate_has_cost = True
-    """Whether a duplicate may have the running cost that an earlier process wrote down."""
 
     def __init__(self, launch: Launch, conversation_id: str) -> None:
         self.launch, self.id = launch, conversation_id
@@ -68,7 +55,7 @@ class ConversationFiles(ABC):
         return self.root
 
     def allows(self, name: str) -> bool:
-        is_plain = all(map(_PART.fullmatch, name.split("/"))) and not name.endswith(_SET_ASIDE)
+        is_plain = all(map(_PART.fullmatch, name.split("/"))) and not name.endswith(SET_ASIDE)
         return bool(is_plain and is_id(self.id) and re.fullmatch(self.pattern(), name))
 
     def find(self, since: float = 0) -> dict[str, Found]:
@@ -122,7 +109,8 @@ class ConversationFiles(ABC):
     def duplicate(self, mark: str | None) -> str | None:
         """The id of a new conversation in this home, with this one's turns up to the mark.
 
-        None if that much of it is not here. Its own files are only read.
+        None if that much of it is not here. Its own files are only read. The new one's running cost
+        must begin at nothing.
         """
         whole = {name: read_file(name, file) for name, file in self.find().items()}
         copy = whole if mark is None else self.cut(whole, mark)
@@ -141,6 +129,10 @@ class ConversationFiles(ABC):
     def as_duplicate(self, copy: Mapping[str, bytes]) -> Mapping[str, bytes]:
         """With what a duplicate must have otherwise. Each line of a log keeps its length."""
         return copy
+
+    def follow_move(self) -> None:
+        """Before a resume: bring it to the launch's directory, if the agent would not."""
+        return
 
     def erase(self) -> None:
         """Delete all its text that is in this home, and nothing that another conversation has."""
@@ -194,17 +186,17 @@ class ConversationFiles(ABC):
         found, directory, laid, is_ahead = self.find(), self.directory(), {}, False
         for name, theirs in copy.items():
             path = directory / name
-            if not self.allows(name) or _has_link(directory, name):
+            if not self.allows(name) or is_behind_link(directory, directory / name):
                 raise PermissionError(f"{path} is a link, or no place for a conversation's file")
             source = path if path.exists() or name not in found else found[name].path
             ours = source.read_bytes() if source.exists() else b""
             if masked_like(ours, theirs)[: len(theirs)] != theirs[: len(ours)]:
                 if source == path and is_log(name):
-                    _set_aside(path)
+                    set_aside(path)
                 ours = b""
             if len(ours) < len(theirs) or not path.exists():
                 ours += theirs[len(ours) :]
-                _write(path, ours)
+                write_whole(path, ours)
             laid[name] = ours[: len(theirs)]
             is_ahead |= len(ours) > len(theirs)
         return laid, is_ahead
@@ -213,7 +205,11 @@ class ConversationFiles(ABC):
 def files_in(directory: Path, paths: Iterable[Path]) -> dict[str, Found]:
     """Those of the paths that are plain files. A link could lead to any of the user's."""
     named = {path.relative_to(directory).as_posix(): path for path in paths if path.is_file()}
-    return {name: Found(path) for name, path in named.items() if not _has_link(directory, name)}
+    return {
+        name: Found(path)
+        for name, path in named.items()
+        if not is_behind_link(directory, directory / name)
+    }
 
 
 def is_id(word: str) -> bool:
@@ -233,97 +229,3 @@ def read_file(name: str, file: Found) -> bytes:
 
 def newest(paths: Iterable[Path]) -> Path | None:
     return max(paths, key=lambda path: path.stat().st_mtime_ns, default=None)
-
-
-def parsed(line: bytes) -> Any:
-    """None for a line that is half written, which the agents skip too."""
-    try:
-        return json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-
-
-def remove(top: Path, path: Path) -> None:
-    """Delete a file, a link or a whole folder below `top`, and what was set aside from it.
-
-    What lies behind a link is left, since an agent could have made one to any of the user's files.
-    """
-    remove_set_aside(top, path)
-    with suppress(FileNotFoundError), _reach(top, path) as place:
-        if place:
-            name, folder = place
-            if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
-                shutil.rmtree(name, dir_fd=folder)
-            else:
-                os.unlink(name, dir_fd=folder)
-
-
-def remove_set_aside(top: Path, path: Path) -> None:
-    for aside in list(path.parent.glob(f"{glob.escape(path.name)}.*{_SET_ASIDE}")):
-        remove(top, aside)
-
-
-@contextmanager
-def editing(top: Path, path: Path) -> Iterator[io.BufferedRandom | None]:
-    """A plain file below `top`, to be changed in place. None if it is missing, or behind a link."""
-    if not files_in(top, [path]):
-        yield None
-        return
-    with _reach(top, path) as place, ExitStack() as held:
-        flags = os.O_RDWR | _NO_FOLLOW | getattr(os, "O_BINARY", 0)
-        yield place and held.enter_context(open(os.open(place[0], flags, dir_fd=place[1]), "r+b"))
-
-
-def blank_lines(top: Path, path: Path, key: str, ids: Iterable[str]) -> None:
-    """Write spaces over some conversations' lines in a log that all of them share.
-
-    Another process may be adding to it, and would lose a line if the file were replaced.
-    """
-    with editing(top, path) as file:
-        if not file:
-            return
-        ids, start = list(ids), 0
-        for line in file.readlines():
-            record = parsed(line) if any(id_.encode() in line for id_ in ids) else None
-            if isinstance(record, dict) and record.get(key) in ids:
-                file.seek(start)
-                file.write(b" " * len(line.rstrip(b"\n")))
-            start += len(line)
-
-
-@contextmanager
-def _reach(top: Path, path: Path) -> Iterator[tuple[str, int | None] | None]:
-    """A name and the descriptor of its folder, which no later link can lead elsewhere."""
-    if top not in path.parents or _has_link(top, path.parent.relative_to(top).as_posix()):
-        yield None
-    elif os.open not in os.supports_dir_fd:
-        yield str(path), None
-    else:
-        with ExitStack() as held:
-            folder = os.open(top, os.O_RDONLY | os.O_DIRECTORY)
-            held.callback(os.close, folder)
-            for part in path.parent.relative_to(top).parts:
-                folder = os.open(part, os.O_RDONLY | os.O_DIRECTORY | _NO_FOLLOW, dir_fd=folder)
-                held.callback(os.close, folder)
-            yield path.name, folder
-
-
-def _has_link(directory: Path, name: str) -> bool:
-    return (directory / name).resolve() != directory.resolve() / name
-
-
-def _set_aside(path: Path) -> None:
-    aside = path.rename(path.with_name(f"{path.name}.{os.urandom(4).hex()}{_SET_ASIDE}"))
-    logger.warning("This copy of a conversation had gone its own way, and is kept as %s.", aside)
-
-
-def _write(path: Path, data: bytes) -> None:
-    for parent in reversed(path.parents):
-        if not parent.exists():
-            parent.mkdir(mode=0o700, exist_ok=True)
-    # Renamed into place, so that a full disk or a kill leaves no part of a file.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        new = Path(scratch, "new")
-        new.touch(mode=0o600)
-        new.write_bytes(data)
-        new.replace(path)

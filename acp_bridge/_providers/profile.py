@@ -54,7 +54,7 @@ class Profile(Traits):
     output: type[Observer] = Observer
     calls: CallReader = CallReader()
     files: type[ConversationFiles] | None = None
-    """Set if its conversations can be taken to another home."""
+    """Set if its conversations can be copied, erased or taken to another home."""
     routing: Routing = Routing()
 
     # The program.
@@ -114,6 +114,10 @@ class Profile(Traits):
     """The variables with which it waits for a session's own tools as long as they take."""
     additional_dirs_at_launch: bool = False
     """Whether `shape` gives it the additional directories, which it takes in no request."""
+    prefers_copy: bool = False
+    """Whether a copy of its `files` makes a better fork than its own."""
+    fork_keeps_cost: bool = False
+    """Whether the running cost of its own fork begins with the source's."""
     resumes_its_fork: bool = True
     """Whether to resume a fork before using it, which some agents need."""
     resume_hint: str = ""

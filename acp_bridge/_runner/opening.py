@@ -19,7 +19,6 @@ from acp_bridge._acp.replay import Replay
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.provider import McpServer
 from acp_bridge._model.types import Message, Offered
-from acp_bridge._providers.files import ConversationFiles
 from acp_bridge._providers.folders import merged
 from acp_bridge._providers.launch import files_of
 from acp_bridge._runner.erase import discard
@@ -44,6 +43,7 @@ class Opener:
         self._dialect = profile.dialect
         self._agent = agent = process.agent
         self._title = title
+        self.prefers_copy = profile.prefers_copy
         provider, plan = process.provider, process.plan
         self._left_out = [s for s in provider.mcp_servers if s.optional and not self._can_use(s)]
         servers = [server for server in provider.mcp_servers if server not in self._left_out]
@@ -65,7 +65,11 @@ class Opener:
         return self._opened("new", 0)
 
     async def resumes_whole(self, session_id: str) -> bool:
+        """Also gets the conversation ready to be resumed here."""
         launcher, plan = self._profile.launch, self._process.plan
+        if files := files_of(plan, session_id):
+            with self._changing_files("move"):
+                await run_sync(files.follow_move)
         return await run_sync(launcher.resumes_whole, plan.launch, session_id)
 
     async def resume(
@@ -106,7 +110,7 @@ class Opener:
                 return None
         elif self._profile.resumes_its_fork and self._agent.can("resume"):
             await self._try_to_resume(fork_id, offered)
-        return self._opened("forked", 0)
+        return self._opened("forked", None if self._profile.fork_keeps_cost else 0)
 
     async def copy(
         self, source_id: str, offered: Offered | None, cut: str | None
@@ -117,25 +121,25 @@ class Opener:
             return None
         copy_id, session = None, None
         try:
-            with anyio.CancelScope(shield=True):  # The id of what it makes must not be lost.
-                copy_id = await self._duplicate(files, cut)
+            # Shielded, since the id of what it makes must not be lost.
+            with anyio.CancelScope(shield=True), self._changing_files("copy"):
+                copy_id = await run_sync(files.duplicate, cut)
             if copy_id and await self.resumes_whole(copy_id):
                 with self._refusal_as_loss():
                     await self._load(copy_id, offered)
-                    keeps_cost = self._profile.keeps_cost(self._agent.version)
-                    cost = None if keeps_cost and files.duplicate_has_cost else 0
-                    session = self._opened("copied", cost)
+                    session = self._opened("copied", 0)
         finally:
             if copy_id and not session:
                 await discard(self._process, copy_id)
         return session
 
-    async def _duplicate(self, files: ConversationFiles, cut: str | None) -> str | None:
+    @contextmanager
+    def _changing_files(self, verb: str) -> Iterator[None]:
         try:
-            return await run_sync(files.duplicate, cut)
+            yield
         except OSError as error:
             name = self._process.provider.name
-            message = f"Cannot copy {name}'s conversation: {error}. Check its home."
+            message = f"Cannot {verb} {name}'s conversation: {error}. Check its home."
             raise BridgeError("provider_error", message) from error
 
     async def _fork(self, source_id: str) -> None:

@@ -145,9 +145,10 @@ def _said_so_far(session: OpenSession) -> list[Message]:
 def _place_to_cut(session: OpenSession) -> str | None:
     """A copy of a log in the middle of a turn could end in a call that has no result."""
     agent = session.runtime.live
-    if not (agent and session.running.blocks) or agent.process.agent.can("fork"):
+    if not (agent and session.running.blocks):
         return None
-    return session.running.mark
+    forks_itself = agent.process.agent.can("fork") and not agent.profile.prefers_copy
+    return None if forks_itself else session.running.mark
 
 
 async def _erase_files(agents: Sequence[AgentSession]) -> None:

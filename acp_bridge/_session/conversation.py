@@ -1,5 +1,7 @@
 """Which conversation a new process gets: the record's, a copy of it, or a new one."""
 
+from functools import partial
+
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Message
@@ -107,5 +109,8 @@ async def _fork(
         source = await record.row_of(snapshot.forked_from)
         if not (source and source.messages):  # Then only the provider can tell.
             ends_with = (await record.transcript()).messages
-    agent = await opener.fork(source_id, offered, ends_with)
-    return agent if agent or ends_with else await opener.copy(source_id, offered, None)
+    fork = partial(opener.fork, source_id, offered, ends_with)
+    copy = partial(opener.copy, source_id, offered, None)
+    if ends_with:
+        return await fork()
+    return (await copy() or await fork()) if opener.prefers_copy else (await fork() or await copy())

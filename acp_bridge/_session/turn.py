@@ -70,6 +70,7 @@ async def _take_turn(
     async with session.record.lease():  # the turn is saved under it even if the process dies
         if current_request().is_cancelled:
             await anyio.lowlevel.checkpoint()
+        session.running.mark = prepared.point.mark if prepared.point else None
         saver = TurnSaver(session, prompt, prepared)
         result, output = await _send(session, prompt, prepared, sink, saver)
         if not prompt.output:

@@ -104,6 +104,9 @@ class SqlStore:
             )
             _add_messages(db, session_id, 0, transcript.messages)
             history.add_all(db, session_id, turns or history.rows_for(transcript.messages))
+            if copy and copy.files:  # They are the session's own, even if it only borrows them.
+                provider, owner = stored.record.provider, stored.record.owner
+                conversations.append(Conversation(provider, owner, copy.index.conversation))
             _add_conversations(db, session_id, [*conversations, *_own(stored.record)])
             for name, data in copy.files.items() if copy else ():
                 _add_part(db, session_id, name, Part(0, data))

@@ -9,8 +9,8 @@ import pytest
 
 from acp_bridge import Bridge
 from acp_bridge._model.types import Launch
+from acp_bridge._providers import databases
 from acp_bridge._providers.claude.files import ClaudeFiles
-from acp_bridge._providers.codex import indexes
 from acp_bridge._providers.codex.files import CodexFiles
 from acp_bridge._providers.gemini.files import GeminiFiles
 from fake_providers import Fake
@@ -172,7 +172,7 @@ def test_codex_indexes_lose_the_text_while_another_process_has_them_open(launch,
             database.execute(f"INSERT INTO {table} VALUES (?, 'secret'), (?, 'other')", [A, B])
         database.execute("BEGIN")
         database.execute("SELECT * FROM items").fetchall()
-        monkeypatch.setattr(indexes, "_WAIT_SECONDS", 0)
+        monkeypatch.setattr(databases, "_READERS_MILLISECONDS", 0)
         with pytest.raises(OSError, match="state_5"):
             CodexFiles(launch, A).erase()
         database.execute("COMMIT")

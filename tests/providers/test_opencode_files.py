@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from acp_bridge._model.types import Launch
-from acp_bridge._providers.opencode import erase
+from acp_bridge._providers import databases
 from acp_bridge._providers.opencode.files import OpenCodeFiles
 
 SCHEMA = """
@@ -126,7 +126,8 @@ def test_a_copy_has_its_own_sub_agents_and_nothing_of_later_turns(home):
         {"text": new_child, "state": {"time": {"compacted": 4}}},
         {"text": "", "tail_start_id": new_first, "state": {"time": {}}},
     ]
-    assert (home.files(session).running_cost(), home.files(copy).running_cost()) == (3, 0)
+    cost = "SELECT total(json_extract(data, '$.cost')) FROM message WHERE session_id = ?"
+    assert home.column(cost, session) + home.column(cost, copy) == [3, 0]
     assert home.column("SELECT share_url FROM session WHERE id = ?", copy) == [None]
 
 
@@ -173,7 +174,7 @@ def test_erasing_leaves_no_text_and_spares_what_is_anothers(home):
 
 
 def test_erasing_fails_while_a_reader_holds_the_text_and_can_be_repeated(home, monkeypatch):
-    monkeypatch.setattr(erase, "_READERS_MILLISECONDS", 0)
+    monkeypatch.setattr(databases, "_READERS_MILLISECONDS", 0)
     home.say(session := home.session(), 1, "walrus")
     home.database.execute("BEGIN")
     assert home.texts(session)
@@ -185,7 +186,7 @@ def test_erasing_fails_while_a_reader_holds_the_text_and_can_be_repeated(home, m
 
 
 def test_a_large_database_is_not_rewritten_and_a_warning_says_so(home, monkeypatch, caplog):
-    monkeypatch.setattr(erase, "_VACUUM_BYTES", 0)
+    monkeypatch.setattr(databases, "_LARGEST_REWRITTEN", 0)
     home.say(session := home.session(), 1, "walrus")
     home.files(session).erase()
     assert home.texts(session) == []

@@ -2,7 +2,7 @@
 
 import re
 
-from acp_bridge._acp.calls import FINISHED, CallReader, Fields, Reading, as_text, text_in
+from acp_bridge._acp.calls import FINISHED, CallReader, Fields, Reading, content_text, if_text
 from acp_bridge._model.values import dig
 
 # The CLI puts this in front of whatever a failed command has printed.
@@ -15,18 +15,18 @@ class ClaudeCalls(CallReader):
         if dig(call, "_meta", "claudeCode", "toolName") not in ("Bash", "PowerShell"):
             if raw is None or call.get("status") not in FINISHED:
                 return super().result(call, update)
-            return Reading(raw if isinstance(raw, str) else text_in(raw))
+            return Reading(raw if isinstance(raw, str) else content_text(raw))
         response = dig(update, "_meta", "claudeCode", "toolResponse")
         if isinstance(dig(response, "stdout"), str):
             return _from_response(response)
-        text = as_text(raw) or ""
+        text = if_text(raw) or ""
         failure = _FAILURE.match(text) if call.get("status") == "failed" else None
         return Reading(text[failure.end() :], int(failure[1])) if failure else None
 
 
 def _from_response(response: Fields) -> Reading:
     """It comes for each command that the CLI takes for a success."""
-    output = "\n".join(filter(None, [response["stdout"], as_text(response.get("stderr"))]))
+    output = "\n".join(filter(None, [response["stdout"], if_text(response.get("stderr"))]))
     if response.get("backgroundTaskId"):
         return Reading(output or None, is_watched_job=True)
     if response.get("interrupted"):

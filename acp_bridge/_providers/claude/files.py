@@ -8,14 +8,10 @@ from pathlib import Path
 
 from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.claude.settings import config_directory
-from acp_bridge._providers.files import (
-    ConversationFiles,
-    Found,
+from acp_bridge._providers.files import ConversationFiles, Found, files_in, is_id, newest
+from acp_bridge._providers.homes import (
     blank_lines,
-    files_in,
-    is_id,
-    newest,
-    parsed,
+    record_of,
 )
 
 _LONGEST_SLUG = 200
@@ -33,8 +29,6 @@ _BESIDE = (
 
 
 class ClaudeFiles(ConversationFiles):
-    duplicate_has_cost = False
-
     @property
     def root(self) -> Path:
         return config_directory(self.launch.env) / "projects"
@@ -53,7 +47,7 @@ class ClaudeFiles(ConversationFiles):
 
     def begins_turn(self, line: bytes) -> bool:
         """A prompt is queued first. The end of a cancelled turn may be written after its reply."""
-        record = parsed(line)
+        record = record_of(line)
         if dig(record, "type") != "user":
             return dig(record, "type") in ("queue-operation", "system", None)
         blocks = objects(dig(record, "message", "content"))

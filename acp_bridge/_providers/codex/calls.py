@@ -16,9 +16,9 @@ from acp_bridge._acp.calls import (
     Reading,
     Unsettled,
     as_code,
-    as_text,
     command_text,
-    text_in,
+    content_text,
+    if_text,
 )
 from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig, objects
@@ -56,9 +56,9 @@ class CodexCalls(CallReader):
         if code is None:  # A command that only reads or searches has no terminal.
             code = as_code(dig(raw, "exit_code"))
         if code is None:
-            returned = text_in(dig(raw, "result", "content"))  # by an MCP server
+            returned = content_text(dig(raw, "result", "content"))  # by an MCP server
             return super().result(call, update) if returned is None else Reading(returned)
-        whole = as_text(dig(raw, "formatted_output"))  # 1.10 has it.
+        whole = if_text(dig(raw, "formatted_output"))  # 1.10 has it.
         output = call.get("output", "") if whole is None else whole
         # Either may lack what it printed first, and a command that only reads comes with no text.
         return Reading(output, code, is_in_log=True)
@@ -72,7 +72,7 @@ class CodexCalls(CallReader):
         payload = dig(record, "payload")
         item = dig(payload, "item")
         if dig(item, "type") == "CommandExecution":
-            output, command = as_text(item.get("aggregated_output")), item.get("command")
+            output, command = if_text(item.get("aggregated_output")), item.get("command")
             if output and len(output.encode()) >= _CUT_AT_BYTES:
                 output = None  # The pieces have more of it.
             code = as_code(item.get("exit_code"))
@@ -91,17 +91,17 @@ class CodexCalls(CallReader):
 
 
 def _reported(given: Any) -> Reading:
-    report = _REPORT.match(as_text(given) or "")
+    report = _REPORT.match(if_text(given) or "")
     return Reading(given[report.end() :], int(report[1])) if report else Reading()
 
 
 def _printed_by_script(given: Any) -> Iterator[Reading]:
     for part in objects(given):
-        text = as_text(part.get("text")) or ""
+        text = if_text(part.get("text")) or ""
         if text.startswith('{"chunk_id":'):
             with suppress(ValueError):  # A long one is cut in the middle.
                 result = from_json(text)
-                yield Reading(as_text(result.get("output")), as_code(result.get("exit_code")))
+                yield Reading(if_text(result.get("output")), as_code(result.get("exit_code")))
 
 
 def _completed(logged: Reading, given: Reading) -> Reading:

@@ -15,14 +15,17 @@ from typing import Any, NamedTuple
 from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig
 from acp_bridge._providers.codex.config import codex_home
-from acp_bridge._providers.codex.indexes import forget
-from acp_bridge._providers.files import (
-    ConversationFiles,
-    Found,
+from acp_bridge._providers.databases import (
+    clear_unused_space,
+    connect,
+    delete_rows,
+)
+from acp_bridge._providers.files import ConversationFiles, Found, files_in, is_id
+from acp_bridge._providers.homes import (
+    blank_lines,
     editing,
-    files_in,
-    is_id,
-    parsed,
+    plain_files,
+    record_of,
     remove,
     remove_set_aside,
 )
@@ -34,6 +37,7 @@ _ID_LENGTH = 36
 _ELSEWHERE = "SELECT rollout_path FROM threads WHERE instr(rollout_path, ?) != 1"
 _MOVE = "UPDATE threads SET rollout_path = ? WHERE rollout_path = ?"
 _WAIT_SECONDS = 1
+_NAMING_A_THREAD = ("thread_id", "child_thread_id", "rollout", "job_key")
 _ERASED = ".erased"
 """An empty file with this ending says that the rollout beside it is kept only for its forks."""
 _ERASING = threading.Lock()  # Of a fork and its source, neither may leave the other to go last.
@@ -77,7 +81,7 @@ class CodexFiles(ConversationFiles):
         return next((name for name in names if _id_in(name) == self.id), None)
 
     def begins_turn(self, line: bytes) -> bool:
-        record = parsed(line)
+        record = record_of(line)
         kinds = dig(record, "type"), dig(record, "payload", "type")
         return kinds[0] in ("turn_context", "compacted", None) or kinds[1] == "task_started"
 
@@ -104,7 +108,7 @@ class CodexFiles(ConversationFiles):
             }
             self._rollouts = {_id_in(path.name): path for path in found}
             unwanted = self._unwanted()
-            forget(home, unwanted)  # First, since only the rollouts tell a second try which.
+            _forget(home, unwanted)  # First, since only the rollouts tell a second try which.
             ends = self._needed(unwanted)
             for id_ in sorted(unwanted & self._rollouts.keys(), key=self.id.__eq__):
                 path = self._rollouts[id_]
@@ -169,6 +173,16 @@ class CodexFiles(ConversationFiles):
                 dig(meta, "history_base", "end_byte_offset"),
             )
         return self._heads[path]
+
+
+def _forget(home: Path, ids: set[str]) -> None:
+    """Take them out of the shared indexes. Codex makes its rows again, if a fork needs them."""
+    blank_lines(home, home / "session_index.jsonl", "id", ids)
+    blank_lines(home, home / "history.jsonl", "session_id", ids)
+    for path in plain_files(home, "*.sqlite"):
+        with connect(path, "rw") as database:
+            delete_rows(database, ids, "threads", _NAMING_A_THREAD)
+            clear_unused_space(database, path)
 
 
 def _id_in(name: str) -> str:

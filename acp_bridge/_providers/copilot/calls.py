@@ -1,6 +1,14 @@
 """The output and the exit code of Copilot CLI's commands."""
 
-from acp_bridge._acp.calls import FINISHED, CallReader, Fields, Reading, as_code, as_text, text_in
+from acp_bridge._acp.calls import (
+    FINISHED,
+    CallReader,
+    Fields,
+    Reading,
+    as_code,
+    content_text,
+    if_text,
+)
 from acp_bridge._model.values import dig, objects
 
 
@@ -10,8 +18,8 @@ class CopilotCalls(CallReader):
         if call.get("status") not in FINISHED:
             # 1.0.102 leaves a running command pending, and sends the end of its output so far.
             is_progress = is_command and "status" not in update
-            return Reading(text_in(update.get("content"))) if is_progress else None
-        said = as_text(dig(raw, "content"))
+            return Reading(content_text(update.get("content"))) if is_progress else None
+        said = if_text(dig(raw, "content"))
         for part in objects(dig(raw, "contents")):
             if part.get("type") == "shell_exit" and call.get("tool_kind") != "other":
                 return Reading(_output(call, part, said or ""), as_code(part.get("exitCode")))
@@ -21,9 +29,9 @@ class CopilotCalls(CallReader):
 
 
 def _output(call: Fields, ending: Fields, said: str) -> str:
-    preview = as_text(ending.get("outputPreview")) or ""
+    preview = if_text(ending.get("outputPreview")) or ""
     if ending.get("outputFilePath"):  # It was too long for the model, and was saved there.
-        return as_text(call.get("output")) or preview
+        return if_text(call.get("output")) or preview
     if ending.get("outputTruncated"):
         return said.rpartition("\n<shellId: ")[0] or preview
     return preview

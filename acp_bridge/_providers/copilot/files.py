@@ -4,18 +4,22 @@ A copy has neither `workspace.yaml`, which copilot writes anew, nor `session.db`
 cannot be cut at a turn, and holds workflows that a resume may run.
 """
 
-import sqlite3
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from pathlib import Path
 
 from acp_bridge._providers.copilot.settings import config_file
+from acp_bridge._providers.databases import (
+    clear_unused_space,
+    connect,
+    delete_rows,
+    tables_of,
+)
 from acp_bridge._providers.files import ConversationFiles, Found, files_in
-from acp_bridge._providers.kimi.home import (
+from acp_bridge._providers.homes import (
     Record,
     blanked,
     checked,
-    is_inside,
+    is_behind_link,
     plain_files,
     record_of,
     remove,
@@ -24,12 +28,6 @@ from acp_bridge._providers.kimi.home import (
 _LATE = ("abort", "assistant.", "permission.", "session.usage_record", "subagent.", "tool.")
 # A resume would restore these: grants, modes that do not ask, and prompts that run by themselves.
 _STANDING = ("permission.", "session.permission", "session.schedule_")
-_TABLES = """
-    SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c
-    WHERE t.type = 'table' AND (c.name = 'session_id' OR (t.name = 'sessions' AND c.name = 'id'))
-    ORDER BY t.name = 'sessions'
-"""
-_WAIT_SECONDS = 5
 
 
 class CopilotFiles(ConversationFiles):
@@ -46,7 +44,7 @@ class CopilotFiles(ConversationFiles):
 
     def search(self, since: float) -> Mapping[str, Found]:
         folder = self.root / self.id
-        return files_in(self.root, folder.rglob("*")) if is_inside(self.home, folder) else {}
+        return {} if is_behind_link(self.home, folder) else files_in(self.root, folder.rglob("*"))
 
     def directory(self) -> Path:
         return checked(self.home, self.root)
@@ -77,13 +75,15 @@ class CopilotFiles(ConversationFiles):
     def erase(self) -> None:
         if not self.allows(f"{self.id}/events.jsonl"):
             return
-        lock = self.root / ".session-operation-locks" / f"{self.id}.lock"
-        remove(self.home, [self.root / self.id, lock])
-        for index in plain_files(self.home, "session-store.db"):
-            try:
-                _forget(index, self.id)
-            except sqlite3.Error as error:
-                raise OSError(f"{index}: {error}") from error
+        for path in (self.id, f".session-operation-locks/{self.id}.lock"):
+            remove(self.home, self.root / path)
+        for index in plain_files(self.home, "session-store.db"):  # It searches all conversations.
+            with connect(index, "rw") as database:
+                delete_rows(database, [self.id], "sessions", ["session_id"])
+                if database.total_changes and "search_index" in tables_of(database):
+                    # Its words stay until it is merged.
+                    database.execute("INSERT INTO search_index(search_index) VALUES ('optimize')")
+                clear_unused_space(database, index)
 
 
 def _stand_in(record: Record) -> Record | None:
@@ -91,22 +91,3 @@ def _stand_in(record: Record) -> Record | None:
         return None
     place = {key: record.get(key) for key in ("id", "timestamp", "parentId")}
     return {"type": "omitted", "data": {}, **place}
-
-
-def _forget(index: Path, conversation: str) -> None:
-    """Take a conversation out of the database by which copilot searches them all."""
-    with closing(sqlite3.connect(index, timeout=_WAIT_SECONDS)) as database:
-        with database:
-            tables = database.execute(_TABLES).fetchall()
-            for table, column in tables:
-                name = table.replace('"', '""')
-                database.execute(f'DELETE FROM "{name}" WHERE {column} = ?', [conversation])
-            if not database.total_changes:
-                return
-            if ("search_index", "session_id") in tables:  # Its words stay until it is merged.
-                database.execute("INSERT INTO search_index(search_index) VALUES ('optimize')")
-        # Deleted rows stay in free pages and in the write-ahead log.
-        database.execute("VACUUM")
-        [is_busy, *_] = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
-        if is_busy:
-            raise sqlite3.OperationalError("another copilot is reading it")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._acp.calls import CallReader, Fields, Reading, Unsettled, as_text, text_in
+from acp_bridge._acp.calls import CallReader, Fields, Reading, Unsettled, content_text, if_text
 from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig, objects
 from acp_bridge._providers.files import is_log
@@ -30,7 +30,7 @@ _SURELY_ON_SCREEN = 20
 class GeminiCalls(CallReader):
     def command(self, call: Fields, update: Fields) -> str | None:
         if _is_command(call):
-            return as_text(update.get("title"))
+            return if_text(update.get("title"))
         return super().command(call, update)
 
     def result(self, call: Fields, update: Fields) -> Reading | None:
@@ -38,7 +38,7 @@ class GeminiCalls(CallReader):
             return super().result(call, update)
         if update.get("status") != "completed":
             return None
-        screen = text_in(update.get("content"))
+        screen = content_text(update.get("content"))
         if screen is not None:
             screen = "\n".join(line.rstrip() for line in screen.split("\n"))
         return Reading(screen, is_in_log=True)
@@ -50,7 +50,7 @@ class GeminiCalls(CallReader):
     def in_record(self, record: Any, unsettled: Unsettled) -> Iterator[tuple[str, Reading]]:
         for call in objects(dig(record, "toolCalls")):
             for part in objects(call.get("result")):
-                report = as_text(dig(part, "functionResponse", "response", "output"))
+                report = if_text(dig(part, "functionResponse", "response", "output"))
                 if report and call.get("name") == _SHELL_TOOL:
                     yield str(call.get("id")), _read_report(report, call.get("resultDisplay"))
 
@@ -87,7 +87,7 @@ def _read_report(report: str, display: Any) -> Reading:
 def _screen_text(display: Any) -> str | None:
     """It is text, or rows of coloured pieces."""
     if not isinstance(display, list):
-        return as_text(display)
+        return if_text(display)
     return "".join(str(piece.get("text")) for row in display for piece in objects(row))
 
 

@@ -11,17 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from acp_bridge._model.values import dig, objects
-from acp_bridge._providers.files import (
-    ConversationFiles,
-    Found,
+from acp_bridge._providers.files import ConversationFiles, Found, files_in, is_id, newest
+from acp_bridge._providers.gemini.home import real_home
+from acp_bridge._providers.homes import (
     editing,
-    files_in,
-    is_id,
-    newest,
-    parsed,
+    record_of,
     remove,
 )
-from acp_bridge._providers.gemini.home import real_home
 
 _MARKER = ".project_root"
 """Says which working directory a folder is for. Gemini takes any folder that is so marked."""
@@ -116,7 +112,7 @@ def rescue_first_prompt(home: Path, session_id: str) -> None:
 def _with_each_result_once(log: bytes) -> bytes:
     """A result is logged with its call and as a message, and 0.47 would give the model both."""
     answered = set()
-    for record in map(parsed, log.splitlines()):
+    for record in map(record_of, log.splitlines()):
         for message in (record, *objects(dig(record, "$set", "messages"))):
             parts = objects(dig(message, "content")) if dig(message, "type") == "user" else []
             answered |= {str(dig(part, "functionResponse", "id")).encode() for part in parts}
@@ -126,7 +122,10 @@ def _with_each_result_once(log: bytes) -> bytes:
 def _drop_prompts(top: Path, path: Path, session_id: str) -> None:
     """Its terminal keeps a list of all prompts, which an adopted conversation has some in."""
     with editing(top, path) as file:
-        prompts = objects(parsed(file.read())) if file else []
+        try:
+            prompts = objects(json.load(file)) if file else []
+        except ValueError:  # Gemini too takes a damaged list for an empty one.
+            return
         others = [prompt for prompt in prompts if prompt.get("sessionId") != session_id]
         if file and len(others) < len(prompts):
             file.seek(0)
@@ -184,9 +183,9 @@ def _if_merged(message: dict[str, Any]) -> dict[str, Any] | None:
 
 def _session_of(log: Path) -> object:
     with log.open("rb") as file:
-        return dig(parsed(file.readline()), "sessionId")
+        return dig(record_of(file.readline()), "sessionId")
 
 
 def _records(log: Path) -> Iterator[dict[str, Any]]:
     with log.open("rb") as file:
-        yield from (record for record in map(parsed, file) if isinstance(record, dict))
+        yield from map(record_of, file)

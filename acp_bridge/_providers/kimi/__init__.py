@@ -40,6 +40,7 @@ PROFILE = Profile(
     key_variables=(KEY,),
     endpoint_variables=(URL, KEY),
     unlisted_at_launch=True,
+    prefers_copy=True,  # Its own fork stays in the source's directory, and keeps its grants.
     already_set="Already in plan mode",
     misreports_mode=True,  # as `default`, whatever default_permission_mode says
     depends_on_policy=True,

@@ -4,7 +4,7 @@ import re
 
 from pydantic_core import from_json
 
-from acp_bridge._acp.calls import FINISHED, CallReader, Fields, Reading, as_text, text_in
+from acp_bridge._acp.calls import FINISHED, CallReader, Fields, Reading, content_text, if_text
 from acp_bridge._model.values import dig
 
 # The CLI puts this behind whatever a failed command has printed.
@@ -19,11 +19,11 @@ _AFTER_LONG = re.compile(r"\n+task_id: \S+\noutput_size_bytes: \d+(\nnext_step: 
 class KimiCalls(CallReader):
     def command(self, call: Fields, update: Fields) -> str | None:
         """2.1.0 sends no input until a call is granted. Before that it is the content, as JSON."""
-        text = text_in(update.get("content")) or ""
+        text = content_text(update.get("content")) or ""
         if "rawInput" in call or call.get("status") != "pending" or not text.endswith("}"):
             return super().command(call, update)
         try:
-            return as_text(dig(from_json(text), "command"))
+            return if_text(dig(from_json(text), "command"))
         except ValueError:  # More of it is to come.
             return None
 
@@ -32,7 +32,7 @@ class KimiCalls(CallReader):
             return None
         if "command" not in call:
             return super().result(call, update)
-        text = as_text(update.get("rawOutput"))
+        text = if_text(update.get("rawOutput"))
         if text is None:
             return None
         text = _without_long_frame(text)

@@ -15,11 +15,11 @@ from pathlib import Path
 from acp_bridge._model.values import dig
 from acp_bridge._providers import folders
 from acp_bridge._providers.files import ConversationFiles, Found, files_in, is_log, newest
-from acp_bridge._providers.kimi.home import (
+from acp_bridge._providers.homes import (
     Record,
     blanked,
     checked,
-    is_inside,
+    is_behind_link,
     plain_files,
     record_of,
     remove,
@@ -121,11 +121,12 @@ class KimiFiles(ConversationFiles):
     def erase(self) -> None:
         if not _ID.fullmatch(self.id):
             return
-        remove(self.home, self.root.glob(f"*/{self.id}"))
+        for folder in list(self.root.glob(f"*/{self.id}")):
+            remove(self.home, folder)
         for index in _INDEXES:
             files = plain_files(self.home, f"{index}/**/*")
             if any(_mentions(file, self.id) for file in files):
-                remove(self.home, [self.home / index])
+                remove(self.home, self.home / index)
 
     def _folder(self) -> Path | None:
         if not _ID.fullmatch(self.id):
@@ -154,7 +155,7 @@ class KimiFiles(ConversationFiles):
 
 def _state(home: Path, folder: Path) -> Record:
     path = folder / "state.json"
-    return record_of(path.read_bytes()) if path.is_file() and is_inside(home, path) else {}
+    return record_of(path.read_bytes()) if path.is_file() and not is_behind_link(home, path) else {}
 
 
 def _agents(folder: Path) -> Record:

@@ -6,11 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Launch
 from acp_bridge._providers import folders, tool_shell
 from acp_bridge._providers.folders import user_home
-from acp_bridge._providers.kimi.files import KimiFiles
 from acp_bridge._providers.kimi.settings import FROM_VARIABLES, KEY, URL, home_directory
 from acp_bridge._providers.parts import Footprint, Launcher
 from acp_bridge._providers.setup import Setup
@@ -51,14 +49,6 @@ class KimiLauncher(Launcher):
     def lifetime(self, launch: Launch, setup: Setup) -> Iterator[Launch]:
         named = _KEY_IN_CONFIG.findall(folders.text_of(home_directory(launch.env) / "config.toml"))
         yield tool_shell.hiding_from_bash(launch, setup, [*_CREDENTIALS, *named])
-
-    def resumes_whole(self, launch: Launch, session_id: str) -> bool:
-        try:
-            KimiFiles(launch, session_id).follow_move()
-        except OSError as error:
-            message = f"Cannot bring kimi's conversation to {launch.cwd}: {error}. Check its home."
-            raise BridgeError("provider_error", message) from error
-        return True
 
 
 class KimiFootprint(Footprint):

@@ -51,4 +51,6 @@ PROFILE = Profile(
     depends_on_policy=True,
     reading_modes=("*",),  # Its modes are its agents, and our rules make each of them ask.
     keeps_cost_since=(),
+    prefers_copy=True,  # Its own fork stays in the source's directory.
+    fork_keeps_cost=True,
 )

@@ -1,6 +1,6 @@
 """The output and the exit code of OpenCode's commands."""
 
-from acp_bridge._acp.calls import CallReader, Fields, Reading, as_code, as_text
+from acp_bridge._acp.calls import CallReader, Fields, Reading, as_code, if_text
 from acp_bridge._model.values import dig
 
 _NOTHING = "(no output)"
@@ -14,7 +14,7 @@ class OpenCodeCalls(CallReader):
         if call.get("status") == "in_progress":
             return super().result(call, update)
         facts = dig(update, "rawOutput", "metadata")
-        output, code = as_text(dig(facts, "output")), as_code(dig(facts, "exit"))
+        output, code = if_text(dig(facts, "output")), as_code(dig(facts, "exit"))
         if output is None:
             return None
         if output == _NOTHING and call.get("output") != _NOTHING:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import secrets
 import sqlite3
@@ -10,14 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from acp_bridge._model.values import dig
-from acp_bridge._providers.files import ConversationFiles, Found
-from acp_bridge._providers.opencode.database import (
+from acp_bridge._providers.databases import (
     connect,
-    database_path,
-    family_of,
     quoted,
     tables_of,
 )
+from acp_bridge._providers.files import ConversationFiles, Found
+from acp_bridge._providers.opencode.database import database_path, family_of, has_triggers
 from acp_bridge._providers.opencode.erase import erase_session
 from acp_bridge._providers.opencode.settings import ID, at_home, data_directory
 
@@ -87,15 +87,19 @@ class OpenCodeFiles(ConversationFiles):
             database.execute("COMMIT")
         return ids[self.id]
 
-    def running_cost(self) -> float | None:
-        """The total that it will go on from. Its own fork begins with its source's."""
+    def follow_move(self) -> None:
+        """A resume runs its tools in the directory that the session's row names."""
         if not (path := self._database()):
-            return None
-        query = "SELECT total(json_extract(data, '$.cost')) FROM message WHERE session_id = ?"
-        with connect(path, "ro") as database:
-            if not self._is_understood(database):
-                return None
-            return float(database.execute(query, [self.id]).fetchone()[0])
+            return
+        cwd = os.path.realpath(self.launch.cwd)
+        with connect(path, "rw") as database:
+            query = "SELECT 1 FROM session WHERE id = ? AND directory NOT IN (?, ?)"
+            if not database.execute(query, [self.id, cwd, self.launch.cwd]).fetchall():
+                return
+            if has_triggers(database):
+                raise OSError(f"{path} is not laid out as expected")
+            moved = [(cwd, id_) for id_ in family_of(database, self.id)]
+            database.executemany("UPDATE session SET directory = ? WHERE id = ?", moved)
 
     def erase(self) -> None:
         if path := self._database():
@@ -108,7 +112,7 @@ class OpenCodeFiles(ConversationFiles):
     def _is_understood(self, database: sqlite3.Connection) -> bool:
         """Whether the tables that we copy are as we know them, and hold all of the conversation."""
         tables = tables_of(database)
-        if any(tables.get(table) != columns for table, columns in _SCHEMA.items()):
+        if has_triggers(database) or any(tables.get(name) != _SCHEMA[name] for name in _SCHEMA):
             return False
         others = tables.keys() - {*_SCHEMA, *_LEFT_OUT_OF_FORKS}
         return not any(

@@ -1,6 +1,6 @@
 """The output and the exit code of Qwen Code's commands."""
 
-from acp_bridge._acp.calls import CallReader, Fields, Reading, as_code, as_text
+from acp_bridge._acp.calls import CallReader, Fields, Reading, as_code, if_text
 from acp_bridge._model.values import dig
 
 
@@ -11,7 +11,7 @@ class QwenCalls(CallReader):
         raw = update.get("rawOutput")
         if dig(raw, "type") != "shell_result":
             return None
-        output = as_text(dig(raw, "output"))
+        output = if_text(dig(raw, "output"))
         if dig(raw, "signal"):  # 0.24.4 then gives an exit code of 0.
             return Reading(output, failed=True)
         return Reading(output, as_code(dig(raw, "exitCode")))

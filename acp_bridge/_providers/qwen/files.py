@@ -11,14 +11,19 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from acp_bridge._providers import folders
-from acp_bridge._providers.files import ConversationFiles, Found, files_in, newest
-from acp_bridge._providers.kimi.home import checked, plain_files, record_of, remove
+from acp_bridge._providers.files import ConversationFiles, Found, files_in, is_id, newest
+from acp_bridge._providers.homes import (
+    checked,
+    plain_files,
+    record_of,
+    remove,
+)
 from acp_bridge._providers.qwen.settings import home_directory
 
-_LOGS = ("projects/*/chats/**/{id}.jsonl*", "projects/*/subagents/{id}/*.jsonl")
+_LOGS = ("projects/*/chats/**/{}.jsonl*", "projects/*/subagents/{}/*.jsonl")
 _OWN = (
-    *("projects/*/chats/**/{id}.*", "projects/*/*/{id}", "tmp/*/*/{id}", "file-history/{id}"),
-    *("debug/{id}.*", "plans/{id}.*", "todos/{id}.*"),
+    *("projects/*/chats/**/{}.*", "projects/*/*/{}", "tmp/*/*/{}", "file-history/{}"),
+    *("debug/{}.*", "plans/{}.*", "todos/{}.*"),
 )
 # A large output, in a folder that all of a directory's conversations share.
 _OUTPUT = re.compile(rb"([0-9a-f]{64})[/\\]+(?:(tool-results)[/\\]+)?([\w.-]+\.(?:output|txt))")
@@ -74,23 +79,20 @@ class QwenFiles(ConversationFiles):
             folders.replace_file(status, json.dumps(fields | no_process).encode())
 
     def erase(self) -> None:
-        if not self._has_id():
+        if not is_id(self.id):
             return
-        logs = plain_files(self.home, *(pattern.format(id=self.id) for pattern in _LOGS))
+        logs = plain_files(self.home, *(pattern.format(self.id) for pattern in _LOGS))
         outputs = self._outputs_in(logs)
         if outputs:  # A fork has its source's paths.
-            every = plain_files(self.home, *(pattern.format(id="*") for pattern in _LOGS))
+            every = plain_files(self.home, *(pattern.format("*") for pattern in _LOGS))
             outputs -= self._outputs_in(log for log in every if log not in logs)
-        remove(self.home, outputs)
-        for pattern in _OWN:
-            remove(self.home, self.home.glob(pattern.format(id=self.id)))
-
-    def _has_id(self) -> bool:
-        return self.allows(f"chats/{self.id}.jsonl")
+        for output in outputs:
+            remove(self.home, output)
+        self.remove_named(self.home, *_OWN)
 
     def _log_here(self) -> Path | None:
         logs = f"projects/*/chats/{self.id}.jsonl"
-        return newest(plain_files(self.home, logs)) if self._has_id() else None
+        return newest(plain_files(self.home, logs)) if is_id(self.id) else None
 
     def _project(self) -> Path:
         """Its JavaScript makes a dash of each UTF-16 unit."""

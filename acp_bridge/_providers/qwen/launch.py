@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig, objects
 from acp_bridge._providers import folders, tool_shell
@@ -18,7 +17,6 @@ from acp_bridge._providers.folders import merged, user_home
 from acp_bridge._providers.parts import Footprint, Launcher
 from acp_bridge._providers.profile import AuthKind
 from acp_bridge._providers.qwen.dialect import knows_modalities
-from acp_bridge._providers.qwen.files import QwenFiles
 from acp_bridge._providers.qwen.settings import KEY, SYSTEM_SETTINGS, URL, home_directory
 from acp_bridge._providers.setup import Setup
 from acp_bridge._sandbox.paths import AgentPaths
@@ -105,14 +103,6 @@ class QwenLauncher(Launcher):
         matches = _KEY_IN_SETTINGS.findall("".join(map(folders.text_of, files)))
         named = [variable or reference for variable, reference in matches]
         yield tool_shell.hiding_from_bash(launch, setup, [*_CREDENTIALS, *named])
-
-    def resumes_whole(self, launch: Launch, session_id: str) -> bool:
-        try:
-            QwenFiles(launch, session_id).follow_move()
-        except OSError as error:
-            message = f"Cannot bring qwen's conversation to {launch.cwd}: {error}. Check its home."
-            raise BridgeError("provider_error", message) from error
-        return True
 
 
 class QwenFootprint(Footprint):
