@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from acp_bridge._model.types import Launch
-from acp_bridge._providers.homes import SET_ASIDE, is_behind_link, remove, set_aside, write_whole
+from acp_bridge._providers.homes import (
+    SET_ASIDE,
+    checked,
+    is_behind_link,
+    remove,
+    set_aside,
+    write_whole,
+)
 from acp_bridge._util.secrets import masked_like
 
 # A UUID. Another word could name a folder that is not a conversation's, such as `memory`.
@@ -131,8 +138,17 @@ class ConversationFiles(ABC):
         return copy
 
     def follow_move(self) -> None:
-        """Before a resume: bring it to the launch's directory, if the agent would not."""
-        return
+        """Before a resume: bring it to where the agent looks from the launch's directory.
+
+        It is moved and not copied, so that a move back cannot find an older part of it.
+        """
+        found = self.find()
+        log = self.log_among(found)
+        for name in sorted(found, key=lambda name: name == log):  # The log finds the others.
+            path = self.directory() / name
+            if not path.exists():
+                checked(self.root, path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                found[name].path.rename(path)
 
     def erase(self) -> None:
         """Delete all its text that is in this home, and nothing that another conversation has."""

@@ -124,6 +124,8 @@ class Profile(Traits):
     """Why a conversation that it still has may be refused."""
     resumes_since: Version = ()
     """The first version that can be trusted to resume a conversation."""
+    follows_moves_since: Version | None = None
+    """The first version that resumes a conversation from another directory, with no help."""
     steers_since: Version = ()
     """The first version that can be believed when it offers to take a message during a turn."""
     keeps_cost_since: Version | None = None

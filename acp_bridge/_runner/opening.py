@@ -67,7 +67,8 @@ class Opener:
     async def resumes_whole(self, session_id: str) -> bool:
         """Also gets the conversation ready to be resumed here."""
         launcher, plan = self._profile.launch, self._process.plan
-        if files := files_of(plan, session_id):
+        files, since = files_of(plan, session_id), self._profile.follows_moves_since
+        if files and (since is None or self._agent.version < since):
             with self._changing_files("move"):
                 await run_sync(files.follow_move)
         return await run_sync(launcher.resumes_whole, plan.launch, session_id)

@@ -80,5 +80,6 @@ PROFILE = Profile(
     switches=SWITCHES,
     session_meta={"claudeCode": {"emitRawSDKMessages": RAW_MESSAGES}},
     steers_since=(0, 65),  # 0.63 ends the turn, and answers the message in none.
+    follows_moves_since=(0, 101),
     keeps_cost_since=(0, 80),  # 0.79 begins again at nothing.
 )

@@ -49,6 +49,7 @@ PROFILE = Profile(
     asking_modes=("read-only",),  # 2.13 starts in `agent`, which writes unasked
     renamed_modes={"auto": "workspace-write", "full-access": "agent-full-access"},
     safe_commands_unasked=True,
+    follows_moves_since=(),
     key_variables=("CODEX_API_KEY", "OPENAI_API_KEY"),
     home_variable="CODEX_HOME",
     base_url_variable="OPENAI_BASE_URL",
