@@ -139,9 +139,13 @@ def write_whole(path: Path, data: bytes) -> None:
     for parent in reversed(path.parents):
         if not parent.exists():
             parent.mkdir(mode=0o700, exist_ok=True)
-    # Renamed into place, so that a full disk or a kill leaves no part of a file.
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as scratch:
-        new = Path(scratch, "new")
-        new.touch(mode=0o600)
-        new.write_bytes(data)
-        new.replace(path)
+    # Renamed into place, so that a full disk or a kill leaves no part of a file. The draft is in no
+    # directory of its own, which a running agent's housekeeping would remove while it was empty.
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    except OSError:
+        os.unlink(draft)
+        raise

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -83,6 +83,9 @@ def confined(
     for directory in (*agent.state, *agent.scratch, *agent.expected):
         if not os.path.lexists(directory):
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if directory in agent.swept:  # Another of its processes could remove it under this one.
+            with suppress(OSError):  # It is there already, or the agent cannot write here either.
+                (directory / ".keep").touch(mode=0o600, exist_ok=False)  # So it follows no link.
     with ExitStack() as stack:
         parent = launch.env.get("TMPDIR", "")
         private = tempfile.TemporaryDirectory(

@@ -50,6 +50,8 @@ class AgentPaths:
     scratch: Sequence[Path] = ()
     """Directories in which it leaves code for itself. Each process gets its own: an empty
     one, or a copy of one that is among the settings."""
+    swept: Sequence[Path] = ()
+    """Those of these directories that its housekeeping removes if they are empty."""
     read: Sequence[Path] = ()
     expected: Sequence[Path] = ()
     """Directories that it only reads, and yet would stop at if it could not make them."""

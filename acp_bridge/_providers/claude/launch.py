@@ -96,6 +96,9 @@ class ClaudeFootprint(Footprint):
             settings=[servers, *paths_in(home, _SETTINGS)],
             parsed=parsed,
             scratch=paths_in(home, "ide session-env sessions shell-snapshots"),
+            swept=paths_in(
+                home, "debug file-history plans session-env shell-snapshots tasks todos"
+            ),
             read=[home, _TOOL_SETUP, setup.cache_dir / "claude-plugins"],
             clouds=[cloud for cloud, globs in _CLOUDS.items() if globs in needed],
         )
