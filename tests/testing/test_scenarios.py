@@ -115,7 +115,7 @@ def test_pytest_catches_the_agent_that_it_is_given(tmp_path, script, detail):
     command = shlex.join(scripted(tmp_path, script))
     done = conformance("--agent", command, "-k", "switch or shutdown")
     assert done.returncode == 1
-    assert "1 failed, 1 passed, 23 deselected" in done.stdout
+    assert "1 failed, 1 passed, 24 deselected" in done.stdout
     assert detail in done.stdout
 
 
