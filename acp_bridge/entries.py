@@ -68,6 +68,8 @@ class PastTurn(Value):
     id: str
     prompt: str = ""
     """Its text, with attachments named."""
+    steering: tuple[str, ...] = ()
+    """The messages that were added while it ran."""
     started_at: datetime | None = None
     """When the prompt was sent. None if that is not known."""
     result: Result | None = None

@@ -99,3 +99,24 @@ async def test_after_a_move_a_resume_a_rewind_and_a_fork_work_in_the_new_directo
             await bridge.open_session(session.id, cwd=folders[2])
             await session.rewind(first)
             await works_in(session, folders[2], "rewound")
+
+
+@pytest.mark.unpinned
+async def test_a_turn_that_the_history_lacks_is_forgotten_and_the_last_is_kept_whole(cli):
+    """A second session on the conversation stands for a host that was killed in a turn."""
+    with cli.rig() as rig:
+        async with Bridge(providers=[rig.provider]) as bridge:
+            session = await bridge.create_session(cli.name, cwd=rig.cwd, permissions="all")
+            last = await run_command(rig, session, 1)
+            await session.suspend()
+            if cli.id != "gemini-0.47":  # It resumes nothing.
+                adopt = session.snapshot().provider_session_id
+                other = await bridge.create_session(
+                    cli.name, cwd=rig.cwd, permissions="all", adopt=adopt
+                )
+                await run_command(rig, other, 2)
+                await other.close()
+            await session.rewind(last)
+            await run_command(rig, session, 3)
+            assert results_seen(rig) == [1, 3]
+            assert "Answer 1." in rig.stub.turns[-1].text

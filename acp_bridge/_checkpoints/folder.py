@@ -8,9 +8,11 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
+
+from acp_bridge._checkpoints.birth import born_at
 
 _NOT_THERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _NOT_EMPTY = (errno.ENOTEMPTY, errno.EEXIST)
@@ -36,6 +38,11 @@ LEFT_OUT = Version(0)
 
 Versions = Mapping[bytes, Version | None]
 """By their paths from the folder."""
+
+
+def inode_of(found: os.stat_result) -> int:
+    """Cut to what SQLite can hold."""
+    return found.st_ino % 2**63
 
 
 def parents_of(path: bytes) -> Iterator[bytes]:
@@ -68,12 +75,14 @@ class Folder:
                 raise
             return None, b""
 
-    def modified_at(self, path: bytes) -> int:
-        """In nanoseconds. 0 if it has gone."""
+    def was_moved_in(self, path: bytes, since: float, known: Collection[int]) -> bool:
+        """Whether this is the only name of a file that is older, and has none of these inodes."""
+        full = os.path.join(self.root, path)
         try:
-            return os.lstat(os.path.join(self.root, path)).st_mtime_ns
+            found = os.lstat(full)
         except FileNotFoundError:
-            return 0
+            return False
+        return found.st_nlink == 1 and inode_of(found) not in known and born_at(full, found) < since
 
     def names_in(self, path: bytes) -> list[bytes]:
         return os.listdir(os.path.join(self.root, path))

@@ -17,6 +17,8 @@ from acp_bridge._checkpoints.shelf import Change, Kind, Set, Shelf
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import FileChange, Limits
 
+_CLOCK_TICK_SECONDS = 0.02  # A file's times may be this far behind the clock.
+
 
 class Restored(NamedTuple):
     """The fields of `Rewound` that tell of files."""
@@ -31,6 +33,12 @@ class Unfinished(NamedTuple):
     """The first of the turns that an unsettled restore is for."""
     turn: str | None
     """What `begin_turn` was given for a turn that has not been closed."""
+
+
+class _Found(NamedTuple):
+    changes: dict[bytes, Change]
+    inodes: set[int]
+    """Those that the kept files had before, of all that may have changed."""
 
 
 @contextmanager
@@ -62,7 +70,7 @@ class Keeper:
                 shelf.remove(seen)
                 seen = None
             seen = seen or shelf.add(self._session, "folder", "", self._folder.root)
-            changes = self._catch_up(seen, scan, follow=False)
+            changes = self._catch_up(seen, scan, follow=False).changes
             shelf.note_turn(seen, scan.began, pending)
             shelf.prune(self._limit, spared=1)
         new = [path for path, (old, new) in changes.items() if new == LEFT_OUT != old]
@@ -88,7 +96,8 @@ class Keeper:
             for path, (old, new) in changes.items():
                 earlier = shelf.change(turn, path)
                 shelf.write(turn, path, Change(earlier.old if earlier else old, new))
-            shelf.note_turn(turn, 0, "lost" if is_late else None)
+            if is_late:
+                shelf.note_lateness(turn)
             shelf.touch(turn)
             shelf.prune(self._limit, spared=2)
             whole = shelf.changes(turn)
@@ -100,9 +109,6 @@ class Keeper:
         with self._shelf.transaction():
             if seen := self._find("folder"):
                 self._shelf.note_turn(seen, 0, None)
-
-    def has_turn(self, turn_id: str) -> bool:
-        return bool(self._find("turn", turn_id))
 
     def diff(self, turn_id: str) -> str:
         shelf = self._shelf
@@ -166,7 +172,8 @@ class Keeper:
             for turn_id in turn_ids:
                 if theirs := shelf.find(source_id, "turn", turn_id):
                     ours = shelf.add(self._session, "turn", turn_id, theirs.folder)
-                    shelf.note_turn(ours, 0, theirs.pending)
+                    if theirs.is_late:
+                        shelf.note_lateness(ours)
                     shelf.write_all(ours, shelf.changes(theirs))
 
     def forget(self, with_copies: bool) -> None:
@@ -197,13 +204,13 @@ class Keeper:
             )
         return scan
 
-    def _catch_up(self, seen: Set, scan: Scan, *, follow: bool) -> dict[bytes, Change]:
+    def _catch_up(self, seen: Set, scan: Scan, *, follow: bool) -> _Found:
         """Bring the set up to the scan, and return how they differed.
 
         With `follow`, a path that the set has is still read once it is ignored, since a turn may
         both edit a file and ignore it.
         """
-        shelf, stamps, changes = self._shelf, self._shelf.stamps(seen), {}
+        shelf, stamps, found = self._shelf, self._shelf.stamps(seen), _Found({}, set())
         differing = [
             path
             for path, stamp in scan.stamps.items()
@@ -219,30 +226,30 @@ class Keeper:
             else:
                 new = LEFT_OUT if path in scan.ignored else None
             if new != old or (new == LEFT_OUT and stamp not in (UNSURE, stamps.get(path))):
-                changes[path] = Change(old, new)
+                found.changes[path] = Change(old, new)
             # One that was only followed is looked at again, and left out from the next turn on.
             stamp = stamp if is_kept or new == LEFT_OUT else UNSURE
-            if new != old or stamp != stamps.get(path):
-                shelf.write(seen, path, new and Change(None, new), stamp)
+            inode = shelf.inode(seen, path)
+            if old != LEFT_OUT:
+                found.inodes.add(inode)
+            facts = stamp, scan.inodes.get(path, 0)
+            if new != old or facts != (stamps.get(path), inode):
+                shelf.write(seen, path, new and Change(None, new), *facts)
         shelf.touch(seen)
-        return changes
+        return found
 
-    def _of_turn(self, changes: dict[bytes, Change], scan: Scan, began: int) -> dict[bytes, Change]:
+    def _of_turn(self, found: _Found, scan: Scan, began: float) -> dict[bytes, Change]:
         """The changes, as far as they are the turn's own work."""
-        disturbed = {path for path, change in changes.items() if change.old == LEFT_OUT}
-        kept_before = {old.digest for old, _ in changes.values() if old}
-        own = {}
-        for path, (old, new) in changes.items():
+        opened = {path for path, change in found.changes.items() if change.old == LEFT_OUT}
+        own, since = {}, began - _CLOCK_TICK_SECONDS
+        for path, (old, new) in found.changes.items():
             # What comes to light in a directory that was ignored may have been there all along.
-            if not disturbed.isdisjoint(parents_of(path)):
+            if not opened.isdisjoint(parents_of(path)):
                 continue
-            # What a build writes is not worth a notice.
-            is_in_closed = old == new and path in scan.closed
-            if is_in_closed or (not old and path in scan.ignored):
+            if not old and path in scan.ignored:  # What a build writes is not worth a notice.
                 continue
-            # A file that is older than the turn may have been moved from where nothing is kept.
-            is_new = not old and new and _is_file(new) and new.digest not in kept_before
-            was_moved = disturbed and is_new and self._folder.modified_at(path) < began
+            # To remove a file that came from where nothing is kept would lose its only copy.
+            was_moved = _is_file(new) and self._folder.was_moved_in(path, since, found.inodes)
             own[path] = Change(LEFT_OUT if was_moved else old, new)
         return own
 
@@ -268,7 +275,7 @@ class Keeper:
                     "Move it back, or rewind without files.",
                 )
         changes = [self._shelf.changes(turn) for turn in turns]
-        unsure = {path for turn in turns if turn.pending for path in self._shelf.changes(turn)}
+        unsure = {path for turn in turns if turn.is_late for path in self._shelf.changes(turn)}
         return plan_restore(self._folder, changes, unsure, force)
 
     def _find(self, kind: Kind, turn_id: str | None = None) -> Set | None:
@@ -298,7 +305,8 @@ class Keeper:
     def _left_out(self, paths: Sequence[bytes], lead: str) -> str:
         return (
             f"{lead} {named(paths)}. A rewind does not touch what git ignores, what cannot be "
-            f"read, or a file of more than {self._folder.largest:,} bytes."
+            f"read, a file of more than {self._folder.largest:,} bytes, or one that was moved from "
+            "where no checkpoint had it."
         )
 
 

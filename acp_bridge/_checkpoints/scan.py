@@ -5,11 +5,13 @@ import stat
 import time
 from collections.abc import Collection
 
+from acp_bridge._checkpoints.folder import inode_of
 from acp_bridge._checkpoints.git import ignored_under
 
 UNSURE = 0
 """The stamp of a file so new that another write could leave its times as they are."""
 _UNSURE_NANOSECONDS = 2 * 10**9
+_CLOSED = 1  # The stamp of a directory that is not looked into.
 _OF_A_REPOSITORY = {b"HEAD", b"objects", b"refs"}
 
 
@@ -20,12 +22,12 @@ class Scan:
         self.stamps: dict[bytes, int] = {}
         self.ignored: set[bytes] = set()
         """The paths that are left out by rule, with all that is in them."""
-        self.closed: set[bytes] = set()
-        """Those of them that are directories."""
+        self.inodes: dict[bytes, int] = {}
         self.size = 0
         """The bytes of the files that a checkpoint would take."""
         self._root, self._largest, self._skipped = root, largest, skipped
-        self.began = time.time_ns()
+        self.began = time.time()
+        self._recent = time.time_ns() - _UNSURE_NANOSECONDS
         if not os.path.lexists(root):  # A turn has removed it.
             return
         self._to_ignore = ignored_under(root)
@@ -50,10 +52,9 @@ class Scan:
             prefix + name for name, entry in entries.items() if self._note(prefix + name, entry)
         ]
 
-    def _close(self, path: bytes, stamp: int = 1) -> None:
-        self.stamps[path] = stamp
+    def _close(self, path: bytes) -> None:
+        self.stamps[path] = _CLOSED
         self.ignored.add(path)
-        self.closed.add(path)
 
     def _note(self, path: bytes, entry: os.DirEntry[bytes]) -> bool:
         """Whether it is a directory to look into."""
@@ -63,22 +64,16 @@ class Scan:
             found = entry.stat(follow_symlinks=False)
         except FileNotFoundError:
             return False
-        is_git, is_ignored = entry.name.lower() == b".git", path in self._to_ignore
-        if stat.S_ISDIR(found.st_mode):
-            if is_git or is_ignored:  # Git keeps changing its own directory.
-                self._close(path, 1 if is_git else found.st_mtime_ns)
-                return False
-            self.stamps[path] = found.st_mode
-            return True
-        if is_git or is_ignored:
-            is_ignored = True
+        is_ignored = path in self._to_ignore or entry.name.lower() == b".git"
+        if is_ignored:
             self.ignored.add(path)
+        if stat.S_ISDIR(found.st_mode):
+            self.stamps[path] = _CLOSED if is_ignored else found.st_mode
+            return not is_ignored
+        self.inodes[path] = inode_of(found)
         if not is_ignored and found.st_size <= self._largest:
             self.size += found.st_size
-            if (
-                found.st_ctime_ns > self.began - _UNSURE_NANOSECONDS
-                and found.st_mode & stat.S_IRUSR
-            ):
+            if found.st_ctime_ns > self._recent and found.st_mode & stat.S_IRUSR:
                 self.stamps[path] = UNSURE
                 return False
         facts = (found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino)

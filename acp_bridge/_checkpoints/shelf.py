@@ -19,7 +19,7 @@ from acp_bridge._checkpoints.folder import Version
 Kind = Literal["folder", "turn", "journal", "restore"]
 """A `journal` is a restore that may yet be undone. It is never pruned."""
 
-_RUNNING_NANOSECONDS = 24 * 3600 * 10**9  # A turn that began longer ago has lost its host.
+_RUNNING_SECONDS = 24 * 3600  # A turn that began longer ago has lost its host.
 _BUSY_SECONDS = 300  # Another host may be copying a large folder for the first time.
 _TABLES = """
 PRAGMA auto_vacuum = FULL;
@@ -29,8 +29,9 @@ CREATE TABLE IF NOT EXISTS sets (
     kind TEXT NOT NULL,
     turn TEXT NOT NULL,
     folder BLOB NOT NULL,
-    began INTEGER NOT NULL DEFAULT 0,  -- of a folder: when its running turn did, in nanoseconds
-    pending TEXT,  -- of a folder: what to say of that turn if its host dies. Of a turn: that it did
+    began REAL NOT NULL DEFAULT 0,  -- of a folder: when its running turn did
+    pending TEXT,  -- of a folder: what to say of that turn if its host dies
+    is_late INTEGER NOT NULL DEFAULT 0,  -- of a turn: whether its end was seen only after that
     used INTEGER NOT NULL DEFAULT 0,  -- larger for one that was written later
     copied_bytes INTEGER NOT NULL DEFAULT 0  -- of a restore's directory of overwritten files
 );
@@ -41,6 +42,7 @@ CREATE TABLE IF NOT EXISTS paths (
     set_id INTEGER NOT NULL,
     path BLOB NOT NULL,
     stamp INTEGER NOT NULL,
+    inode INTEGER NOT NULL,
     old_mode INTEGER,
     old_digest BLOB,
     mode INTEGER,
@@ -52,7 +54,7 @@ CREATE INDEX IF NOT EXISTS paths_by_old_digest ON paths (old_digest) WHERE old_d
 CREATE TABLE IF NOT EXISTS contents (digest BLOB PRIMARY KEY, data BLOB NOT NULL);
 PRAGMA user_version = 1;
 """
-_SETS = "SELECT id, turn, folder, began, pending FROM sets"
+_SETS = "SELECT id, turn, folder, began, pending, is_late FROM sets"
 _VERSIONS = "old_mode, old_digest, mode, digest"
 
 
@@ -65,8 +67,9 @@ class Set(NamedTuple):
     id: int
     turn: str
     folder: bytes
-    began: int = 0
+    began: float = 0
     pending: str | None = None
+    is_late: bool = False
 
 
 class Shelf:
@@ -112,9 +115,16 @@ class Shelf:
         statement = "UPDATE sets SET used = (SELECT max(used) + 1 FROM sets) WHERE id = ?"
         self._db.execute(statement, [which.id])
 
-    def note_turn(self, which: Set, began: int, pending: str | None) -> None:
+    def note_turn(self, which: Set, began: float, pending: str | None) -> None:
         statement = "UPDATE sets SET began = ?, pending = ? WHERE id = ?"
         self._db.execute(statement, (began, pending, which.id))
+
+    def note_lateness(self, turn: Set) -> None:
+        self._db.execute("UPDATE sets SET is_late = 1 WHERE id = ?", [turn.id])
+
+    def inode(self, which: Set, path: bytes) -> int:
+        query = "SELECT coalesce(max(inode), 0) FROM paths WHERE set_id = ? AND path = ?"
+        return int(self._db.execute(query, (which.id, path)).fetchone()[0])
 
     def stamps(self, which: Set) -> dict[bytes, int]:
         return dict(self._db.execute("SELECT path, stamp FROM paths WHERE set_id = ?", [which.id]))
@@ -128,14 +138,16 @@ class Shelf:
         query = f"SELECT path, {_VERSIONS} FROM paths WHERE set_id = ? ORDER BY path"
         return {path: _change_from(*rest) for path, *rest in self._db.execute(query, [which.id])}
 
-    def write(self, which: Set, path: bytes, change: Change | None, stamp: int = 0) -> None:
+    def write(
+        self, which: Set, path: bytes, change: Change | None, stamp: int = 0, inode: int = 0
+    ) -> None:
         """With None, the path leaves the set."""
         self._maybe_unused.update(v.digest for v in self.change(which, path) or () if v)
         self._db.execute("DELETE FROM paths WHERE set_id = ? AND path = ?", (which.id, path))
         if change:
             old, new = (version or (None, None) for version in change)
-            row = (which.id, path, stamp, *old, *new)
-            self._db.execute("INSERT INTO paths VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+            row = (which.id, path, stamp, inode, *old, *new)
+            self._db.execute("INSERT INTO paths VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
 
     def write_all(self, which: Set, changes: Mapping[bytes, Change]) -> None:
         for path, change in changes.items():
@@ -182,7 +194,7 @@ class Shelf:
             f"{_SETS} WHERE kind != 'journal' AND began < ? AND id NOT IN"
             " (SELECT id FROM sets ORDER BY used DESC LIMIT ?) ORDER BY used LIMIT 1"
         )
-        values = (time.time_ns() - _RUNNING_NANOSECONDS, spared)
+        values = (time.time() - _RUNNING_SECONDS, spared)
         while self._size() > limit and (oldest := self._db.execute(query, values).fetchone()):
             self.remove(Set(*oldest))
 

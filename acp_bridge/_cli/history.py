@@ -77,6 +77,8 @@ def diff(settings: Settings, name: str, turn: str | None) -> None:
         output.print_json({"turn_id": turn_id, "diff": text})
     elif text:
         output.say(text.removesuffix("\n"))
+        if output.safe(text, piped=True) != text or "\ufffd" in text:
+            output.note("warning: Some bytes cannot be shown, so this will not apply.", "yellow")
 
 
 async def id_of(given: str | None, bridge: Bridge, session: Session) -> str:
@@ -99,6 +101,8 @@ async def id_of(given: str | None, bridge: Bridge, session: Session) -> str:
 def print_turn(number: int, turn: PastTurn) -> None:
     result = result_of(turn)
     lines = ["", f"turn {number} ({turn.id})", "user:", _indented(turn.prompt)]
+    for text in turn.steering:
+        lines += ["user, meanwhile:", _indented(text)]
     if result:
         for call in result.tool_calls:
             lines += _lines_of(call)

@@ -33,6 +33,14 @@ class Point(Value):
         names = cls.model_fields.keys() - {"mark"}
         return cls(mark=mark, **{name: getattr(record, name) for name in names})
 
+    def within(self, record: Snapshot | None) -> Self:
+        """For a point that may not be trusted: a mark only in this record's own conversation."""
+        original = self.copy_of or self.provider_session_id
+        if record and record.copy_of and record.copy_of == original:
+            fields = {"provider_session_id": record.provider_session_id, "copy_of": original}
+            return self.model_copy(update=fields)
+        return self.model_copy(update={"mark": None})
+
 
 def gone_back(record: Snapshot, provider: Provider, point: Point | None, messages: int) -> Snapshot:
     """The record at a turn's end, with its present choices. `messages` of the transcript remain.

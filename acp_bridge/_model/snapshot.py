@@ -152,6 +152,13 @@ def is_established(record: Snapshot) -> bool:
     return record.conversation == "established"
 
 
+def was_rewound_since(record: Snapshot, earlier: Snapshot) -> bool:
+    """Whether it has left the earlier record's conversation for a part of it."""
+    has_left = record.cut is not None or record.provider_session_id != earlier.provider_session_id
+    is_of_it = record.copy_of == (earlier.copy_of or earlier.provider_session_id)
+    return is_established(earlier) and has_left and is_of_it
+
+
 def changed(record: Snapshot, **fields: Any) -> Snapshot:
     """The same object if nothing differs, which is quick to make and to compare."""
     for name, value in fields.items():

@@ -17,6 +17,7 @@ from acp_bridge._providers.files import ConversationFiles, Found, files_in, is_l
 from acp_bridge._providers.folders import user_home
 from acp_bridge._providers.gemini.folder import GeminiFolderRules
 from acp_bridge._providers.gemini.launch import GeminiLauncher
+from acp_bridge._providers.homes import remove
 from acp_bridge._providers.observer import Ask, TraitObserver
 from acp_bridge._providers.profile import Profile
 from acp_bridge._providers.setup import Folder, FolderQuery, Setup
@@ -62,7 +63,7 @@ class _FakeFiles(ConversationFiles):
             if is_log(name):
                 (self.root / "erased").mkdir(mode=0o700, exist_ok=True)
                 file.path.replace(self.root / "erased" / file.path.name)
-        super().erase()
+            remove(self.root, file.path)
 
 
 class _FakeGeminiFolderRules(GeminiFolderRules):

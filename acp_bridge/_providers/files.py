@@ -150,18 +150,9 @@ class ConversationFiles(ABC):
                 checked(self.root, path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 found[name].path.rename(path)
 
+    @abstractmethod
     def erase(self) -> None:
         """Delete all its text that is in this home, and nothing that another conversation has."""
-        found = self.find()
-        log = self.log_among(found)
-        for name in sorted(found, key=lambda name: name == log):  # The log finds the others.
-            path, end = found[name]
-            if end is None:
-                own = (folder for folder in reversed(path.parents) if self._is_own(folder))
-                remove(self.root, next(own, path))
-
-    def _is_own(self, folder: Path) -> bool:
-        return self.id in folder.name and self.root in folder.parents
 
     def remove_named(self, top: Path, *patterns: str) -> None:
         """Delete what the globs match. Each has the conversation's id in place of `{}`."""

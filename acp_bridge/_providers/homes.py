@@ -79,6 +79,8 @@ def remove(top: Path, path: Path) -> None:
                 shutil.rmtree(name, dir_fd=folder)
             else:
                 os.unlink(name, dir_fd=folder)
+        elif os.path.lexists(path):
+            logger.warning("%s is behind a link, so it is not deleted.", path)
 
 
 def remove_set_aside(top: Path, path: Path) -> None:

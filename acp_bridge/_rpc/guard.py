@@ -20,7 +20,7 @@ from acp_bridge._service.methods import METHODS
 from acp_bridge._service.sessions import Sessions
 from acp_bridge._session.archive import snapshot_in
 from acp_bridge._session.arguments import PathLike
-from acp_bridge._session.read_only import check_options, check_policy, check_restore
+from acp_bridge._session.read_only import check_options, check_policy, check_writes
 from acp_bridge._session.state import OpenSession
 
 Placed = TypeVar("Placed", bound=Snapshot | ProviderSession)
@@ -39,8 +39,8 @@ class Meaning(enum.Enum):
     POLICY = enum.auto()
     OPTIONS = enum.auto()
     """May choose a mode."""
-    RESTORE = enum.auto()
-    """Has the bridge write to the session's directory."""
+    WRITE = enum.auto()
+    """Has the bridge change the session's directory, or a provider's home."""
     HOOK = enum.auto()
     """Would tie a session to one client."""
 
@@ -52,9 +52,9 @@ def _table(rows: Mapping[Any, str]) -> dict[str, Any]:
 MEANINGS: dict[str, Meaning] = _table(
     {
         Meaning.PLAIN: "adopt after at budget checkpoints commands content force fork history "
-        "interrupt keep_transcript key limit model name on_elicitation on_lost output purge "
+        "interrupt keep_transcript key limit model name on_elicitation on_lost output "
         "question_id rebind replace transcript turn_id wait",
-        Meaning.RESTORE: "files",
+        Meaning.WRITE: "files purge",
         Meaning.SESSION: "id_or_name session_id",
         Meaning.DIRECTORY: "cwd",
         Meaning.DIRECTORIES: "additional_dirs",
@@ -153,8 +153,8 @@ class Guard:
                     )
                 case Meaning.POLICY:
                     check_policy(value)
-                case Meaning.RESTORE:
-                    check_restore()
+                case Meaning.WRITE:
+                    check_writes(name)
                 case Meaning.HOOK:
                     raise BridgeError(
                         "unsupported",

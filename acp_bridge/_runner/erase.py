@@ -26,6 +26,13 @@ async def erase_conversations(
 ) -> None:
     """No process may have them open. One that is gone already is no error."""
     if profile_of(provider).files and not provider.around_process:
+        if not any([await is_in_home(provider, cwd, conversation) for conversation in ids]):
+            logger.warning(
+                "None of session %s's conversations is in the home that %s has here. If it ran "
+                "with another home, or on another machine, they are still there.",
+                session_id,
+                provider.name,
+            )
         await erase_files(provider, usual_launch(provider, cwd), ids)
         return
     async with unowned_process(resources, provider, session_id) as process:
@@ -42,6 +49,18 @@ async def erase_conversations(
     await erase_files(provider, process.plan.launch, ids)
 
 
+async def is_in_home(provider: Provider, cwd: str, conversation: str) -> bool:
+    """True if that cannot be told without a process."""
+    kind = profile_of(provider).files
+    if not kind or provider.around_process:
+        return True
+    try:
+        return await run_sync(kind(usual_launch(provider, cwd), conversation).mark) is not None
+    except OSError as error:
+        logger.debug("%s's home cannot be read: %s", provider.name, error)
+        return False
+
+
 async def discard(process: AgentProcess, conversation: str) -> None:
     """Erase a conversation that no session has. A failure must not hide the caller's outcome."""
     try:
@@ -53,9 +72,10 @@ async def discard(process: AgentProcess, conversation: str) -> None:
 
 async def erase_files(provider: Provider, launch: Launch, ids: Sequence[str]) -> None:
     kind = profile_of(provider).files
+    if not kind:
+        return
     try:
-        for conversation in ids if kind else ():
-            assert kind
+        for conversation in ids:
             await run_sync(kind(launch, conversation).erase)
     except OSError as error:
         message = f"Cannot delete {provider.name}'s conversation: {error}. Check its home."

@@ -64,8 +64,8 @@ class Opener:
         await self._dialect.name_session(self._client, self._agent, self._title)
         return self._opened("new", 0)
 
-    async def resumes_whole(self, session_id: str) -> bool:
-        """Also gets the conversation ready to be resumed here."""
+    async def prepare_resume(self, session_id: str) -> bool:
+        """Bring the conversation to this directory. False if a resume would lose part of it."""
         launcher, plan = self._profile.launch, self._process.plan
         files, since = files_of(plan, session_id), self._profile.follows_moves_since
         if files and (since is None or self._agent.version < since):
@@ -125,7 +125,7 @@ class Opener:
             # Shielded, since the id of what it makes must not be lost.
             with anyio.CancelScope(shield=True), self._changing_files("copy"):
                 copy_id = await run_sync(files.duplicate, cut)
-            if copy_id and await self.resumes_whole(copy_id):
+            if copy_id and await self.prepare_resume(copy_id):
                 with self._refusal_as_loss():
                     await self._load(copy_id, offered)
                     session = self._opened("copied", 0)

@@ -109,6 +109,14 @@ class AgentSession:
             return {}
         return {"cost": round(self._cost - before, 10), "currency": currency}
 
+    async def mark(self) -> str | None:
+        """Where its conversation now ends, if its files tell."""
+        try:
+            return await run_sync(self.files.mark) if self.files else None
+        except OSError as error:
+            logger.debug("A rewind to this point will go by the transcript: %s", error)
+            return None
+
     def warn(self, text: str) -> None:
         self.notices.append(Notice(severity="warning", text=text))
 

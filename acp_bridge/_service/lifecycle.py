@@ -37,6 +37,7 @@ from acp_bridge._session.arguments import (
     check_rebind,
 )
 from acp_bridge._session.checkpoints import forget_checkpoints
+from acp_bridge._session.history import with_marks_within
 from acp_bridge._session.policy import check_modes
 from acp_bridge._session.record import call_on_change
 from acp_bridge._session.scheduler import Kind, Request, current_request
@@ -187,10 +188,17 @@ async def restore_session(
         raise BridgeError("invalid_argument", "Give replace=True or fork=True, not both.")
     draft, owner = _draft(call, saved, provider, name, rebind, fork)
 
+    is_of_other_turns = False
+
     async def contents() -> _Contents:
+        nonlocal is_of_other_turns
         store = call.sessions.store
         if messages is None:
+            now = await call.sessions.peek(saved.id)
+            is_of_other_turns = bool(now and steps.was_rewound_since(now, saved))
             found, turns = await store.whole_history(saved.id)
+            if now and (now.provider_session_id, now.cut) != (saved.provider_session_id, saved.cut):
+                turns = with_marks_within(turns, None)  # They may be on another branch.
             is_new = steps.is_unanswered(saved) and not found.messages
             said = Transcript(found.messages, found.whole or is_new)
         else:
@@ -198,7 +206,13 @@ async def restore_session(
         index = await store.file_index(saved.id) if replace else None
         return _Contents(draft, said, turns, await store.copy(saved.id, index) if index else None)
 
-    return await _bring_back(call, saved, draft, cwd, owner, hooks, contents, replace)
+    session = await _bring_back(call, saved, draft, cwd, owner, hooks, contents, replace)
+    if is_of_other_turns:
+        session.runtime.warn(
+            "The stored session was rewound after this snapshot was taken. The agent goes on from "
+            "the snapshot, and so knows other turns than the history has."
+        )
+    return session
 
 
 async def import_session(
@@ -225,7 +239,9 @@ async def import_session(
         copy = await run_sync(archive.copy_for, owner)
         own_id = copy.index.conversation if copy else None
         record = steps.imported(draft, own_id, len(archive.transcript.messages))
-        return _Contents(record, archive.transcript, archive.turns, copy, archive.usage)
+        # A mark in any other conversation would bring that one into the session.
+        turns = await run_sync(with_marks_within, archive.turns, record if copy else None)
+        return _Contents(record, archive.transcript, turns, copy, archive.usage)
 
     session = await _bring_back(call, saved, draft, cwd, owner, hooks, contents, replace)
     if steps.is_unanswered(session.record.snapshot) and not steps.is_unanswered(saved):

@@ -65,9 +65,9 @@ async def diff(call: Call, turn_id: str) -> str:
 
     async def read(session: OpenSession) -> str:
         text = await session.checkpoints.diff(turn_id)
-        if not call.caller.is_replica:
+        if not (call.caller.is_http or call.caller.is_replica):
             return text
-        # The reply to another replica goes through the store.
+        # The reply to another replica goes through the store, and all must give the same.
         agent, provider = session.runtime.live, session.record.provider
         secrets = agent.secrets if agent else secrets_of(provider, usual_launch(provider, "."))
         return secrets.mask(text)

@@ -13,17 +13,22 @@ from acp_bridge._store.rows import Conversation
 async def check_purge(sessions: Sessions, session_id: str, used: Sequence[Provider]) -> None:
     """Raise if a provider that the session has had is unknown here, and so its home is too."""
     record = (await sessions.store.get(session_id)).stored.record
-    for conversation in await sessions.store.unshared_conversations(record):
-        _provider_of(conversation, sessions, used)
+    for conversation, needed_by in (await sessions.store.conversations(record)).items():
+        if not needed_by:
+            _provider_of(conversation, sessions, used)
 
 
 async def purge_session(sessions: Sessions, session_id: str, used: Sequence[Provider]) -> None:
     """The session is closed. `used` are the providers that it ran on while it was open here."""
     lease, row = await sessions.store.acquire(session_id)  # No other host may start it meanwhile.
     try:
-        record, by_provider = row.stored.record, dict[str, list[Conversation]]()
-        for conversation in await sessions.store.unshared_conversations(record):
-            by_provider.setdefault(conversation.provider, []).append(conversation)
+        record, by_provider = row.stored.record, dict[tuple[str, str], list[Conversation]]()
+        for conversation, needed_by in (await sessions.store.conversations(record)).items():
+            if needed_by:  # That session's purge is to delete it.
+                await sessions.store.add_conversation(needed_by, conversation)
+            else:
+                key = conversation.provider, conversation.owner
+                by_provider.setdefault(key, []).append(conversation)
         for conversations in by_provider.values():
             provider = _provider_of(conversations[-1], sessions, used)
             ids = [conversation.id for conversation in conversations]

@@ -28,6 +28,7 @@ _SNAPSHOT = "snapshot.json"
 _SNAPSHOT_BYTES = 1024 * 1024
 _CONTENTS = "contents.json"
 _FILES = "files/"
+_Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]  # PostgreSQL's text cannot hold NUL.
 
 
 class Archive(NamedTuple):
@@ -61,7 +62,8 @@ class _Turn(Value):
     first_message: NonNegativeInt
     end_message: NonNegativeInt
     entry: bytes | None
-    point: Annotated[str, Field(pattern=r"^[^\x00]*$")] | None
+    point: _Text | None
+    end_point: _Text | None
 
 
 class _Contents(Value):

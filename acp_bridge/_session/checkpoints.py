@@ -3,7 +3,6 @@
 The work is done in a thread by `_checkpoints`, which is imported only for a session that has them.
 """
 
-import json
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -15,9 +14,10 @@ import anyio
 from anyio.to_thread import run_sync
 
 from acp_bridge._model.content import as_text
-from acp_bridge._model.errors import BridgeError, quote
+from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.point import Point
 from acp_bridge._model.types import Result
+from acp_bridge._model.values import Value
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.environment import environment
 from acp_bridge._runner.host import Host
@@ -39,6 +39,16 @@ logger = logging.getLogger("acp_bridge")
 T = TypeVar("T")
 
 _LOST = "The host that had this turn stopped before the turn ended."
+
+
+class _OpenTurn(Value):
+    """What the history is to have of a running turn, if its host dies."""
+
+    id: str
+    after: str | None
+    """The turn that was the last before it."""
+    entry: bytes
+    point: str
 
 
 class Checkpoints:
@@ -67,8 +77,12 @@ class Checkpoints:
         text = as_text(prompt.blocks) if record.snapshot.keep_transcript else None
         entries = Entries(text, datetime.now(UTC), agent.secrets, 0)
         lost = Failure(kind="turn_lost", message=_LOST, prompt_sent=True)
-        entry = entries.of(None, lost, in_transcript=False).decode()
-        pending = json.dumps([prompt.id, record.messages, entry, point.model_dump_json()])
+        pending = _OpenTurn(
+            id=prompt.id,
+            after=await self._store.last_turn_id(record.id),
+            entry=entries.of(None, lost, in_transcript=False),
+            point=point.model_dump_json(),
+        ).model_dump_json()
         self._is_in_turn, skipped = True, self._not_ours(agent)
         for notice in await self._run(lambda keeper: keeper.begin_turn(skipped, pending)):
             agent.warn(notice)
@@ -102,12 +116,7 @@ class Checkpoints:
 
     async def diff(self, turn_id: str) -> str:
         self._check_enabled()
-        await self._record.flush()
-        if not await self._store.has_past_turn(self._record.id, turn_id):
-            message = (
-                f"The session's history has no turn {quote(turn_id)}. Give an id that it lists."
-            )
-            raise BridgeError("invalid_argument", message)
+        await self._record.history_row(turn_id)  # It raises if there is no such turn.
         return await self._run(lambda keeper: keeper.diff(turn_id))
 
     async def check_restore(self, undone: Sequence[str], *, force: bool) -> None:
@@ -136,7 +145,7 @@ class Checkpoints:
             if warning := await self._run(lambda keeper: keeper.settle(keep=is_committed)):
                 self._warn(warning)
         if pending:
-            await self._keep_lost_turn(*json.loads(pending))
+            await self._keep_lost_turn(_OpenTurn.model_validate_json(pending))
             await self._run(lambda keeper: keeper.close_turn())
 
     async def try_to_settle(self) -> None:
@@ -159,19 +168,20 @@ class Checkpoints:
             return None, None
         return await self._run(lambda keeper: keeper.unfinished())
 
-    async def _keep_lost_turn(self, turn_id: str, messages: int, entry: str, point: str) -> None:
+    async def _keep_lost_turn(self, turn: _OpenTurn) -> None:
         """Put it in the history with what has changed since it began, so that it can be undone."""
         record = self._record
         await self._end_lost()
         await record.flush()
-        if record.held and record.messages == messages:  # Otherwise the session has gone on.
-            await self._store.add_lost_turn(record.held, turn_id, entry.encode(), point)
-            skipped = self._not_ours(None)
-            try:
-                if not await self._run(lambda keeper: keeper.has_turn(turn_id)):
-                    await self._run(lambda keeper: keeper.end_turn(turn_id, skipped, is_late=True))
-            except BridgeError as error:
-                self._warn(f"The changes of the turn that was lost are not known. {error}")
+        has_gone_on = await self._store.last_turn_id(record.id) not in (turn.after, turn.id)
+        if has_gone_on or not record.held:
+            return
+        await self._store.add_lost_turn(record.held, turn.id, turn.entry, turn.point)
+        skipped = self._not_ours(None)
+        try:
+            await self._run(lambda keeper: keeper.end_turn(turn.id, skipped, is_late=True))
+        except BridgeError as error:
+            self._warn(f"The changes of the turn that was lost are not known. {error}")
 
     def _check_enabled(self) -> None:
         if not self._record.snapshot.checkpoints:

@@ -46,7 +46,7 @@ async def open_conversation(
         if steps.is_borrowed(snapshot):
             agent = await _fork(opener, record, stored, earlier) if whole else None
         else:
-            whole = whole and await opener.resumes_whole(earlier)
+            whole = whole and await opener.prepare_resume(earlier)
             if whole or not has_transcript:
                 cost = snapshot.cost_total if arrival.knows_cost else None
                 agent = await opener.resume(earlier, stored.offered, cost, whole=whole)

@@ -9,7 +9,7 @@ from acp_bridge._model.identity import agent_of
 from acp_bridge._model.provider import Provider
 from acp_bridge._runner.change import RequestedChange
 from acp_bridge._session.conversation import source_has_moved_on
-from acp_bridge._session.rewind import snapshot_before
+from acp_bridge._session.rewind import snapshot_at
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.rows import HistoryRow, Stored, Transcript
 
@@ -35,12 +35,13 @@ async def copy_record(
     transcript, turns = await record.whole_history()
     await record.refresh()
     (snapshot, offered), provider = record.stored, provider or record.provider
+    earlier = None if at is None else await snapshot_at(source, at, later)
+    snapshot = earlier or snapshot
     if later:
-        snapshot = snapshot_before(record, later, to_start=False)
         transcript = transcript._replace(messages=transcript.messages[: later[0].first_message])
         turns = list(takewhile(lambda row: row.id != later[0].id, turns))
     had_conversation = not steps.is_unanswered(snapshot)
-    if not later and await source_has_moved_on(record):
+    if not earlier and await source_has_moved_on(record):
         snapshot = steps.without_conversation(snapshot)
     if agent_of(provider) != agent_of(record.provider):
         snapshot, offered = steps.without_choices(snapshot), None

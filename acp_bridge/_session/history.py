@@ -1,6 +1,7 @@
 """Past turns, to the bytes that the store keeps of them and back. No I/O."""
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -11,12 +12,15 @@ from pydantic_core import to_jsonable_python
 
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.point import Point
+from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Message, Result
 from acp_bridge._store.rows import HistoryRow
 from acp_bridge._util.json import encode, encode_event
 from acp_bridge._util.secrets import Secrets
 from acp_bridge.entries import Failure, PastTurn
 from acp_bridge.events import ToolCall
+
+logger = logging.getLogger("acp_bridge")
 
 _ANSWER_CHARS = "answer_chars"
 """An entry has this key if its text is in the transcript. The answer is so much of that's end."""
@@ -34,19 +38,22 @@ class Entries:
     def __init__(
         self, prompt: str | None, started_at: datetime | None, secrets: Secrets, limit: int
     ) -> None:
+        self.steering: list[str] = []
         self._started_at = started_at
         self._prompt, self._secrets, self._limit = prompt, secrets, limit
 
     def of(self, result: Result | None, error: Failure | None, *, in_transcript: bool) -> bytes:
         """With an error, `result` is the partial one. `in_transcript` is said of its text."""
         fields: dict[str, Any] = {"prompt": self._prompt or "", "started_at": self._started_at}
+        if self.steering and self._prompt is not None:
+            fields["steering"] = self.steering
         if result and self._prompt is None:
             result = _without_text(result)
         elif result:
             changes: dict[str, Any] = {
                 "tool_calls": tuple(map(self._shortened, result.tool_calls)),
                 "denied": tuple(map(self._shortened, result.denied)),
-                "output": to_jsonable_python(result.output, fallback=repr),
+                "output": _as_data(result.output),
             }
             if in_transcript and result.text.endswith(result.answer):
                 fields[_ANSWER_CHARS] = len(self._secrets.mask(result.answer))
@@ -108,11 +115,30 @@ def result_of(turn: PastTurn) -> Result | None:
     return turn.error.partial if turn.error else turn.result
 
 
-def point_before(row: HistoryRow) -> Point | None:
+def point_from(text: str | None) -> Point | None:
     """None for a turn that has none, or a damaged one. The transcript then has to do."""
     with suppress(ValidationError):
-        return Point.model_validate_json(row.point) if row.point else None
+        return Point.model_validate_json(text) if text else None
     return None
+
+
+def with_marks_within(rows: Sequence[HistoryRow], record: Snapshot | None) -> list[HistoryRow]:
+    """The turns, with no mark in any conversation but this record's."""
+
+    def within(text: str | None) -> str | None:
+        point = point_from(text)
+        return point.within(record).model_dump_json() if point else None
+
+    return [row._replace(point=within(row.point), end_point=within(row.end_point)) for row in rows]
+
+
+def _as_data(output: object) -> Any:
+    """The caller's own type may refuse to be JSON, which must not cost the turn its result."""
+    try:
+        return to_jsonable_python(output, fallback=repr, bytes_mode="base64")
+    except Exception as error:
+        logger.warning("A turn's output is not kept in the history: %s", type(error).__name__)
+        return None
 
 
 def _without_text(result: Result) -> Result:

@@ -1,6 +1,5 @@
 """Getting a session ready for a prompt, and gathering what must ride along with it."""
 
-import logging
 from typing import NamedTuple
 
 from anyio.to_thread import run_sync
@@ -9,7 +8,6 @@ from acp_bridge._model import snapshot as steps
 from acp_bridge._model.content import Block
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.point import Point
-from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._runner.budget import check_budget
 from acp_bridge._runner.commands import Reading, read_prompt
 from acp_bridge._runner.gateway import has_gateway
@@ -20,8 +18,6 @@ from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.read_only import check_policy
 from acp_bridge._session.state import OpenSession
 from acp_bridge.events import HistoryHandedOver
-
-logger = logging.getLogger("acp_bridge")
 
 
 class Prepared(NamedTuple):
@@ -46,7 +42,8 @@ async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepare
         if foreseen is None:
             await _check_budget(session, prompt, behind_gateway=bool(agent.process.monitor))
         prepared = await _prepare(session, agent, prompt)
-        point = await _point(agent, record.snapshot)
+        mark = None if steps.is_unanswered(record.snapshot) else await agent.mark()
+        point = Point.of(record.snapshot, mark)
         if record.snapshot.checkpoints:
             await session.checkpoints.before_turn(agent, prompt, point)
         if sink.before_send:
@@ -56,16 +53,6 @@ async def get_ready(session: OpenSession, prompt: Prompt, sink: Sink) -> Prepare
             if not callable(runtime.permissions):  # It may have been widened while the turn waited.
                 check_policy(runtime.permissions)
             return prepared._replace(point=point)
-
-
-async def _point(agent: AgentSession, snapshot: Snapshot) -> Point:
-    mark = None
-    if agent.files and not steps.is_unanswered(snapshot):
-        try:
-            mark = await run_sync(agent.files.mark)
-        except OSError as error:
-            logger.debug("A rewind to before this turn will go by the transcript: %s", error)
-    return Point.of(snapshot, mark)
 
 
 async def _check_budget(session: OpenSession, prompt: Prompt, *, behind_gateway: bool) -> None:

@@ -64,12 +64,13 @@ def check_answer(request: PermissionRequest, option: PermissionOption | None) ->
         raise needs_writes(what, "Answer false")
 
 
-def check_restore() -> None:
+def check_writes(parameter: str) -> None:
+    """For one that has the bridge itself change the host's files."""
     if read_only.get():
         raise BridgeError(
             "forbidden",
-            "Putting files back writes to the session's directory. Rewind without files, or start "
-            "the server with --allow-writes.",
+            f"{quote(parameter)} changes files on the server. Leave it out, or start the server "
+            "with --allow-writes.",
         )
 
 

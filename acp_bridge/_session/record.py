@@ -174,6 +174,10 @@ class Record:
         await self.flush()
         return await self._store.history_rows(self.id, after=after, first_message=first_message)
 
+    async def history_row(self, turn_id: str) -> HistoryRow:
+        await self.flush()
+        return await self._store.history_row(self.id, turn_id)
+
     async def whole_history(self) -> tuple[Transcript, list[HistoryRow]]:
         await self.flush()
         return await self._store.whole_history(self.id)
@@ -244,7 +248,7 @@ class Record:
         if self.owes_announcement or self._is_stale or edit(self.stored) != self.stored:
             await self.update(edit)
 
-    async def undo_turns(self, first: HistoryRow, snapshot: Snapshot) -> None:
+    async def undo_turns(self, first: HistoryRow | None, snapshot: Snapshot) -> None:
         """Call it under the lease. `on_change` is told first, since this cannot be undone."""
 
         def change(row: Row) -> Update:

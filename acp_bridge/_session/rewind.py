@@ -12,9 +12,10 @@ import anyio
 from acp_bridge._model import point as points
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.snapshot import Snapshot
-from acp_bridge._session.history import point_before
+from acp_bridge._runner.erase import is_in_home
+from acp_bridge._session.history import point_from
 from acp_bridge._session.log.lines import to_line
-from acp_bridge._session.record import Record
+from acp_bridge._session.read_only import check_writes
 from acp_bridge._session.state import OpenSession
 from acp_bridge._store.rows import HistoryRow
 from acp_bridge._util.json import encode
@@ -25,6 +26,8 @@ logger = logging.getLogger("acp_bridge")
 
 async def rewind(session: OpenSession, turn_id: str | None, files: bool, force: bool) -> Rewound:
     record, checkpoints = session.record, session.checkpoints
+    if files:  # The caller's own server may allow more than this one.
+        check_writes("files")
     async with session.log.writing():
         await session.turns.end_lost()
         await checkpoints.settle()
@@ -32,29 +35,45 @@ async def rewind(session: OpenSession, turn_id: str | None, files: bool, force: 
         rewound = Rewound(turn_id=turn_id, undone=tuple(row.id for row in undone))
         if files:
             await checkpoints.check_restore(rewound.undone, force=force)
-        if not undone:
+        if not await snapshot_at(session, turn_id, undone):  # It may also be refused.
             return rewound
-        snapshot_before(record, undone, to_start=turn_id is None)  # It may be refused.
         # The agent's commands must not write during a restore, and it has more than will remain.
         await session.runtime.stop()
-        snapshot = snapshot_before(record, undone, to_start=turn_id is None)
+        snapshot = await snapshot_at(session, turn_id, undone) or record.snapshot
         with anyio.CancelScope(shield=True):
             try:
-                if files:
+                if files and undone:
                     rewound = await checkpoints.restore(rewound, force=force)
-                await record.undo_turns(undone[0], snapshot)
+                await record.undo_turns(undone[0] if undone else None, snapshot)
             finally:
                 await checkpoints.try_to_settle()
-            await _log(session, rewound)
+            if undone:
+                await _log(session, rewound)
     return rewound
 
 
-def snapshot_before(record: Record, undone: Sequence[HistoryRow], *, to_start: bool) -> Snapshot:
-    """The record without these turns, which are its last."""
-    point = point_before(undone[0])
-    if to_start:
-        return points.at_start(record.snapshot, record.provider, point)
-    return points.gone_back(record.snapshot, record.provider, point, undone[0].first_message)
+async def snapshot_at(
+    session: OpenSession, turn_id: str | None, later: Sequence[HistoryRow]
+) -> Snapshot | None:
+    """The record at that turn's end, or at the start. None if the session is there already."""
+    record, snapshot = session.record, session.record.snapshot
+    point = point_from(later[0].point) if later else None
+    if turn_id is None:
+        return points.at_start(snapshot, record.provider, point) if later else None
+    turn = await record.history_row(turn_id)
+    point = point or point_from(turn.end_point)
+    if not later:
+        # A host that died may have left the agent a turn which the history lacks.
+        is_same = point and point.provider_session_id == snapshot.provider_session_id
+        if session.runtime.live or not (point and point.mark and is_same):
+            return None
+    earlier = points.gone_back(snapshot, record.provider, point, turn.end_message)
+    source, has_transcript = earlier.provider_session_id, turn.end_message > earlier.history_start
+    # An older conversation may have been purged since, and nothing could then make up for it.
+    is_at_risk = source != snapshot.provider_session_id and not has_transcript
+    if source and is_at_risk and not await is_in_home(record.provider, snapshot.cwd, source):
+        return points.gone_back(snapshot, record.provider, None, turn.end_message)
+    return earlier
 
 
 async def _log(session: OpenSession, rewound: Rewound) -> None:

@@ -77,9 +77,11 @@ async def _take_turn(
             return result
         try:
             result = await _with_output(session, prompt, prepared.agent, result, output, saver)
-        except BridgeError as error:
+        except Exception as error:
             with _despite_cancel():
-                await saver.amend(error.partial, error)
+                await saver.amend(
+                    error.partial if isinstance(error, BridgeError) else result, error
+                )
             raise
         with _despite_cancel():
             await saver.amend(result, None)

@@ -3,9 +3,13 @@
 import logging
 from datetime import UTC, datetime
 
+import anyio
+
 from acp_bridge._model import snapshot as steps
 from acp_bridge._model.content import Block, as_text
 from acp_bridge._model.errors import BridgeError
+from acp_bridge._model.point import Point
+from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Message, Result
 from acp_bridge._runner.outcome import Outcome
 from acp_bridge._session import preamble
@@ -40,8 +44,12 @@ class TurnSaver:
         session, record = self._session, self._session.record
         agent, result = prepared.agent, outcome.result
         usage = worth_adding(result.usage)
+        self._entries.steering += map(as_text, said[1:])
+        with anyio.CancelScope(shield=True):  # The turn must be noted before a cancel can strike.
+            mark = await agent.mark()
         if not (outcome.completed or result.text or result.tool_calls or len(said) > 1):
             # There is no sign that the prompt reached a model, so it stays out of the transcript.
+            self._end_at(record.snapshot, mark)
             record.add_turn(as_it_is, [], usage, self._row_for(result, outcome.error, []))
             await record.save_turn()
             return []
@@ -52,8 +60,9 @@ class TurnSaver:
                 messages.append(Message(role="user", text=mask(as_text(blocks))))
             messages.append(Message(role="assistant", text=mask(result.text), model=result.model))
         session.running.set([], session.running.sent)
+        edit = _after_turn(session, prepared, outcome, record.messages + len(messages))
+        self._end_at(edit(record.stored).record, mark)
         row = self._row_for(result, outcome.error, messages)
-        edit = _after_turn(session, prepared, outcome, row.end_message)
         record.add_turn(edit, messages, usage, row)
         notices = await session.files.after_turn(agent, row.end_message)
         error = await record.save_turn()
@@ -72,6 +81,10 @@ class TurnSaver:
             await record.flush()
         except BridgeError as failure:
             logger.warning("A turn's output is saved before the session's next use: %s", failure)
+
+    def _end_at(self, snapshot: Snapshot, mark: str | None) -> None:
+        point = Point.of(snapshot, None if steps.is_unanswered(snapshot) else mark)
+        self._row = self._row._replace(end_point=point.model_dump_json())
 
     def _row_for(
         self, result: Result | None, error: Exception | None, messages: list[Message] | None

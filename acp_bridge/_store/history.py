@@ -6,6 +6,7 @@ A turn's row names its part of the transcript, so that a long answer is stored o
 from collections.abc import Sequence
 from itertools import groupby
 from operator import itemgetter
+from typing import Any
 
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import Message
@@ -13,7 +14,7 @@ from acp_bridge._store import columns
 from acp_bridge._store.dialect import Db
 from acp_bridge._store.rows import HistoryRow
 
-_COLUMNS = "id, first_message, end_message, entry, point"
+_COLUMNS = "id, first_message, end_message, entry, point, end_point"
 _NEXT = "SELECT coalesce(max(position) + 1, 0) FROM {table} WHERE session_id = :session_id"
 _NEXT_TURN = _NEXT.format(table="acp_bridge_history")
 _NEXT_MESSAGE = _NEXT.format(table="acp_bridge_messages")
@@ -41,8 +42,9 @@ def add(db: Db, session_id: str, row: HistoryRow) -> None:
     """A turn that is saved again, as after a repair, keeps its place."""
     db.run(
         f"{_INSERT} (:session_id, ({_NEXT_TURN}), :id, :first_message, :end_message, :entry,"
-        " :point) ON CONFLICT (session_id, id) DO UPDATE SET first_message = :first_message,"
-        " end_message = :end_message, entry = :entry, point = :point",
+        " :point, :end_point) ON CONFLICT (session_id, id) DO UPDATE SET entry = :entry,"
+        " first_message = :first_message, end_message = :end_message, point = :point,"
+        " end_point = :end_point",
         session_id=session_id,
         **row._asdict(),
     )
@@ -52,7 +54,7 @@ def add_lost(db: Db, session_id: str, turn_id: str, entry: bytes, point: str | N
     """One that is there already keeps its entry, which may know more."""
     db.run(
         f"{_INSERT} (:session_id, ({_NEXT_TURN}), :id, ({_NEXT_MESSAGE}), ({_NEXT_MESSAGE}),"
-        " :entry, :point) ON CONFLICT (session_id, id)"
+        " :entry, :point, NULL) ON CONFLICT (session_id, id)"
         " DO UPDATE SET point = coalesce(acp_bridge_history.point, :point)",
         point=point,
         session_id=session_id,
@@ -70,16 +72,24 @@ def undo(db: Db, session_id: str, first: HistoryRow) -> None:
 
 
 def position_of(db: Db, session_id: str, turn_id: str) -> int:
+    position: int = _columns_of(db, session_id, turn_id, "position")[0]
+    return position
+
+
+def row_of(db: Db, session_id: str, turn_id: str) -> HistoryRow:
+    return HistoryRow(*_columns_of(db, session_id, turn_id, _COLUMNS))
+
+
+def _columns_of(db: Db, session_id: str, turn_id: str, names: str) -> tuple[Any, ...]:
     found = db.rows(
-        "SELECT position FROM acp_bridge_history WHERE session_id = :session_id AND id = :id",
+        f"SELECT {names} FROM acp_bridge_history WHERE session_id = :session_id AND id = :id",
         session_id=session_id,
         **columns.of_key(turn_id),
     )
     if not found:
         message = f"The session's history has no turn {quote(turn_id)}. Give an id that it lists."
         raise BridgeError("invalid_argument", message)
-    position: int = found[0][0]
-    return position
+    return found[0]
 
 
 def rows_after(db: Db, session_id: str, position: int, first_message: int) -> list[HistoryRow]:
@@ -107,6 +117,6 @@ def page(db: Db, session_id: str, after: int, size: int) -> list[tuple[HistoryRo
         last=after + size,
     )
     return [
-        (HistoryRow(*turn), [columns.message_from(session_id, *row[5:]) for row in rows if row[5]])
-        for turn, rows in groupby(found, itemgetter(slice(5)))
+        (HistoryRow(*turn), [columns.message_from(session_id, *row[6:]) for row in rows if row[6]])
+        for turn, rows in groupby(found, itemgetter(slice(6)))
     ]

@@ -54,6 +54,8 @@ class HistoryRow(NamedTuple):
     """What came of it, as JSON. None for a turn of which only the messages are known."""
     point: str | None = None
     """Where the provider's conversation stood before it, as JSON."""
+    end_point: str | None = None
+    """The same at its end. The next turn's `point` is surer, since agents write late."""
 
 
 class Conversation(NamedTuple):

@@ -66,6 +66,7 @@ CREATE TABLE acp_bridge_history (
     end_message INTEGER NOT NULL CHECK (end_message >= first_message),
     entry {blob},
     point TEXT,
+    end_point TEXT,
     PRIMARY KEY (session_id, position),
     UNIQUE (session_id, id)
 );

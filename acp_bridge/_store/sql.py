@@ -249,12 +249,20 @@ class SqlStore:
         await self._dialect.write(delete)
         await self._after_delete(session_id)
 
-    async def unshared_conversations(self, record: Snapshot) -> list[Conversation]:
-        """All that the session has had as its own, except those that another now has or borrows."""
+    async def conversations(self, record: Snapshot) -> dict[Conversation, str | None]:
+        """All that the session has had as its own, each with another session that now needs it."""
         had = await self._dialect.read(lambda db: _conversations(db, record.id))
         others = [other for other in await self.records() if other.id != record.id]
-        needed = {other.provider_session_id for other in others}
-        return [each for each in dict.fromkeys([*had, *_own(record)]) if each.id not in needed]
+        users = {other.provider_session_id: other.id for other in others}
+        return {each: users.get(each.id) for each in [*had, *_own(record)]}
+
+    async def add_conversation(self, session_id: str, conversation: Conversation) -> None:
+        def add(db: Db) -> None:
+            self._dialect.lock(db, session_id)
+            if db.rows("SELECT 1 FROM acp_bridge_sessions WHERE id = :id", id=session_id):
+                _add_conversations(db, session_id, [conversation])
+
+        await self._dialect.write(add)
 
     # The history
 
@@ -285,6 +293,14 @@ class SqlStore:
         """The transcript and its turns. They agree even if another host is adding to them."""
         transcript, rows = await self.transcript(session_id), await self.history_rows(session_id)
         return transcript, [row for row in rows if row.end_message <= len(transcript.messages)]
+
+    async def history_row(self, session_id: str, turn_id: str) -> HistoryRow:
+        return await self._dialect.read(lambda db: history.row_of(db, session_id, turn_id))
+
+    async def last_turn_id(self, session_id: str) -> str | None:
+        query = "SELECT id FROM acp_bridge_history WHERE session_id = :id ORDER BY position DESC"
+        found = await self._read(f"{query} LIMIT 1", id=session_id)
+        return found[0][0] if found else None
 
     async def has_past_turn(self, session_id: str, turn_id: str) -> bool:
         query = "SELECT 1 FROM acp_bridge_history WHERE session_id = :session_id AND id = :id"
@@ -629,7 +645,8 @@ def _add_messages(db: Db, session_id: str, first: int, messages: Sequence[Messag
 
 def _own(record: Snapshot) -> list[Conversation]:
     """The conversation that it has now, unless that is another's."""
-    if not record.provider_session_id or is_borrowed(record):
+    is_rewound = record.cut is not None and not record.forked_from  # It borrows from itself.
+    if not record.provider_session_id or (is_borrowed(record) and not is_rewound):
         return []
     return [Conversation(record.provider, record.owner, record.provider_session_id)]
 

@@ -191,15 +191,17 @@ async def test_what_is_left_out_is_named_and_never_touched(session, cwd):
     ("move", "kept"),
     [
         ("mv .env env.txt", "env.txt"),
-        ("mv data dataset", "dataset/a"),
-        ("mv data/a a", "a"),
+        ("mv data dataset", "dataset/deep/a"),
+        ("mv data/deep/a a", "a"),
+        ("mv .env env.txt; echo more >> env.txt", "env.txt"),
+        ("mv ../outside mine", "mine"),
         ("mv .git old", "old/HEAD"),
     ],
 )
 async def test_what_was_left_out_is_not_deleted_under_its_new_name(session, cwd, move, kept):
-    sh(cwd, r"git init -q; printf '.env\ndata' > .gitignore; mkdir data; seq 3 | tee .env data/a")
-    sh(cwd, "echo kept > b")
-    await turn(session, f"{move}; mv b c; touch new")
+    sh(cwd, r"git init -q; printf '.env\ndata' > .gitignore; mkdir -p data/deep")
+    sh(cwd, "seq 3 | tee .env data/deep/a ../outside; echo kept > b")
+    await turn(session, f"{move}; mv b c; echo more >> c; touch new")
     await session.rewind(None, files=True)
     assert [(cwd / name).exists() for name in (kept, "b", "c", "new")] == [True, True, False, False]
 
@@ -475,18 +477,15 @@ async def test_after_random_edits_a_restore_gives_the_earlier_bytes_and_changes_
     )
     edit()
     sh(cwd, "git add --ignore-errors . ':!nested' 2>/dev/null || true")
-    trees, left_out, ids = [tree(cwd)], [left_out_now(cwd)], [None]
+    trees, left_out, ids, moved_in = [tree(cwd)], [left_out_now(cwd)], [None], []
     for _ in range(3):
+        inodes = {(cwd / path).lstat().st_ino for path in left_out[-1]}
         ids.append((await turn(session, edit)).turn_id)
         trees.append(tree(cwd))
         left_out.append(left_out_now(cwd))
+        moved_in.append({path for path in trees[-1] if (cwd / path).lstat().st_ino in inodes})
     target, last = chance.randrange(3), trees[-1]
-    never_kept = set().union(*left_out[target:])
-    # So is what a turn has moved from such a place.
-    kept_out = {each[path] for each, out in zip(trees, left_out, strict=True) for path in out}
-    never_kept |= {
-        p for each in trees[target + 1 :] for p, v in each.items() if v[1] and v in kept_out
-    }
+    never_kept = set().union(*left_out[target:], *moved_in[target:])
 
     def is_left_out(path):
         return any(f"{path}/".startswith(f"{out}/") for out in never_kept)

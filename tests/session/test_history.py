@@ -5,7 +5,7 @@ import json
 import zipfile
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from acp_bridge import Bridge, Limits, Message
 from tests.support import provider_for, raises
@@ -116,6 +116,29 @@ async def test_a_repaired_answer_is_one_turn_with_its_value_or_its_error(session
     assert (failed.prompt, failed.error.kind) == ("Again", "invalid_output")
     await session.rewind(repaired.id)
     assert len(await session.transcript()) == 4
+
+
+async def test_an_output_that_cannot_be_json_costs_the_turn_nothing(session, fake):
+    class Odd(BaseModel):
+        @computed_field
+        def broken(self) -> int:
+            raise KeyError
+
+    fake.script({"steps": [{"say": "{}"}]})
+    assert isinstance((await session.prompt("Judge", output=Odd)).output, Odd)
+    assert (await session.history())[0].result.output is None
+
+
+async def test_a_steering_message_is_kept_with_its_turn(session, fake):
+    fake.script({"steps": [{"say": "Hm."}, {"steered": 1}]})
+    async with session.stream("first") as turn:
+        await anext(turn)
+        assert await session.steer("walrus")
+        async for _ in turn:
+            pass
+    assert [(each.prompt, each.steering) for each in await session.history()] == [
+        ("first", ("walrus",))
+    ]
 
 
 async def test_a_fork_an_archive_and_a_replacing_restore_keep_it(bridge, session, fake, cwd):

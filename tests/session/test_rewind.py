@@ -1,5 +1,10 @@
 """`rewind` and `fork(at=)`: what the agent knows afterwards, and that a refusal changes nothing."""
 
+import io
+import json
+import sys
+import zipfile
+
 import anyio
 import pytest
 
@@ -9,7 +14,7 @@ from acp_bridge.events import HistoryHandedOver
 from fake_providers import Fake
 from tests.asgi.support import served
 from tests.session.test_moves import hosts  # noqa: F401
-from tests.support import provider_for, raises, until_kind
+from tests.support import provider_for, raises, until, until_kind
 
 pytestmark = pytest.mark.anyio
 
@@ -210,11 +215,72 @@ async def test_an_archive_made_after_it_has_no_undone_turn(bridge, cwd, tmp_path
     assert not any(b"walrus" in log.read_bytes() for log in elsewhere.home.glob("conversations/*"))
 
 
-async def test_over_http_files_are_put_back_only_if_writes_are_allowed(bridge, cwd):
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["prompt", "submit"])
+async def test_a_turn_that_its_host_died_in_is_undone_natively(bridge, fake, cwd, method):
+    fake.script({"match": "bad", "steps": [{"touch": "reached"}, {"do": "hang"}]})
+    session = await bridge.create_session("fake-claude", cwd=cwd, name="s")
+    [good] = await say(session, "good")
+    await session.suspend()
+    code = (
+        "import time; from acp_bridge import sync;"
+        f"sync.Bridge().open_session('s').{method}('bad'); time.sleep(60)"
+    )
+    async with await anyio.open_process([sys.executable, "-c", code]) as host:
+        await until(lambda: fake.reached("reached"))
+        host.kill()
+    await session.rewind(good)
+    assert not await is_handed_over(session, "next") and prompts_known(fake) == ["good"]
+
+
+async def test_a_restore_of_a_snapshot_from_before_it_warns(bridge, cwd):
+    session = await bridge.create_session("fake-claude", cwd=cwd)
+    one, _ = await say(session, "one", "two")
+    earlier = session.snapshot()
+    await session.rewind(one)
+    three, _ = await say(session, "three", "four")
+    restored = await bridge.restore_session(earlier, replace=True)
+    assert "was rewound" in (await anext(restored.events())).text
+    await restored.rewind(three)
+    assert await is_handed_over(restored, "next")
+
+
+async def test_an_archives_marks_lead_into_no_other_conversation(bridge, fake, cwd):
+    other, session = [await bridge.create_session("fake-claude", cwd=cwd) for _ in range(2)]
+    await say(other, "cat", "walrus")
+    one, _ = await say(session, "one", "two")
+    source, packed = zipfile.ZipFile(io.BytesIO(await session.export())), io.BytesIO()
+    contents = json.loads(source.read("contents.json"))
+    turn, ids = contents["history"][1], [s.snapshot().provider_session_id for s in (session, other)]
+    turn["point"] = turn["point"].replace(*ids)
+    with zipfile.ZipFile(packed, "w") as archive:
+        for name in source.namelist():
+            archive.writestr(
+                name, json.dumps(contents) if name == "contents.json" else source.read(name)
+            )
+    imported = await bridge.import_session(packed.getvalue(), replace=True)
+    await imported.rewind(one)
+    assert await is_handed_over(imported, "next") and prompts_known(fake) == []
+
+
+async def test_it_is_refused_if_only_a_purged_conversation_had_the_turn(bridge, fake, cwd):
+    source = await bridge.create_session("fake-claude", cwd=cwd, keep_transcript=False)
+    one, _ = await say(source, "one", "two")
+    fork = await source.fork()
+    await say(fork, "three")
+    await bridge.delete_session(source.id, purge=True)
+    with raises("unsupported"):
+        await fork.rewind(one)
+    await say(fork, "four")
+    assert prompts_known(fake) == ["one", "two", "three"]
+
+
+async def test_over_http_files_are_changed_only_if_writes_are_allowed(bridge, cwd):
     async with served(bridge, cwd) as client:
         await client.create(checkpoints=True)
         await client.call("prompt", "s", content="one")
         assert await client.kind("rewind", "s", turn_id=None, files=True) == "forbidden"
+        assert await client.kind("delete_session", "s", purge=True) == "forbidden"
         assert len((await client.call("rewind", "s", turn_id=None))["undone"]) == 1
 
 
@@ -240,9 +306,11 @@ async def test_a_purge_deletes_each_conversation_that_no_other_session_has(bridg
 async def test_a_purge_keeps_a_conversation_that_a_fork_has_yet_to_copy(bridge, fake, cwd):
     session = await bridge.create_session("fake-claude", cwd=cwd)
     await say(session, "shared")
-    await bridge.restore_session(session.snapshot(), fork=True)
+    fork = await bridge.restore_session(session.snapshot(), fork=True)
     await bridge.delete_session(session.id, purge=True)
     assert logs_with(fake, "shared")
+    await bridge.delete_session(fork.id, purge=True)
+    assert not logs_with(fake, "shared")
 
 
 async def test_a_purge_that_cannot_find_a_home_deletes_nothing(fake, cwd):

@@ -7,7 +7,7 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,7 +99,7 @@ class CodexFiles(ConversationFiles):
         if not is_id(self.id):
             return
         home = self.root.parent
-        with _ERASING:
+        with _ERASING, ExitStack() as at_end:
             places = [(self.root, "*/*/*/"), (home, "archived_sessions/")]
             found = {
                 file.path: top
@@ -108,7 +108,8 @@ class CodexFiles(ConversationFiles):
             }
             self._rollouts = {_id_in(path.name): path for path in found}
             unwanted = self._unwanted()
-            _forget(home, unwanted)  # First, since only the rollouts tell a second try which.
+            # First, since only the rollouts tell a second try which.
+            _forget(home, unwanted, at_end)
             ends = self._needed(unwanted)
             for id_ in sorted(unwanted & self._rollouts.keys(), key=self.id.__eq__):
                 path = self._rollouts[id_]
@@ -175,14 +176,17 @@ class CodexFiles(ConversationFiles):
         return self._heads[path]
 
 
-def _forget(home: Path, ids: set[str]) -> None:
-    """Take them out of the shared indexes. Codex makes its rows again, if a fork needs them."""
+def _forget(home: Path, ids: set[str], at_end: ExitStack) -> None:
+    """Take them out of the shared indexes. Codex makes its rows again, if a fork needs them.
+
+    Clearing a database's unused space comes last, since any reader can make that fail.
+    """
     blank_lines(home, home / "session_index.jsonl", "id", ids)
     blank_lines(home, home / "history.jsonl", "session_id", ids)
     for path in plain_files(home, "*.sqlite"):
-        with connect(path, "rw") as database:
-            delete_rows(database, ids, "threads", _NAMING_A_THREAD)
-            clear_unused_space(database, path)
+        database = at_end.enter_context(connect(path, "rw"))
+        delete_rows(database, ids, "threads", _NAMING_A_THREAD)
+        at_end.callback(clear_unused_space, database, path)
 
 
 def _id_in(name: str) -> str:
