@@ -31,8 +31,9 @@ async def copy_record(
 ) -> Fork:
     """With the turns up to `at`, or all. The source's conversation must stand still."""
     record = source.record
-    later = [] if at is None else await record.history_rows(after=at)
     transcript, turns = await record.whole_history()
+    # Second, so that it has any turn which another host has added to those meanwhile.
+    later = [] if at is None else await record.history_rows(after=at)
     await record.refresh()
     (snapshot, offered), provider = record.stored, provider or record.provider
     earlier = None if at is None else await snapshot_at(source, at, later)

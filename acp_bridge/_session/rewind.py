@@ -37,7 +37,7 @@ async def rewind(session: OpenSession, turn_id: str | None, files: bool, force: 
             await checkpoints.check_restore(rewound.undone, force=force)
         if not await snapshot_at(session, turn_id, undone):  # It may also be refused.
             return rewound
-        # The agent's commands must not write during a restore, and it has more than will remain.
+        # The process knows the undone turns, and its commands must not write during a restore.
         await session.runtime.stop()
         snapshot = await snapshot_at(session, turn_id, undone) or record.snapshot
         with anyio.CancelScope(shield=True):
