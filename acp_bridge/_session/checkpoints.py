@@ -216,4 +216,6 @@ async def _with_keeper(host: Host, session_id: str, cwd: str, work: Callable[["K
         with open_keeper(host.checkpoints, host.limits, session_id, cwd) as keeper:
             return work(keeper)
 
+    if os.name != "posix":  # Nothing there opens a path without following links.
+        raise BridgeError("unsupported", "Checkpoints need Linux or macOS. Go without them.")
     return await off_loop(run)
