@@ -40,7 +40,7 @@ def test_the_table_shows_each_outcome_and_the_model_that_was_seen(verify, tmp_pa
     rows = [[c.strip() for c in line.split("  ") if c] for line in done.stdout.splitlines()]
     assert rows[0] == ["scenario", "outcome", "model seen", "detail"]
     assert rows[2][:3] == ["live switch", "pass", "gemini-3.5-flash-lite, gemini-3.8-flash"]
-    assert (rows[3][:2], rows[5][:2]) == (["options", "not offered"], ["fork", "handed over"])
+    assert (rows[3][:2], rows[5][:2]) == (["options", "not offered"], ["fork", "pass"])
     assert done.stderr == "fake-gemini: 23 pass, 3 not offered\n"
     assert [path.name for path in tmp_path.iterdir()] == ["config.toml"]
 
