@@ -57,9 +57,9 @@ class Client(httpx2.AsyncClient):
     async def submit(self, content, session_id="s", **params):
         return (await self.call("submit", session_id, content=content, **params))["turn_id"]
 
-    async def entries(self, session_id="s", until="turn_ended", **options):
-        """The event stream's entries, up to the first of this kind."""
-        found = []
+    async def entries(self, session_id="s", until="turn_ended", into=None, **options):
+        """The event stream's entries, up to the first of this kind. `into` gets each at once."""
+        found = [] if into is None else into
         async with self.sse(f"/sessions/{session_id}/events", **options) as events:
             async for event in events:
                 if event.data:

@@ -130,7 +130,7 @@ async def test_a_close_on_the_holder_costs_other_replicas_no_outcome(store, cwd,
         replies.append(await other.reply("prompt", "s", content="gated"))
 
     async def read():
-        entries.extend(await other.entries())
+        await other.entries(into=entries)
 
     replies, entries = [], []
     fake.script(GATED)
@@ -141,6 +141,7 @@ async def test_a_close_on_the_holder_costs_other_replicas_no_outcome(store, cwd,
             tasks.start_soon(read)
             tasks.start_soon(prompt)
             await holder.entries(until="text")
+            await until(lambda: entries)  # A stream that begins after the close is refused.
             tasks.start_soon(partial(holder.call, "close", "s", interrupt=interrupt))
             if not interrupt:
                 fake.release("go")
