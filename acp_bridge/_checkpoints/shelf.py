@@ -81,7 +81,8 @@ class Shelf:
         directory.mkdir(mode=0o700, exist_ok=True)
         if directory.stat().st_uid != os.getuid():
             raise PermissionError(f"{directory} is another user's")
-        self._db = sqlite3.connect(directory / "shelf.sqlite", _BUSY_SECONDS, isolation_level=None)
+        path = directory / "shelf.sqlite"
+        self._db = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
         self._maybe_unused: set[bytes] = set()
         self._db.execute("PRAGMA secure_delete = ON")
         if not self._number("PRAGMA user_version"):
