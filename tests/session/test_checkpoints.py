@@ -314,8 +314,10 @@ async def test_the_oldest_are_pruned_to_the_total_and_a_larger_folder_is_refused
 
 
 async def test_a_fork_keeps_its_checkpoints_and_the_last_delete_leaves_no_contents(
-    bridge, session, cwd, tmp_path
+    bridge, session, cwd, tmp_path, monkeypatch
 ):
+    # The purge starts the agent in the cache, and the usual one may be another user's.
+    monkeypatch.setenv("ACP_BRIDGE_CACHE_DIR", str(tmp_path / "cache"))
     result = await turn(session, "echo walrus > a")
     fork = await session.fork()
     await bridge.delete_session("s")
