@@ -33,11 +33,15 @@ class Point(Value):
         names = cls.model_fields.keys() - {"mark"}
         return cls(mark=mark, **{name: getattr(record, name) for name in names})
 
+    @property
+    def original(self) -> str | None:
+        """See `snapshot.original_of`."""
+        return self.copy_of or self.provider_session_id
+
     def within(self, record: Snapshot | None) -> Self:
         """For a point that may not be trusted: a mark only in this record's own conversation."""
-        original = self.copy_of or self.provider_session_id
-        if record and record.copy_of and record.copy_of == original:
-            fields = {"provider_session_id": record.provider_session_id, "copy_of": original}
+        if record and record.copy_of and record.copy_of == self.original:
+            fields = {"provider_session_id": record.provider_session_id, "copy_of": self.original}
             return self.model_copy(update=fields)
         return self.model_copy(update={"mark": None})
 
@@ -56,7 +60,7 @@ def gone_back(record: Snapshot, provider: Provider, point: Point | None, message
             record,
             conversation="borrowed",
             provider_session_id=source,
-            copy_of=point.copy_of or point.provider_session_id,
+            copy_of=point.original,
             cut=point.mark,
             cost_total=None,
             has_history=True,
@@ -84,7 +88,6 @@ def _source(record: Snapshot, point: Point) -> str | None:
     """A conversation that has the point. The present one is best, since it is on every host."""
     if point.mark is None:
         return None
-    original = point.copy_of or point.provider_session_id
-    if original == (record.copy_of or record.provider_session_id):
+    if point.original == steps.original_of(record):
         return record.provider_session_id
     return point.provider_session_id if point.owner == record.owner else None

@@ -152,10 +152,15 @@ def is_established(record: Snapshot) -> bool:
     return record.conversation == "established"
 
 
+def original_of(record: Snapshot) -> str | None:
+    """The first conversation in the line of copies that the record's belongs to."""
+    return record.copy_of or record.provider_session_id
+
+
 def was_rewound_since(record: Snapshot, earlier: Snapshot) -> bool:
     """Whether it has left the earlier record's conversation for a part of it."""
     has_left = record.cut is not None or record.provider_session_id != earlier.provider_session_id
-    is_of_it = record.copy_of == (earlier.copy_of or earlier.provider_session_id)
+    is_of_it = record.copy_of == original_of(earlier)
     return is_established(earlier) and has_left and is_of_it
 
 
@@ -191,8 +196,7 @@ def opened(record: Snapshot, provider_session_id: str, origin: str) -> Snapshot:
     if origin == "resumed_in_part":
         record = instructed(record, False, "")
     if origin in ("forked", "copied"):
-        original = record.copy_of or record.provider_session_id
-        copy_of = original if origin == "copied" else None
+        copy_of = original_of(record) if origin == "copied" else None
         record = changed(record, conversation="forked", cut=None, copy_of=copy_of)
     return changed(
         record,
@@ -283,8 +287,7 @@ def imported(record: Snapshot, own_conversation: str | None, messages: int) -> S
     `own_conversation` is the id of the archive's copy, if it has the provider's files.
     """
     if own_conversation:
-        original = record.copy_of or record.provider_session_id
-        return changed(record, provider_session_id=own_conversation, copy_of=original)
+        return changed(record, provider_session_id=own_conversation, copy_of=original_of(record))
     if is_unanswered(record) or messages > record.history_start:
         return without_conversation(record)
     return changed(record, conversation="borrowed", cost_total=None)  # The provider must fork it.

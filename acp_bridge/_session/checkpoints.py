@@ -22,7 +22,7 @@ from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.environment import environment
 from acp_bridge._runner.host import Host
 from acp_bridge._runner.session import AgentSession
-from acp_bridge._session.history import Entries
+from acp_bridge._session.history import EntryWriter
 from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.record import Record
 from acp_bridge._store.errors import LiveElsewhere
@@ -75,7 +75,7 @@ class Checkpoints:
         """A failure keeps the prompt from being sent, since the caller counts on going back."""
         record = self._record
         text = as_text(prompt.blocks) if record.snapshot.keep_transcript else None
-        entries = Entries(text, datetime.now(UTC), agent.secrets, 0)
+        entries = EntryWriter(text, datetime.now(UTC), agent.secrets, 0)
         lost = Failure(kind="turn_lost", message=_LOST, prompt_sent=True)
         pending = _OpenTurn(
             id=prompt.id,

@@ -27,8 +27,8 @@ _ANSWER_CHARS = "answer_chars"
 _NO_TEXT = "Its message is not kept, since the session has keep_transcript=False."
 
 
-class Entries:
-    """Words one turn's entry.
+class EntryWriter:
+    """Makes the JSON that the history keeps of one turn.
 
     Args:
         prompt: Its text, or None if no text is to be kept.

@@ -13,7 +13,7 @@ from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import Message, Result
 from acp_bridge._runner.outcome import Outcome
 from acp_bridge._session import preamble
-from acp_bridge._session.history import Entries
+from acp_bridge._session.history import EntryWriter
 from acp_bridge._session.preparation import Prepared
 from acp_bridge._session.prompt import Prompt
 from acp_bridge._session.record import Edit, as_it_is, worth_adding
@@ -33,7 +33,7 @@ class TurnSaver:
         text = as_text(prompt.blocks) if record.snapshot.keep_transcript else None
         limit = session.limits.tool_output_chars
         self._session = session
-        self._entries = Entries(text, datetime.now(UTC), prepared.agent.secrets, limit)
+        self._entries = EntryWriter(text, datetime.now(UTC), prepared.agent.secrets, limit)
         where = point.model_dump_json() if point else None
         self._row = HistoryRow(prompt.id, record.messages, record.messages, point=where)
 

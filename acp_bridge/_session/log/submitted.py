@@ -19,7 +19,7 @@ from acp_bridge._model.content import as_text
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.types import Result
 from acp_bridge._runner.output import Sink
-from acp_bridge._session.history import Entries
+from acp_bridge._session.history import EntryWriter
 from acp_bridge._session.log.lines import ChunkMasker, read_entry, to_json, to_line
 from acp_bridge._session.log.log import Log, Saving
 from acp_bridge._session.policy import Cap
@@ -346,7 +346,7 @@ class Turns:
     def _lost_entry(self, failure: Failure, logged: list[Event]) -> bytes:
         prompt = next((event.prompt for event in logged if isinstance(event, TurnStarted)), "")
         kept = None if self._log.is_private else prompt
-        entries = Entries(kept, None, Secrets(), self._tool_output_chars)  # The log is masked.
+        entries = EntryWriter(kept, None, Secrets(), self._tool_output_chars)  # The log is masked.
         return entries.of(failure.partial, failure, in_transcript=False)
 
     async def _logged(self, turn_id: str, after: int) -> list[Event]:
