@@ -348,6 +348,8 @@ async def close(call: Call, interrupt: bool) -> None:
 
 
 async def delete_session(call: Call, purge: bool) -> None:
+    if not isinstance(purge, bool):
+        raise BridgeError("invalid_argument", "purge must be True or False.")
     sessions, store = call.sessions, call.sessions.store
 
     async def delete() -> None:

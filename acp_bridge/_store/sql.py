@@ -644,9 +644,8 @@ def _add_messages(db: Db, session_id: str, first: int, messages: Sequence[Messag
 
 
 def _own(record: Snapshot) -> list[Conversation]:
-    """The conversation that it has now, unless that is another's."""
-    is_rewound = record.cut is not None and not record.forked_from  # It borrows from itself.
-    if not record.provider_session_id or (is_borrowed(record) and not is_rewound):
+    """The conversation that it has now. A borrowed one is listed already, or is another's."""
+    if not record.provider_session_id or is_borrowed(record):
         return []
     return [Conversation(record.provider, record.owner, record.provider_session_id)]
 

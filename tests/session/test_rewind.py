@@ -313,6 +313,22 @@ async def test_a_purge_keeps_a_conversation_that_a_fork_has_yet_to_copy(bridge, 
     assert not logs_with(fake, "shared")
 
 
+async def test_purging_an_import_keeps_the_conversation_that_it_only_borrows(bridge, fake, cwd):
+    session = await bridge.create_session("fake-claude", cwd=cwd, keep_transcript=False)
+    one, _ = await say(session, "shared", "undone")
+    await session.rewind(one)
+    async with Bridge(persist=False) as other:
+        copy = await other.import_session(await session.export())
+        await other.delete_session(copy.id, purge=True)
+    await say(session, "next")
+    assert prompts_known(fake) == ["shared"]
+
+
+async def test_a_purge_must_be_asked_for_with_a_boolean(bridge, session):
+    with raises("invalid_argument", "True or False"):
+        await bridge.delete_session(session.id, purge="no")
+
+
 async def test_a_purge_that_cannot_find_a_home_deletes_nothing(fake, cwd):
     async with Bridge() as bridge:
         own = provider_for(Fake(fake.home, "fake-claude"), name="own")
