@@ -131,6 +131,12 @@ def _entry(provider: Provider) -> dict[str, Any]:
     }
 
 
+def is_ready(provider: Provider) -> bool:
+    """Whether it is installed, and is not known to lack a key or a login."""
+    entry = _entry(provider)
+    return entry["installed"] and entry["logged_in"] is not False
+
+
 def _is_expected(name: str) -> bool:
     """Few users have all the built-ins, and the lack of a further one is no problem."""
     provider = Provider(name=name)

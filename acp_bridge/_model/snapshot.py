@@ -41,12 +41,13 @@ OnLost = Literal["raise", "transcript"]
 Rebind = bool | Literal["same_identity"]
 """Whether a record may move to a provider with another digest."""
 
+_TITLE_CHARS = 80
 _Id = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]  # it names the lease's file
 _Word = Annotated[StrictStr, Field(pattern=r"\S")]
 
 
 class Snapshot(Value):
-    """What was chosen for a session. It holds no secret, prompt or transcript."""
+    """What was chosen for a session. It holds no secret, and no text other than its title."""
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
@@ -63,6 +64,10 @@ class Snapshot(Value):
     model: _Word | None = None
     config_options: Frozen[StrictStr | StrictBool] = Field(default_factory=FrozenDict)
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    updated_at: datetime = Field(default_factory=lambda fields: fields["created_at"])
+    """When a turn last ended or was undone. Until then it is `created_at`."""
+    title: StrictStr | None = None
+    """The beginning of its first prompt, on one line. None if it keeps no transcript."""
     forked_from: _Id | None = None
     provider_session_id: str | None = None
     conversation: Conversation = "new"
@@ -205,6 +210,19 @@ def opened(record: Snapshot, provider_session_id: str, origin: str) -> Snapshot:
     )
 
 
+def used(record: Snapshot, now: datetime) -> Snapshot:
+    return changed(record, updated_at=now)
+
+
+def titled(record: Snapshot, first_prompt: str) -> Snapshot:
+    """Mask the prompt first, since a key that is cut in two would not be found."""
+    words = " ".join(first_prompt.split(maxsplit=_TITLE_CHARS)[:_TITLE_CHARS])
+    if len(words) > _TITLE_CHARS:
+        words = words[: _TITLE_CHARS - 1] + "…"
+    title = re.sub(r"[\x00-\x1f\x7f-\x9f]", "\ufffd", words)
+    return changed(record, title=record.title or title or None)
+
+
 def instructed(record: Snapshot, system_prompt: bool, instructions_digest: str) -> Snapshot:
     return changed(
         record, system_prompt_sent=system_prompt, instructions_digest=instructions_digest
@@ -272,11 +290,13 @@ def forked(record: Snapshot, provider: Provider, fork_id: str, name: str | None)
         record = changed(record, conversation="borrowed", cost_total=None, strayed_mode=None)
     else:
         record = without_conversation(record)
+    now = datetime.now(UTC)
     return changed(
         _owned_by(record, provider),
         id=fork_id,
         name=name,
-        created_at=datetime.now(UTC),
+        created_at=now,
+        updated_at=now,
         forked_from=record.id,
     )
 

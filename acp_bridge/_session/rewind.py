@@ -6,10 +6,12 @@ put back before it, under a journal that undoes them unless the transaction has 
 
 import logging
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 import anyio
 
 from acp_bridge._model import point as points
+from acp_bridge._model import snapshot as steps
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._runner.erase import is_in_home
@@ -40,6 +42,8 @@ async def rewind(session: OpenSession, turn_id: str | None, files: bool, force: 
         # The process knows the undone turns, and its commands must not write during a restore.
         await session.runtime.stop()
         snapshot = await snapshot_at(session, turn_id, undone) or record.snapshot
+        if undone:
+            snapshot = steps.used(snapshot, datetime.now(UTC))
         with anyio.CancelScope(shield=True):
             try:
                 if files and undone:
@@ -58,6 +62,8 @@ async def snapshot_at(
     """The record at that turn's end, or at the start. None if the session is there already."""
     record, snapshot = session.record, session.record.snapshot
     point = point_from(later[0].point) if later else None
+    if later and later[0].first_message == 0:  # The prompt that gave the title is among them.
+        snapshot = steps.changed(snapshot, title=None)
     if turn_id is None:
         return points.at_start(snapshot, record.provider, point) if later else None
     turn = await record.history_row(turn_id)

@@ -50,7 +50,8 @@ class TurnSaver:
         if not (outcome.completed or result.text or result.tool_calls or len(said) > 1):
             # There is no sign that the prompt reached a model, so it stays out of the transcript.
             self._end_at(record.snapshot, mark)
-            record.add_turn(as_it_is, [], usage, self._row_for(result, outcome.error, []))
+            row = self._row_for(result, outcome.error, [])
+            record.add_turn(_with_use(as_it_is, None), [], usage, row)
             await record.save_turn()
             return []
         messages = []
@@ -63,7 +64,8 @@ class TurnSaver:
         edit = _after_turn(session, prepared, outcome, record.messages + len(messages))
         self._end_at(edit(record.stored).record, mark)
         row = self._row_for(result, outcome.error, messages)
-        record.add_turn(edit, messages, usage, row)
+        first_prompt = messages[0].text if messages and not record.messages else None
+        record.add_turn(_with_use(edit, first_prompt), messages, usage, row)
         notices = await session.files.after_turn(agent, row.end_message)
         error = await record.save_turn()
         if error:
@@ -96,6 +98,19 @@ class TurnSaver:
         failure = failure_of(error, prompt_sent=True) if error else None
         entry = self._entries.of(result, failure, in_transcript=bool(messages))
         return self._row._replace(entry=entry)
+
+
+def _with_use(edit: Edit, first_prompt: str | None) -> Edit:
+    """Also notes the time, and the title if the transcript begins with this turn."""
+    now = datetime.now(UTC)
+
+    def edit_more(before: Stored) -> Stored:
+        snapshot, offered = edit(before)
+        if first_prompt:
+            snapshot = steps.titled(snapshot, first_prompt)
+        return Stored(steps.used(snapshot, now), offered)
+
+    return edit_more
 
 
 def _after_turn(session: OpenSession, prepared: Prepared, outcome: Outcome, messages: int) -> Edit:

@@ -33,7 +33,8 @@ def test_every_field_of_a_snapshot_is_classed():
     checked = "id cwd additional_dirs provider config_options"
     plain = """format_version name owner model created_at forked_from provider_session_id
         conversation system_prompt_sent instructions_digest cost_total keep_transcript has_history
-        history_start on_lost identity_digest strayed_mode cut copy_of checkpoints"""
+        history_start on_lost identity_digest strayed_mode cut copy_of checkpoints title
+        updated_at"""
     assert Snapshot.model_fields.keys() == {*checked.split(), *plain.split()}
 
 

@@ -7,7 +7,7 @@ import anyio
 import pytest
 
 from acp_bridge import Bridge, Provider, Snapshot, events
-from tests.support import raises
+from tests.support import provider_for, raises
 
 pytestmark = pytest.mark.anyio
 
@@ -162,3 +162,37 @@ async def test_a_restore_without_the_transcript_that_a_switch_owes_is_not_silent
         await restored.switch_provider("fake", history=False)
         await restored.prompt("afresh")
     assert [turn.text for turn in fake.turns] == ["one", "afresh"]
+
+
+async def test_the_title_is_the_first_prompts_beginning_and_goes_with_it(bridge, fake, cwd):
+    key = "sk-dummy-0123456789abcdef"
+    session = await bridge.create_session(provider_for(fake, env={"MY_API_KEY": key}), cwd=cwd)
+    assert session.snapshot().title is None
+    first = await session.prompt(f"\n Fix\tthe \x1b[2J{'x' * 55} {key} and more")
+    second = await session.prompt("second")
+    title = session.snapshot().title
+    assert title.startswith("Fix the \ufffd[2Jxxx") and len(title) <= 80 and "sk-" not in title
+    assert (await session.fork(at=second.turn_id)).snapshot().title == title
+    await session.rewind(first.turn_id)
+    assert session.snapshot().title == title
+    await session.rewind(None)
+    assert session.snapshot().title is None
+    await session.prompt("anew " + "y" * 200)
+    assert session.snapshot().title == "anew " + "y" * 74 + "…"
+
+
+async def test_a_session_without_a_transcript_has_no_title(bridge, cwd):
+    session = await bridge.create_session("fake", cwd=cwd, keep_transcript=False)
+    await session.prompt("private")
+    assert "private" not in session.snapshot().model_dump_json()
+
+
+async def test_updated_at_is_the_last_use(bridge, session):
+    made = session.snapshot()
+    assert made.updated_at == made.created_at
+    await session.prompt("one")
+    after_turn = session.snapshot().updated_at
+    await session.set_model("fake-large")
+    assert made.updated_at < after_turn == (await bridge.list_sessions())[0].updated_at
+    await session.rewind(None)
+    assert session.snapshot().updated_at > after_turn
