@@ -57,7 +57,7 @@ async def test_an_on_change_that_failed_is_called_again_before_the_prompt(bridge
     session = await bridge.create_session("fake", cwd=cwd, on_change=on_change)
     await session.prompt("one")
     await session.prompt("two")
-    assert turns_at_each_call == [1, 1]
+    assert turns_at_each_call == [1, 1, 2]
 
 
 async def test_a_conversation_whose_first_turn_failed_is_established_by_the_next(session, fake):

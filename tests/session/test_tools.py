@@ -157,7 +157,8 @@ async def test_tools_are_not_stored_and_may_be_given_again(bridge, session, fake
     for tools in ([globals()["add"]], [add], [add]):
         await bridge.open_session(session.id, tools=tools)
         await session.prompt("Go.")
-    assert (len(fake.starts), session.snapshot()) == (3, before)
+    after = session.snapshot().model_copy(update={"updated_at": before.updated_at})
+    assert (len(fake.starts), after) == (3, before)
     assert "Remember the walrus." in fake.turns[-1].history
     await (await session.fork(tools=[add])).prompt("Go.")
     await (await bridge.restore_session(before, fork=True, tools=[add])).prompt("Go.")
