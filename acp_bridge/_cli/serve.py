@@ -128,7 +128,8 @@ def serve(
 
     On stdio, each message is one line.
     """
-    from acp_bridge._rpc import serve as serve_bridge
+    from acp_bridge._rpc import stdio
+    from acp_bridge._rpc.server import open_server
 
     bridge = settings.bridge(
         persist=not no_persist, max_live=max_live, suspend_after=suspend_after, spares=spares
@@ -149,6 +150,6 @@ def serve(
 
     async def work() -> None:
         async with bridge:
-            await serve_bridge(bridge)
+            await stdio.serve(partial(open_server, bridge))
 
     anyio.run(work)

@@ -5,7 +5,3 @@ and its reply, and `stdio.py` gives it standard input and output. `connection.py
 to one client: the sessions that it has used, its `outbox.py` and its open `questions.py`.
 `shared.py` is the same for one of many clients over HTTP, whose requests must pass `guard.py`.
 """
-
-from acp_bridge._rpc.stdio import serve
-
-__all__ = ["serve"]

@@ -134,7 +134,7 @@ class SoleConnection(Connection):
 
     async def on_end_of_input(self) -> None:
         """Refuse the questions, once the answers that were already written are in."""
-        self.questions.on_end_of_input()
+        self.questions.requests.on_end_of_input()
         await anyio.lowlevel.checkpoint()  # the last requests begin
         async with self._answering:
             self._input_ended = True

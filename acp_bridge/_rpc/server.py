@@ -67,7 +67,7 @@ class Server:
 
         asyncio starts tasks in order, and each reaches the scheduler before it first waits.
         """
-        if line is not None and not line.removeprefix(b"\xef\xbb\xbf").strip():
+        if wire.is_blank(line):
             return
         try:
             message = wire.decode(line)
@@ -102,8 +102,8 @@ class Server:
 
         for index, member in enumerate(members):
             full = self._waiting.refusal(makes_room=dig(member, "method") in _MAKE_ROOM)
-            if _is_response(member):  # at once, since the input may end right behind it
-                self._connection.questions.on_reply(member)
+            if wire.is_response(member):  # at once, since the input may end right behind it
+                self._connection.questions.requests.on_reply(member)
                 reply(index, b"")
             elif full:
                 reply(index, _over_limit(member, full))
@@ -181,11 +181,6 @@ def _over_limit(request: Any, message: str) -> bytes:
     error = BridgeError("limit_exceeded", message, retryable=True)
     fields = dict(zip(("code", "message", "data"), wire.error_of(error), strict=True))
     return encode({"jsonrpc": "2.0", "id": request_id, "error": fields})
-
-
-def _is_response(message: Any) -> bool:
-    is_object = isinstance(message, dict)
-    return is_object and "method" not in message and ("result" in message or "error" in message)
 
 
 def _is_request(message: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The server on standard input and output, be they pipes, sockets, files or a terminal."""
+"""A server on standard input and output, be they pipes, sockets, files or a terminal."""
 
 import logging
 import math
@@ -6,16 +6,15 @@ import os
 import signal
 import stat
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Any, Protocol, TypeVar
 
 import anyio
 from anyio.to_thread import run_sync
 
-from acp_bridge._api.bridge import Bridge
-from acp_bridge._rpc.server import Server, open_server
+from acp_bridge._rpc.outbox import Write
 from acp_bridge._rpc.wire import LINE_BYTES
-from acp_bridge._transport.framing import Framer
+from acp_bridge._transport.framing import Framer, Line
 
 T = TypeVar("T")
 
@@ -26,8 +25,19 @@ _READ_BYTES = 64 * 1024
 _LAST_WRITE_SECONDS = 1
 
 
-async def serve(bridge: Bridge) -> None:
-    """Serve an entered bridge, on asyncio, until the end of input, SIGTERM or SIGINT."""
+class Server(Protocol):
+    def receive(self, line: Line) -> None:
+        """Take one line. Never waits and never raises."""
+
+    async def room(self) -> None:
+        """Wait before reading on, if the client has left too much unread."""
+
+    def interrupt(self) -> None:
+        """Wait for the client no longer."""
+
+
+async def serve(open_server: Callable[[Write], AbstractAsyncContextManager[Server]]) -> None:
+    """Serve, on asyncio, until the end of input, SIGTERM or SIGINT."""
     stop = anyio.Event()
     output = _Output(stop)
     reading = anyio.CancelScope()
@@ -45,7 +55,7 @@ async def serve(bridge: Bridge) -> None:
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with anyio.create_task_group() as watchers:
             watchers.start_soon(stop_on, signals)
-            async with open_server(bridge, output.write) as server:
+            async with open_server(output.write) as server:
                 watchers.start_soon(interrupt, server)
                 with reading:
                     await _read_into(server)

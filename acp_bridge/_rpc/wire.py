@@ -51,6 +51,15 @@ def error_of(error: BridgeError) -> tuple[int, str, ErrorData]:
     return INVALID_PARAMS if error.kind == "invalid_argument" else BRIDGE_ERROR, error.message, data
 
 
+def is_blank(line: Line) -> bool:
+    return line is not None and not line.removeprefix(b"\xef\xbb\xbf").strip()
+
+
+def is_response(message: Any) -> bool:
+    is_object = isinstance(message, dict)
+    return is_object and "method" not in message and ("result" in message or "error" in message)
+
+
 def decode(line: Line) -> Any:
     """The JSON in a line. None is what the framer gives for a line that was too long."""
     if line is None:
