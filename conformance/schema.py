@@ -1,4 +1,4 @@
-"""Holds the messages that a client sent against the official ACP schema, read strictly."""
+"""Holds the messages that one side sent against the official ACP schema, read strictly."""
 
 import json
 from pathlib import Path
@@ -32,18 +32,19 @@ def _exactly(**properties):
 
 
 class Schema:
-    def __init__(self, sdk):
+    def __init__(self, sdk, sender="client"):
+        receiver = "agent" if sender == "client" else "client"
         official = json.loads(Path(sdk, "schema/v1/schema.unstable.json").read_text())["$defs"]
         self._definitions = {name: tightened(part) for name, part in official.items()}
         self._calls, self._results = {}, {}
         for name, part in official.items():
             body, request_id = closed({"$ref": f"#/$defs/{name}"}), {"$ref": "#/$defs/RequestId"}
             method, side = part.get("x-method"), part.get("x-side")
-            if side == "client" and name.endswith("Response"):
+            if side == sender and name.endswith("Response"):
                 self._results[method] = _exactly(id=request_id, result=body)
-            elif side == "agent" and name.endswith("Request"):
+            elif side == receiver and name.endswith("Request"):
                 self._calls[method] = _exactly(id=request_id, method=True, params=body)
-            elif side in ("agent", "protocol") and name.endswith("Notification"):
+            elif side in (receiver, "protocol") and name.endswith("Notification"):
                 self._calls[method] = _exactly(method=True, params=body)
         self._error = _exactly(id=request_id, error=closed({"$ref": "#/$defs/Error"}))
 

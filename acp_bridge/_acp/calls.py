@@ -59,6 +59,8 @@ class CallReader:
         stated = dig(update, "_meta", "terminal_exit")
         if call.get("tool_kind") == "execute":  # Any other tool may return such a field as data.
             stated = stated or raw
+            if isinstance(raw, dict) and raw.keys() == {"output", "exit_code"}:
+                output = if_text(raw["output"])  # The content has it marked up for people.
         if not isinstance(stated, dict):
             return Reading(output)
         return Reading(output, as_code(stated.get("exit_code", stated.get("exitCode"))))

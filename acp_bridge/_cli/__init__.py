@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from acp_bridge._cli import failures
+from acp_bridge._cli.agent import agent
 from acp_bridge._cli.choices import models, set_model, set_option
 from acp_bridge._cli.completion import completion
 from acp_bridge._cli.doctor import doctor, providers
@@ -31,6 +32,7 @@ from acp_bridge._version import __version__
         providers,
         doctor,
         verify,
+        agent,
         serve,
         completion,
     ],

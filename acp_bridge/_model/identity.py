@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 
-from acp_bridge._model.provider import Provider
+from acp_bridge._model.provider import ClientServer, Provider
 
 _KEY_FLAG = re.compile(r"key|token|secret|passw|credential", re.IGNORECASE)
 _KEY_INSIDE = re.compile(
@@ -62,7 +62,8 @@ def _command_of(provider: Provider) -> list[str]:
 
 
 def _digest(agent: str | list[str], provider: Provider) -> str:
-    servers = sorted(server.name for server in provider.mcp_servers)
+    own = [server for server in provider.mcp_servers if not isinstance(server, ClientServer)]
+    servers = sorted(server.name for server in own)
     facts = [agent, provider.system_prompt or "", servers, provider.identity or ""]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 

@@ -133,6 +133,10 @@ class McpServer(Input):
         return self
 
 
+class ClientServer(McpServer, title="An MCP server"):
+    """One that an ACP client brings. It is left out of the digest, since clients differ."""
+
+
 class Sandbox(Input):
     """Confines an agent under every policy, and lets it reach these further paths."""
 

@@ -40,7 +40,9 @@ async def sub_agent(trial: Trial) -> str:
             _check_tokens(result, turns)
     own = f"{_DELEGATING.text}\n\n{_VERDICT.text}"
     check(result.text == own, f"the model said {own!r}, but the text was {result.text!r}")
-    check(result.answer == _VERDICT.text, f"the answer was {result.answer!r}")
+    # An agent may part its messages by a blank line of its own, as `acp-bridge agent` does.
+    answer = result.answer if trial.provider.base else result.answer.lstrip("\n")
+    check(answer == _VERDICT.text, f"the answer was {result.answer!r}")
     return "a sub-agent's words stayed out of the answer"
 
 

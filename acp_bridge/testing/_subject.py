@@ -55,7 +55,7 @@ class Subject:
         texts = {_in_home(path): _read_template(template) for path, template in paths.items()}
         models = [check_id(model, "A model id") for model in dict.fromkeys(models)]
         subject = cls(provider, api, env, may_install, texts, models)
-        if api and (provider.base in API_OF_BASE or is_fake(subject._command)):
+        if api and (provider.base in API_OF_BASE or _runs_fake(subject._command)):
             message = f"{quote(provider.name)} has its own witness. Leave out the API."
             raise BridgeError("invalid_argument", message)
         if not subject._api and any("{url}" in value for value in (*env.values(), *texts.values())):
@@ -64,7 +64,7 @@ class Subject:
         return subject
 
     def through(self, gateway: str) -> "Subject":
-        if gateway in ("observe", "enforce") and (is_fake(self._command) or not self._api):
+        if gateway in ("observe", "enforce") and (_runs_fake(self._command) or not self._api):
             message = (
                 f"The gateway needs a stub to lead to, and {quote(self.provider.name)} has none. "
                 "Name the API of an agent that calls one, or leave out the gateway."
@@ -76,7 +76,7 @@ class Subject:
     def staged(self, root: Path) -> Iterator[tuple[Provider, Witness | None]]:
         """The provider, confined to a scratch directory, and its witness if it has one."""
         command = self._command
-        if is_fake(command):
+        if _runs_fake(command):
             fake = Fake(root / "fake")
             witness = self._script_fake(fake, _take_script(command))
             yield self._confined(root, command, fake.env), witness
@@ -140,6 +140,11 @@ class Subject:
         except (OSError, ValueError, TypeError) as error:
             message = f"Cannot play the script {path}: {error}"
             raise BridgeError("invalid_argument", message) from None
+
+
+def _runs_fake(command: list[str]) -> bool:
+    """Also through `acp-bridge agent fake`, which passes the fake its home."""
+    return is_fake(command) or command[-2:] == ["agent", "fake"]
 
 
 def _pairs(assignments: Sequence[str], usage: str) -> dict[str, str]:

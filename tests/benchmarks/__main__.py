@@ -9,10 +9,11 @@ from tests.benchmarks import gateway, history, hosts, real, scale, speed, submit
 from tests.benchmarks.measure import Report
 
 LOCAL = [speed.speed, speed.imports, scale.memory, scale.store, scale.slots, gateway.gateway]
-LOCAL += [submitted.logged, submitted.readers]
+LOCAL += [submitted.logged, submitted.readers, speed.new_sessions]
 GROUPS = {each.__name__: [each] for each in LOCAL} | {
     "real": [real.first_token, real.spares, real.burst]
 }
+GROUPS["speed"] += [speed.new_sessions]
 GROUPS["history"] = [history.checkpoint, history.long_history]
 GROUPS["spares"] = [real.spares]
 GROUPS["sandbox"] = [real.sandbox]

@@ -3,8 +3,9 @@
 import json
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from acp_bridge import Bridge, Provider
 
@@ -71,6 +72,30 @@ async def serve():
 
     with Pipe([sys.executable, "-m", "acp_bridge", "serve", "--no-persist"]) as pipe:
         session, _ = pipe.call("create_session", provider=PROVIDER, cwd=".")
+        yield turn
+
+
+@contextmanager
+def agent_pipe(directory):
+    """`acp-bridge agent`, with its config file and its state in that directory."""
+    config = Path(directory, "config.toml")
+    # The shell notes each start of the provider.
+    command = ["sh", "-c", 'echo >> "$0"; exec "$@"', f"{directory}/starts", *AGENT]
+    config.write_text(f"[providers.bench]\ncommand = {json.dumps(command)}\n")
+    flags = ["--config", config, "--state-dir", directory]
+    with Pipe([sys.executable, "-m", "acp_bridge", "agent", "bench", *flags]) as pipe:
+        pipe.call("initialize", protocolVersion=1)
+        yield pipe
+
+
+@asynccontextmanager
+async def agent():
+    async def turn(prompt):
+        blocks = [{"type": "text", "text": prompt}]
+        return pipe.call("session/prompt", sessionId=session["sessionId"], prompt=blocks)[1]
+
+    with TemporaryDirectory() as directory, agent_pipe(directory) as pipe:
+        session, _ = pipe.call("session/new", cwd=directory, mcpServers=[])
         yield turn
 
 

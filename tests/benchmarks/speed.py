@@ -1,9 +1,12 @@
 """Our public API beside the official SDK and a bare pipe loop."""
 
 import sys
+import time
 from contextlib import AsyncExitStack
 from functools import partial
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import anyio
 
@@ -18,7 +21,7 @@ async def speed(report):
     async with AsyncExitStack() as stack:
         turns = {
             name: await stack.enter_async_context(getattr(clients, name)())
-            for name in ("ours", "serve", "sdk", "floor")
+            for name in ("ours", "serve", "agent", "sdk", "floor")
         }
 
         async def race(prompt, events, names=("ours", "sdk", "floor")):
@@ -30,7 +33,8 @@ async def speed(report):
 
         for stream, least in [("small", 8), ("mixed", 6)]:
             took = await race(f"{stream} {BURST}", BURST, names=turns)
-            for name, face, target in [("ours", "Python", least), ("serve", "serve", 3)]:
+            faces = [("ours", "Python", least), ("serve", "serve", 3), ("agent", "agent", 2)]
+            for name, face, target in faces:
                 note = f"{BURST / median(took[name]):,.0f} a second, "
                 note += f"{ratio(took['floor'], took[name]):.2f} x the floor"
                 faster = ratio(took["sdk"], took[name])
@@ -43,6 +47,24 @@ async def speed(report):
         note += f"{ratio(took['ours'], took['floor']):.1f} x the floor"
         slower = ratio(took["ours"], took["sdk"])
         report.row("one 32 MiB message", slower, "x SDK time", at_most=1, note=note)
+
+
+async def new_sessions(report):
+    def starts_and_seconds(count):
+        with clients.agent_pipe(directory) as pipe:
+            began = time.perf_counter()
+            for _ in range(count):
+                pipe.call("session/new", cwd=directory, mcpServers=[])
+            seconds = (time.perf_counter() - began) / count
+        return len(Path(directory, "starts").read_text()), seconds
+
+    with TemporaryDirectory() as directory:
+        for_listing, _ = starts_and_seconds(1)
+        in_all, seconds = starts_and_seconds(100)
+    note = f"{for_listing} for the first listing, {seconds * 1000:.1f} ms a session"
+    report.row(
+        "100 sessions through agent", in_all - for_listing, "processes", at_most=0, note=note
+    )
 
 
 async def imports(report):
