@@ -277,3 +277,23 @@ async def test_a_hook_cannot_tie_a_session_to_one_client(bridge, cwd):
         await client.call("open_session", "s", on_change=False)
         await client.call("set_model", "s", model="fake-large")
     assert seen[-1].model == "fake-large"
+
+
+@pytest.mark.parametrize(
+    ("allow_writes", "kind", "forbidden"),
+    [(False, "read", ["always"]), (False, "edit", ["allow", "always"]), (True, "edit", [])],
+)
+async def test_a_question_names_the_options_that_would_be_refused(
+    bridge, fake, cwd, allow_writes, kind, forbidden
+):
+    fake.script({"steps": [{"permission": "Do it", "kind": kind}]})
+    async with served(bridge, cwd, allow_writes=allow_writes) as client:
+        await client.create(permissions="ask")
+        await client.submit("hi")
+        question = (await client.entries(until="question"))[-1]["event"]
+        assert question["forbidden_options"] == forbidden
+        asked = {"question_id": question["question_id"]}
+        for option in forbidden:
+            assert await client.kind("answer", "s", value=option, **asked) == "forbidden"
+        others = [each["id"] for each in question["options"] if each["id"] not in forbidden]
+        await client.call("answer", "s", value=others[0], **asked)

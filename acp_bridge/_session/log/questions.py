@@ -49,6 +49,8 @@ class Questions:
         question_id, reason = new_id(), "withdrawn"
         is_permission = isinstance(request, PermissionRequest)
         fields = {name: value for name, value in request if name != "session_id"}
+        if isinstance(request, PermissionRequest):
+            fields["forbidden_options"] = _forbidden_options(request)
         self._open[question_id] = question = _Open(request)
         if self._unattended:
             question.answered.set()
@@ -100,3 +102,14 @@ class Questions:
             check_form(value)
         question.value = value
         question.answered.set()
+
+
+def _forbidden_options(request: PermissionRequest) -> list[str]:
+    """The ids that `answer` would refuse from the turn's own caller, whose context this runs in."""
+    forbidden = []
+    for option in request.options:
+        try:
+            check_answer(request, option)
+        except BridgeError:
+            forbidden.append(option.id)
+    return forbidden
