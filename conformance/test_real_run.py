@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, furnish
-from fake_providers.stubs import ToolCall
+from fake_providers.stubs import Shell, ToolCall, WriteFile
+from tests.cli_support import Terminal
 
 CHOICES = {
     "claude": ("sonnet", "claude-sonnet", "high"),
@@ -15,7 +16,7 @@ CHOICES = {
 }
 
 
-def run(rig, *flags):
+def configured(rig):
     """As a person would: the key in the environment, and the address in the config file."""
     provider, config = rig.provider, rig.home / "config.toml"
     config.write_text(
@@ -24,9 +25,14 @@ def run(rig, *flags):
         f"base_url = {json.dumps(rig.stub.url)}\n"
         f"inherit_env = {json.dumps([name for name, value in provider.env.items() if value])}\n"
     )
-    env = {"PATH": os.environ["PATH"]}
+    env = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     env |= {name: value for name, value in provider.env.items() if value and value != rig.stub.url}
-    command = [sys.executable, "-m", "acp_bridge", "run", provider.name, "Look around."]
+    return config, env
+
+
+def run(rig, *flags):
+    config, env = configured(rig)
+    command = [sys.executable, "-m", "acp_bridge", "run", rig.provider.name, "Look around."]
     done = subprocess.run(
         [*command, "--config", config, *flags],
         cwd=rig.cwd,
@@ -70,3 +76,21 @@ def test_a_folder_whose_hook_is_kept_out_still_denies_what_it_denies(find_cli):
         seen = rig.stub.turns[-1].text
         assert ("walrus" in seen, "badger" in seen) == (False, True)
         assert not (rig.cwd / MARKER).exists()
+
+
+def test_the_terminal_asks_first_with_a_diff_and_shows_why_a_command_failed(current_cli):
+    with current_cli.rig() as rig:
+        config, env = configured(rig)
+        notes = rig.cwd / "notes.txt"
+        rig.stub.script(WriteFile(notes, "walrus\n"), Shell("touch ran; seq 101 120; exit 3"))
+        line = f'cd {rig.cwd} && "$@" run {rig.provider.name} Go. --config {config}'
+        with Terminal(line, NO_COLOR="1", **env) as terminal:
+            for count in (1, 2):
+                terminal.expect("Allow? [", count)
+                terminal.type("y\n")
+            screen = terminal.finish()
+        assert (notes.read_text(), (rig.cwd / "ran").exists()) == ("walrus\n", True)
+    start, write, command = screen.split("Permission needed")
+    assert "tool: " not in start and "tool: touch" not in write
+    assert "  | @@ -0,0 +1 @@\n  | +walrus\nAllow? [" in write and write.count("walrus") == 1
+    assert "  | 119\n  | 120\n" in command.partition("tool failed: touch ran")[2]

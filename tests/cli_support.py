@@ -47,6 +47,14 @@ def config_file(tmp_path, text):
     return path
 
 
+def emulating(tmp_path, code):
+    """The variables with which Python runs `code` first, to pass for another system."""
+    (folder := tmp_path / "emulation").mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(code)
+    paths = [str(folder), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 @contextmanager
 def running(*arguments, **options):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -89,8 +97,8 @@ class Terminal:
     def type(self, keys):
         os.write(self._master, keys.encode())
 
-    def expect(self, text):
-        while text.encode() not in self.screen:
+    def expect(self, text, count=1):
+        while self.screen.count(text.encode()) < count:
             assert self._read(), self.screen
 
     def finish(self, status=0):

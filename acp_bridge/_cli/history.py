@@ -9,12 +9,11 @@ from acp_bridge._api.session import Session
 from acp_bridge._cli import output, stored
 from acp_bridge._cli.options import Settings, common_options, json_option
 from acp_bridge._cli.signals import run_async
+from acp_bridge._cli.tool_lines import end_of_output
 from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._session.history import result_of
 from acp_bridge.entries import PastTurn, Rewound
 from acp_bridge.events import ToolCall
-
-_OUTPUT_LINES = 5
 
 
 @click.command()
@@ -119,9 +118,7 @@ def print_turn(number: int, turn: PastTurn) -> None:
 def _lines_of(call: ToolCall) -> list[str]:
     status = f"exit {call.exit_code}" if call.exit_code else call.status
     title = call.command or call.title or call.name or call.tool_kind
-    printed = (call.output or "").splitlines()
-    skipped = [f"[{len(printed) - _OUTPUT_LINES} earlier lines]"] * (len(printed) > _OUTPUT_LINES)
-    ending = map(_indented, [*skipped, *printed[-_OUTPUT_LINES:]])
+    ending = map(_indented, end_of_output(call))
     return [output.one_line(f"tool ({status}): {title}"), *ending]
 
 

@@ -6,14 +6,17 @@ import anyio
 
 from acp_bridge import events
 from acp_bridge._api.session import Session
+from acp_bridge._api.turn import Turn
 from acp_bridge._cli import output
 from acp_bridge._cli.options import Settings
+from acp_bridge._cli.tool_lines import ToolLines, title_of
 from acp_bridge._model.types import Result
 
 
 class Renderer:
     def __init__(self, settings: Settings, *, discards_text: bool, typed: bool) -> None:
         self.screen = anyio.Lock(fast_acquire=True)
+        self.tools = ToolLines()
         self._settings = settings
         self._piped = not output.is_terminal(sys.stdout)
         self._holds_back = self._piped and discards_text
@@ -22,15 +25,28 @@ class Renderer:
         """Whether stdout is for the value of `--output-schema` alone."""
         self._held: list[str] = []
         self._mid_line = False
-        self._tools: dict[str, str] = {}
 
-    async def event(self, event: events.Event) -> None:
+    async def follow(self, turn: Turn) -> None:
+        """Show its events until it ends."""
+        while True:
+            with anyio.CancelScope(deadline=self.tools.deadline) as waiting:
+                event = await anext(turn, None)
+            if waiting.cancelled_caught:
+                async with self.screen:
+                    self.tools.show_waiting()
+            elif event is None:
+                return
+            else:
+                await self._event(event)
+
+    async def _event(self, event: events.Event) -> None:
         async with self.screen:
             if self._settings.json:
                 await output.stream(output.json_line(event))
             elif self._typed or (isinstance(event, events.Text) and event.parent_id):
                 self._aside(event)
             elif isinstance(event, events.Text):
+                self.tools.show_waiting()
                 self._held.append(event.text)
                 if not self._holds_back:
                     await self._release()
@@ -44,6 +60,7 @@ class Renderer:
     async def end_answer(self) -> None:
         await self._release()
         await self._end_line()
+        self.tools.show_waiting()
 
     async def result(self, result: Result, session: Session, *, asked: bool) -> None:
         if self._settings.json:
@@ -56,7 +73,7 @@ class Renderer:
         for change in result.changes:
             output.note(f"{change.kind}: {output.one_line(change.path)}", "dim")
         for call in result.denied:
-            output.note(f"refused: {_title(call)}", "yellow")
+            output.note(f"refused: {title_of(call)}", "yellow")
         if result.denied and not asked:
             how = "--permissions write, or with --permissions ask on a terminal"
             output.note(f"hint: To allow such calls, run with {how}.")
@@ -97,12 +114,10 @@ class Renderer:
 
     def _aside(self, event: events.Event) -> None:
         match event:
-            case events.ToolCall(id=call_id):
-                line = f"tool{' failed' * (event.status == 'failed')}: {_title(event)}"
-                # A pending call's title is often a placeholder, and it may yet be refused.
-                if event.status != "pending" and self._tools.get(call_id) != line:
-                    self._tools[call_id] = line
-                    output.note(line, "dim")
+            case events.ToolCall():
+                self.tools.update(event)
+            case events.PermissionDecided():
+                self.tools.decided(event.tool_call, granted=event.granted)
             case events.Notice():
                 text = output.one_line(f"{event.severity}: {event.text} {event.description or ''}")
                 output.note(text, "dim" if event.severity == "info" else "yellow")
@@ -121,7 +136,3 @@ class Renderer:
                 output.note(output.one_line(f"sub-agent: {event.text}"), "dim")
             case events.Thought() if self._settings.verbose and event.text.strip():
                 output.note(output.one_line(f"thought: {event.text}"), "dim")
-
-
-def _title(call: events.ToolCall) -> str:
-    return output.one_line(call.title or call.name or call.id)

@@ -213,7 +213,7 @@ def run(
         )
         answerer: Permissions | None = policy
         if keyboard is not None:
-            answerer = partial(permissions.ask, keyboard, renderer.screen)
+            answerer = partial(permissions.ask, keyboard, renderer)
         async with bridge:
             with anyio.move_on_after(deadline - time.monotonic()):
                 interrupts.session = session = await get_session(bridge, answerer)
@@ -250,8 +250,7 @@ async def _turn(
                 starting.close()
                 if content.stdin_has_unread_data():
                     output.note("stdin is not sent. To send it too, add --attach -.", "yellow")
-                async for event in turn:
-                    await renderer.event(event)
+                await renderer.follow(turn)
     except BridgeError:
         await renderer.end_answer()
         raise

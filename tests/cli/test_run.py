@@ -248,3 +248,14 @@ def test_text_that_the_provider_abandons_stays_out_of_a_pipe(fake):
     steps = [{"say": "Looking."}, {"tool": "Read"}, {"say": '{"a": "fir'}, retry]
     fake.script({"steps": [*steps, {"say": '{"a": "second"}'}]})
     assert cli("run", "fake-gemini", "hi").stdout == 'Looking.\n\n{"a": "second"}\n'
+
+
+def test_only_a_failed_tool_shows_the_end_of_its_output(fake, cwd):
+    (cwd / "log").write_text(f"{HOSTILE}\n{'x' * 100_000}end\n\n")
+    steps = [{"shell": "echo fine"}, {"shell": "seq 9; cat log; exit 3"}]
+    fake.script({"steps": steps})
+    said = cli("run", "fake", "hi", "--permissions", "all", cwd=cwd).stderr
+    before, _, after = said.partition("tool failed: seq 9; cat log; exit 3\n")
+    assert "tool: echo fine\n" in before and "|" not in before
+    ending = ["[6 earlier lines]", "7", "8", "9", DEFUSED, f"{'x' * 150} [...] {'x' * 147}end"]
+    assert after.splitlines()[:-1] == [f"  | {line}" for line in ending]

@@ -3,9 +3,20 @@ import shlex
 
 import pytest
 
-from tests.cli_support import DEFUSED, HOSTILE, Terminal, cli
+from tests.cli_support import DEFUSED, HOSTILE, Terminal, cli, emulating
 
 QUESTION = "Allow? ["
+KQUEUE = """
+import errno, os, selectors
+
+class Selector(selectors.DefaultSelector):
+    def register(self, file, events, data=None):
+        if os.isatty(file if isinstance(file, int) else file.fileno()):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return super().register(file, events, data)
+
+selectors.DefaultSelector = Selector
+"""
 
 
 @pytest.fixture
@@ -54,6 +65,79 @@ def test_ctrl_c_at_the_question_cancels_the_turn(fake, notes):
         assert "stopped: cancelled" in terminal.finish(130)
     assert [answer["result"] for answer in fake.answers] == [{"outcome": {"outcome": "cancelled"}}]
     assert not notes.exists()
+
+
+@pytest.mark.parametrize(("keys", "status"), [("y\n", 0), ("\x03", 130)])
+def test_the_question_works_where_the_event_loop_cannot_poll_a_terminal(
+    notes, tmp_path, keys, status
+):
+    with Terminal('exec "$@" run fake hi', **emulating(tmp_path, KQUEUE)) as terminal:
+        terminal.expect(QUESTION)
+        terminal.type(keys)
+        terminal.finish(status)
+    assert notes.exists() == (status == 0)
+
+
+@pytest.mark.slow
+def test_a_timeout_ends_a_question_that_nobody_answers(notes):
+    with Terminal('exec "$@" run fake hi --timeout 5') as terminal:
+        assert QUESTION in terminal.finish(6)
+    assert not notes.exists()
+
+
+def announced(**fields):
+    return {"update": {"sessionUpdate": "tool_call", "toolCallId": "c", **fields}}
+
+
+def answered(keys):
+    """The screen of a run whose one question gets these keys."""
+    with Terminal('"$@" run fake hi', NO_COLOR="1") as terminal:
+        terminal.expect(QUESTION)
+        terminal.type(keys)
+        return terminal.finish()
+
+
+@pytest.mark.parametrize(("keys", "line"), [("y\n", "tool: make"), ("n\n", "tool refused: make")])
+def test_a_call_that_is_in_progress_before_its_question_is_told_of_only_after_it(fake, keys, line):
+    early = announced(title="make", status="in_progress")
+    fake.script({"steps": [early, {"delay": 0.02}, {"permission": "make", "id": "c"}]})
+    before, _, after = answered(keys).partition(QUESTION)
+    assert "tool" not in before
+    assert [each for each in after.splitlines() if each.startswith("tool")] == [line]
+
+
+def test_a_call_that_asks_nothing_is_told_of_while_it_runs(fake):
+    fake.script({"steps": [announced(title="make", status="in_progress"), {"wait": "go"}]})
+    with Terminal('"$@" run fake hi') as terminal:
+        terminal.expect("tool: make")
+        fake.release("go")
+        terminal.finish()
+
+
+@pytest.mark.parametrize(
+    ("on_disk", "old", "new", "shown"),
+    [
+        (None, None, "a\nb\n", ["@@ -0,0 +1,2 @@", "+a", "+b"]),
+        (b"a\nb\n", "b", HOSTILE, ["@@ -1 +1 @@", "-b", f"+{DEFUSED}"]),
+        (b"a\nb\n", None, "a\nc\n", ["@@ -1,2 +1,2 @@", " a", "-b", "+c"]),
+        (b"\xff\x00", None, "a\n", ["@@ -0,0 +1 @@", "+a"]),
+    ],
+    ids=["new", "edited", "overwritten", "binary"],
+)
+def test_a_question_to_write_shows_a_diff_and_only_the_inputs_that_it_lacks(
+    fake, cwd, on_disk, old, new, shown
+):
+    path = cwd / "notes"
+    if on_disk:
+        path.write_bytes(on_disk)
+    diff = {"type": "diff", "path": str(path), "oldText": old, "newText": new}
+    given = {"file_path": str(path), "old_string": old, "content": new, "replace_all": True}
+    asks = {"permission": "Write", "id": "c", "kind": "edit", "input": given}
+    fake.script({"steps": [announced(content=[diff]), asks]})
+    lines = re.findall(r"^  \| (.*)", answered("n\n"), re.MULTILINE)
+    if on_disk == b"\xff\x00":
+        assert "replaces all that the file holds" in lines.pop(2)
+    assert lines == ["Write", "replace_all: true", f"--- {path}", f"+++ {path}", *shown]
 
 
 def test_a_spinner_shows_until_the_provider_has_started(fake):
