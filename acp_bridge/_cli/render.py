@@ -1,6 +1,7 @@
 """Showing a turn: the answer on stdout and the rest on stderr, or all of it as JSON lines."""
 
 import sys
+from decimal import Decimal
 
 import anyio
 
@@ -10,7 +11,7 @@ from acp_bridge._api.turn import Turn
 from acp_bridge._cli import output
 from acp_bridge._cli.options import Settings
 from acp_bridge._cli.tool_lines import ToolLines, title_of
-from acp_bridge._model.types import Result
+from acp_bridge._model.types import Result, Usage
 
 
 class Renderer:
@@ -79,11 +80,9 @@ class Renderer:
             output.note(f"hint: To allow such calls, run with {how}.")
         if result.stop_reason != "end_turn":
             output.note(f"stopped: {output.one_line(result.stop_reason)}", "yellow")
-        ran = f"{result.model} ({result.model_evidence})" if result.model else "unknown"
-        if result.substituted:
-            output.note(output.one_line(f"model: {ran}, substituted for {session.model}"), "yellow")
-        elif result.model or result.stop_reason != "cancelled":
-            output.note(output.one_line(f"model: {ran}"), "dim")
+        closing = "; ".join(filter(None, [_model_of(result, session), _spent(result.usage)]))
+        if closing:
+            output.note(output.one_line(closing), "yellow" if result.substituted else "dim")
         others = [f"{u.model} ({u.role})" for u in result.models if u.model != result.model]
         if others and result.model_evidence == "witnessed":
             output.note(output.one_line(f"also: {', '.join(others)}"), "dim")
@@ -136,3 +135,32 @@ class Renderer:
                 output.note(output.one_line(f"sub-agent: {event.text}"), "dim")
             case events.Thought() if self._settings.verbose and event.text.strip():
                 output.note(output.one_line(f"thought: {event.text}"), "dim")
+
+
+def _model_of(result: Result, session: Session) -> str:
+    ran = f"{result.model} ({result.model_evidence})" if result.model else "unknown"
+    if result.substituted:
+        return f"model: {ran}, substituted for {session.model}"
+    return f"model: {ran}" if result.model or result.stop_reason != "cancelled" else ""
+
+
+def _spent(usage: Usage) -> str:
+    """The tokens and the cost, as far as they are known."""
+    amounts, caveats = [], []
+    if usage.total_tokens is not None:
+        amounts.append(f"{usage.total_tokens:,} tokens")
+    if usage.cost is not None:
+        amounts.append(_money(usage.cost, usage.currency))
+        if usage.cost_estimated:
+            caveats.append("estimated")
+    if amounts and usage.incomplete:
+        caveats.append("incomplete")
+    return ", ".join(amounts) + (f" ({', '.join(caveats)})" if caveats else "")
+
+
+def _money(cost: float, currency: str | None) -> str:
+    """A small amount keeps two digits that count, so that it does not pass for nothing."""
+    amount = format(Decimal(f"{cost:.2g}"), "f") if 0 < cost < 0.1 else f"{cost:,.2f}"
+    if currency == "USD":
+        return f"${amount}"
+    return f"{amount} {currency}" if currency else f"cost {amount}"

@@ -32,12 +32,28 @@ def test_the_answer_goes_to_stdout_the_model_to_stderr_and_nothing_is_stored(fak
     done = cli("run", "fake", "hi", "-o", "effort=high", "-o", "verbose=true", "--cwd", cwd)
     assert (done.stdout, done.stderr) == (
         "fake-small heard: hi\n",
-        "model: fake-small (observed)\n",
+        "model: fake-small (observed); 2 tokens, $0.01\n",
     )
     assert (fake.turns[0].effort, fake.turns[0].options["verbose"]) == ("high", True)
     assert fake.starts[0].cwd == str(cwd)
     assert not (tmp_path / "state").exists()
     assert survivors(fake) == []
+
+
+@pytest.mark.parametrize(
+    ("usage", "cost", "ending"),
+    [
+        (None, None, "\n"),
+        ({"inputTokens": 12_000, "outputTokens": 345}, None, "; 12,345 tokens\n"),
+        (None, {"amount": 0.0000123, "currency": "USD"}, "; $0.000012\n"),
+        (None, {"amount": 1.5, "currency": "EUR"}, "; 1.50 EUR\n"),
+    ],
+)
+def test_the_closing_line_has_only_the_tokens_and_cost_that_are_known(fake, usage, cost, ending):
+    update = {"sessionUpdate": "usage_update", "used": 1, "size": 9, "cost": cost}
+    result = {"stopReason": "end_turn", "usage": usage, "_meta": {"fake/model": "fake-small"}}
+    fake.script({"steps": [{"say": "hi"}, {"update": update}, {"result": result}]})
+    assert cli("run", "fake", "hi").stderr == f"model: fake-small (observed){ending}"
 
 
 def test_a_substitution_is_named(fake):

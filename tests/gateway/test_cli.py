@@ -20,7 +20,9 @@ def test_flags_override_the_config_file_and_errors_name_the_flags(tmp_path):
 
         shown = cli(*run, "--allow-model", "*-opus-*", "-v").stderr
         assert f"request: {OPUS} (subagent), 200, 107 tokens" in shown
-        assert f"model: {SONNET} (witnessed)\nalso: {OPUS} (subagent)" in shown
+        closing, also = shown.partition("\nmodel: ")[2].splitlines()[:2]
+        assert closing.startswith(f"{SONNET} (witnessed); 321 tokens, $0.00")
+        assert closing.endswith(" (estimated)") and also == f"also: {OPUS} (subagent)"
 
         *events, last = json_lines(*run, "--gateway", "observe", "--max-tokens", "200", status=7)
         refused = [event["refused"] for event in events if event["kind"] == "model_request"]
@@ -38,3 +40,14 @@ def test_a_budget_without_the_gateway(fake):
 @pytest.mark.slow
 def test_verify_refuses_a_gateway_with_nothing_behind_it():
     assert "needs a stub" in cli("verify", "--gateway", "fake", status=2).stderr
+
+
+@pytest.mark.slow
+def test_the_closing_line_says_if_a_part_of_the_cost_is_unknown(tmp_path):
+    steps = [ask(), ask("a-model-with-no-price", "subagent")]
+    Fake(tmp_path / "fake", "fake-claude").script({"steps": steps})
+    with AnthropicStub() as stub:
+        fields = f'base_url = "{stub.url}"\nenv.ANTHROPIC_API_KEY = "dummy"\ngateway = "observe"'
+        config_file(tmp_path, f"[providers.fake-claude]\n{fields}")
+        shown = cli("run", "fake-claude", "Go.", "--model", "sonnet").stderr
+    assert "; 214 tokens, $0.00" in shown and " (estimated, incomplete)\n" in shown
