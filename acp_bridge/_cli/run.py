@@ -29,7 +29,7 @@ from acp_bridge._cli.otel import otel_option
 from acp_bridge._cli.render import Renderer
 from acp_bridge._cli.signals import Interrupts, Overdue, interruptible, run_async
 from acp_bridge._cli.stored import complete_session
-from acp_bridge._cli.target import Target, provider_and_prompt
+from acp_bridge._cli.target import Target, latest_session, named_provider, provider_and_prompt
 from acp_bridge._model.budget import Budget
 from acp_bridge._model.errors import BridgeError, quote, suggest
 from acp_bridge._model.types import Limits, Permissions, Result
@@ -111,6 +111,13 @@ def _seconds(
     help="Create or resume this session.",
 )
 @click.option(
+    "-c",
+    "--continue",
+    "continues",
+    is_flag=True,
+    help="Resume the latest saved session in this directory, on PROVIDER if that is given.",
+)
+@click.option(
     "--switch",
     is_flag=True,
     help="Move the session to a new conversation on PROVIDER, which is given the transcript.",
@@ -173,6 +180,7 @@ def run(
     prompt: str | None,
     attach: tuple[str, ...],
     policy: Literal["deny", "read", "write", "all", "ask"] | None,
+    continues: bool,
     no_commands: bool,
     max_tokens: int | None,
     max_cost: float | None,
@@ -185,9 +193,16 @@ def run(
     """Send PROMPT to PROVIDER and stream the answer. Without PROMPT, or with -, read stdin.
 
     PROVIDER is claude, codex, gemini, fake, or one from the config file. Nothing is saved without
-    --session. With a session that exists, PROVIDER may be left out.
+    --session. With a session that exists, or with --continue, PROVIDER may be left out.
     """
     deadline = time.monotonic() + (timeout or math.inf)
+    if continues:
+        if wanted["name"] is not None:
+            raise click.UsageError("--continue cannot go with --session. Give one of the two.")
+        on_provider = None if wanted["switch"] else named_provider(settings, provider_name, prompt)
+        latest = latest_session(settings, wanted["cwd"] or ".", on_provider)
+        # Here --cwd only says where to look. The session stays where it is.
+        wanted |= {"name": latest.name or latest.id, "cwd": latest.cwd}
     provider, prompt = provider_and_prompt(settings, provider_name, prompt, wanted["name"])
     target = Target(provider, **wanted)
     settings.session = target.name
@@ -204,7 +219,7 @@ def run(
             parts = content.gather(prompt, attach, limit)
     except Overdue:
         raise _overdue(timeout, None) from None
-    get_session = target.resume if target.exists(settings) else target.create
+    get_session = target.resume if target.exists(settings) or continues else target.create
     bridge, interrupts = settings.bridge(persist=target.name is not None), Interrupts()
 
     async def work() -> Result:

@@ -39,7 +39,7 @@ class Target:
 
     def __post_init__(self) -> None:
         if self.name is None and (self.switch or self.rebind):
-            raise click.UsageError("--switch and --rebind need --session NAME.")
+            raise click.UsageError("--switch and --rebind need --session NAME or --continue.")
         if self.no_history and not self.switch:
             raise click.UsageError("--no-history needs --switch.")
         RequestedChange.initial(
@@ -125,14 +125,52 @@ class Target:
             output.note(f"The switch does not carry over: {dropped}.", "yellow")
 
 
+def latest_session(settings: Settings, directory: str, provider: Provider | None) -> Snapshot:
+    """The one that `--continue` goes on with, which it names on stderr."""
+    place = os.path.realpath(directory)
+    here = [each for each in stored.records(settings) if os.path.realpath(each.cwd) == place]
+    fitting = [each for each in here if provider is None or each.provider == provider.name]
+    if not fitting:
+        on_provider = f" on {provider.name}" if provider else ""
+        message = (
+            f"There is no saved session{on_provider} in {place}. "
+            "`acp-bridge run PROVIDER PROMPT --session NAME` saves one."
+        )
+        if here:
+            message += " Or leave out PROVIDER, or add --switch to move the latest session to it."
+        raise BridgeError("session_not_found", message, remedy="list_sessions")
+    # Editors open many sessions that never get a turn, and those would hide the one with the work.
+    latest = max(fitting, key=lambda each: (_has_had_a_turn(each), each.updated_at))
+    about = f"{latest.name or latest.id} on {latest.provider}"
+    title = f": {latest.title}" if latest.title else ""
+    output.note(output.one_line(f"session: continuing {about}{title}"), "dim")
+    return latest
+
+
+def _has_had_a_turn(record: Snapshot) -> bool:
+    """The times alone do not tell for a fork, or for a record that was saved without them."""
+    return record.updated_at != record.created_at or record.has_history or record.history_start > 0
+
+
+def named_provider(settings: Settings, first: str | None, second: str | None) -> Provider | None:
+    """The provider among the arguments of `run`. A lone argument may be the prompt instead."""
+    if first is not None and (second is not None or first in _provider_names(settings)):
+        return settings.provider(first)
+    return None
+
+
+def _provider_names(settings: Settings) -> list[str]:
+    return list(dict.fromkeys([*BASES, *(provider.name for provider in settings.providers)]))
+
+
 def provider_and_prompt(
     settings: Settings, first: str | None, second: str | None, session: str | None
 ) -> tuple[Provider, str | None]:
     """What the arguments of `run` mean. A session that exists makes its provider optional."""
-    names = list(dict.fromkeys([*BASES, *(provider.name for provider in settings.providers)]))
-    if first is not None and (second is not None or first in names):
-        return settings.provider(first), second
-    lead = "Name a provider"
+    named = named_provider(settings, first, second)
+    if named:
+        return named, second
+    names, lead = _provider_names(settings), "Name a provider"
     if session is not None:
         try:
             return settings.provider(stored.record(settings, session).provider), first
