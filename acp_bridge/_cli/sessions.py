@@ -1,9 +1,13 @@
 """`acp-bridge sessions`."""
 
+import shutil
+import sys
+from collections.abc import Sequence
 from datetime import datetime
 
 import click
 
+from acp_bridge._api.bridge import Bridge, sessions_of
 from acp_bridge._cli import archives, history, output, stored
 from acp_bridge._cli.options import (
     Settings,
@@ -17,9 +21,13 @@ from acp_bridge._cli.options import (
     trust_option,
 )
 from acp_bridge._cli.signals import run_async
+from acp_bridge._model.errors import BridgeError, quote
 from acp_bridge._model.snapshot import Snapshot
 from acp_bridge._model.types import ProviderSession
 from acp_bridge._runner.change import KEEP
+from acp_bridge._session.arguments import check_key
+
+_ID_CHARS = 32
 
 
 @click.group(invoke_without_command=True, subcommand_metavar="[COMMAND] [ARGS]...")
@@ -51,14 +59,37 @@ def list_(settings: Settings) -> None:
     if settings.json:
         for record in records:
             output.print_json(record)
+    elif records and output.is_terminal(sys.stdout):
+        _print_for_a_terminal(records)
     elif records:
         rows = [
-            (r.name or r.id, r.provider, r.model or "-", _local(r.created_at), r.cwd)
+            (r.name or r.id, r.provider, r.model or "-", _local(r.updated_at), r.cwd, r.title or "")
             for r in records
         ]
-        output.print_table(("SESSION", "PROVIDER", "MODEL", "CREATED", "DIRECTORY"), rows)
+        output.print_table(
+            ("SESSION", "PROVIDER", "MODEL", "LAST USED", "DIRECTORY", "TITLE"), rows
+        )
     else:
         output.note("No sessions. `acp-bridge run PROVIDER PROMPT --session NAME` makes one.")
+
+
+def _print_for_a_terminal(records: Sequence[Snapshot]) -> None:
+    """Two lines for each, since six columns do not fit in 80. Only a title is ever cut short."""
+    from rich.cells import cell_len, set_cell_size
+
+    columns = shutil.get_terminal_size().columns
+    keys = [output.one_line(record.name or record.id) for record in records]
+    key_width = min(max(map(cell_len, ["SESSION", *keys])), _ID_CHARS)
+    output.say(f"{'SESSION':{key_width}}  {'LAST USED':16}  TITLE")
+    for key, record in zip(keys, records, strict=True):
+        padding = " " * (key_width - cell_len(key))
+        start = f"{key}{padding}  {_local(record.updated_at)}  "
+        title, room = output.one_line(record.title or "-"), max(columns - cell_len(start), 10)
+        if cell_len(title) > room:
+            title = set_cell_size(title, room - 1) + "…"
+        model = f" ({record.model})" if record.model else ""
+        details = output.one_line(f"{record.provider}{model} in {record.cwd}")
+        output.write(f"{start}{title}\n  {output.paint(details, 'dim')}\n")
 
 
 @sessions.command()
@@ -77,12 +108,14 @@ def show(settings: Settings, name: str) -> None:
     facts = {
         "name": record.name,
         "id": record.id,
+        "title": record.title,
         "provider": record.provider,
         "model": record.model or "not chosen",
         "options": output.assignments(record.config_options),
         "directory": record.cwd,
         "also works in": ", ".join(record.additional_dirs),
         "created": _local(record.created_at),
+        "last used": _local(record.updated_at),
         "forked from": record.forked_from,
     }
     output.print_table(None, [((key, "dim"), value) for key, value in facts.items() if value])
@@ -140,28 +173,53 @@ def fork(
 
 
 @sessions.command()
-@stored.session_argument
+@click.argument(
+    "names", metavar="SESSION...", nargs=-1, required=True, shell_complete=stored.complete_session
+)
 @click.option(
-    "--purge", is_flag=True, help="Also delete its conversations from the providers' homes."
+    "--purge", is_flag=True, help="Also delete their conversations from the providers' homes."
 )
 @json_option
 @common_options
 @click.pass_obj
-def delete(settings: Settings, name: str, purge: bool) -> None:
-    """Forget a session and its history.
+def delete(settings: Settings, names: tuple[str, ...], purge: bool) -> None:
+    """Forget sessions and their history.
 
-    Without --purge, the provider's own files stay.
+    If any SESSION does not exist, none is deleted. Without --purge, the provider's own files stay.
     """
 
     async def work() -> None:
         async with settings.bridge() as bridge:
-            await bridge.delete_session(name, purge=purge)
+            left = await _find_all(bridge, names)
+            try:
+                for session_id, name in list(left.items()):
+                    await bridge.delete_session(session_id, purge=purge)
+                    del left[session_id]
+                    if settings.json:
+                        output.print_json({"deleted": name})
+                    else:
+                        output.note(f"Deleted {output.one_line(name)}.")
+            finally:
+                if left and len(names) > 1:
+                    output.note(output.one_line(f"Not deleted: {', '.join(left.values())}."))
 
     run_async(work)
-    if settings.json:
-        output.print_json({"deleted": name})
-    else:
-        output.note(f"Deleted {name}.")
+
+
+async def _find_all(bridge: Bridge, names: Sequence[str]) -> dict[str, str]:
+    """Each session's id, with what it was first called. No record is read: it may be damaged."""
+    found: dict[str, str] = {}
+    missing = []
+    for name in dict.fromkeys(names):
+        match = await sessions_of(bridge).store.find(check_key(name))
+        if match:
+            found.setdefault(match[0], name)
+        else:
+            missing.append(quote(name))
+    if missing:
+        message = f"No session has the id or name {' or '.join(missing)}. Nothing was deleted."
+        raise BridgeError("session_not_found", message, remedy="list_sessions")
+    return found
 
 
 @sessions.command()

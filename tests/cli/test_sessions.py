@@ -1,8 +1,11 @@
 import json
 import shutil
+from datetime import datetime
 
+import anyio
 import pytest
 
+from acp_bridge import Bridge
 from fake_providers import Fake
 from tests.cli_support import cli, config_file, environment, json_lines, running
 
@@ -102,15 +105,62 @@ def test_sessions_are_forked_listed_shown_and_deleted(saved, fake, cwd):
     assert fake.turns[1].model == "fake-small"
     assert "first" in str(fake.turns[1].history)
     rows = [line.split() for line in cli("sessions").stdout.splitlines()[1:]]
-    assert [[*row[:3], row[-1]] for row in rows] == [
-        ["s", "fake", "fake-large", str(cwd)],
-        ["copy", "fake", "fake-small", str(cwd)],
+    assert [[*row[:3], *row[5:]] for row in rows] == [
+        ["s", "fake", "fake-large", str(cwd), "first"],
+        ["copy", "fake", "fake-small", str(cwd), "first"],
     ]
     [shown] = json_lines("sessions", "show", "s")
     assert [said["text"] for said in shown["transcript"]] == ["first", "fake-large heard: first"]
     cli("sessions", "delete", shown["id"])
     assert [record["name"] for record in json_lines("sessions", "list")] == ["copy"]
     assert "`acp-bridge sessions`" in cli("sessions", "show", "s", status=4).stderr
+
+
+@pytest.mark.slow
+def test_the_last_use_is_listed_and_shown_with_the_title(saved, tmp_path):
+    [record] = json_lines("sessions")
+    long_ago = "2020-02-03T04:05:00Z"
+
+    async def backdate():
+        async with Bridge() as bridge:
+            await bridge.delete_session("s")
+            await bridge.restore_session(record | {"created_at": long_ago})
+
+    anyio.run(backdate)
+    used = f"{datetime.fromisoformat(record['updated_at']):%Y-%m-%d %H:%M}"
+    env = environment(TZ="UTC")
+    listed = cli("sessions", env=env).stdout
+    assert used in listed and "2020-02-03" not in listed
+    facts = [
+        " ".join(line.split()) for line in cli("sessions", "show", "s", env=env).stdout.split("\n")
+    ]
+    assert {"title first", "created 2020-02-03 04:05", f"last used {used}"} <= set(facts)
+
+
+@pytest.mark.slow
+def test_several_sessions_are_deleted_unless_one_is_mistyped(saved):
+    for name in ("t", "u"):
+        cli("sessions", "fork", "s", name)
+    said = cli("sessions", "delete", "s", "tt", "t", "uu", status=4).stderr
+    assert 'name "tt" or "uu". Nothing was deleted.' in said
+    first, _, _ = json_lines("sessions")
+    deleted = json_lines("sessions", "delete", "s", "t", "s", first["id"])
+    assert deleted == [{"deleted": "s"}, {"deleted": "t"}]
+    assert [record["name"] for record in json_lines("sessions")] == ["u"]
+
+
+@pytest.mark.slow
+def test_a_delete_that_fails_midway_says_which_sessions_are_left(saved, fake):
+    for name in ("t", "u"):
+        cli("sessions", "fork", "s", name)
+    fake.script({"steps": [{"say": "so far\n"}, {"wait": "go"}]})
+    with running(*RUN) as process:
+        process.stdout.readline()
+        said = cli("sessions", "delete", "t", "s", "u", status=4).stderr
+        fake.release("go")
+        assert process.wait(30) == 0
+    assert said.startswith("Deleted t.\nNot deleted: s, u.\nerror: ")
+    assert [record["name"] for record in json_lines("sessions")] == ["s", "u"]
 
 
 @pytest.mark.slow

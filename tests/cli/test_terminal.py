@@ -2,6 +2,7 @@ import re
 import shlex
 
 import pytest
+from rich.cells import cell_len
 
 from tests.cli_support import DEFUSED, HOSTILE, Terminal, cli, emulating
 
@@ -180,5 +181,19 @@ def test_a_narrow_listing_keeps_ids_whole(fake):
     cli("run", "fake", "hi", "--session", name := "a-session-with-a-rather-long-name")
     with Terminal(f'"$@" sessions; "$@" sessions show {shlex.quote(name)}x', COLUMNS="80") as shell:
         screen = shell.finish(4)
-    assert f"\n{name}  fake" in screen
+    assert f"\n{name}  20" in screen
     assert "\x1b[31merror: " in screen
+
+
+@pytest.mark.slow
+def test_a_listing_fits_80_columns_and_no_title_or_directory_drives_the_terminal(fake, tmp_path):
+    (folder := tmp_path / "a\x1b[2Jb").mkdir()
+    cli("run", "fake", "\u202e\x1b[2J" + "語" * 70, "--session", "s", cwd=folder)
+    unnamed = cli("sessions", "fork", "s").stdout.strip()
+    with Terminal('"$@" sessions', COLUMNS="80", NO_COLOR="1") as terminal:
+        header, named, place, fork, _ = terminal.finish().splitlines()
+    assert header.split() == ["SESSION", "LAST", "USED", "TITLE"]
+    assert (named.split()[0], fork.split()[0]) == ("s", unnamed)
+    assert "\\u202e\ufffd[2J語語" in fork and fork.endswith("…")
+    assert cell_len(named) == cell_len(fork) == 80
+    assert place == f"  fake in {tmp_path}/a\\x1b[2Jb"
