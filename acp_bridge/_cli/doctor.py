@@ -91,16 +91,18 @@ def doctor(settings: Settings, names: tuple[str, ...]) -> None:
 
 
 @click.command(short_help="List the providers, and whether each is installed and logged in.")
+@click.option("--all", "with_fakes", is_flag=True, help="Also the fakes, which need no account.")
 @json_option
 @common_options
 @click.pass_obj
-def providers(settings: Settings) -> None:
+def providers(settings: Settings, with_fakes: bool) -> None:
     """List the built-in providers and those in the config file.
 
     Installs nothing and starts nothing. "Logged in" means that a key or a login was found, not
     that it is valid. A version that is too old to be run does not count as installed.
     """
-    names = dict.fromkeys([*BASES, *(provider.name for provider in settings.config.providers)])
+    built_in = [name for name, profile in BASES.items() if profile.package or with_fakes]
+    names = dict.fromkeys([*built_in, *(provider.name for provider in settings.config.providers)])
     entries = [_entry(settings.provider(name)) for name in names]
     if settings.json:
         for entry in entries:
@@ -114,7 +116,7 @@ def providers(settings: Settings) -> None:
 
 
 def _entry(provider: Provider) -> dict[str, Any]:
-    """`logged_in` is None for an agent that needs no login, or whose login we cannot see."""
+    """`logged_in` is None if the agent is not installed, needs no login, or may have one unseen."""
     profile, env = profile_of(provider), environment(provider)
     login = _login(provider, env).status if profile.package or profile.key_variables else None
     is_missing = login == "problem" and profile.package
@@ -123,11 +125,16 @@ def _entry(provider: Provider) -> dict[str, Any]:
         is_usable = not is_retired(profile.package, version_of(profile.package, executable))
     else:
         is_usable = bool(executable)
+    logged_in = None
+    if is_usable and login == "ok":  # A key alone says nothing, as several agents read the same.
+        logged_in = True
+    elif is_usable and is_missing:
+        logged_in = False
     return {
         "name": provider.name,
         "base": provider.base,
         "installed": is_usable,
-        "logged_in": True if login == "ok" else False if is_missing else None,
+        "logged_in": logged_in,
     }
 
 
@@ -279,6 +286,9 @@ def _login(provider: Provider, env: dict[str, str]) -> Finding:
     for path in profile.footprint.login_files(env):
         if os.path.isfile(path):
             return Finding("login", "ok", f"{path} exists")
+    if profile.footprint.keeps_login_in_keychain():
+        detail = "no key is set; a login would be in the Keychain, which is not looked at"
+        return Finding("login", "warning", detail, f"If a run is refused: {profile.login_hint}")
     detail = "no key and no login file; a login in the system's keyring would not show here"
     may_need_none = method == "other" or env.get(profile.base_url_variable or "")
     return Finding("login", "warning" if may_need_none else "problem", detail, profile.login_hint)

@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+import sys
 from contextlib import suppress
 
 import click
@@ -61,6 +62,13 @@ _EQUIVALENTS: dict[Remedy | None, str] = {
     "record_trace": "--trace FILE records one.",
     "list_sessions": "`acp-bridge sessions` lists them; --state-dir DIR looks elsewhere.",
 }
+
+
+def require_posix(command: str) -> None:
+    """Call it before importing what the command needs, which may not import on Windows."""
+    if sys.platform == "win32":
+        message = f"`acp-bridge {command}` does not run on Windows. Run it in WSL."
+        raise BridgeError("unsupported", message)
 
 
 def report(error: BridgeError | click.ClickException | OSError, settings: Settings) -> int:

@@ -193,7 +193,8 @@ def gateway_options(command: F) -> F:
         type=click.Choice(GATEWAY_MODES),
         expose_value=False,
         callback=_remember_field,
-        help="See every request to the model, or also refuse those for another. Default: off.",
+        help="observe sees every request to the model, and enforce also refuses those for another. "
+        "Default: auto, which turns it on where it can.",
     )(command)
 
 

@@ -9,6 +9,7 @@ import anyio
 import click
 from click.core import ParameterSource
 
+from acp_bridge._cli.failures import require_posix
 from acp_bridge._cli.options import (
     F,
     Settings,
@@ -128,6 +129,7 @@ def serve(
 
     On stdio, each message is one line.
     """
+    require_posix("serve")
     from acp_bridge._rpc import stdio
     from acp_bridge._rpc.server import open_server
 

@@ -57,6 +57,10 @@ class Footprint:
         """Where it keeps a login, unless that is in the system's keyring. They need not exist."""
         return ()
 
+    def keeps_login_in_keychain(self) -> bool:
+        """Whether macOS's Keychain is its usual place for a login, so that no file is expected."""
+        return False
+
     def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         """What the sandbox must leave it of its own files. `env` is that of a shaped launch."""
         return AgentPaths()

@@ -10,7 +10,7 @@ from typing import get_args
 
 import pytest
 
-from acp_bridge import __version__
+from acp_bridge import Provider, __version__
 from acp_bridge._cli import cli as group
 from acp_bridge._cli.failures import EXIT_CODES
 from acp_bridge._model.errors import ErrorKind
@@ -127,3 +127,8 @@ def test_serve_uses_the_config_file_and_persists_unless_told_not_to(cwd, tmp_pat
     reply = json.loads(cli("serve", *flags, stdin=json.dumps(request).encode() + b"\n").stdout)
     made = reply["result"]["session_id"]
     assert [record["id"] for record in json_lines("sessions")] == [made] * persist
+
+
+def test_the_help_names_the_gateways_real_default():
+    words = " ".join(cli("run", "--help").stdout.split())
+    assert f"Default: {Provider(name='claude').gateway}," in words.partition("--gateway")[2]

@@ -117,10 +117,24 @@ def test_providers_says_which_are_installed_and_logged_in(tmp_path):
     places = {"HOME": tmp_path, "PATH": tools, "ACP_BRIDGE_CACHE_DIR": tmp_path / "cache"}
     env = {name: str(path) for name, path in places.items()}
     env |= {"XDG_CONFIG_HOME": str(tmp_path / "config"), "KIMI_MODEL_API_KEY": "a-secret"}
-    listed = {e["name"]: (e["installed"], e["logged_in"]) for e in json_lines("providers", env=env)}
-    assert (listed["kimi"], listed["qwen"]) == ((True, True), (False, False))
+    env["OPENAI_API_KEY"] = "a-secret"  # which qwen would take, if it were installed
+    entries = json_lines("providers", "--all", env=env)
+    listed = {entry["name"]: (entry["installed"], entry["logged_in"]) for entry in entries}
+    assert (listed["kimi"], listed["qwen"]) == ((True, True), (False, None))
     assert (listed["fake"], listed["mine"]) == ((True, None), (False, None))
     table = cli("providers", env=env).stdout
     assert ["kimi", "kimi", "yes", "yes"] in map(str.split, table.splitlines())
+    assert ["qwen", "qwen", "no", "-"] in map(str.split, table.splitlines())
     checked = {finding["provider"] for finding in json_lines("doctor", env=env, status=5)}
     assert checked == {"claude", "codex", "gemini", "kimi", "mine"}
+
+
+def test_providers_lists_a_fake_only_if_asked_or_if_the_config_file_defines_it(env, tmp_path):
+    def fakes(*flags):
+        entries = json_lines("providers", *flags, env=env)
+        return {entry["name"] for entry in entries if entry["base"].startswith("fake")}
+
+    assert fakes() == set()
+    config_file(tmp_path, '[providers.fake-codex]\n[providers.mine]\nbase = "fake"')
+    assert fakes() == {"fake-codex", "mine"}
+    assert fakes("--all") == {"fake", "fake-claude", "fake-codex", "fake-gemini", "mine"}

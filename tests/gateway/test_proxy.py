@@ -9,8 +9,10 @@ import tracemalloc
 import anyio
 import httpx2
 import pytest
+import truststore
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from acp_bridge._gateway import upstream
 from acp_bridge._providers.claude.routing import ClaudeRouting
 from tests.gateway.support import KEY, MAIN, TURN, api, behind_tls, front, tunnelling_proxy
 from tests.support import both_backends, raises, until
@@ -209,6 +211,25 @@ async def test_https_through_the_users_proxy_with_their_certificate(tmp_path, va
         async with front(url, env | {"no_proxy": "example.test, 127.0.0.1"}) as f:
             assert (await f.post()).content == START + END
     assert len(asked) == 1 and [request.headers["x-api-key"] for request in seen] == [KEY, KEY]
+
+
+async def test_the_systems_authorities_are_asked_for_through_truststore(tmp_path, monkeypatch):
+    """On macOS they are in the Keychain, where Python's own `ssl` does not look."""
+
+    class SystemsContext(truststore.SSLContext):
+        def __init__(self, protocol):
+            super().__init__(protocol)
+            self.load_verify_locations(tmp_path / "ca.pem")
+
+    monkeypatch.setattr(truststore, "SSLContext", SystemsContext)
+    monkeypatch.setattr(upstream, "_context", upstream._context.__wrapped__)  # with no cache
+    async with (
+        api(START, END) as (plain, seen),
+        behind_tls(plain, tmp_path) as url,
+        front(url) as f,
+    ):
+        assert (await f.post()).content == START + END
+    assert [request.headers["x-api-key"] for request in seen] == [KEY]
 
 
 async def test_an_untrusted_certificate_gets_no_key(tmp_path):

@@ -79,6 +79,9 @@ class ClaudeFootprint(Footprint):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:
         return [config_directory(env) / ".credentials.json"]
 
+    def keeps_login_in_keychain(self) -> bool:
+        return sys.platform == "darwin"
+
     def own_paths(self, env: Mapping[str, str], folder: Path, setup: Setup) -> AgentPaths:
         home = config_directory(env)
         servers = (home if env.get("CLAUDE_CONFIG_DIR") else user_home(env)) / ".claude.json"
