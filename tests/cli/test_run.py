@@ -32,7 +32,7 @@ def test_the_answer_goes_to_stdout_the_model_to_stderr_and_nothing_is_stored(fak
     done = cli("run", "fake", "hi", "-o", "effort=high", "-o", "verbose=true", "--cwd", cwd)
     assert (done.stdout, done.stderr) == (
         "fake-small heard: hi\n",
-        "model: fake-small (observed); 2 tokens, $0.01\n",
+        "model: fake-small (observed); 7 tokens, $0.25\n",
     )
     assert (fake.turns[0].effort, fake.turns[0].options["verbose"]) == ("high", True)
     assert fake.starts[0].cwd == str(cwd)
@@ -45,8 +45,8 @@ def test_the_answer_goes_to_stdout_the_model_to_stderr_and_nothing_is_stored(fak
     [
         (None, None, "\n"),
         ({"inputTokens": 12_000, "outputTokens": 345}, None, "; 12,345 tokens\n"),
-        (None, {"amount": 0.0000123, "currency": "USD"}, "; $0.000012\n"),
-        (None, {"amount": 1.5, "currency": "EUR"}, "; 1.50 EUR\n"),
+        (None, {"amount": 0.0000123, "currency": "USD"}, "; $0.000012 (incomplete)\n"),
+        (None, {"amount": 1.5, "currency": "EUR"}, "; 1.50 EUR (incomplete)\n"),
     ],
 )
 def test_the_closing_line_has_only_the_tokens_and_cost_that_are_known(fake, usage, cost, ending):
