@@ -10,7 +10,7 @@ import os
 import shutil
 import signal
 import subprocess
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import anyio
 import httpx2
@@ -47,9 +47,9 @@ class Page:
     async def until(self, script):
         with anyio.move_on_after(60):
             while not (value := await self.value(script)):  # noqa: ASYNC110
-                await anyio.sleep(0.05)
+                await anyio.sleep(0.02)
             return value
-        pytest.fail(f"Never true: {script}\n{await self.value('document.body.innerText')}")
+        raise AssertionError(f"Never true: {script}\n{await self.value('document.body.innerText')}")
 
     async def act(self, selector, script):
         """Run `script` on the element `it`, once that is shown and enabled."""
@@ -73,12 +73,34 @@ class Page:
         await self.command("Page.reload")
         await self.until("!window.old")
 
+    async def go(self, url):
+        await self.value("window.old = true")
+        await self.command("Page.navigate", url=url)
+        await self.until("!window.old")
+
+    async def shows(self, selector, texts):
+        """Wait until the elements that match have exactly these texts."""
+        found = f"[...document.querySelectorAll({json.dumps(selector)})].map(it => it.textContent)"
+        await self.until(f"JSON.stringify({found}) == JSON.stringify({json.dumps(texts)})")
+
+    async def press(self, key, *, shift=False):
+        """Enter or Tab, as the keyboard sends it."""
+        code, text = {"Enter": (13, "\r"), "Tab": (9, "")}[key]
+        fields = {"key": key, "windowsVirtualKeyCode": code, "modifiers": 8 if shift else 0}
+        await self.command("Input.dispatchKeyEvent", type="keyDown", text=text, **fields)
+        await self.command("Input.dispatchKeyEvent", type="keyUp", **fields)
+
+    async def resize(self, width, height):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
+        await self.command("Emulation.setDeviceMetricsOverride", **size)
+
     async def screenshot(self, path):
         path.write_bytes(base64.b64decode((await self.command("Page.captureScreenshot"))["data"]))
 
 
-@asynccontextmanager
-async def chromium(profile, url):
+@contextmanager
+def chromium(profile):
+    """Start a browser for `new_tab`. It needs no event loop, so tests can share it."""
     program = shutil.which("chromium") or missing(
         "No chromium. On Debian: apt-get install chromium"
     )
@@ -87,6 +109,7 @@ async def chromium(profile, url):
         "--disable-gpu",
         "--disable-dev-shm-usage",
         "--disable-background-networking",
+        "--disable-background-timer-throttling",
         "--no-proxy-server",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         "--remote-debugging-port=0",
@@ -95,20 +118,31 @@ async def chromium(profile, url):
         *["--no-sandbox"] * (os.geteuid() == 0),  # it will not start as root otherwise
     ]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    async with await anyio.open_process(
+    with subprocess.Popen(
         [program, *flags, "about:blank"], start_new_session=True, **quiet
     ) as process:
         try:
-            announced = profile / "DevToolsActivePort"
-            await until(lambda: announced.exists() and "\n" in announced.read_text(), 60)
-            address = f"http://127.0.0.1:{announced.read_text().split()[0]}"
-            async with httpx2.AsyncClient(base_url=address, trust_env=False, timeout=60) as client:
-                tab = (await client.put("/json/new")).json()["id"]
-                async with client.websocket(f"/devtools/page/{tab}") as socket:
-                    page = Page(socket)
-                    await page.command("Runtime.enable")
-                    await page.command("Page.navigate", url=url)
-                    yield page
+            yield profile
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+@asynccontextmanager
+async def new_tab(profile, url):
+    """A tab with a `sessionStorage` of its own. An uncaught error in its page fails the test."""
+    announced = profile / "DevToolsActivePort"
+    await until(lambda: announced.exists() and "\n" in announced.read_text(), 60)
+    address = f"http://127.0.0.1:{announced.read_text().split()[0]}"
+    async with httpx2.AsyncClient(base_url=address, trust_env=False, timeout=60) as client:
+        tab = (await client.put("/json/new")).json()["id"]
+        try:
+            path = f"/devtools/page/{tab}"
+            async with client.websocket(path, max_message_size_bytes=2**24) as socket:
+                page = Page(socket)
+                await page.command("Runtime.enable")
+                await page.go(url)
+                yield page
+        finally:
+            await client.get(f"/json/close/{tab}")
+    assert page.errors == []
