@@ -115,6 +115,8 @@ class Question(Event):
     question_id: str
     tool_call: ToolCall | None = None
     options: tuple[PermissionOption, ...] = ()
+    forbidden_options: tuple[str, ...] = ()
+    """The ids of those that a server without `--allow-writes` would refuse as an answer."""
     message: str | None = None
     requested_schema: dict[str, Any] | None = None
     """The form, as JSON Schema."""

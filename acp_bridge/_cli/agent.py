@@ -7,6 +7,7 @@ import anyio
 import click
 
 from acp_bridge._cli.doctor import is_ready
+from acp_bridge._cli.failures import require_posix
 from acp_bridge._cli.options import (
     Settings,
     common_options,
@@ -62,6 +63,7 @@ def agent(
     Without PROVIDER, offers those that are installed and have a key or a login. A new session
     begins on the first.
     """
+    require_posix("agent")
     from acp_bridge._as_agent.agent import Terms
     from acp_bridge._as_agent.catalogue import Catalogue
     from acp_bridge._as_agent.server import open_server
