@@ -1,8 +1,10 @@
 """The methods that the protocol asks of an agent."""
 
 import os
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import anyio
@@ -59,6 +61,8 @@ class Agent:
         self._client = client
         self._tasks = tasks
         self._chats: dict[str, Chat] = {}
+        self._gates: dict[str, anyio.Lock] = defaultdict(partial(anyio.Lock, fast_acquire=True))
+        """Each is held while its session is opened or closed, so that later calls wait for that."""
 
     async def show_new_lists(self) -> None:
         """Runs until it is cancelled."""
@@ -97,19 +101,22 @@ class Agent:
             on_lost="transcript",  # In an editor nobody could do better than that.
             **self._callbacks(),
         )
-        chat = await self._chat_for(session, provider, servers)
+        chat = await self._chat_for(session, servers)
         return {"sessionId": session.id, **self._begin(chat)}
 
     async def resume(self, given: params.OpenSession) -> Reply:
-        return self._begin(await self._open(given.session_id, given.cwd, given.servers()))
+        async with self._gates[given.session_id]:
+            return self._begin(await self._open(given.session_id, given.cwd, given.servers()))
 
     async def load(self, given: params.OpenSession) -> Reply:
-        chat = await self._open(given.session_id, given.cwd, given.servers())
-        await chat.replay()
-        return self._begin(chat)
+        async with self._gates[given.session_id]:
+            chat = await self._open(given.session_id, given.cwd, given.servers())
+            await chat.replay()
+            return self._begin(chat)
 
     async def fork(self, given: params.OpenSession) -> Reply:
-        source = self._chats.get(given.session_id)
+        async with self._gates[given.session_id]:
+            source = self._chats.get(given.session_id)
         servers: Sequence[ClientServer] = given.servers()
         if source and given.mcp_servers is None:
             servers = source.choices.servers
@@ -140,52 +147,64 @@ class Agent:
         return {"sessions": found}
 
     async def close(self, given: params.OfSession) -> Reply:
-        chat = self._chats.pop(given.session_id, None)
-        if chat:
-            await chat.close()
+        async with self._gates[given.session_id]:
+            await self._close(given.session_id)
         return {}
 
     async def delete(self, given: params.OfSession) -> Reply:
-        await self.close(given)
-        try:
-            await self._bridge.delete_session(given.session_id)
-        except BridgeError as error:
-            if error.kind != "session_not_found":  # The protocol lets a delete be repeated.
-                raise
+        """The protocol lets a delete be repeated."""
+        async with self._gates[given.session_id]:
+            await self._close(given.session_id)
+            found = await sessions_of(self._bridge).store.find(check_key(given.session_id))
+            if found:
+                _check_is_id(given.session_id, found[0])
+                await self._bridge.delete_session(given.session_id)
         return {}
 
     async def prompt(self, given: params.Prompt) -> Reply:
-        return await self._chat(given.session_id).prompt(given.parts())
+        chat = await self._chat(given.session_id)
+        return await chat.prompt(given.parts())
 
     async def cancel(self, given: params.OfSession) -> Reply:
-        await self._chat(given.session_id).cancel()
+        chat = await self._chat(given.session_id)
+        await chat.cancel()
         return {}
 
     async def set_option(self, given: params.SetOption) -> Reply:
-        options = await self._chat(given.session_id).choose(given.config_id, given.value)
-        return {"configOptions": options}
+        chat = await self._chat(given.session_id)
+        return {"configOptions": await chat.choose(given.config_id, given.value)}
 
     async def set_mode(self, given: params.SetMode) -> Reply:
-        await self._chat(given.session_id).choose("mode", given.mode_id)
+        chat = await self._chat(given.session_id)
+        await chat.choose("mode", given.mode_id)
         return {}
 
-    def _chat(self, session_id: str) -> Chat:
-        if session_id not in self._chats:
+    async def _chat(self, session_id: str) -> Chat:
+        async with self._gates[session_id]:
+            chat = self._chats.get(session_id)
+        if not chat:
             message = f"Session {quote(session_id)} is not open. Load it, or begin a new one."
             raise BridgeError("session_not_found", message)
-        return self._chats[session_id]
+        return chat
+
+    async def _close(self, session_id: str) -> None:
+        chat = self._chats.pop(session_id, None)
+        if chat:
+            await chat.cancel()
+            await chat.session.close()
 
     async def _provider_of(self, session_id: str) -> Provider:
         """It need not be among those in the picker, or the session could not be switched away."""
         sessions = sessions_of(self._bridge)
         record = (await sessions.store.get(check_key(session_id))).stored.record
-        if record.id != session_id:
-            message = f"{quote(session_id)} is a session's name. Give its id, {record.id}."
-            raise BridgeError("session_not_found", message)
+        _check_is_id(session_id, record.id)
         return sessions.providers.get(record.provider)
 
     async def _open(self, session_id: str, cwd: str, servers: Sequence[ClientServer]) -> Chat:
         provider = await self._provider_of(session_id)
+        earlier = self._chats.get(session_id)
+        if earlier:  # The client starts anew, and would not answer that turn's questions.
+            await earlier.cancel()
         await self._catalogue.settle()
         session = await self._bridge.open_session(
             session_id,
@@ -194,15 +213,12 @@ class Agent:
             rebind=self._terms.rebind,
             **self._callbacks(),
         )
-        earlier = self._chats.get(session_id)
         if earlier and earlier.choices.servers != servers:
             await session.suspend()  # Only a start gives a provider its servers.
-        return await self._chat_for(session, provider, servers)
+        return await self._chat_for(session, servers)
 
-    async def _chat_for(
-        self, session: Session, provider: Provider, servers: Sequence[ClientServer]
-    ) -> Chat:
-        choices = Choices(session, provider, servers, self._catalogue)
+    async def _chat_for(self, session: Session, servers: Sequence[ClientServer]) -> Chat:
+        choices = Choices(self._bridge, session, servers, self._catalogue)
         await choices.refresh()
         chat = self._chats.get(session.id)
         if chat and chat.session is session:
@@ -229,6 +245,13 @@ class Agent:
     async def _ask_form(self, form: Elicitation) -> dict[str, Any] | None:
         chat = self._chats.get(form.session_id)
         return await chat.ask_form(form) if chat else None
+
+
+def _check_is_id(given: str, session_id: str) -> None:
+    """The store also finds a session by its name, which would give one session two ids here."""
+    if given != session_id:
+        message = f"{quote(given)} is a session's name. Give its id, {session_id}."
+        raise BridgeError("session_not_found", message)
 
 
 METHODS: dict[str, tuple[type[params.Params], Callable[[Agent, Any], Awaitable[Reply]]]] = {

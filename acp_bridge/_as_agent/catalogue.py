@@ -69,13 +69,26 @@ class Catalogue:
     def listing(self, name: str) -> Listing:
         return self._listings.get(name) or Listing()
 
+    def offers(self, name: str) -> bool:
+        return name in self._providers
+
+    def learn_from_turn(self, name: str, failure: BaseException | None) -> None:
+        """List the provider again if the turn has shown that its list is out of date."""
+        has_models = bool(self.listing(name).models)
+        kind = failure.kind if isinstance(failure, BridgeError) else None
+        is_wrong = kind in ("unknown_model", "auth_required") if has_models else failure is None
+        if is_wrong and self.offers(name) and name not in self._under_way:
+            self._list_soon(name)
+
     async def settle(self) -> None:
         """Wait for the providers that were never listed, for as long as their lists keep coming.
 
         One that is left behind is saved as having failed, so that it delays no later start.
         """
         while awaited := self._awaited():
-            with anyio.move_on_after(_GRACE_SECONDS if any(self) else math.inf) as patience:
+            with anyio.move_on_after(
+                _GRACE_SECONDS if self._has_models() else math.inf
+            ) as patience:
                 await self.changed.wait()
             if patience.cancelled_caught:
                 for name in awaited:
@@ -83,7 +96,7 @@ class Catalogue:
 
     async def first(self) -> tuple[Provider, str | None]:
         """The provider and the model that a new session begins with."""
-        if not any(self):  # The user may have logged in since the last try.
+        if not self._has_models():  # The user may have logged in since the last try.
             for name in self._providers.keys() - self._under_way:
                 self._list_soon(name)
         await self.settle()
@@ -124,9 +137,14 @@ class Catalogue:
         problem = f"{quote(value)} is not PROVIDER:MODEL with a provider that is offered here."
         raise BridgeError("unknown_model", f"{problem} {suggest(value, ids)}")
 
+    def _has_models(self) -> bool:
+        return any(listing.models for listing in self._listings.values())
+
     def _awaited(self) -> set[str]:
         """With no model at all, even a provider that failed the last time is worth the wait."""
-        return self._under_way - self._listings.keys() if any(self) else set(self._under_way)
+        return (
+            self._under_way - self._listings.keys() if self._has_models() else set(self._under_way)
+        )
 
     def _list_soon(self, name: str) -> None:
         self._under_way.add(name)
@@ -138,6 +156,8 @@ class Catalogue:
                 await self._save(name, await list_provider(self._bridge, self._providers[name]))
         except BridgeError as error:
             logger.warning("The models of %s cannot be listed: %s", name, error)
+            if error.kind == "auth_required":  # After any other failure, an old list stays.
+                await self._save(name, Listing())
             if not self.listing(name).models:
                 self.problems[name] = error
                 await self._note_failure(name)
@@ -146,17 +166,19 @@ class Catalogue:
             self.changed.wake()
 
     async def _note_failure(self, name: str) -> None:
+        """This process or another may have listed it meanwhile, and that list must stay."""
+        provider = self._providers[name]
+        saved = await run_sync(read_listing, self._directory, provider)
         if name not in self._listings:
-            await self._save(name, Listing())
+            self._listings[name] = saved or Listing()
+            if not saved:
+                await run_sync(write_listing, self._directory, provider, Listing())
 
     async def _save(self, name: str, listing: Listing) -> None:
         """The file comes first, since a client may leave as soon as it has seen the models."""
         await run_sync(write_listing, self._directory, self._providers[name], listing)
-        if listing.models:
-            self._listings[name] = listing
-            self.problems.pop(name, None)
-        else:  # A list that has come meanwhile stays.
-            self._listings.setdefault(name, listing)
+        self._listings[name] = listing
+        self.problems.pop(name, None)
         self.changed.wake()
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -29,6 +30,17 @@ _ANSWER_KINDS = ("allow_once", "allow_always", "reject_once", "reject_always")
 _TURNS_AT_ONCE = 50
 
 
+@dataclass(eq=False)
+class _Prompt:
+    waiting: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    """Covers the wait for its place. From then on it is the session that cancels it."""
+    ended: anyio.Event = field(default_factory=anyio.Event)
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.waiting.cancel_called
+
+
 class Chat:
     """Owns the order of a client's calls to one session, and the pickers that it was last sent."""
 
@@ -43,7 +55,8 @@ class Chat:
         # A choice may have to look its model up, and a prompt that was sent after it must not pass.
         self._arrivals = anyio.Lock(fast_acquire=True)
         self._one_turn = anyio.Lock(fast_acquire=True)
-        self._cancels = 0
+        self._prompts: list[_Prompt] = []
+        """Those that have no reply yet."""
         self._turn: Turn | None = None
         self._is_forwarding = False
         self._shown: list[dict[str, Any]] = []
@@ -60,8 +73,10 @@ class Chat:
 
     def announce(self) -> None:
         """Send the pickers and the commands, if they are no longer those that the client has."""
-        if self._shown != self.config_options():
-            self._updates.send("config_option_update", configOptions=self._shown)
+        before = self._shown
+        options = self.config_options()
+        if options != before:
+            self._updates.send("config_option_update", configOptions=options)
         commands = self._catalogue.listing(self.session.provider).commands
         if self._commands_of != self.session.provider:
             self._send_commands(commands)
@@ -90,7 +105,12 @@ class Chat:
 
     async def choose(self, config_id: str, value: OptionValue) -> list[dict[str, Any]]:
         async with self._arrivals:
-            await self.choices.choose(config_id, value)
+            try:
+                await self.choices.read_again()
+                await self.choices.choose(config_id, value)
+            except BridgeError:
+                self.announce()
+                raise
             if config_id == "mode":
                 self._may_change_mode, self._new_mode = False, None
             options = self.config_options()
@@ -98,39 +118,46 @@ class Chat:
         return options
 
     async def prompt(self, parts: Sequence[Part]) -> dict[str, Any]:
-        cancels, arguments = self._cancels, rewind.rewind_arguments(parts)
-        async with AsyncExitStack() as stack:
-            async with self._arrivals:
-                await stack.enter_async_context(self._one_turn)
-                if cancels != self._cancels:
-                    return {"stopReason": "cancelled"}
-                stack.push_async_callback(self._after_turn)
-                if arguments is not None:
-                    self._updates.say(await rewind.rewind(self.session, arguments))
-                    return {"stopReason": "end_turn"}
-                self._tell_of_problems()
-                turn = self._turn = await stack.enter_async_context(self.session.stream(parts))
+        prompt = _Prompt()
+        self._prompts.append(prompt)
+        async with AsyncExitStack() as until_ended, AsyncExitStack() as until_sent:
+            until_ended.callback(self._prompts.remove, prompt)
+            until_ended.callback(prompt.ended.set)
+            with prompt.waiting:
+                await until_sent.enter_async_context(self._arrivals)
+                await until_ended.enter_async_context(self._one_turn)
+                await self._check_pickers_are_true()
+            if prompt.is_cancelled:
+                return {"stopReason": "cancelled"}
+            until_ended.push_async_exit(self._after_turn)
+            arguments = rewind.rewind_arguments(parts)
+            if arguments is not None:
+                self._updates.say(await rewind.rewind(self.session, arguments))
+                return {"stopReason": "end_turn"}
+            self._tell_of_problems()
+            turn = self._turn = await until_ended.enter_async_context(self.session.stream(parts))
+            await until_sent.aclose()
             outbox = self._client.outbox
             async for event in turn:
                 self._take(event)
-                while outbox.is_full() and cancels == self._cancels:
+                while outbox.is_full() and not prompt.is_cancelled:
                     await outbox.drained.wait()
             return self._reply(turn.result)
 
     async def cancel(self) -> None:
-        """End the running turn, and those that wait behind it."""
-        self._cancels += 1
-        self._client.outbox.drained.wake()
-        if not self._one_turn.locked():
+        """End the running turn and those that wait behind it. They have ended when this returns."""
+        if not self._prompts:
             return
+        for prompt in self._prompts:
+            prompt.waiting.cancel()
+        self._client.outbox.drained.wake()
+        ended = [prompt.ended for prompt in self._prompts]
         try:
             await self.session.cancel()
         except BridgeError as error:  # Another host has the session, and the prompt says so.
             logger.info("Nothing was cancelled: %s", error)
-
-    async def close(self) -> None:
-        await self.cancel()
-        await self.session.close()
+        for event in ended:
+            await event.wait()
 
     async def ask_permission(self, request: PermissionRequest) -> str | bool:
         self._catch_up()
@@ -161,6 +188,16 @@ class Chat:
         answer = await self._client.requests.ask("elicitation/create", question)
         values = dig(answer, "content") or {}
         return values if dig(answer, "action") == "accept" and isinstance(values, dict) else None
+
+    async def _check_pickers_are_true(self) -> None:
+        """A prompt must not run on a model, or in a mode, that its sender has not seen."""
+        if await self.choices.read_again():
+            self.announce()
+            raise BridgeError(
+                "session_busy",
+                "Another program has changed this session's choices, which the picker now shows. "
+                "The prompt was not sent. Send it again to run it with those.",
+            )
 
     def _catch_up(self) -> None:
         """Send the events that came before a question, which is asked from another task."""
@@ -203,8 +240,10 @@ class Chat:
             reply["usage"] = {to_camel(name): count for name, count in counts}
         return reply
 
-    async def _after_turn(self) -> None:
-        mode, self._new_mode, self._may_change_mode, self._turn = self._new_mode, None, False, None
+    async def _after_turn(self, kind: object, failure: BaseException | None, trace: object) -> None:
+        mode = self._new_mode
+        self._turn, self._new_mode, self._may_change_mode = None, None, False
+        self._catalogue.learn_from_turn(self.session.provider, failure)
         self._updates.end_turn()
         try:
             # The bridge undoes a mode that an agent goes into by itself. This one the user has

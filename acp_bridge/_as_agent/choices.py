@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from acp_bridge._api.bridge import Bridge, sessions_of
 from acp_bridge._api.session import Session
 from acp_bridge._as_agent.catalogue import Catalogue
 from acp_bridge._as_agent.listing import NO_MODEL, other_options
@@ -19,17 +20,21 @@ class Choices:
 
     def __init__(
         self,
+        bridge: Bridge,
         session: Session,
-        provider: Provider,
         servers: Sequence[ClientServer],
         catalogue: Catalogue,
     ) -> None:
         self.servers = servers
+        self._bridge = bridge
         self._session = session
-        self._provider = provider
         self._catalogue = catalogue
         self._seen: Offered | None = None
         """What the session's own process last offered, if that was for its present model."""
+
+    @property
+    def _provider(self) -> Provider:
+        return sessions_of(self._bridge).providers.get(self._session.provider)
 
     def shown(self, *, takes_booleans: bool) -> list[dict[str, Any]]:
         session = self._session
@@ -37,6 +42,21 @@ class Choices:
             self._options(), session.config_options, takes_booleans=takes_booleans
         )
         return [model_picker(self._catalogue, session.provider, self._model()), *others]
+
+    async def read_again(self) -> bool:
+        """Whether another program has changed the choices, which it can while no process runs."""
+        session = self._session
+        if session.has_live_session:
+            return False
+        provider, before = session.provider, (session.model, session.config_options)
+        await self._bridge.open_session(session.id)
+        if session.provider != provider:
+            with_ours = with_servers(self._provider, self.servers)
+            await self._bridge.open_session(session.id, provider=with_ours)
+        elif (session.model, session.config_options) == before:
+            return False
+        await self.refresh()
+        return True
 
     async def refresh(self) -> None:
         """Take in the session's own offer, which is truer than the saved list. Starts nothing."""
@@ -64,10 +84,12 @@ class Choices:
 
     async def _choose_model(self, value: OptionValue) -> None:
         session = self._session
+        is_current = value == f"{session.provider}:{self._model() or NO_MODEL}"
+        if is_current and not self._catalogue.offers(session.provider):
+            return
         provider, model, options = await self._catalogue.find(value)
         if provider.name != session.provider:
             await session.switch_provider(with_servers(provider, self.servers), model=model)
-            self._provider = provider
             return
         # A client cannot clear an option, and one that this model lacks would fail each turn.
         lacking: dict[str, None] = {}

@@ -8,7 +8,7 @@ import pytest
 
 from fake_providers import Fake
 from tests.as_agent.editor import Refused, current, editor, pickers, values
-from tests.cli_support import config_file, environment
+from tests.cli_support import config_file, environment, wait_for
 
 LITE = {"models": {"fake-lite": {"effort": None}}}
 
@@ -231,3 +231,47 @@ def test_a_list_that_cannot_be_trusted_is_made_again(fake, cwd, tmp_path, change
         client.new(cwd)
         client.until(lambda message: "fake:fake-lite" in json.dumps(message))
     assert len(fake.starts) == 2
+
+
+def test_a_prompt_does_not_run_on_choices_that_another_program_has_made(fake, cwd):
+    server = {"name": "local", "command": "/bin/true", "args": [], "env": []}
+    with editor("fake", "fake-claude") as client, editor("fake", "fake-claude") as other:
+        session, _ = client.new(cwd, [server])
+        other.open("load", session, cwd)
+        other.choose(session, "model", "fake-claude:sonnet")
+        with pytest.raises(Refused, match="Another program"):
+            client.say(session, "one")
+        [update] = client.updates("config_option_update")
+        assert current(pickers(update))["model"] == "fake-claude:sonnet" and not fake.turns
+        client.say(session, "one")
+    assert fake.turns[0].model == "claude-sonnet-5-5"
+    assert fake.requests("session/new")[-1]["mcpServers"] == [server]
+
+
+@pytest.mark.parametrize(
+    ("script", "default"),
+    [
+        ({"options": {"model": ["fake-large"]}}, "fake:fake-large"),
+        ({"auth_required": True}, "other:fake-small"),
+    ],
+)
+def test_a_turn_that_proves_a_list_wrong_has_it_made_again(fake, cwd, tmp_path, script, default):
+    define(tmp_path, other=Fake(tmp_path / "other"))
+    with editor("fake", "other") as client:
+        session, _ = client.new(cwd)
+        fake.script(**script)
+        with pytest.raises(Refused):
+            client.say(session, "one")
+        wait_for(lambda: current(client.new(cwd)[1])["model"] == default)
+
+
+def test_a_session_on_a_provider_that_is_not_offered_can_go_on_or_be_switched(fake, cwd):
+    with editor("fake") as client:
+        session, _ = client.new(cwd)
+    with editor("fake-codex") as client:
+        client.open("load", session, cwd)
+        client.choose(session, "model", "fake:fake-small")
+        client.say(session, "one")
+        client.choose(session, "model", "fake-codex:gpt-5.5")
+        client.say(session, "two")
+    assert [turn.model for turn in fake.turns] == ["fake-small", "gpt-5.5"]

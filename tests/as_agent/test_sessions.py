@@ -144,3 +144,35 @@ def test_rewind_puts_files_back_only_when_asked_and_spares_later_edits(fake, cwd
         client.say(session, "two")
         assert "No file was put back." in client.say(session, "/rewind")
         assert notes.read_text() == "theirs"
+
+
+def test_calls_that_are_sent_without_waiting_keep_their_order(fake, cwd):
+    with editor("fake") as client:
+        session, _ = client.new(cwd)
+        where = {"sessionId": session, "cwd": str(cwd), "mcpServers": []}
+        client.send("session/close", sessionId=session)
+        client.send("session/resume", **where)
+        assert client.say(session, "one") == "fake-small heard: one"
+        client.send("session/load", **where)
+        client.send("session/close", sessionId=session)
+        with pytest.raises(Refused, match="is not open"):
+            client.say(session, "two")
+
+
+def test_a_load_during_a_question_cancels_the_turn_and_replays_it(fake, cwd):
+    fake.script({"steps": [{"say": "May I?"}, {"permission": "Write"}]})
+    with editor("fake") as client:
+        client.answerers.clear()
+        session, _ = client.new(cwd)
+        prompt = client.ask(session, "one")
+        client.until(lambda message: message.get("method") == "session/request_permission")
+        client.open("load", session, cwd)
+        assert client.reply(prompt)["stopReason"] == "cancelled"
+        assert client.text("user_message_chunk") == "one"
+
+
+@pytest.mark.parametrize("method", ["load", "delete"])
+def test_a_name_is_not_taken_for_an_id(cwd, method):
+    cli("run", "fake", "one", "--session", "s", cwd=cwd)
+    with editor("fake") as client, pytest.raises(Refused, match="Give its id"):
+        client.open(method, "s", cwd)

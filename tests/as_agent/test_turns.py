@@ -213,3 +213,17 @@ def test_a_failed_turn_is_an_error_and_only_a_missing_login_says_so(fake, cwd):
                 client.say(session, text)
             assert (refused.value.code, refused.value.kind) == expected
         assert client.say(session, "hi") == "fake-small heard: hi"
+
+
+def test_a_cancel_ends_a_prompt_that_waits_behind_a_choice(fake, cwd):
+    with editor("fake-claude") as client:
+        session, _ = client.new(cwd)
+        fake.script({"on": "initialize", "steps": [{"wait": "gate"}]})
+        fields = {"configId": "model", "value": "fake-claude:claude-opus-4-1"}
+        choice = client.send("session/set_config_option", sessionId=session, **fields)
+        prompt = client.ask(session, "one")
+        client.notify("session/cancel", sessionId=session)
+        assert client.reply(prompt)["stopReason"] == "cancelled"
+        fake.release("gate")
+        client.reply(choice)
+    assert not fake.turns
