@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import stat
 import sys
@@ -21,6 +22,7 @@ from acp_bridge.events import ToolCall
 _SCREEN_LINES = 20
 _POLL_SECONDS = 0.05
 _COMPARED_BYTES = 256 * 1024
+_DIFF_FIELD = re.compile(r"(file_?)?(path|name|content|text)|(old|new)_?(str|string|text)", re.I)
 
 
 def open_keyboard() -> int | None:
@@ -94,7 +96,8 @@ def _details(call: ToolCall) -> Iterator[str]:
     in_diffs = [part.get(key) for part in diffs for key in ("path", "oldText", "newText")]
     given = call.raw_input if isinstance(call.raw_input, dict) else {"input": call.raw_input}
     for key, value in given.items():
-        if value is not None and value not in in_diffs:
+        is_in_diff = _DIFF_FIELD.fullmatch(key) and value in in_diffs
+        if value is not None and not is_in_diff:
             yield f"{key}: {value if isinstance(value, str) else json.dumps(value)}"
     for part in call.content:
         if part.get("type") == "diff":
@@ -110,7 +113,7 @@ def _diff(part: dict[str, object]) -> Iterator[str]:
     # An agent may give no old text although it overwrites a file, which would then look new.
     old = _text_on_disk(path) if part.get("oldText") is None else str(part["oldText"])
     if old is None:
-        yield "This replaces all that the file holds now, which cannot be shown."
+        yield "This replaces all that the file holds now, if anything, which cannot be shown."
         old = ""
     old_lines, new_lines = (text.split("\n") if text else [] for text in (old, new))
     # A final newline begins no further line. It stays if only one side has it, as that is a change.
@@ -123,7 +126,9 @@ def _diff(part: dict[str, object]) -> Iterator[str]:
 
 def _text_on_disk(path: str) -> str | None:
     """Empty if there is no such file, and None if it is not a small text that we may read."""
-    if not os.path.isabs(path) or not os.path.exists(path):
+    if not os.path.isabs(path):  # The agent's directory need not be ours.
+        return None
+    if not os.path.exists(path):
         return ""
     try:
         status = os.stat(path)

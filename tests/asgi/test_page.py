@@ -440,3 +440,41 @@ async def test_every_view_fits_a_phone_and_a_desktop(browser, bridge, fake, cwd,
             await send(page, "Now fail")
             await page.texts(".error.end")
             await check("error")
+
+
+async def test_a_question_hides_nothing_that_is_asked(visit, fake):
+    command = "echo ok" + "\n" * 30 + "echo \u202etxt.a"
+    new_file = {"type": "diff", "path": "/srv/notes", "newText": "new"}
+    given = {"command": command, "cwd": "/other", "content": "new"}
+    call = {"tool": "Run", "id": "r", "open": True, "updates": [{"content": [new_file]}]}
+    fake.script(
+        {"steps": [call, {"permission": "Run", "id": "r", "kind": "execute", "input": given}]}
+    )
+    async with visit() as (page, _):
+        await send(page, "run")
+        [text] = await page.texts(".question")
+        assert "\\u{202e}txt.a" in text and "replaces the whole file" in text
+        assert json.loads((await page.texts(".question pre"))[-1]) == {"cwd": "/other"}
+        boxes = "[...document.querySelectorAll('.question pre')]"
+        assert await page.value(f"{boxes}.every(it => it.scrollHeight <= it.clientHeight)")
+
+
+async def test_the_second_click_of_a_double_click_allows_nothing(visit, fake):
+    fake.script(WRITE)
+    async with visit(allow_writes=True) as (page, _):
+        await send(page, "write")
+        second_click = "it.dispatchEvent(new MouseEvent('click', {detail: 2}))"
+        await page.act("[data-kind=allow_once]", second_click)
+        assert await page.value("document.activeElement.id") != "scroller"
+        await page.click("[data-kind=reject_once]")
+        await page.texts(".end")
+    assert granted(fake) == []
+
+
+async def test_a_message_that_another_client_added_to_a_turn_is_shown(visit, fake):
+    fake.script({"steps": [{"say": "Well."}, {"steered": 1}]})
+    async with visit() as (page, client):
+        await send(page, "one")
+        await page.texts(".answer")
+        assert await client.call("steer", "s", content="and two")
+        await page.shows(".turn .prompt", ["one", "and two"])

@@ -141,6 +141,15 @@ def test_a_question_to_write_shows_a_diff_and_only_the_inputs_that_it_lacks(
     assert lines == ["Write", "replace_all: true", f"--- {path}", f"+++ {path}", *shown]
 
 
+def test_a_diff_hides_no_command_and_a_relative_path_may_not_be_new(fake):
+    diff = {"type": "diff", "path": "notes", "newText": "rm -rf build"}
+    asks = {"permission": "Run", "id": "c", "input": {"command": "rm -rf build", "erase": "notes"}}
+    fake.script({"steps": [announced(content=[diff]), asks]})
+    screen = answered("n\n")
+    assert "command: rm -rf build" in screen and "erase: notes" in screen
+    assert "replaces all that the file holds" in screen
+
+
 def test_a_spinner_shows_until_the_provider_has_started(fake):
     fake.script({"on": "initialize", "steps": [{"wait": "go"}]})
     with Terminal('"$@" run fake hi') as terminal:
