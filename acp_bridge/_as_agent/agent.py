@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -62,7 +63,7 @@ class Agent:
         self._tasks = tasks
         self._chats: dict[str, Chat] = {}
         self._gates: dict[str, anyio.Lock] = defaultdict(partial(anyio.Lock, fast_acquire=True))
-        """Each is held while its session is opened or closed, so that later calls wait for that."""
+        """Every call passes its session's, in order. Only `_alone` stays inside."""
 
     async def show_new_lists(self) -> None:
         """Runs until it is cancelled."""
@@ -105,29 +106,30 @@ class Agent:
         return {"sessionId": session.id, **self._begin(chat)}
 
     async def resume(self, given: params.OpenSession) -> Reply:
-        async with self._gates[given.session_id]:
+        async with self._alone(given.session_id):
             return self._begin(await self._open(given.session_id, given.cwd, given.servers()))
 
     async def load(self, given: params.OpenSession) -> Reply:
-        async with self._gates[given.session_id]:
+        async with self._alone(given.session_id):
             chat = await self._open(given.session_id, given.cwd, given.servers())
             await chat.replay()
             return self._begin(chat)
 
     async def fork(self, given: params.OpenSession) -> Reply:
+        servers: Sequence[ClientServer] = given.servers()
         async with self._gates[given.session_id]:
             source = self._chats.get(given.session_id)
-        servers: Sequence[ClientServer] = given.servers()
-        if source and given.mcp_servers is None:
-            servers = source.choices.servers
-        provider = with_servers(await self._provider_of(given.session_id), servers)
+        inherited = source.choices.servers if source else []
         if source:
-            session = source.session
+            fork = await source.fork(self._callbacks())
         else:
-            rebind = self._terms.rebind
-            session = await self._bridge.open_session(given.session_id, rebind=rebind)
-        fork = await session.fork(provider=provider, **self._callbacks())
+            session = await self._bridge.open_session(given.session_id, rebind=self._terms.rebind)
+            fork = await session.fork(**self._callbacks())
         try:
+            if given.mcp_servers is None:
+                servers = inherited
+            if servers != inherited:
+                await fork.suspend()
             chat = await self._open(fork.id, given.cwd, servers)
         except BridgeError:
             await self._bridge.delete_session(fork.id)
@@ -147,13 +149,13 @@ class Agent:
         return {"sessions": found}
 
     async def close(self, given: params.OfSession) -> Reply:
-        async with self._gates[given.session_id]:
+        async with self._alone(given.session_id):
             await self._close(given.session_id)
         return {}
 
     async def delete(self, given: params.OfSession) -> Reply:
         """The protocol lets a delete be repeated."""
-        async with self._gates[given.session_id]:
+        async with self._alone(given.session_id):
             await self._close(given.session_id)
             found = await sessions_of(self._bridge).store.find(check_key(given.session_id))
             if found:
@@ -179,6 +181,19 @@ class Agent:
         await chat.choose("mode", given.mode_id)
         return {}
 
+    @asynccontextmanager
+    async def _alone(self, session_id: str) -> AsyncIterator[None]:
+        """For opening or closing a session. Its earlier calls have ended, and later ones wait.
+
+        Its turns are cancelled, since the client would no longer answer their questions.
+        """
+        async with self._gates[session_id]:
+            chat = self._chats.get(session_id)
+            if chat:
+                await chat.cancel()
+                await chat.wait_for_earlier_calls()
+            yield
+
     async def _chat(self, session_id: str) -> Chat:
         async with self._gates[session_id]:
             chat = self._chats.get(session_id)
@@ -190,7 +205,6 @@ class Agent:
     async def _close(self, session_id: str) -> None:
         chat = self._chats.pop(session_id, None)
         if chat:
-            await chat.cancel()
             await chat.session.close()
 
     async def _provider_of(self, session_id: str) -> Provider:
@@ -203,8 +217,6 @@ class Agent:
     async def _open(self, session_id: str, cwd: str, servers: Sequence[ClientServer]) -> Chat:
         provider = await self._provider_of(session_id)
         earlier = self._chats.get(session_id)
-        if earlier:  # The client starts anew, and would not answer that turn's questions.
-            await earlier.cancel()
         await self._catalogue.settle()
         session = await self._bridge.open_session(
             session_id,

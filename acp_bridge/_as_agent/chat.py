@@ -41,6 +41,17 @@ class _Prompt:
         return self.waiting.cancel_called
 
 
+@dataclass
+class _ModeChange:
+    """A mode that the agent goes into during a turn is undone, unless the user approved it."""
+
+    is_approved: bool = False
+    """Whether the next change is, as when a plan has just been accepted."""
+    mode: OptionValue | None = None
+    is_overruled: bool = False
+    """Whether the user has chosen a mode or another provider meanwhile."""
+
+
 class Chat:
     """Owns the order of a client's calls to one session, and the pickers that it was last sent."""
 
@@ -63,8 +74,7 @@ class Chat:
         self._commands_of = ""
         """The provider whose commands the client has."""
         self._told_problems: set[str] = set()
-        self._may_change_mode = False
-        self._new_mode: OptionValue | None = None
+        self._mode_change = _ModeChange()
 
     def config_options(self) -> list[dict[str, Any]]:
         """For a reply."""
@@ -105,14 +115,15 @@ class Chat:
 
     async def choose(self, config_id: str, value: OptionValue) -> list[dict[str, Any]]:
         async with self._arrivals:
+            is_switch = not str(value).startswith(f"{self.session.provider}:")
+            if config_id == "mode" or (config_id == "model" and is_switch):
+                self._mode_change.is_overruled = True
             try:
                 await self.choices.read_again()
                 await self.choices.choose(config_id, value)
             except BridgeError:
                 self.announce()
                 raise
-            if config_id == "mode":
-                self._may_change_mode, self._new_mode = False, None
             options = self.config_options()
             self.announce()
         return options
@@ -129,6 +140,7 @@ class Chat:
                 await self._check_pickers_are_true()
             if prompt.is_cancelled:
                 return {"stopReason": "cancelled"}
+            self._mode_change = _ModeChange()
             until_ended.push_async_exit(self._after_turn)
             arguments = rewind.rewind_arguments(parts)
             if arguments is not None:
@@ -159,6 +171,14 @@ class Chat:
         for event in ended:
             await event.wait()
 
+    async def fork(self, callbacks: dict[str, Any]) -> Session:
+        async with self._arrivals:
+            return await self.session.fork(**callbacks)
+
+    async def wait_for_earlier_calls(self) -> None:
+        async with self._arrivals:
+            pass
+
     async def ask_permission(self, request: PermissionRequest) -> str | bool:
         self._catch_up()
         options = [option for option in request.options if option.kind in _ANSWER_KINDS]
@@ -172,8 +192,8 @@ class Chat:
         )
         for option in options:
             if (dig(outcome, "outcome"), dig(outcome, "optionId")) == ("selected", option.id):
-                is_granted = option.kind.startswith("allow")
-                self._may_change_mode |= is_granted and request.tool_call.tool_kind == "switch_mode"
+                if option.kind.startswith("allow") and request.tool_call.tool_kind == "switch_mode":
+                    self._mode_change.is_approved = True
                 return option.id
         return False
 
@@ -211,9 +231,10 @@ class Chat:
         if isinstance(event, events.Commands):
             self._send_commands(event.commands)
         elif isinstance(event, events.OptionsChanged):
+            change = self._mode_change
             for config_id, value in event.values.items():
-                if self._may_change_mode and self.choices.is_mode(config_id):
-                    self._may_change_mode, self._new_mode = False, value
+                if change.is_approved and self.choices.is_mode(config_id):
+                    change.is_approved, change.mode = False, value
         else:
             self._updates.event(event)
 
@@ -241,15 +262,12 @@ class Chat:
         return reply
 
     async def _after_turn(self, kind: object, failure: BaseException | None, trace: object) -> None:
-        mode = self._new_mode
-        self._turn, self._new_mode, self._may_change_mode = None, None, False
+        self._turn, change = None, self._mode_change
         self._catalogue.learn_from_turn(self.session.provider, failure)
         self._updates.end_turn()
         try:
-            # The bridge undoes a mode that an agent goes into by itself. This one the user has
-            # approved, as when a plan is accepted.
-            if mode is not None:
-                await self.session.set_config_option("mode", mode)
+            if change.mode is not None and not change.is_overruled:
+                await self.session.set_config_option("mode", change.mode)
             await self.choices.refresh()
         except BridgeError as error:  # It must not take the place of the turn's own outcome.
             if error.kind != "session_closed":

@@ -23,6 +23,7 @@ logger = logging.getLogger("acp_bridge")
 _MOST_WAITING = 1024
 _UNREAD_BYTES = 256 * 1024 * 1024
 _LAST_REPLY_SECONDS = 3
+_CANCELLED = -32800
 _MAKE_ROOM = ("session/cancel", "session/close")
 # In ACP, -32000 means that a login is needed, so the bridge's usual code cannot be used.
 _CODES: dict[ErrorKind, int] = {
@@ -37,7 +38,8 @@ _CODES: dict[ErrorKind, int] = {
 _HINTS: dict[Remedy | None, str] = {
     "rebind": "In an editor, add --rebind to the command `acp-bridge agent`.",
     "force_rewind": "In an editor, add --force to /rewind.",
-    "clear_choice": "In an editor, choose another value, or choose the model again.",
+    "clear_choice": "In an editor, choose another value. Choosing the model again clears the "
+    "options that it lacks.",
 }
 
 
@@ -112,6 +114,10 @@ class Server:
     async def _answer(self, request: dict[str, Any]) -> None:
         try:
             self._reply(request, await self._outcome(request["method"], request.get("params")))
+        except anyio.get_cancelled_exc_class():
+            text = "The input was closed before this was done. Keep it open until the reply."
+            self._reply(request, _error(_CANCELLED, "session_closed", text))
+            raise
         finally:
             self._waiting -= 1
 
@@ -126,6 +132,8 @@ class Server:
             return {"result": await run(self._agent, model(**given or {}))}
         except BridgeError as error:
             text = f"{error} {_HINTS.get(error.remedy, '')}".strip()
+            if "trust_folder" in text:
+                text += " To trust folders, add --trust-folder to the command `acp-bridge agent`."
             return _error(_CODES.get(error.kind, wire.INTERNAL_ERROR), error.kind, text)
         except Exception:
             logger.exception("%s failed unexpectedly.", method)

@@ -90,8 +90,8 @@ def test_a_fork_has_the_conversation_and_the_choices_and_shares_nothing(fake, cw
             client.call("session/close", sessionId=source)
         reply = client.open("fork", source, cwd, SERVERS[:1])
         assert current(pickers(reply))["model"] == "fake:fake-large"
-        assert fake.requests("session/fork")[-1]["mcpServers"] == SERVERS[:1]
         client.say(reply["sessionId"], "two")
+        assert fake.requests("session/resume")[-1]["mcpServers"] == SERVERS[:1]
         client.open("resume", source, cwd, SERVERS)
         client.say(source, "three")
     assert [turn.history[::2] for turn in fake.turns] == [[], ["one"], ["one"]]
@@ -176,3 +176,21 @@ def test_a_name_is_not_taken_for_an_id(cwd, method):
     cli("run", "fake", "one", "--session", "s", cwd=cwd)
     with editor("fake") as client, pytest.raises(Refused, match="Give its id"):
         client.open(method, "s", cwd)
+
+
+@pytest.mark.parametrize("method", ["load", "fork", "close"])
+def test_a_switch_that_waits_for_a_turn_comes_before_a_later_call(fake, cwd, method):
+    fake.script({"times": 1, "steps": [{"say": "Working."}, {"do": "stall"}]})
+    with editor("fake", "fake-codex", "--rebind") as client:
+        session, _ = client.new(cwd)
+        client.ask(session, "one")
+        client.until(lambda message: "Working." in str(message))
+        fields = {"configId": "model", "value": "fake-codex:gpt-5.5"}
+        switch = client.send("session/set_config_option", sessionId=session, **fields)
+        later = client.send(f"session/{method}", sessionId=session, cwd=str(cwd), mcpServers=[])
+        if method == "fork":
+            client.notify("session/cancel", sessionId=session)
+        client.reply(switch)
+        session = client.reply(later).get("sessionId", session)
+        shown = current(pickers(client.open("resume", session, cwd)))
+        assert shown["model"] == "fake-codex:gpt-5.5"

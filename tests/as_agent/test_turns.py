@@ -227,3 +227,15 @@ def test_a_cancel_ends_a_prompt_that_waits_behind_a_choice(fake, cwd):
         fake.release("gate")
         client.reply(choice)
     assert not fake.turns
+
+
+def test_an_approved_mode_does_not_follow_a_switch_to_another_provider(fake, cwd):
+    steps = [{"permission": "Go ahead?", "kind": "switch_mode"}, {"set": {"mode": "auto"}}]
+    fake.script({"times": 1, "steps": steps})
+    with editor("fake", "fake-claude") as client:
+        session, _ = client.new(cwd)
+        prompt = client.ask(session, "one")
+        client.choose(session, "model", "fake-claude:sonnet")
+        client.reply(prompt)
+        client.say(session, "two")
+    assert fake.turns[-1].mode == "default"

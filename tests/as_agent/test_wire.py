@@ -93,3 +93,11 @@ def test_verify_passes_with_the_bridge_as_the_agent(tmp_path):
     passed = {verdict["scenario"] for verdict in verdicts if verdict["outcome"] == "pass"}
     assert passed >= {"first turn", "live switch", "options", "resume", "fork", "permissions"}
     assert passed >= {"cancel", "usage", "API errors", "command output", "attachments", "shutdown"}
+
+
+@pytest.mark.slow
+def test_a_request_that_the_end_of_input_cuts_short_gets_an_error(fake, cwd):
+    fake.script({"on": "initialize", "steps": [{"do": "hang"}]})
+    request = {"jsonrpc": "2.0", "id": 1, "method": "session/new", "params": {"cwd": str(cwd)}}
+    done = cli("agent", "fake", stdin=json.dumps(request).encode())
+    assert json.loads(done.stdout)["error"]["code"] == -32800 and not survivors(fake)
