@@ -108,7 +108,9 @@ def sent_in(trace):
 
 
 def methods_in_the_source():
-    source = "".join(path.read_text() for path in Path(acp_bridge.__file__).parent.rglob("*.py"))
+    """Those that the bridge calls as a client. tests/as_agent checks what it sends as an agent."""
+    paths = Path(acp_bridge.__file__).parent.rglob("*.py")
+    source = "".join(path.read_text() for path in paths if "_as_agent" not in path.parts)
     return set(re.findall(r'"(session/\w+)"', source)) - {"session/update", PERMISSION}
 
 
