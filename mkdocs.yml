@@ -1,0 +1,81 @@
+site_name: acp-bridge
+strict: true
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false # The built pages then ask no other site for anything.
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_section_style: list
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - quickstart.md
+  - concepts.md
+  - Guides:
+      - guides/models.md
+      - guides/edit-safely.md
+      - guides/review-in-ci.md
+      - guides/sessions.md
+      - guides/editors.md
+      - guides/runtime.md
+      - guides/server.md
+      - guides/replicas.md
+      - guides/testing.md
+      - guides/add-an-agent.md
+  - Agents:
+      - agents/index.md
+      - agents/claude.md
+      - agents/codex.md
+      - agents/gemini.md
+      - agents/opencode.md
+      - agents/copilot.md
+      - agents/qwen.md
+      - agents/kimi.md
+  - Python reference:
+      - reference/python.md
+  - Reference:
+      - reference/cli.md
+      - reference/json-rpc.md
+      - reference/http.md
+      - reference/errors.md
+      - reference/log.md
+      - reference/sandbox.md
+      - reference/folders.md
+      - reference/gateway.md
+      - reference/variables.md
+      - reference/limits.md
+      - reference/agents.md
+      - reference/traits.md
+      - reference/conformance.md
+      - reference/fakes.md
+      - reference/storage.md
+      - reference/checkpoints.md
+      - reference/postgres.md
+      - reference/spans.md
+      - reference/performance.md
