@@ -105,8 +105,8 @@ def surface():
 
 def shown_in_manual(lines):
     """The lines whose names all appear in the code of one page, inline or in a block."""
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    shown = [names_in(page.read_text()) for page in pages if page.name != "architecture.md"]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    shown = [names_in(page.read_text()) for page in pages]
 
     def is_shown(line):
         subject = line.partition(" requires ")[0]  # What a shown name requires is always listed.
@@ -122,4 +122,5 @@ def names_in(page):
 
 
 if __name__ == "__main__":
-    print(*sorted(shown_in_manual(surface())), sep="\n")
+    # The Python reference is built from the docstrings, and so shows every public name.
+    print(*sorted({*python(), *shown_in_manual(surface())}), sep="\n")

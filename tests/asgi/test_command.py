@@ -1,8 +1,5 @@
 """`acp-bridge serve --http`, in a process of its own."""
 
-import os
-import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -12,7 +9,6 @@ import psutil
 import pytest
 
 from acp_bridge import Bridge
-from tests.asgi.browser import missing
 from tests.asgi.support import GATED, TOKEN, Client, command
 from tests.rpc.test_serve import request
 from tests.support import ROOT, raises, survivors, until
@@ -107,20 +103,9 @@ def test_a_mistake_in_the_arguments_is_named(cwd, arguments, words):
 
 
 @pytest.mark.slow
-async def test_the_manuals_shell_example_runs_a_turn(cwd):
-    if not shutil.which("curl"):
-        missing("curl is not installed.")
-    example = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/http.md").read_text(), re.M | re.S)[1]
-    env = {"PATH": os.environ["PATH"], "ACP_BRIDGE_TOKEN": TOKEN}
+async def test_a_page_is_served_at_the_root(cwd):
     async with command(cwd, "--page", ROOT / "docs/examples/chat.html") as client:
         assert (await client.get("/")).text.startswith("<!doctype html>")
-        script = example.replace("http://127.0.0.1:8000", client.url)
-        async with await anyio.open_process(["sh", "-c", script], env=env) as shell:
-            said = b""
-            while b"turn_ended" not in said:
-                said += await shell.stdout.receive()
-            await client.call("close", "demo")
-    assert b'"deferred"' in said and b"fake-large heard: hi" in said and shell.returncode == 0
 
 
 @pytest.mark.slow

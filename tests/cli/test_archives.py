@@ -1,14 +1,11 @@
 import base64
 import json
-import re
 import subprocess
 
 import pytest
 
 from fake_providers import Fake
-from tests.cli.test_cli import shell
 from tests.cli_support import COMMAND, cli, environment
-from tests.support import ROOT
 
 
 @pytest.mark.slow
@@ -43,12 +40,3 @@ def test_a_session_moves_by_a_file_by_a_pipe_and_by_json_rpc(cwd, tmp_path):
     cli("sessions", "import", "--replace", stdin=data)
     cli("run", "fake-claude", "three", "--session", "s")
     assert Fake(tmp_path / "fake").turns[-1].history[::2] == ["one", "two"]
-
-
-@pytest.mark.slow
-def test_the_manuals_example(cwd):
-    [script] = re.findall(r"^```sh\n(.*?)^```", (ROOT / "docs/moving.md").read_text(), re.M | re.S)
-    shell(script, cwd)
-    assert (
-        "Read the parser" in cli("sessions", "show", "review", "--state-dir", cwd / "there").stdout
-    )

@@ -1,13 +1,13 @@
 """`acp-bridge verify`, as a user runs it."""
 
 import json
-import re
 import shlex
 import subprocess
 import sys
 
 import pytest
 
+from tests.docs.pages import blocks
 from tests.testing.test_scenarios import FAKE, FAULTY, IGNORES_THE_SWITCH, LIES, ROOT, scripted
 
 WITHOUT_PYTEST = (
@@ -116,8 +116,7 @@ def test_a_mistake_is_named_and_no_scenario_is_judged(verify, arguments, status,
 
 @pytest.mark.slow
 def test_the_documented_example_prints_what_the_docs_show(verify):
-    page = (ROOT / "docs" / "testing.md").read_text()
-    command, shown = re.findall(r"```(?:sh|text)\n(.*?)```", page, re.DOTALL)
+    (_, command), [shown] = blocks("guides/testing.md", "sh"), blocks("guides/testing.md", "text")
     assert verify(*shlex.split(command)[2:]).stdout == shown
 
 

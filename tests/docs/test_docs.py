@@ -1,5 +1,7 @@
-"""Every Python example in the docs runs, and every link leads somewhere."""
+"""Every example in the manual runs, and every link leads somewhere."""
 
+import json
+import os
 import re
 import shutil
 import subprocess
@@ -7,58 +9,72 @@ import sys
 
 import pytest
 
-import acp_bridge
 from fake_providers.stubs import AnthropicStub
-from tests.support import ROOT
+from tests.cli_support import config_file, environment
+from tests.docs.pages import PAGES, everywhere
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in PAGES
-    for number, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
-    )
+PROGRAMS = everywhere("python")
+# .ci/check-release runs the README's. The others here have tests of their own.
+SCRIPTS = {
+    name: script
+    for name, script in everywhere("sh").items()
+    if not name.startswith(("README.md", "docs/reference/cli.md"))
+    if "serve --http" not in script and "curl " not in script
 }
-RUN = """
-import ast, asyncio, sys
-code = compile(sys.stdin.read(), "example", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-if awaited := eval(code, {"__name__": "__main__"}):
-    asyncio.run(awaited)
-"""
 STAND_INS = {"claude-agent-acp": "fake-claude", "codex-acp": "fake-codex", "gemini": "fake-gemini"}
+RULES = [
+    {"match": "Review this diff", "steps": [{"say": '{"verdict": "ship", "reasons": ["Small."]}'}]},
+    {"match": "Add a --version flag", "steps": [{"shell": "echo 1.0 > VERSION"}]},
+]
+PRINTS = {"Add a --version flag": "+1.0", "Review this diff": "Small.", "ticket 7": "heard"}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path, cwd):
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_program(name, tmp_path, cwd):
     (tools := tmp_path / "bin").mkdir()
+    (script := tools / "script.json").write_text(json.dumps({"rules": RULES}))
     for executable, profile in STAND_INS.items():
-        (tools / executable).write_text(
-            f'#!/bin/sh\nexec "{sys.executable}" -m fake_providers {profile} "$@"\n'
-        )
+        command = f'"{sys.executable}" -m fake_providers {profile} --script "{script}"'
+        (tools / executable).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         (tools / executable).chmod(0o755)
     for program in ("git", "sh"):
         (tools / program).symlink_to(shutil.which(program))
     env = {"PATH": str(tools), "HOME": str(tmp_path), "ACP_BRIDGE_NO_INSTALL": "1"}
-    command = [sys.executable, "-W", "error", "-c", RUN]
-    with AnthropicStub() as stub:  # so that an example's gateway never leads to the real API
+    command = [sys.executable, "-W", "error", "-c", PROGRAMS[name]]
+    with AnthropicStub() as stub:  # So that an example's gateway never leads to the real API.
         env["ANTHROPIC_BASE_URL"] = stub.url
-        subprocess.run(command, input=EXAMPLES[name], text=True, cwd=cwd, env=env, check=True)
+        done = subprocess.run(command, input="+a", text=True, cwd=cwd, env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert all(text in done.stdout for prompt, text in PRINTS.items() if prompt in PROGRAMS[name])
+    assert not (cwd / "VERSION").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_script(name, fake, tmp_path, cwd):
+    real = ("claude", "codex", "gemini")
+    config_file(tmp_path, "".join(f'[providers.{name}]\nbase = "fake-{name}"\n' for name in real))
+    fake.script(*RULES)
+    repository = "git init -q; echo a > a; git add a; echo b > a"
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    done = subprocess.run(
+        ["bash", "--norc", "-euo", "pipefail", "-c", f"{repository}\n{SCRIPTS[name]}"],
+        cwd=cwd,
+        env=environment(PATH=path, HOME=str(tmp_path)),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("+1.0" in done.stdout) == ("sessions diff" in SCRIPTS[name])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
+    """`.ci/docs` also checks those into the Python reference, which has no headings until built."""
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists(), path
-        if anchor:
+        if anchor and "." not in anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
-
-
-def test_the_reference_names_everything_that_is_exported():
-    page = (ROOT / "docs/python-api.md").read_text()
-    members = [*vars(acp_bridge.Bridge), *vars(acp_bridge.Session)]
-    names = [*acp_bridge.__all__, *acp_bridge.events.__all__, *members]
-    assert [
-        n for n in names if not n.startswith("_") and not re.search(rf"`[\w.]*\b{n}\b", page)
-    ] == []

@@ -14,7 +14,7 @@ from tests.as_agent.editor import editor
 from tests.cli_support import config_file, environment
 from tests.support import ROOT
 
-PAGE = (ROOT / "docs/editors.md").read_text()
+PAGE = (ROOT / "docs/guides/editors.md").read_text()
 
 
 def test_the_settings_start_an_agent(fake, cwd, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -13,12 +12,13 @@ from pathlib import Path
 import pytest
 
 from acp_bridge._rpc.wire import LINE_BYTES
+from tests.docs.pages import blocks
 from tests.rpc.test_serve import STALL, request
 from tests.support import ROOT, survivors, until
 
 DOCS = ROOT / "docs"
 SERVE = [sys.executable, "-m", "acp_bridge", "serve"]
-EXCHANGE = re.search(r"```jsonl\n(.*?)```", (DOCS / "json-rpc.md").read_text(), re.DOTALL)[1]
+[EXCHANGE] = blocks("guides/server.md", "jsonl")
 CREATE = request(1, "create_session", provider="fake", cwd=".", name="s")
 
 

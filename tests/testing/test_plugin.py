@@ -1,12 +1,12 @@
 """The pytest plugin, in a project of a user's."""
 
-import re
 import subprocess
 import sys
 import tomllib
 
 import pytest
 
+from tests.docs.pages import blocks
 from tests.support import ROOT
 
 PLUGIN = "acp_bridge.testing.plugin"
@@ -14,7 +14,7 @@ PLUGIN = "acp_bridge.testing.plugin"
 
 @pytest.mark.slow
 def test_the_documented_tests_pass(tmp_path, monkeypatch):
-    [example] = re.findall(r"```py\n(.*?)```", (ROOT / "docs/testing.md").read_text(), re.DOTALL)
+    example, _ = blocks("guides/testing.md", "py")  # The other needs a real agent.
     (tmp_path / "test_mine.py").write_text(example)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     command = [sys.executable, "-m", "pytest", "-p", "anyio.pytest_plugin", "-p", PLUGIN, "-Werror"]
