@@ -1,4 +1,18 @@
-"""Many turns and restarts with seeded random faults: python -m tests.soak --help."""
+"""Many turns and restarts with seeded random faults: python -m tests.soak --help.
+
+Four sessions play a seeded plan on the fake, with a random change of model before one turn in ten.
+`--restarts` of the turns end their process: by a crash, a kill, a closed output, an error, an
+oversized or too deep message, an ignored cancel or a suspend. A quarter of the rest have noise, a
+flood, tools, unknown messages, a drifting model, a rate limit or a cancel.
+
+The run fails if a turn takes 60 s or ends otherwise than its fault demands, if the fake's record
+shows a turn on another model than the chosen one, if an error is logged, or if a process is left.
+After each round it suspends the sessions and measures the host. From the first round to the last,
+descriptors, tasks and children may not grow at all, memory by 8 MiB, objects by 2,000 and pooled
+threads by 8.
+
+tests/session/test_soak.py runs a short form on each event loop.
+"""
 
 import argparse
 import gc
@@ -166,7 +180,9 @@ async def soak(directory, *, turns, restarts, seed, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     for name, default in {"turns": 10_000, "restarts": 500, "seed": 1, "rounds": 10}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--backend", choices=["asyncio", "trio"], default="asyncio")

@@ -1,4 +1,16 @@
-"""Fuzz each target for a bounded time: python -m tests.fuzz --help. Needs atheris."""
+"""Fuzz each target for a bounded time: python -m tests.fuzz --help.
+
+It needs atheris: pip install -e ".[test,fuzz]". Each target keeps its corpus, and any failing
+input, in a new `acp-bridge-fuzz-*` temporary directory. It fails on an input that takes 30 s, or
+that breaks its rule:
+
+wire    An agent's output. Any split gives the same lines, and each line gives valid events or
+        `limit_exceeded`.
+record  A stored record or snapshot. It gives a typed error, or a record that can be saved and
+        read again.
+serve   A client's requests, with launching disabled. They get valid JSON-RPC answers, none of
+        them an internal error, and the server ends.
+"""
 
 import argparse
 import json
@@ -69,7 +81,9 @@ def fuzz(name, seconds, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("target", nargs="?", choices=NAMES, help="default: each in turn")
     parser.add_argument("--seconds", type=int, default=45, help="for each target; default: 45")
     parser.add_argument("--seed", type=int, default=1)
