@@ -160,7 +160,7 @@ async def test_only_the_end_of_stderr_is_kept(limited, fake):
 
 
 def test_the_manual_states_every_default():
-    page = (ROOT / "docs/limits-and-security.md").read_text()
+    page = (ROOT / "docs/reference/limits.md").read_text()
     for name, value in [*Limits(), *Timeouts()]:
         stated = (
             f"{value // 2**20} MiB" if name.endswith("_bytes") and value >= 2**20 else f"{value:,g}"

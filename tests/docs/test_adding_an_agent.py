@@ -1,4 +1,4 @@
-"""The steps of docs/adding-an-agent.md, followed to the letter."""
+"""The steps of docs/guides/add-an-agent.md, followed to the letter."""
 
 import os
 import re
@@ -12,12 +12,12 @@ from acp_bridge import Traits
 from tests.cli_support import cli, config_file, environment
 from tests.support import ROOT
 
-PAGE = (ROOT / "docs" / "adding-an-agent.md").read_text()
+PAGE = (ROOT / "docs/guides/add-an-agent.md").read_text()
 
 
 @pytest.mark.slow
 def test_an_agent_with_three_quirks_fails_and_passes_with_the_lines_printed(tmp_path, cwd):
-    blocks = re.findall(r"^   ```\w+\n(.*?)^   ```", PAGE, re.M | re.S)
+    blocks = re.findall(r"^    ```\w+\n(.*?)^    ```", PAGE, re.M | re.S)
     definition, template, command, documented = map(dedent, blocks)
     program = tmp_path / "acme"
     program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -IS {ROOT}/tests/quirky_agent.py\n')
@@ -42,4 +42,5 @@ def test_an_agent_with_three_quirks_fails_and_passes_with_the_lines_printed(tmp_
 
 
 def test_the_manual_has_every_trait():
-    assert [name for name in Traits.model_fields if f"`{name}`" not in PAGE] == []
+    page = (ROOT / "docs/reference/traits.md").read_text()
+    assert [name for name in Traits.model_fields if f"`{name}`" not in page] == []

@@ -222,9 +222,11 @@ async def test_kimi_plans_in_a_repository_until_all_is_allowed(fake, cwd):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_manual_lists_its_version_and_variables(name):
-    page, profile = (ROOT / "docs/providers.md").read_text(), BASES[name]
-    assert f"| `{name}` | `{profile.package.name}` | {profile.package.version} |" in page
-    assert f"| `{name}` | {', '.join(f'`{glob}`' for glob in profile.variables)} |" in page
+    package, variables = BASES[name].package, BASES[name].variables
+    row = f"| [`{name}`]({name}.md) | `{package.name}` | {package.version} |"
+    assert row in (ROOT / "docs/agents/index.md").read_text()
+    row = f"| `{name}` | {', '.join(f'`{glob}`' for glob in variables)} |"
+    assert row in (ROOT / "docs/reference/variables.md").read_text()
 
 
 @pytest.mark.parametrize(("libc", "build"), [("glibc", "baseline"), ("", "baseline-musl")])

@@ -86,7 +86,7 @@ def test_a_login_is_looked_for_in_the_providers_home(name, usual, moved):
 @pytest.mark.parametrize("name", ["claude", "codex", "gemini"])
 def test_the_manual_lists_the_variables_that_are_passed(name):
     row = f"| `{name}` | {', '.join(f'`{glob}`' for glob in BASES[name].variables)} |"
-    assert row in (ROOT / "docs/providers.md").read_text().splitlines()
+    assert row in (ROOT / "docs/reference/variables.md").read_text().splitlines()
 
 
 async def test_codex_is_told_the_name_of_its_key_and_never_the_key(launch_of):
