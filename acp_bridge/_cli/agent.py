@@ -45,7 +45,7 @@ from acp_bridge._store import state_directory
     "--suspend-after",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="End a provider's process once it has been idle this long.",
+    help="End an agent's process once it has been idle this long.",
 )
 @trust_option
 @sandbox_options

@@ -48,7 +48,7 @@ def export(settings: Settings, name: str, file: str) -> None:
 
 @click.command("import")
 @click.argument("file", default="-", type=click.Path(dir_okay=False, allow_dash=True))
-@click.option("--cwd", metavar="DIR", type=click.Path(), help="The session's directory here.")
+@click.option("--cwd", metavar="DIR", type=click.Path(), help="The session's folder here.")
 @click.option("--name", metavar="NAME", help="A new name for the session.")
 @click.option("--replace", is_flag=True, help="Overwrite an earlier copy of this session.")
 @click.option(

@@ -34,7 +34,7 @@ _clear_option = click.option("--clear", is_flag=True, help="Stop enforcing the c
 @common_options
 @click.pass_obj
 def models(settings: Settings, name: str, model: str | None) -> None:
-    """List a provider's models and options.
+    """List an agent's models and options.
 
     Starts PROVIDER to ask it, and sends no prompt. A star marks each current value.
     """
@@ -82,7 +82,7 @@ def _values(option: Option) -> str:
 def set_model(settings: Settings, name: str, model: str | None, clear: bool) -> None:
     """Choose a saved session's model.
 
-    Starts nothing. The provider checks the choice at the next run, before the prompt is sent.
+    Starts nothing. The agent checks the choice at the next run, before the prompt is sent.
     """
     if clear == (model is not None):
         raise click.UsageError("Give either MODEL or --clear.")
@@ -102,7 +102,7 @@ def set_option(
 ) -> None:
     """Choose a saved session's option, such as effort or mode.
 
-    Starts nothing. The provider checks the choice at the next run, before the prompt is sent.
+    Starts nothing. The agent checks the choice at the next run, before the prompt is sent.
     """
     if value is None and "=" in config_id:  # as --option spells it
         config_id, _, value = config_id.partition("=")

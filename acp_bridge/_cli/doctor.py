@@ -50,7 +50,7 @@ class Finding(NamedTuple):
     fix: str | None = None
 
 
-@click.command(short_help="Check Node, the CLIs, their logins and this directory.")
+@click.command(short_help="Check Node, the agents, their logins and this folder.")
 @click.argument("names", metavar="[PROVIDER]...", nargs=-1, shell_complete=complete_provider)
 @trust_option
 @sandbox_options
@@ -59,9 +59,9 @@ class Finding(NamedTuple):
 @common_options
 @click.pass_obj
 def doctor(settings: Settings, names: tuple[str, ...]) -> None:
-    """Check Node, each provider's CLI, login and sandbox, and this directory's own settings.
+    """Check Node, each agent's program, login and sandbox, and this folder's own settings.
 
-    Installs nothing, starts no provider and shows no secret. Without PROVIDER, checks claude,
+    Installs nothing, starts no agent and shows no secret. Without PROVIDER, checks claude,
     codex, gemini, the other built-in ones that are installed, and those in the config file.
     """
     real = [name for name, profile in BASES.items() if profile.package and _is_expected(name)]
@@ -204,7 +204,7 @@ def _sandbox(
     if backend.bwrap:
         yield Finding("sandbox", "ok", f"bubblewrap at {backend.bwrap}")
     else:
-        detail = "Landlock, which cannot protect .git/hooks or settings in a writable directory"
+        detail = "Landlock, which cannot protect .git/hooks or settings in a writable folder"
         yield Finding("sandbox", "ok", detail)
     for gap in confine.gaps(backend, scope, added_paths(provider)):
         yield Finding("sandbox", "warning", gap)

@@ -139,7 +139,7 @@ def common_options(command: F) -> F:
 
 
 json_option = _shared("--json", is_flag=True, help="Print one JSON object per line.")
-install_option = _shared("--no-install", is_flag=True, help="Never install a missing provider.")
+install_option = _shared("--no-install", is_flag=True, help="Never install a missing agent.")
 trace_option = _shared(
     "--trace",
     type=click.Path(dir_okay=False),
@@ -156,7 +156,7 @@ trust_option = click.option(
     default=None,
     expose_value=False,
     callback=_remember_field,
-    help="Whether the working directory's own settings, hooks and MCP servers apply. "
+    help="Whether the folder's own settings, hooks and MCP servers apply. "
     "Default: no, though they may run commands under --permissions write or all.",
 )
 

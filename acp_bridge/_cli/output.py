@@ -137,7 +137,7 @@ def json_line(value: object) -> str:
     """In ASCII, which escapes every control character. pydantic's encoder refuses deep nesting."""
     try:
         return json.dumps(value, default=_plain, allow_nan=False) + "\n"
-    except ValueError:  # a provider sent NaN or Infinity, which JSON lacks
+    except ValueError:  # an agent sent NaN or Infinity, which JSON lacks
         lenient = json.dumps(value, default=_plain)
         return json.dumps(json.loads(lenient, parse_constant=lambda name: None)) + "\n"
 

@@ -42,7 +42,7 @@ async def ask(keyboard: int, renderer: Renderer, request: PermissionRequest) -> 
     """Anything but a yes is a no. The screen is held, so no output pushes the question away."""
     import termios
 
-    # A provider may offer no grant but a standing one, which a plain yes must not give.
+    # An agent may offer no grant but a standing one, which a plain yes must not give.
     always = next((option for option in request.options if option.kind == "allow_always"), None)
     call = request.tool_call
     renderer.tools.asking(call)

@@ -101,7 +101,7 @@ class Renderer:
             return
         self._held.clear()
         await self._end_line()
-        output.note("warning: The provider abandoned the message above.", "yellow")
+        output.note("warning: The agent abandoned the message above.", "yellow")
 
     async def _release(self) -> None:
         text = "".join(self._held)

@@ -72,7 +72,7 @@ def _seconds(
     "--cwd",
     type=click.Path(exists=True, file_okay=False),
     metavar="DIR",
-    help="Where the agent works. Default: the session's directory, or this one.",
+    help="Where the agent works. Default: the session's folder, or this one.",
 )
 @click.option(
     "--add-dir",
@@ -88,7 +88,7 @@ def _seconds(
 @click.option(
     "--on-lost",
     type=click.Choice(["raise", "transcript"]),
-    help="For a new session: fail if the provider loses its conversation (the default), or go on "
+    help="For a new session: fail if the agent loses its conversation (the default), or go on "
     "from the transcript.",
 )
 @click.option(
@@ -115,7 +115,7 @@ def _seconds(
     "--continue",
     "continues",
     is_flag=True,
-    help="Resume the latest saved session in this directory, on PROVIDER if that is given.",
+    help="Resume the latest saved session in this folder, on PROVIDER if that is given.",
 )
 @click.option(
     "--switch",
@@ -192,8 +192,9 @@ def run(
 ) -> None:
     """Send PROMPT to PROVIDER and stream the answer. Without PROMPT, or with -, read stdin.
 
-    PROVIDER is claude, codex, gemini, fake, or one from the config file. Nothing is saved without
-    --session. With a session that exists, or with --continue, PROVIDER may be left out.
+    PROVIDER is a built-in, such as claude, codex or fake, or one from the config file. Nothing is
+    saved without --session. With a session that exists, or with --continue, PROVIDER may be left
+    out.
     """
     deadline = time.monotonic() + (timeout or math.inf)
     if continues:

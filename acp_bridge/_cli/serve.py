@@ -90,14 +90,12 @@ def _limit(name: str, metavar: str, text: str) -> Callable[[F], F]:
     help="How long turns may run on after SIGTERM, with --http. Default: 25.",
 )
 @click.option("--no-persist", is_flag=True, help="Keep sessions in memory only.")
-@click.option(
-    "--max-live", type=click.IntRange(min=1), metavar="N", help="The most providers at once."
-)
+@click.option("--max-live", type=click.IntRange(min=1), metavar="N", help="The most live agents.")
 @click.option(
     "--suspend-after",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
-    help="End a provider's process once it has been idle this long.",
+    help="End an agent's process once it has been idle this long.",
 )
 @click.option(
     "--spare",

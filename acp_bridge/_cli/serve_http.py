@@ -31,7 +31,7 @@ async def serve_http(
     """Until SIGTERM or SIGINT, and the drain that follows. `options` are `create_app`'s."""
     host, port = address
     shown = f"[{host}]" if ":" in host else host
-    given = os.environ.pop("ACP_BRIDGE_TOKEN", "").strip()  # so that no provider inherits it
+    given = os.environ.pop("ACP_BRIDGE_TOKEN", "").strip()  # so that no agent inherits it
     token = given or secrets.token_urlsafe(32)
     options["allowed_hosts"] = [shown, *options["allowed_hosts"]]
     app = create_app(bridge, token=token, **options)

@@ -66,9 +66,7 @@ def list_(settings: Settings) -> None:
             (r.name or r.id, r.provider, r.model or "-", _local(r.updated_at), r.cwd, r.title or "")
             for r in records
         ]
-        output.print_table(
-            ("SESSION", "PROVIDER", "MODEL", "LAST USED", "DIRECTORY", "TITLE"), rows
-        )
+        output.print_table(("SESSION", "PROVIDER", "MODEL", "LAST USED", "FOLDER", "TITLE"), rows)
     else:
         output.note("No sessions. `acp-bridge run PROVIDER PROMPT --session NAME` makes one.")
 
@@ -112,7 +110,7 @@ def show(settings: Settings, name: str) -> None:
         "provider": record.provider,
         "model": record.model or "not chosen",
         "options": output.assignments(record.config_options),
-        "directory": record.cwd,
+        "folder": record.cwd,
         "also works in": ", ".join(record.additional_dirs),
         "created": _local(record.created_at),
         "last used": _local(record.updated_at),
@@ -149,7 +147,7 @@ def fork(
 ) -> None:
     """Copy a session, with its conversation and choices.
 
-    Prints the copy's name, or its id if it has none. The provider may be started to make the copy.
+    Prints the copy's name, or its id if it has none. The agent may be started to make the copy.
     """
 
     async def work() -> Snapshot:
@@ -177,7 +175,7 @@ def fork(
     "names", metavar="SESSION...", nargs=-1, required=True, shell_complete=stored.complete_session
 )
 @click.option(
-    "--purge", is_flag=True, help="Also delete their conversations from the providers' homes."
+    "--purge", is_flag=True, help="Also delete their conversations from the agents' homes."
 )
 @json_option
 @common_options
@@ -185,7 +183,7 @@ def fork(
 def delete(settings: Settings, names: tuple[str, ...], purge: bool) -> None:
     """Forget sessions and their history.
 
-    If any SESSION does not exist, none is deleted. Without --purge, the provider's own files stay.
+    If any SESSION does not exist, none is deleted. Without --purge, the agent's own files stay.
     """
 
     async def work() -> None:
@@ -224,14 +222,14 @@ async def _find_all(bridge: Bridge, names: Sequence[str]) -> dict[str, str]:
 
 @sessions.command()
 @click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
-@click.option("--all", "everywhere", is_flag=True, help="Those of every directory.")
+@click.option("--all", "everywhere", is_flag=True, help="Those of every folder.")
 @json_option
 @trace_option
 @install_option
 @common_options
 @click.pass_obj
 def adoptable(settings: Settings, name: str, everywhere: bool) -> None:
-    """List a provider's own conversations in this directory.
+    """List an agent's own conversations in this folder.
 
     `run --adopt ID` goes on with one. PROVIDER is started to ask it.
     """
@@ -247,9 +245,9 @@ def adoptable(settings: Settings, name: str, everywhere: bool) -> None:
             output.print_json(each)
     elif found:
         rows = [(f.id, _local(f.updated_at), f.cwd or "-", f.title or "") for f in found]
-        output.print_table(("ID", "UPDATED", "DIRECTORY", "TITLE"), rows)
+        output.print_table(("ID", "UPDATED", "FOLDER", "TITLE"), rows)
     else:
-        output.note(f"{name} has no conversations{'' if everywhere else ' in this directory'}.")
+        output.note(f"{name} has no conversations{'' if everywhere else ' in this folder'}.")
 
 
 def _local(moment: datetime | None) -> str:

@@ -1,4 +1,4 @@
-"""Running a command's async part so that a signal ends it, and its providers, in good order."""
+"""Running a command's async part so that a signal ends it, and its agents, in good order."""
 
 import signal
 from collections.abc import Awaitable, Callable, Iterator

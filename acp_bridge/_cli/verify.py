@@ -39,7 +39,7 @@ class _Verify(click.Command):
         return super().parse_args(ctx, words)
 
 
-@click.command(cls=_Verify, short_help="Check that a provider runs the model you choose.")
+@click.command(cls=_Verify, short_help="Check that an agent runs the model you choose.")
 @click.argument("name", metavar="PROVIDER", shell_complete=complete_provider)
 @click.option(
     "--scenario", "wanted", metavar="NAME", multiple=True, help="Run only this one. Repeatable."
@@ -47,21 +47,21 @@ class _Verify(click.Command):
 @click.option(
     "--api",
     type=click.Choice(["anthropic", "openai", "chat", "gemini"]),
-    help="The model API that a provider without a base calls: openai is Responses, and chat is "
+    help="The model API that an agent without a base calls: openai is Responses, and chat is "
     "Chat Completions.",
 )
 @click.option(
     "--env",
     metavar="NAME=VALUE",
     multiple=True,
-    help="A variable for the provider; {url} and {key} stand for the stub's. Repeatable.",
+    help="A variable for the agent; {url} and {key} stand for the stub's. Repeatable.",
 )
 @click.option(
     "--file",
     "files",
     metavar="PATH=TEMPLATE",
     multiple=True,
-    help="A file for the provider's throwaway home, with the same placeholders. Repeatable.",
+    help="A file for the agent's throwaway home, with the same placeholders. Repeatable.",
 )
 @click.option(
     "--model",
@@ -96,9 +96,9 @@ def verify(
     gateway: str,
     report: Path | None,
 ) -> None:
-    """Check that a provider runs the model you choose, with no account.
+    """Check that an agent runs the model you choose, with no account.
 
-    Runs your own CLI against a local stub of its model's API, with a dummy key and a throwaway
+    Runs your own agent against a local stub of its model's API, with a dummy key and a throwaway
     home. Exits with 1 if a scenario fails, and with 5 if no model call could be witnessed.
     """
     from acp_bridge.testing._subject import Subject
