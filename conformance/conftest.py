@@ -24,7 +24,7 @@ _SCENARIOS = "test_scenarios.py::test_real_cli"
 def pytest_addoption(parser):
     add = parser.getgroup("conformance").addoption
     add("--require-real", action="store_true", help="fail the tests that lack a real CLI or tool")
-    add("--write-table", action="store_true", help="put the outcomes in docs/testing.md")
+    add("--write-table", action="store_true", help="put the outcomes in the manual")
     add("--agent", metavar="COMMAND", help="run the scenarios on this agent, and nothing else")
     add("--agent-base", metavar="NAME", help="the built-in provider that the agent is a build of")
     add("--agent-api", choices=list(APIS), help="the model API that the agent calls")

@@ -1,4 +1,4 @@
-"""What each CLI does when nothing corrects it. The table in the docs comes from here."""
+"""What each agent does when nothing corrects it. The table in the docs comes from here."""
 
 import pytest
 

@@ -1,6 +1,7 @@
 """Every scenario on every fake and real CLI, or on the agent given with `--agent`."""
 
 import json
+import re
 
 import pytest
 
@@ -33,7 +34,7 @@ def play(request, record_property):
             pytest.fail(verdict.detail, pytrace=False)
         if row and not request.config.getoption("--write-table"):
             stale = f"The table in {table.PAGE.name} is stale. Run again with --write-table."
-            assert table.read()[row, name] == verdict.outcome, stale
+            assert table.read().get((row, name)) == verdict.outcome, stale
         if verdict.outcome != "pass":
             pytest.skip(f"{verdict.outcome}: {verdict.detail}")
 
@@ -61,10 +62,40 @@ def test_the_table_has_every_provider_and_scenario_and_no_other():
     assert set(cells.values()) <= {"pass", "not offered", "handed over"}
 
 
-def test_each_real_cell_that_is_no_pass_says_why():
-    cells = table.read().items()
-    unmet = {cell for cell, outcome in cells if outcome != "pass" and cell[0] not in table.FAKES}
-    assert set(table.reasons()) == unmet
+def test_each_cell_that_is_no_pass_says_why():
+    unmet = {cell for cell, outcome in table.read().items() if outcome != "pass"}
+    assert {cell for cell, why in table.reasons().items() if why} == unmet
+
+
+@pytest.fixture
+def page(tmp_path, monkeypatch):
+    """A copy of the page, for `table` to write."""
+    (copy := tmp_path / "page.md").write_text(table.PAGE.read_text())
+    monkeypatch.setattr(table, "PAGE", copy)
+    return copy
+
+
+def test_writing_changes_only_the_cells_that_were_run(page):
+    text, before, cell = page.read_text(), table.read(), ("fake-1.0", "fork")
+    table.write({cell: "not offered"}, {cell: "it cannot"})
+    assert (table.read(), table.reasons()[cell]) == (before | {cell: "not offered"}, "it cannot")
+    table.write({cell: "pass"}, {cell: "it can"})
+    assert page.read_text() == text
+
+
+def test_a_new_scenario_or_version_is_not_taken_to_have_passed(page, monkeypatch):
+    before = table.read()
+    monkeypatch.setattr(table, "SCENARIOS", [*SCENARIOS, "novel"])
+    monkeypatch.setattr(table, "ROWS", [*table.ROWS, "fake-9.9"])
+    assert table.read() == before
+    table.write({}, {})
+    added = {cell: outcome for cell, outcome in table.read().items() if cell not in before}
+    assert {("fake-1.0", "novel"), ("fake-9.9", "fork")} <= added.keys()
+    assert set(added.values()) == {"not run"}
+
+
+def test_the_page_describes_every_scenario():
+    assert re.findall(r"^- \*\*(.*?)\.\*\*", table.PAGE.read_text(), re.M) == list(SCENARIOS)
 
 
 def test_each_fake_has_the_outcomes_of_its_real_cli():

@@ -121,7 +121,7 @@ def test_pytest_catches_the_agent_that_it_is_given(tmp_path, script, detail):
 
 @pytest.mark.slow
 def test_pytest_takes_an_agents_api_and_variables_and_skips_what_is_no_pass():
-    page = (ROOT / "docs/testing.md").read_text().replace("\\\n", "")
+    page = (ROOT / "docs/reference/conformance.md").read_text().replace("\\\n", "")
     [documented] = re.findall(r"^    pytest conformance (.*--agent .*)", page, re.M)
     ours = documented.replace("python agent.py", f"{sys.executable} tests/faulty_agent.py nothing")
     done = conformance(*shlex.split(ours), "-k", "switch or permissions")
