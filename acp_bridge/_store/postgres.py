@@ -2,7 +2,8 @@
 
 A lease is columns of its session's row: a fence, a holder and an expiry on the server's clock.
 Every write locks that row first and tests them, so none lands under a lease that has expired,
-whether or not another host has taken it since.
+whether or not another host has taken it since. A fence is a number larger than that of any
+earlier lease, and every write of the holder's carries it.
 """
 
 import logging

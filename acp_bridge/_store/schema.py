@@ -1,6 +1,18 @@
 """The tables, which are the same in both databases apart from the names of a few types.
 
 Users' text is kept as bytes, since PostgreSQL's text cannot hold NUL. JSON escapes it.
+
+They are private, and may change with the format. Each name starts with `acp_bridge_`.
+
+    table          a row for each
+    sessions       session: its record, totals, lease, served policy and the agent's last offer
+    messages       message of a transcript
+    history        past turn: its outcome, and where the agent's conversation stood before it
+    conversations  conversation that a session has had, so that it can be purged
+    turns          submitted turn, with its outcome
+    calls          call that was passed to another host
+    log            batch of log entries
+    files          part of a copy of the agent's conversation
 """
 
 from typing import NamedTuple

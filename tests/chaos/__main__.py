@@ -1,5 +1,25 @@
 """Three hosts under seeded faults: python -m tests.chaos --help.
 
+Three hosts, each with a home of its own, make random calls on three sessions of the fakes: prompts,
+changes of model, suspends, and submissions under the same keys. Two of them also serve HTTP. Their
+clients change a fourth session's policy, and close, delete and restore it, while its turns wait and
+run.
+
+The run kills a host that has a lease, stops one for less or more than its lease, and crashes the
+database, alone and together. It also makes each of fourteen kinds of write fail, once or twice in a
+row. The hosts' journal, triggers in the database and the agents' own records judge it. It fails if:
+
+- a tool call is granted against the last policy acknowledged before it. A change that is still in
+  flight, or whose outcome its caller could not learn, may count either way;
+- an acknowledged change or a finished turn is lost, or an agent does not know an earlier turn;
+- a turn is sent or saved twice, or runs on another model or without the lease;
+- a write lands while another host has the lease, or a log is written without it;
+- a dead or stopped host's session is not taken over within its lease plus 2 s;
+- a call has no answer after 60 s, or ends in an error that no fault explains.
+
+The fourth session is checked only for grants, writes, turns sent twice and its calls' outcomes. The
+test suite runs three faults directly and three through PgBouncer, each run with failing writes.
+
 The seed fixes the faults, their order and each host's calls. Timing is the machine's.
 """
 
@@ -222,7 +242,11 @@ class Run:
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m tests.chaos",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--faults", type=int, default=60)
     parser.add_argument("--lease-seconds", type=float, default=2)

@@ -1,4 +1,4 @@
-"""The command as a whole, `models`, `serve`, and the examples of docs/cli.md."""
+"""The command as a whole, `models`, `serve`, and its page in the manual."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from acp_bridge._model.errors import ErrorKind
 from tests.cli_support import cli, config_file, environment, json_lines
 from tests.support import ROOT
 
-PAGE = (ROOT / "docs/cli.md").read_text()
+PAGE = (ROOT / "docs/reference/cli.md").read_text()
 
 
 def examples(language):
@@ -52,6 +52,37 @@ def test_every_error_kind_has_the_exit_code_that_the_manual_states():
     rows = re.findall(r"^\| (\d) \|.*\| (`.*) \|$", PAGE, re.MULTILINE)
     assert {int(code): tuple(re.findall(r"\w+", kinds)) for code, kinds in rows} == EXIT_CODES
     assert sorted(sum(EXIT_CODES.values(), ())) == sorted(get_args(ErrorKind))
+
+
+def flags_by_command(parent=group, path=()):
+    found = {}
+    for name, command in getattr(parent, "commands", {}).items():
+        spellings = (flag for each in command.params for flag in (*each.opts, *each.secondary_opts))
+        found[" ".join([*path, name])] = {flag for flag in spellings if flag.startswith("-")}
+        found |= flags_by_command(command, (*path, name))
+    return found
+
+
+def flags_in(text):
+    code = " ".join(re.findall(r"`([^`]+)`", re.sub(r"(?s)```.*?```", "", text)))
+    return set(re.findall(r"(?<!\S)(--[a-z][a-z-]*|-[a-z]\b)", code))
+
+
+def test_the_manual_has_every_command_and_flag_and_no_other_flag():
+    commands = flags_by_command()
+    assert [name for name in commands if not re.search(f"`{name}[ `]", PAGE)] == []
+    assert flags_in(PAGE) == {"--help", "--version"}.union(*commands.values())
+
+
+def test_the_manual_says_which_commands_take_each_shared_flag():
+    commands = flags_by_command()
+    rows = PAGE.partition("| flag | meaning | also on |\n")[2].partition("\n\n")[0]
+    assert rows
+    for row in rows.splitlines()[1:]:
+        _, flags, _, others, _ = row.split("|")
+        stated = {"run", "agent", "serve", *re.findall(r"`(.*?)`", others)}
+        for flag in flags_in(flags):
+            assert {name for name, taken in commands.items() if flag in taken} == stated, flag
 
 
 def test_every_command_takes_the_state_directory_and_the_config_file():

@@ -15,7 +15,7 @@ from conformance.versions import ACPX, CACHE
 from fake_providers import Fake
 from tests.support import ROOT
 
-MANUAL = ROOT / "docs/fakes.md"
+MANUAL = ROOT / "docs/reference/fakes.md"
 SCRIPT = {"steps": [{"permission": "Write", "write": "out.txt", "content": "hi"}, {"say": "Done."}]}
 
 

@@ -11,7 +11,7 @@ from tests.raw_client import current
 from tests.support import ROOT
 
 connect = raw_client.connect
-MANUAL = (ROOT / "docs/fakes.md").read_text()
+MANUAL = (ROOT / "docs/reference/fakes.md").read_text()
 FIRST, RESHAPED, LYING, MISTIMED, FORGETFUL, HOSTILE = re.findall(
     r"```json\n(.*?)```", MANUAL, re.S
 )

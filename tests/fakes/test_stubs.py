@@ -134,7 +134,7 @@ def test_a_daily_quota_differs_from_a_rate_limit(stub):
 
 
 def test_the_manual_names_every_export_and_member(stub):
-    page = (ROOT / "docs/testing.md").read_text()
+    page = (ROOT / "docs/reference/fakes.md").read_text()
     ask(stub)
     names = [*stubs.__all__, *dir(stub), *vars(stub.turns[0])]
     assert [n for n in names if not n.startswith("_") and not re.search(f"`{n}[`(]", page)] == []

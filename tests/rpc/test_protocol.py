@@ -126,9 +126,27 @@ async def test_every_reference_in_the_document_resolves_and_the_manual_has_every
     assert references == {f"#/components/schemas/{name}" for name in schemas}
     for schema in schemas.values():
         Draft202012Validator.check_schema(schema)
-    manual = (ROOT / "docs" / "json-rpc.md").read_text()
+    manual = (ROOT / "docs/reference/json-rpc.md").read_text()
     names = [method["name"] for method in document["methods"]] + [*document["x-client-methods"]]
     assert [name for name in names if f"`{name}`" not in manual] == []
+    described = {
+        method["name"]: {each["name"]: bool(each.get("required")) for each in method["params"]}
+        for method in document["methods"]
+    }
+    assert parameters_in(manual) | {"rpc.discover": {}} == described
+
+
+def parameters_in(manual):
+    """Whether each parameter is required, by method, as the manual's two tables have it."""
+    methods = manual.partition("## Methods")[2].partition("\n## ")[0]
+    methods = methods.replace("hooks |", "`permissions`, `on_change`, `on_elicitation` |")
+    tables, found = methods.split("The rest also require `session_id`"), {}
+    for table, implied in zip(tables, ([], ["session_id"]), strict=True):
+        for row in re.findall(r"^\| `.*", table, re.MULTILINE):
+            names, needed, optional = (re.findall(r"\w+", cell) for cell in row.split("|")[1:4])
+            stated = dict.fromkeys([*implied, *needed], True) | dict.fromkeys(optional, False)
+            found |= dict.fromkeys(names, stated)
+    return found
 
 
 async def test_real_traffic_of_every_method_fits_the_document(bridge, fake, cwd):
