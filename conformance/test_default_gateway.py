@@ -67,10 +67,10 @@ async def test_claude_runs_no_other_model_or_effort_whatever_its_settings_say(fi
             rig.stub.script()
             asked = len(rig.stub.turns)
             await session.set_config_option("effort", "high")
-            with raises("model_refused", "medium"):
+            with raises("model_refused", '"medium" .* because of maxEffortLevel'):
                 await session.prompt("hi")
             await session.configure(model="haiku", config_options={"effort": None, "mode": "plan"})
-            with raises("model_refused", "(?i)sonnet"):
+            with raises("model_refused", 'Sonnet in place of "haiku" in the mode "plan"'):
                 await session.prompt("hi")
             assert len(rig.stub.turns) == asked
 

@@ -20,7 +20,7 @@ from acp_bridge._runner.output import Output, Sink
 from acp_bridge._runner.session import AgentSession
 from acp_bridge._runner.steering import Steering
 from acp_bridge._runner.turn_commands import TurnCommands
-from acp_bridge._runner.witness import explain_failure, may_lack_attachment
+from acp_bridge._runner.witness import explain_failure, may_lack_attachment, name_cause
 from acp_bridge._util.threads import off_loop
 
 logger = logging.getLogger("acp_bridge")
@@ -109,6 +109,8 @@ class AgentPrompt:
             await output.ledger.settle(interrupted=bool(error) or output.cancelling)
             monitor.end_turn()
             error = explain_failure(output.ledger, output, error)
+            if error and error.kind == "model_refused":
+                await name_cause(session, error)
             if self._has_media and output.ledger.had_bad_request and not error:
                 output.emit(may_lack_attachment(self._name))
         error = error and session.after_failure(error)

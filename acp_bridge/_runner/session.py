@@ -153,18 +153,25 @@ class AgentSession:
 
     async def refuse_foreseen_swap(self) -> None:
         """Raises if another model or effort is sure to run, and no gateway would stop that."""
+        swap = None if self.process.monitor else await self.foreseen_swap()
+        if swap:
+            raise BridgeError("model_refused", swap)
+
+    async def foreseen_swap(self) -> str | None:
+        """A message that says what is sure to run in place of the choices, and why."""
         choices, plan, mode = self.choices, self.process.plan, self.offered.option("mode")
-        if self.process.monitor or not choices:
-            return
+        if not choices:
+            return None
         effort = self._chosen_effort(choices)
         in_mode = str(mode.current) if mode else None
         choice = Choice(choices.model, effort, in_mode, self.offered.models)
         if choice == self._found_sound:
-            return
+            return None
         swap = await run_sync(self.profile.routing.foreseen_swap, choice, plan.launch, plan.setup)
         if swap:
-            raise BridgeError("model_refused", f"{self.provider.name} would run {swap}.")
+            return f"{self.provider.name} would run {swap}."
         self._found_sound = choice
+        return None
 
     async def roll_back(self, earlier: Offered) -> None:
         """Undo a change that failed part-way. If even that fails, the process ends."""

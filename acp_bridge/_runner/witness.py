@@ -23,6 +23,13 @@ def explain_failure(
     return ledger.fatal_refusal(turn_failed=failure is not None) or failure
 
 
+async def name_cause(session: AgentSession, refusal: BridgeError) -> None:
+    """The gateway knows only what was asked for. The agent's profile may know why it was."""
+    swap = await session.foreseen_swap()
+    if swap:
+        refusal.message = f"{swap} {refusal.message}"
+
+
 def may_lack_attachment(name: str) -> Notice:
     """Qwen 0.24 meets a refusal by asking again without the images, and does not say so."""
     text = (
