@@ -1,4 +1,9 @@
-"""Run Claude Code, Codex and other ACP agents on the model and options you chose."""
+"""Run Claude Code, Codex and other ACP agents on the model and options you chose.
+
+Start with `Bridge`, which makes each `Session`. `acp_bridge.sync` has the same API without `await`.
+A turn's events are in `acp_bridge.events`, and what a session keeps of its turns is in
+`acp_bridge.entries`. `__version__` is the release, as a string.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

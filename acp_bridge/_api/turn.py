@@ -12,7 +12,12 @@ from acp_bridge.events import Event
 
 
 class Turn(Generic[OutputT]):
-    """Iterate it for the events. A turn that fails raises at the end of them."""
+    """A running turn, which `Session.stream` gives. Iterate over it for its events.
+
+    Each item is an `acp_bridge.events.Event`. A turn that fails raises its error after its last
+    event. If you fall behind, the agent is made to wait. That time does not count as its silence,
+    and `Session.cancel` still works.
+    """
 
     def __init__(
         self, prompt: Prompt, request: Request[Result], queue: TurnQueue, on_end: Callable[[], None]
@@ -26,7 +31,12 @@ class Turn(Generic[OutputT]):
 
     @property
     def result(self) -> Result[OutputT]:
-        """Available once the events have ended or the `async with` block is left."""
+        """The turn's `Result`, once the events have ended or the `async with` block is left.
+
+        Raises:
+            BridgeError: `session_busy` while the turn is running, or the error of a turn that
+                failed.
+        """
         if not self._queue.closed:
             message = "The turn is still running. Read its events to the end, or leave its block."
             raise BridgeError("session_busy", message)

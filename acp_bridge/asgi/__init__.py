@@ -1,9 +1,4 @@
-"""A `Bridge` over HTTP, as an ASGI app. It needs the `http` extra, and asyncio.
-
-`_app.py` has the routes and owns the count of connections. `_access.py` says who may connect,
-`_calls.py` carries JSON-RPC over POST and WebSocket, and `_events.py` sends a session's log. What a
-client may ask for is decided in `_rpc/guard.py`.
-"""
+"""A `Bridge` over HTTP, as an ASGI app. It needs the `http` extra, and asyncio."""
 
 from acp_bridge._util.http import require_http
 

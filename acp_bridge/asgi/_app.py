@@ -1,4 +1,9 @@
-"""The routes, and what every connection goes through before it reaches one."""
+"""The routes, and what every connection goes through before it reaches one.
+
+This module also owns the count of connections. `_access.py` says who may connect, `_calls.py`
+carries JSON-RPC over POST and WebSocket, and `_events.py` sends a session's log. What a client may
+ask for is decided in `_rpc/guard.py`.
+"""
 
 import os
 from collections.abc import Sequence
@@ -65,19 +70,72 @@ def create_app(
     max_connections: int = 2048,
     max_waiting: int = 1024,
 ) -> "App":
-    """An ASGI app that serves `bridge`, which you open before the first request and close after.
+    """Make an ASGI app that serves a bridge as `acp-bridge serve --http` does.
+
+    You own the bridge: open it before the first request, and close it after `App.drain`. Do that in
+    your own app's lifespan, since a mounted app is not sent lifespan events. One app is one trust
+    domain, so whoever is let in can use every session under the roots.
+
+    Idle sockets, and the size at which a WebSocket message is cut off, are left to your ASGI
+    server.
 
     Args:
-        roots: Every directory of a session must lie under one of these.
-        token: The bearer token, which also signs tickets. With no hook: $ACP_BRIDGE_TOKEN.
-        authenticate: Is given Starlette's `HTTPConnection`, and returns True to let it in.
-        allow_writes: Whether a client may give an agent more than the `read` policy does.
-        allowed_hosts: Names for the Host header, besides loopback and the server's address.
-        allowed_origins: The sites, besides this one, whose pages may call it.
+        bridge: An async `Bridge`, which need not be open yet.
+        roots: Every directory of a session must lie under one of these, once links are resolved. A
+            client's relative path starts from the first.
+        token: The bearer token, which also signs tickets. With no `authenticate` it defaults to
+            `$ACP_BRIDGE_TOKEN`. With no token at all, a ticket holds only on the app that made it,
+            so give replicas one token.
+        authenticate: A plain or async function that is given Starlette's `HTTPConnection`. Only
+            True lets the connection in. The token or a ticket lets it in without this.
+        allow_writes: Whether a client may give an agent more than the policy `"read"` does, put
+            files back in a rewind, or purge a session.
+        allowed_hosts: Names for the `Host` header, besides loopback and the server's address. A
+            proxy's public name must be here.
+        allowed_origins: The other sites whose pages may call the app, such as
+            `"https://app.example.com"`. They are sent the CORS headers.
         page: An HTML file to serve at `/`, to anyone.
-        max_body: The bytes of one request.
-        max_connections: Requests, WebSockets and event streams that are open at once.
-        max_waiting: JSON-RPC requests that are not answered yet, of all clients.
+        max_body: The most bytes in one request or WebSocket message.
+        max_connections: The most requests, WebSockets and event streams that are open at once.
+        max_waiting: The most JSON-RPC requests that are unanswered at once, of all clients.
+
+    Returns:
+        The app, to mount in your own or to give to an ASGI server.
+
+    Raises:
+        BridgeError: `invalid_argument` for a bad argument, or if there is neither a token nor
+            `authenticate`.
+
+    Example:
+        ```python
+        from contextlib import asynccontextmanager
+
+        from starlette.applications import Starlette
+        from starlette.routing import Mount
+
+        from acp_bridge import Bridge
+        from acp_bridge.asgi import create_app
+
+        logins = set()  # Your own check goes here.
+
+
+        def authenticate(connection):
+            return connection.cookies.get("login") in logins
+
+
+        bridge = Bridge()
+        agents = create_app(bridge, roots=["."], authenticate=authenticate)
+
+
+        @asynccontextmanager
+        async def lifespan(app):
+            async with bridge:
+                yield
+                await agents.drain()
+
+
+        app = Starlette(routes=[Mount("/agents", agents)], lifespan=lifespan)
+        ```
     """
     if token is None and authenticate is None:
         token = os.environ.get("ACP_BRIDGE_TOKEN", "").strip() or None
@@ -98,11 +156,13 @@ def create_app(
 
 
 class App:
-    """Made by `create_app`."""
+    """The ASGI app that `create_app` makes."""
 
     def __init__(self, service: Service, access: Access, settings: _Settings) -> None:
         self.max_body = settings.max_body
+        """The most bytes in one request, as given to `create_app`."""
         self.max_connections = settings.max_connections
+        """The most connections that are open at once, as given to `create_app`."""
         self._idle = Signal()
         self._service = service
         self._access = access
@@ -130,9 +190,16 @@ class App:
         )
 
     async def drain(self, seconds: float = 25) -> bool:
-        """Refuse new turns, wait for those accepted, then end the streams and WebSockets.
+        """Refuse new turns, wait for those accepted, and then end the streams and WebSockets.
 
-        Returns whether the turns ended in time. Closing the bridge ends those that did not.
+        From then on `/health` gives 503. Uvicorn waits for open streams before it ends the
+        lifespan, so set its `timeout_graceful_shutdown`, or call this before you stop it.
+
+        Args:
+            seconds: How long the running and queued turns have to end.
+
+        Returns:
+            Whether the turns ended in time. Closing the bridge ends those that did not.
         """
         try:
             in_time = await self._service.drain(seconds)

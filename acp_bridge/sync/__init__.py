@@ -1,4 +1,8 @@
-"""The same API for threads: the same names and parameters, without `await`."""
+"""The blocking API: `Bridge`, `Session` and `Turn`, without `await`.
+
+They have the names, parameters and rules of the async ones. Everything else, such as `Provider` and
+`BridgeError`, comes from `acp_bridge`.
+"""
 
 from acp_bridge.sync._api import Bridge, Session, Turn
 

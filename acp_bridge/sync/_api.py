@@ -80,7 +80,11 @@ def _typed_as_stream(
 
 
 class Turn(Generic[OutputT]):
-    """Iterate it for the events. A turn that fails raises at the end of them."""
+    """A running turn, which `Session.stream` gives. Iterate over it with `for`, for its events.
+
+    A turn that fails raises its error after its last event. If you read slowly, the agent is held
+    back.
+    """
 
     def __init__(self, twin: AsyncTurn, loop: Loop) -> None:
         self._twin = twin
@@ -90,7 +94,12 @@ class Turn(Generic[OutputT]):
 
     @property
     def result(self) -> Result[OutputT]:
-        """Available once the events have ended or the `with` block is left."""
+        """The turn's `Result`, once the events have ended or the `with` block is left.
+
+        Raises:
+            BridgeError: `session_busy` while the turn is running, or the error of a turn that
+                failed.
+        """
         return self._twin.result
 
     def __iter__(self) -> Self:
@@ -117,7 +126,16 @@ class Turn(Generic[OutputT]):
 
 
 class Session(_Twin):
-    """Made by `Bridge`. It may be used from any thread."""
+    """A session whose methods block. It has every member of `acp_bridge.Session`.
+
+    Get one from a blocking `Bridge`, and use it from any thread. `stream` is a plain context
+    manager, and `events` and `follow` are plain iterators. The properties and `snapshot` never
+    block.
+
+    If several threads prompt one session, their turns queue, and `cancel` from any thread ends the
+    running one. A thread that prompts, forks or switches a session whose stream it has not read to
+    the end gets `session_busy`, as it would wait for itself.
+    """
 
     _twin: AsyncSession
 
@@ -126,48 +144,55 @@ class Session(_Twin):
 
     @property
     def id(self) -> str:
+        """The session's id, which never changes."""
         return self._twin.id
 
     @property
     def name(self) -> str | None:
+        """The name that the session was given, or None."""
         return self._twin.name
 
     @property
     def provider(self) -> str:
-        """The provider's name."""
+        """The name of the session's provider."""
         return self._twin.provider
 
     @property
     def model(self) -> str | None:
-        """The chosen model. None leaves it to the provider."""
+        """The chosen model's id, or None if the choice is left to the agent."""
         return self._twin.model
 
     @property
     def config_options(self) -> dict[str, OptionValue]:
-        """A copy of the chosen options."""
+        """A copy of the chosen options, by id. The agent's own defaults are not in it."""
         return self._twin.config_options
 
     @property
     def agent(self) -> AgentInfo | None:
-        """The agent's name, version and capabilities as last seen. Starts nothing."""
+        """What the agent last said of itself. None until it has started."""
         return self._twin.agent
 
     @property
     def usage(self) -> Usage:
-        """The tokens and cost of all its turns and side questions, and the latest context."""
+        """The total tokens and cost of the session's turns and side questions."""
         return self._twin.usage
 
     @property
     def has_live_session(self) -> bool:
-        """Whether a process is running and holds this session. Starts nothing, never blocks."""
+        """Whether a process of this bridge is running and holds the session."""
         return self._twin.has_live_session
 
     @property
     def sandbox(self) -> Confinement | None:
+        """The sandbox that holds the live process. None if there is no process, or no sandbox."""
         return self._twin.sandbox
 
     def snapshot(self) -> Snapshot:
-        """The record, to keep elsewhere and give to `Bridge.restore_session`."""
+        """Return the session's record, without its history.
+
+        Returns:
+            A value that you can keep elsewhere, and give to `Bridge.restore_session`.
+        """
         return self._twin.snapshot()
 
     transcript = _blocking(AsyncSession.transcript)
@@ -207,15 +232,38 @@ class Session(_Twin):
     stream = _typed_as_stream(AsyncSession.stream, _stream)
 
     def events(self) -> Iterator[Event]:
-        """What happens between turns, until the session is closed. Each event is given once."""
+        """Iterate over the events that belong to no turn, as `acp_bridge.Session.events` does.
+
+        Returns:
+            A plain iterator, which gives each event once. It ends when the session or the bridge is
+            closed.
+
+        Raises:
+            BridgeError: `limit_exceeded` if unread events were dropped. Call it again for the rest.
+        """
         return self._until_closed(self._twin.events())
 
     def follow(self, after: int = 0) -> Iterator[Entry]:
-        """The log's entries after number `after`, and then live ones until the session closes."""
+        """Iterate over the log's saved and live entries, as `acp_bridge.Session.follow` does.
+
+        Args:
+            after: The `seq` of the last entry that you have handled. 0 starts from the first.
+
+        Returns:
+            A plain iterator, which ends when the session or the bridge is closed.
+
+        Raises:
+            BridgeError: `limit_exceeded` if those entries are no longer kept, with the number to go
+                on from in `data["after"]`.
+        """
         return self._until_closed(self._twin.follow(after))
 
     def close(self) -> None:
-        """End any turn, the process and this object. The record stays."""
+        """End any turn, the process and this object now.
+
+        Unfinished and later calls raise `session_closed`. The session stays in the store, and
+        `Bridge.open_session` opens it again.
+        """
         with self._unless_closed():
             self._loop.call(self._twin.close)
 
@@ -241,9 +289,48 @@ _Sessions = WeakValueDictionary[AsyncSession, Session]
 
 
 class Bridge(_Twin):
-    """Open from the moment it is made until `close`, the end of a `with` block, or exit.
+    """A bridge whose methods block. It has the arguments and methods of `acp_bridge.Bridge`.
 
-    It takes the arguments of `acp_bridge.Bridge`, and may be used from any thread.
+    It is open as soon as it is made, so `with` is optional. It stays open until `close`, the end of
+    its `with` block or the interpreter's exit, even if nothing refers to it.
+
+    Threads:
+        Each bridge runs an event loop in one thread of its own. Any thread may call the bridge and
+        its sessions, and all get the same `Session` object for an id. A call from a running asyncio
+        or trio loop works, and blocks that loop until it returns. A call after `os.fork()` raises
+        `session_closed`, so make the bridge in the worker process.
+
+    Ctrl-C:
+        Ctrl-C cancels the call that the main thread is waiting in, waits for it to stop, and raises
+        `KeyboardInterrupt`. In `prompt`, or on its way out of a `stream` block, it cancels the
+        turn, and the session can be prompted again. Other threads' turns go on.
+
+    Callbacks:
+        `permissions`, `on_change` and `on_elicitation` are plain functions, and may block. They run
+        in worker threads, any number at once, with a copy of the context variables of the call that
+        caused them. An exception fails that call only, and `SystemExit` arrives as `RuntimeError`.
+        `create_session` says which calls they may make.
+
+        A thread cannot be interrupted. When a turn is cancelled, or `on_change` outlasts
+        `Timeouts.call`, the callback runs on and its answer is ignored. So give your own waits a
+        deadline. An `async def` callback runs on the bridge's loop, where a blocking call to the
+        bridge is `invalid_argument`.
+
+        A provider's `around_process` may be a plain context manager here, as well as an async one.
+        One worker thread enters it before each process starts, and leaves it after that process has
+        ended.
+
+    Example:
+        ```python
+        from concurrent.futures import ThreadPoolExecutor
+
+        from acp_bridge.sync import Bridge
+
+        with Bridge(persist=False) as bridge, ThreadPoolExecutor() as threads:
+            sessions = [bridge.create_session("fake", cwd=".") for _ in range(2)]
+            for result in threads.map(lambda session: session.prompt("Hello"), sessions):
+                assert result.text == "fake-small heard: Hello"
+        ```
     """
 
     @_taking_parameters_of(AsyncBridge.__init__)
@@ -268,5 +355,13 @@ class Bridge(_Twin):
     delete_session = _blocking(AsyncBridge.delete_session)
 
     def close(self) -> None:
-        """End every session and wait for its process to go. A callback's call does not wait."""
+        """End every session, and return when every agent's process has gone.
+
+        Calls under way and later ones raise `session_closed`. It may be called again, from several
+        threads at once, and from a signal handler. From a callback it begins the closing and
+        returns at once.
+
+        Python 3.12 starts no thread during exit. There, call it yourself if `on_change` must see
+        the end of a running turn.
+        """
         self._loop.close()
