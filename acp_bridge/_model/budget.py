@@ -9,13 +9,18 @@ from acp_bridge._model.values import Input
 
 
 class Budget(Input):
-    """What one turn may use before it is stopped with `budget_exceeded`. None is no limit."""
+    """What one turn may use before it is stopped with `budget_exceeded`. None is no limit.
+
+    Tokens and cost are checked before each request to the model, so the last one can go over. A
+    budget that cannot be kept is `unsupported`, before the prompt is sent.
+    """
 
     tokens: Annotated[int, Field(gt=0, strict=True)] | None = None
-    """The turn's `total_tokens`: input (cached too), output and thoughts, on every model."""
+    """The turn's `total_tokens` on every model, cached input included. It needs the gateway."""
     cost: Annotated[float, Field(gt=0, strict=True, allow_inf_nan=False)] | None = None
-    """US dollars."""
+    """The turn's cost in US dollars. It needs the gateway, except on claude."""
     tool_calls: Annotated[int, Field(ge=0, strict=True)] | None = None
+    """How many tools the turn may call. It works on every agent."""
 
 
 def exceeded(

@@ -38,21 +38,41 @@ _Bytes = Annotated[
 
 
 class Image(Input):
-    """A picture. `data` is its bytes, or their base64 as a string."""
+    """A picture in a prompt, or one that a tool of yours returns.
+
+    PNG, JPEG, GIF and WebP go to every built-in agent, if its model takes images.
+    """
 
     type: Literal["image"] = "image"
+    """Tells it from the other parts of a prompt, in JSON."""
     data: _Bytes = Field(repr=False)
+    """The picture's bytes, or their Base64 as a string."""
     mime_type: str = Field(pattern=r"^image/")
+    """Its type, such as `image/png`. If the bytes show another common type, that is sent."""
 
 
 class Resource(Input):
-    """A document: embedded when it has `text` or `data`, otherwise a link for the agent to open."""
+    """A document in a prompt: embedded if it has `text` or `data`, and otherwise a link.
+
+    Text and links go to every built-in agent, and PDFs to some. Bytes that the agent cannot take
+    make the prompt `unsupported`. For such a file, put it in the folder and send a link, which the
+    agent opens with its tools.
+    """
 
     type: Literal["resource"] = "resource"
+    """Tells it from the other parts of a prompt, in JSON."""
     uri: str = Field(min_length=1)
+    """Its name, such as `file:///notes.md`. The bridge reads nothing from there."""
     text: str | None = Field(default=None, repr=False)
+    """Its content as text. Give this or `data`, and not both."""
     data: _Bytes | None = Field(default=None, repr=False)
+    """Its content as bytes, or their Base64 as a string.
+
+    Bytes count as what they are, whatever `mime_type` says. A CSV file is sent as text if it is
+    UTF-8, and a PNG as an image.
+    """
     mime_type: str | None = None
+    """Its type, such as `application/pdf`, if you know it."""
 
     @model_validator(mode="after")
     def _one_body(self) -> Self:

@@ -60,12 +60,44 @@ Remedy = Literal[
 
 
 class BridgeError(Exception):
-    """Something the bridge could not do. Branch on `kind`; the message is for people."""
+    """Something that the bridge could not do. Branch on its `kind`.
+
+    It is the only exception that the bridge raises, though those of your own callbacks pass through
+    as they are. After a failed turn the session is still usable, and the next prompt starts a new
+    process if it must.
+
+    Args:
+        kind: Which error it is, such as `rate_limited`. Kinds are only ever added to.
+        message: What happened and what to do next, for people. Its words may change.
+        retryable: Whether trying again may help.
+        code: The agent's own JSON-RPC error code, if it gave one.
+        data: The agent's own details, or the bridge's for some kinds, such as `{"choices": [...]}`
+            for `unknown_model`.
+        remedy: A name for the step that the message advises, such as `rebind` or `raise_timeout`,
+            or None.
+
+    Example:
+        Each argument is also an attribute.
+
+        ```python
+        from acp_bridge import BridgeError
+        from acp_bridge.sync import Bridge
+
+        with Bridge(persist=False) as bridge:
+            session = bridge.create_session("fake", cwd=".", model="fake-huge")
+            try:
+                session.prompt("Hello")
+            except BridgeError as error:
+                assert (error.kind, error.prompt_sent) == ("unknown_model", False)
+                session.set_model(error.data["choices"][0])
+            assert session.prompt("Hello").model == "fake-small"
+        ```
+    """
 
     prompt_sent: bool = False
-    """Whether the provider was given the prompt, and so may have acted on it."""
+    """Whether the agent was given the prompt, and so may have acted on it."""
     partial: Result | None = None
-    """What a failed turn had produced."""
+    """What a failed turn had produced, as a `Result`. None if there was no such turn."""
 
     def __init__(
         self,

@@ -113,18 +113,31 @@ _List = Annotated[Items[T], BeforeValidator(_not_a_string)]
 
 
 class McpServer(Input):
-    """An MCP server for the agent: a `command` that it starts, or a `url` that it calls."""
+    """An MCP server for the agent: a `command` that it starts, or a `url` that it calls.
+
+    Give it in `Provider.mcp_servers`. It is sent again on each resume and fork.
+    """
 
     name: _Word
+    """The name by which the agent knows it. No two servers of a provider may share one."""
     command: _Word | None = None
+    """The program of a server that speaks on stdio. Give this or `url`, and not both."""
     args: _List[_Text] = Field(default=(), repr=False)
+    """The arguments for `command`, as a list of strings."""
     env: Frozen[_Text] = Field(default_factory=FrozenDict, repr=False)
+    """The variables for `command`, as a dict."""
     url: _Url | None = Field(default=None, repr=False)
+    """The `http://` or `https://` address of a server that is already running."""
     headers: Frozen[_Text] = Field(default_factory=FrozenDict, repr=False)
+    """The HTTP headers for `url`, as a dict."""
     transport: Literal["http", "sse"] = "http"
-    """How a `url` is spoken to."""
+    """How `url` is spoken to."""
     optional: StrictBool = False
-    """Whether an agent that cannot use it starts without it, with a notice, instead of failing."""
+    """Whether an agent that cannot use the server starts without it, with a notice.
+
+    Otherwise the start is `unsupported`. The cause may be its transport, a folder that is not
+    trusted, or a command that is not found.
+    """
 
     @model_validator(mode="after")
     def _one_way_in(self) -> Self:
@@ -138,57 +151,175 @@ class ClientServer(McpServer, title="An MCP server"):
 
 
 class Sandbox(Input):
-    """Confines an agent under every policy, and lets it reach these further paths."""
+    """Further paths for a confined agent, to give as `Provider.sandbox`.
+
+    With one, the agent is confined under every policy, even `"all"`. Its start is `unsupported`
+    where that cannot be done. Each path must exist.
+    """
 
     read: _List[_Word] = ()
+    """A list of further files and directories that the agent may read."""
     write: _List[_Word] = ()
+    """A list of further files and directories that the agent may also change."""
 
 
 class Provider(Input):
-    """Any ACP agent. With a `base`, it keeps that built-in's ways and replaces what is given."""
+    """A named recipe for starting an agent: its command, keys and settings.
+
+    Give it to `Bridge(providers=...)`, or in place of a provider's name in any call. It may hold
+    secrets, so a session saves only its name and a digest. That digest covers the agent
+    (`base`, or without one `command`), `system_prompt`, the names of `mcp_servers`, and `identity`.
+    If one of these changes, the provider's sessions open only with `rebind`.
+
+    Give each field by keyword. A wrong or unknown one is a `BridgeError` of the kind
+    `invalid_argument`.
+    """
 
     name: Annotated[_Word, AfterValidator(_printable)]
+    """The name that sessions save, and that calls use.
+
+    A built-in provider's name replaces that provider and implies its `base`, with or without a
+    `command`. So give any other agent another name.
+    """
     base: str | None = None
-    """A built-in provider. A built-in's name implies it."""
+    """The built-in provider whose way of starting and reading its agent this one keeps.
+
+    Without one, `command` may be any ACP agent.
+    """
     command: _List[_Text] | None = Field(default=None, repr=False)
+    """The program and its arguments, as a list of strings. No shell splits it.
+
+    It is needed unless there is a `base`, and is never installed for you.
+    """
     env: Annotated[Frozen[_Text | None], AfterValidator(_variable_names)] = Field(
         default_factory=FrozenDict, repr=False
     )
-    """Variables for the child. None unsets one."""
+    """A dict of variables to set for the agent. The value None unsets one.
+
+    A key that you give here is the only one that the agent gets: the host's other keys are
+    withheld.
+    """
     inherit_env: _List[_Word] = ()
-    """Names or globs of further variables to pass on from the host."""
+    """A list of the names or globs of further variables to pass on from the host.
+
+    An agent gets few by default. This is also how to give a credential to its tools, as in
+    `["SSH_AUTH_SOCK", "AWS_*"]`.
+    """
     home: _Word | None = None
-    """The directory for the provider's own settings, login and conversations."""
+    """The directory for the agent's settings, login and conversations, made if need be.
+
+    It needs a `base`, or `Traits.home_variable`. With None the agent uses its usual home.
+    """
     base_url: _Url | None = Field(default=None, repr=False)
+    """The address of the model's API, such as a proxy or a local server.
+
+    It needs a `base`, or `Traits.base_url_variable`. Your login goes there only with
+    `auth_method="login"`. Without a key the agent sends a placeholder or nothing.
+    """
     auth_method: _Word | None = None
-    """`api-key`, `login`, or one of the ids that the agent offers."""
+    """Which credentials the agent uses.
+
+    - None: the key if there is one, and else the login. At an address that you give, it is the key
+      or nothing.
+    - `"api-key"`: the key. Without one, the start is `auth_required`.
+    - `"login"`: the login, at `base_url` too. The key variables are withheld.
+    - `"vertex-ai"` or `"gateway"`: on gemini, that auth type, for this process only.
+    - Any other id that the agent offers is sent as ACP's `authenticate`, which may write the
+      agent's login.
+    """
     system_prompt: str | None = Field(default=None, repr=False)
-    """Added to the agent's own."""
+    """Instructions that are added to the agent's own, once for each conversation.
+
+    Where the agent has no other way to take them, as on gemini and codex 1.10, they go in front of
+    the first prompt.
+    """
     mcp_servers: _List[McpServer] = ()
+    """A list of MCP servers that each session's agent is given."""
     session_meta: Annotated[Frozen[JsonValue], AfterValidator(_sendable)] = Field(
         default_factory=FrozenDict, repr=False
     )
-    """The `_meta` of each request that opens a session. What the bridge puts there wins."""
+    """A dict of JSON data for the `_meta` of each ACP request that opens a session.
+
+    An example is `{"claudeCode": {"options": {"disallowedTools": ["WebSearch"]}}}`. It is merged
+    key by key with the bridge's own, and where both set a key, the bridge wins.
+    """
     unlisted_models: _List[_Word] | None = None
-    """Globs for the ids that may run although the provider does not list them."""
+    """A list of globs for the model ids that may run although the agent does not list them.
+
+    Agents guess at ids that they do not know, so any other id is `unknown_model` and is never sent.
+    None keeps the default of the `base`, such as `claude-*`. An empty list allows listed models
+    only.
+    """
     traits: Traits | None = None
-    """What the agent does its own way. With a `base`, each one stated replaces that built-in's."""
+    """What the agent does its own way. Each trait that you state replaces that of the `base`."""
     trust_folder: StrictBool | None = None
-    """Whether the working directory's own settings apply. With None they do not, except that
-    its commands may run under `permissions="write"` or `"all"`."""
+    """Whether a folder's own settings apply, such as its hooks, MCP servers and allow rules.
+
+    With False they are kept out, with a notice. None does the same, except that the folder's
+    commands may run under the policies `"write"` and `"all"`. With True they apply in every folder,
+    though `base_url` and your choices still win.
+    """
     sandbox: Sandbox | Literal[False] | None = None
-    """With None the permission policy decides how the agent is confined. With False it never is."""
+    """How the agent is confined.
+
+    With None the session's policy decides. A `Sandbox` confines it under every policy, with further
+    paths. With False it is never confined.
+    """
     gateway: Literal["auto", "off", "observe", "enforce"] = "auto"
-    """Whether requests to the model go through a proxy of ours, which reports or also refuses.
-    With "auto" they do wherever that is known to work, and the conversation is held to the
-    chosen model and effort."""
+    """Whether the agent's requests to its model go through the gateway.
+
+    - `"auto"`: wherever that is known to work. The conversation is held to the chosen model and
+      effort.
+    - `"observe"`: always. Every request is reported, and none is refused.
+    - `"enforce"`: always. Sub-agents are held to the choice too.
+    - `"off"`: never.
+    """
     allowed_models: _List[_Word] = ()
-    """Globs for the models that the gateway lets through beside the chosen one."""
+    """A list of globs for the models that the gateway lets through beside the chosen one."""
     identity: str | None = Field(default=None, repr=False)
-    """Tells apart providers that are otherwise alike, such as those of two tenants."""
+    """Any string that tells apart providers which are otherwise alike, such as a tenant's id.
+
+    A provider with another identity cannot open this one's sessions, unless you rebind them.
+    """
     timeouts: Timeouts = Field(default_factory=Timeouts)
+    """How long the agent may take over each step."""
     around_process: AroundProcess | None = Field(default=None, repr=False)
-    """Wraps each process's life: given a `Launch`, it yields the one to use."""
+    """A function that gives a context manager, which wraps the life of every process.
+
+    It is given the `Launch`, at restarts too, and the context manager yields the one to use. Fetch
+    a key there, save a rotated token after the `yield`, or put a container's command in front. It
+    must be an async context manager, except that the blocking API also takes a plain one.
+
+    If it supplies a key, a base URL or a home, the bridge adjusts the launch to that afterwards.
+    For codex this adds `-c` arguments at the end of the command, so a wrapper must pass its
+    arguments on. Another program in front takes the place of the sandbox, unless you give a
+    `Sandbox`.
+
+    Example:
+        ```python
+        from contextlib import contextmanager
+        from dataclasses import replace
+
+        from acp_bridge import Provider
+        from acp_bridge.sync import Bridge
+
+        keys = ["from-your-vault-1", "from-your-vault-2"]
+
+
+        @contextmanager
+        def with_fresh_key(launch):
+            yield replace(launch, env={**launch.env, "FAKE_API_KEY": keys.pop(0)})
+
+
+        with Bridge(persist=False) as bridge:
+            provider = Provider(name="fake", around_process=with_fresh_key)
+            session = bridge.create_session(provider, cwd=".")
+            session.prompt("Hello")
+            session.suspend()
+            session.prompt("Go on")
+            assert keys == []
+        ```
+    """
 
     @model_validator(mode="before")
     @classmethod

@@ -47,48 +47,85 @@ _Word = Annotated[StrictStr, Field(pattern=r"\S")]
 
 
 class Snapshot(Value):
-    """What was chosen for a session. It holds no secret, and no text other than its title."""
+    """A session's record without its history: its choices, and where its conversation stands.
+
+    It holds no secret, and no text other than its title. Keep it whole, as `model_dump_json()`
+    gives it, and hand that to `Bridge.restore_session`. Every later release reads it.
+    """
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
     format_version: int = FORMAT_VERSION
+    """The version of the format, which is 3. Snapshots of formats 1 and 2 are read too."""
     id: _Id
+    """The session's id."""
     name: _Word | None = None
+    """The session's name, if it has one."""
     provider: _Word
+    """The name of its provider."""
     owner: str = ""
-    """A digest of what decides which agent the provider is. A record without one is refused."""
+    """A digest of the provider that the session belongs to.
+
+    Opening it with a provider whose digest differs is `owner_mismatch`. A record without one is
+    `record_damaged`.
+    """
     identity_digest: StrictStr | None = None
-    """Of the provider's `identity` alone. None in a record from before format 2."""
+    """A digest of the provider's `identity` alone. None in a record from before format 2."""
     cwd: _Word
+    """The folder, as a full path with links resolved."""
     additional_dirs: Annotated[tuple[_Word, ...], FailFast()] = ()
+    """The further directories that the agent may work in."""
     model: _Word | None = None
+    """The chosen model, or None."""
     config_options: Frozen[StrictStr | StrictBool] = Field(default_factory=FrozenDict)
+    """The chosen options, by id."""
     created_at: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    """When the session was created or forked."""
     updated_at: datetime = Field(default_factory=lambda fields: fields["created_at"])
-    """When a turn last ended or was undone. Until then it is `created_at`."""
+    """When a turn last ended or was undone. Until then it is `created_at`.
+
+    Because of this field, `on_change` is called after every turn.
+    """
     title: StrictStr | None = None
-    """The beginning of its first prompt, on one line. None if it keeps no transcript."""
+    """The first 80 characters of the first prompt, on one line and with keys masked.
+
+    It is None until then, with `keep_transcript=False`, and for a session that an earlier release
+    began.
+    """
     forked_from: _Id | None = None
+    """The id of the session that this one is a fork of."""
     provider_session_id: str | None = None
+    """The agent's own id for the conversation, once there is one."""
     conversation: Conversation = "new"
+    """How far the agent's conversation has come.
+
+    - `new`: nothing has been answered in it.
+    - `borrowed`: after a fork or a rewind, it is another's until the next start makes a copy.
+    - `forked`: it has been copied, and not prompted yet.
+    - `established`: it holds history, so losing it is `conversation_lost`.
+    """
     cut: StrictStr | None = None
     """Where the copy of a borrowed conversation is to end. None takes all of it."""
     copy_of: StrictStr | None = None
-    """The conversation from which this one descends by copies of its files, which keep marks."""
+    """The id of the first conversation, if this one descends from it by copies of its files."""
     system_prompt_sent: bool = False
+    """Whether the conversation has been given the provider's system prompt."""
     instructions_digest: StrictStr = ""
-    """Of the folder's instructions that the conversation was last given on a prompt."""
+    """A digest of the folder's instructions that the conversation was last given on a prompt."""
     cost_total: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    """The provider's running total for the conversation, where that outlives its process."""
+    """The agent's running total for the conversation, from which a turn's cost is worked out."""
     strayed_mode: StrictStr | None = None
-    """A mode that the agent went into by itself, until the next turn has told of undoing that."""
+    """A mode that the agent went into by itself, until a notice says that yours was set again."""
     keep_transcript: bool = True
+    """Whether the text of its turns is stored."""
     checkpoints: bool = False
+    """Whether it keeps what each turn changes in the folder."""
     on_lost: OnLost = "raise"
+    """What a prompt does if the agent has lost the conversation. See `Bridge.create_session`."""
     has_history: bool = False
     """Whether a new conversation must be told of earlier turns."""
     history_start: Annotated[int, Field(ge=0)] = 0
-    """How many of the transcript's messages are never handed to a provider."""
+    """How many of the transcript's first messages are never handed to an agent."""
 
 
 def read_record(source: Snapshot | Mapping[str, Any] | str | bytes, what: str) -> Snapshot:

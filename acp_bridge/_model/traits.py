@@ -47,20 +47,24 @@ _List = Items[T]
 
 
 class Traits(Input):
-    """What an agent does its own way. The defaults follow the protocol."""
+    """What an agent does its own way, to give as `Provider.traits`.
+
+    The defaults follow the protocol. `acp-bridge verify` finds the traits that your agent needs,
+    and prints them.
+    """
 
     asking_modes: _List[_Text] = ("default", "ask", "read-only")
     """The modes that ask before an edit or a command, best first."""
     asking_options: Frozen[_Text | StrictBool] = Field(default_factory=FrozenDict)
     """The values that other options must have for it to ask. They hold until a mode is chosen."""
     safe_commands_unasked: StrictBool = False
-    """Whether, even in those modes, it runs the commands that it knows to be read-only."""
+    """Whether it runs the commands that it knows to be read-only, even in a mode that asks."""
     token_counts: Literal["turn", "process", "conversation", "last_request"] = "turn"
-    """What the counts in a turn's reply cover."""
+    """What the token counts in its reply to a prompt cover."""
     error_prefix: _Prefix | None = None
-    """How a failure begins that it sends as the last piece of an answer."""
+    """The words that begin a failure, if it sends one as the last piece of an answer."""
     notice_prefixes: _List[_Prefix] = ()
-    """How its own remarks begin that it sends as pieces of an answer."""
+    """The words that begin its own remarks, if it sends them as pieces of an answer."""
     empty_turn_fails: StrictBool = False
     """Whether a turn with no text and no tool call is how it shows a failure."""
     effort_option: _Text | None = None

@@ -11,34 +11,54 @@ Role = Literal["main", "subagent", "compaction", "side"]
 
 
 class Usage(Value):
-    """What one turn used. No token is in two parts. What a provider hides is None, never 0."""
+    """The tokens and cost of a request, a turn or a session.
+
+    Each field means the same on every agent, and no token is counted in two of the five parts. What
+    an agent hides is None, and never 0.
+    """
 
     input_tokens: int | None = None
     """Input that was neither read from the cache nor written to it."""
     output_tokens: int | None = None
-    """Output, without the thoughts where the provider tells them apart."""
+    """Output. It includes the thoughts only where `thought_tokens` is None."""
     thought_tokens: int | None = None
+    """Output that was spent on reasoning."""
     cached_read_tokens: int | None = None
+    """Input that was read from the cache."""
     cached_write_tokens: int | None = None
+    """Input that was written to the cache."""
     total_tokens: int | None = None
-    """The sum of the five parts."""
+    """The sum of the five parts, or the agent's own total if that is greater."""
     cost: float | None = None
+    """What it cost, in `currency`, if a price is known."""
     currency: str | None = None
+    """The currency of `cost`, such as `USD`."""
     cost_estimated: bool | None = None
-    """True if the bridge worked `cost` out from list prices."""
+    """True if the bridge worked `cost` out from list prices, which know nothing of your plan."""
     incomplete: bool = False
-    """True if the tokens or the cost are known to lack a part, so that the real sum is greater."""
+    """True if the tokens or the cost are known to lack a part, so that the real sum is greater.
+
+    That happens when a request was cancelled, for example, or a model has no price.
+    """
     context_used: int | None = None
+    """How many tokens the model's context holds now."""
     context_size: int | None = None
+    """How many tokens the model's context can hold."""
 
 
 class ModelUse(Value):
     """The tokens that one model took in a turn, in one role."""
 
     model: str | None = None
+    """The model's id, if it is known."""
     role: Role | None = None
-    """None if the provider does not say what the model was used for."""
+    """What the model was used for, or None if that is not known.
+
+    It is `main` for the conversation, `subagent`, `compaction` for a summary, or `side` for such
+    things as titles and routing.
+    """
     usage: Usage = Field(default_factory=Usage)
+    """What it used in that role."""
 
 
 _TOKENS = [name for name in Usage.model_fields if name.endswith("_tokens")]

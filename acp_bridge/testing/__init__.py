@@ -1,4 +1,4 @@
-"""Test a provider, or your own code, with no account."""
+"""Test an agent, or your own code, with no account."""
 
 from typing import TYPE_CHECKING
 

@@ -65,24 +65,39 @@ API_OF_BASE = {
 
 @dataclass(frozen=True)
 class Rig:
-    """A real CLI that is ready to run with no account."""
+    """A real agent that is ready to run with no account, as `rig` gives it."""
 
     provider: Provider
+    """The provider to give to `create_session`."""
     stub: Stub
+    """The stand-in for the model's API. Script its answers, and read what the agent sent it."""
     home: Path
-    """The CLI's `HOME`."""
+    """The agent's `HOME`, which is deleted afterwards."""
     cwd: Path
-    """An empty directory for its sessions."""
+    """An empty folder for its sessions, which is deleted afterwards."""
     key: str = DUMMY_KEY
-    """The dummy key that the CLI is given."""
+    """The dummy key that the agent is given."""
 
 
 @contextmanager
 def rig(provider: str | Provider, **overrides: Any) -> Iterator[Rig]:
-    """Point a built-in provider at a stub, with a dummy key and a throwaway home.
+    """Point a built-in agent at a stub, with a dummy key and a throwaway home.
 
-    Of `provider`, only the name, base, command, unlisted models, traits and timeouts are kept.
-    `overrides` are fields of `Provider`; an `env` is laid over the rig's own.
+    Use it as `with rig("claude") as claude`. It starts the stub and not the agent. Your own home,
+    keys, variables, hooks and MCP servers are kept from the agent.
+
+    Args:
+        provider: A built-in provider's name, or a `Provider` with a `base`. Only its `name`,
+            `base`, `command`, `unlisted_models`, `traits` and `timeouts` are kept.
+        **overrides: Further fields of `Provider`, such as `system_prompt`. An `env` is laid over
+            the rig's own.
+
+    Returns:
+        A context manager that gives the `Rig`. Leaving it stops the stub and deletes the
+        directories.
+
+    Raises:
+        BridgeError: `invalid_argument` if the provider is not based on a built-in agent.
     """
     provider = Registry(()).get(provider)
     api = API_OF_BASE.get(provider.base or "")

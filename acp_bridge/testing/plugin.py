@@ -1,4 +1,7 @@
-"""The pytest plugin. Each fixture imports what it needs, so that other test runs pay nothing."""
+"""The pytest fixtures, which pytest finds once the package is installed.
+
+Each fixture imports what it needs, so that other test runs pay nothing.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +24,10 @@ def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
 
 @pytest.fixture
 def acp_fake(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Fake:
-    """A fake agent to script and to ask what it saw.
+    """A `Fake` with a home of its own, to script and to ask what it saw.
 
-    Parametrize it indirectly with a profile, or a profile and a version, to play a real CLI.
+    It plays `fake`. For a look-alike, parametrize it indirectly with a profile, such as
+    `"fake-claude"`, or with a profile and a version, such as `("fake-gemini", "0.47.0")`.
     """
     from fake_providers import Fake
 
@@ -33,7 +37,7 @@ def acp_fake(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFa
 
 @pytest.fixture
 def acp_provider(acp_fake: Fake) -> Provider:
-    """The `Provider` that runs `acp_fake`, named after its profile."""
+    """The `Provider` that runs `acp_fake`, named after its profile, for a bridge of your own."""
     from acp_bridge import Provider
 
     return Provider(name=acp_fake.profile, command=acp_fake.command, env=acp_fake.env)
@@ -41,7 +45,11 @@ def acp_provider(acp_fake: Fake) -> Provider:
 
 @pytest.fixture
 async def acp_bridge(acp_fake: Fake, acp_provider: Provider) -> AsyncIterator[Bridge]:
-    """An open `Bridge` with a store of its own, in which claude, codex and gemini are fakes."""
+    """An open async `Bridge` with a store of its own, in which claude, codex and gemini are fakes.
+
+    All three follow the script of `acp_fake`, and add to its record. The bridge also has
+    `acp_provider`. Mark the test with `pytest.mark.anyio`.
+    """
     from acp_bridge import Bridge, Provider
     from fake_providers import Fake
 

@@ -1,4 +1,7 @@
-"""Loopback stand-ins for the model APIs, so that the real CLIs run a turn with no account."""
+"""Loopback stand-ins for the models' APIs, so that real agents run a turn with no account.
+
+A stub answers each request of the conversation with the next step of its script.
+"""
 
 from ._anthropic import AnthropicStub
 from ._chat import ChatStub

@@ -30,7 +30,7 @@ _ERROR_TYPES = {
 
 
 class AnthropicStub(Stub):
-    """Give `url` to claude as `ANTHROPIC_BASE_URL`."""
+    """A stub of Anthropic's Messages API. Give its `url` to claude as `ANTHROPIC_BASE_URL`."""
 
     def _read(self, path: str, headers: Mapping[str, str], body: Json) -> Request:
         tools = tuple(tool["name"] for tool in body.get("tools", []))

@@ -18,7 +18,7 @@ _RETRY_SOON = {"retry-after-ms": "10", "retry-after": "1"}
 
 
 class ChatStub(Stub):
-    """Give `url` to an agent as the base URL of an OpenAI-compatible API."""
+    """A stub of the Chat Completions API. Its `url` is the base URL, and ends in `/v1`."""
 
     _base_path = "/v1"
 

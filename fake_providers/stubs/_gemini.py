@@ -34,7 +34,7 @@ _DAILY_QUOTA = {
 
 
 class GeminiStub(Stub):
-    """Give `url` to gemini as `GOOGLE_GEMINI_BASE_URL`."""
+    """A stub of the Gemini API. Give its `url` to gemini as `GOOGLE_GEMINI_BASE_URL`."""
 
     def _read(self, path: str, headers: Mapping[str, str], body: Json) -> Request:
         thinking = body.get("generationConfig", {}).get("thinkingConfig", {})

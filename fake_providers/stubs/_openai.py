@@ -24,7 +24,7 @@ _TASK_NAME = "task_of_the_stub"
 
 
 class OpenAIStub(Stub):
-    """Give `url` to codex as a model provider's `base_url`."""
+    """A stub of OpenAI's Responses API, for codex. Its `url` is the base URL, and ends in `/v1`."""
 
     _base_path = "/v1"
 

@@ -32,18 +32,28 @@ _ASKS_FOR_SUMMARY = re.compile(
 
 @dataclass(frozen=True)
 class Request:
-    """One call to the API. `text` is all that the model would read, but for tool definitions."""
+    """One request that an agent sent to a stub."""
 
     path: str
+    """The URL's path, with any query."""
     headers: Mapping[str, str] = field(repr=False)
+    """The HTTP headers, with their names in lower case."""
     body: Json = field(repr=False)
+    """The JSON body, as a dict."""
     model: str | None
+    """The model that it asks for."""
     effort: str | None
+    """The effort that it asks for, in the API's own terms."""
     key: str | None
+    """The API key or token that it carries."""
     text: str = field(repr=False)
+    """All that the model would read, except the definitions of tools."""
     tools: tuple[str, ...] = field(repr=False)
+    """The names of the tools that the model is offered."""
     is_turn: bool
+    """Whether it belongs to the conversation, and so takes a step from the script."""
     is_compaction: bool = False
+    """Whether it asks for a summary of the conversation, which the stub gives unscripted."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,14 @@ class Response:
 
 
 class Stub(ABC):
-    """A model API on a free loopback port. It serves from entering to leaving its `with` block."""
+    """The base of the stubs: a model's API on a free loopback port.
+
+    A stub serves from entering its `with` block to leaving it. `acp_bridge.testing.rig` makes the
+    right one for a built-in agent.
+
+    Attributes:
+        url (str): The base URL to give to the agent. It is set on entering the block.
+    """
 
     _base_path = ""
 
@@ -80,29 +97,52 @@ class Stub(ABC):
 
     @property
     def requests(self) -> list[Request]:
-        """Every request so far, with titles, probes, routing and compaction."""
+        """Every request so far, oldest first, including titles, probes, routing and compaction."""
         with self._changed:
             return list(self._requests)
 
     @property
     def turns(self) -> list[Request]:
-        """The main conversation's requests. A retry or a tool's result is one more."""
+        """The conversation's requests so far. A retry or a tool's result is one more."""
         return [request for request in self.requests if request.is_turn]
 
     def script(self, *steps: Step) -> None:
-        """Replace the script. Once it is played out, every answer is `Text()`."""
+        """Replace the answers to the conversation's next requests.
+
+        Args:
+            *steps: One step for each request, such as `Shell("ls")` and then `Text("Done.")`. Once
+                they are played out, every answer is `Text()`.
+        """
         with self._changed:
             self._steps = list(steps)
 
     def wait_for_turn(self, count: int = 1, timeout: float = 60) -> Request:
-        """Block until `turns` holds `count` requests, and return the last of them."""
+        """Block until the conversation has made a number of requests.
+
+        Args:
+            count: How many requests `turns` must hold.
+            timeout: The most seconds to wait.
+
+        Returns:
+            The request of that number, counted from 1.
+
+        Raises:
+            TimeoutError: If fewer have come in that time.
+        """
         with self._changed:
             if not self._changed.wait_for(lambda: len(self.turns) >= count, timeout):
                 raise TimeoutError(f"{len(self.turns)} of {count} turns came in {timeout} s")
             return self.turns[count - 1]
 
     def has_tool_for(self, step: Action) -> bool:
-        """Whether the schemas of the latest turn's tools show one that can play the step."""
+        """Say whether the agent has a tool that can play a step.
+
+        Args:
+            step: A `ReadFile`, `WriteFile`, `Shell`, `McpCall` or `SubAgent`.
+
+        Returns:
+            True if the tools' schemas in the latest of `turns` show such a tool.
+        """
         return any(find_call(turn.body, step) for turn in self.turns[-1:])
 
     @abstractmethod
