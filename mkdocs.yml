@@ -12,26 +12,37 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections]
 
 markdown_extensions:
+  - attr_list # for the anchors that aliases in signatures link to
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
 
 plugins:
   - search
+  - autorefs # Named here, it also reads the anchors that are written in Markdown.
   - mkdocstrings:
       handlers:
         python:
           paths: [.]
           options:
             docstring_style: google
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
+            filters: ["!^_", "!^model_config$"]
+            group_by_category: false
+            line_length: 80
             members_order: source
-            merge_init_into_class: true
+            merge_init_into_class: false
             separate_signature: true
+            show_bases: false
+            show_if_no_docstring: true
+            show_labels: false
             show_root_heading: true
             show_root_full_path: false
             show_signature_annotations: true
             show_source: false
+            signature_crossrefs: true
+            unwrap_annotated: true
 
 nav:
   - Home: index.md
@@ -59,6 +70,15 @@ nav:
       - agents/kimi.md
   - Python reference:
       - reference/python.md
+      - reference/python-bridge.md
+      - reference/python-session.md
+      - reference/python-sync.md
+      - reference/python-inputs.md
+      - reference/python-results.md
+      - reference/python-events.md
+      - reference/python-entries.md
+      - reference/python-asgi.md
+      - reference/python-testing.md
   - Reference:
       - reference/cli.md
       - reference/json-rpc.md
