@@ -43,6 +43,34 @@ async def test_the_output_is_the_parents_verdict(find_cli, name):
     assert {use.role for use in result.models} == {"main", "subagent"}
 
 
+async def test_an_answer_that_qwen_abandons_is_taken_back(find_cli):
+    async def text_of(*steps):
+        rig.stub.script(*steps)
+        shown = ""
+        async with session.stream("Answer.") as turn:
+            async for event in turn:
+                if event.kind == "text":
+                    shown += event.text
+                elif event.kind == "text_discarded":
+                    shown = shown.removesuffix(event.text)
+        assert shown == turn.result.text
+        return shown, turn.result.usage.incomplete
+
+    with find_cli("qwen").rig(gateway="off") as rig:
+        (notes := rig.cwd / "notes.txt").write_text("walrus")
+        async with session_on(rig) as session:
+            # It asks for the whole answer with a higher limit, and then for the rest of that.
+            cut = Text("Abandoned ", cut=True), Text("One, ", cut=True)
+            assert await text_of(*cut, Text("two.", input_tokens=150)) == ("One, two.", True)
+            first, again, rest = (turn.body["messages"] for turn in rig.stub.turns)
+            assert first == again != rest
+
+            await session.suspend()
+            read, broken = ReadFile(notes, after=Text("I look.")), in_pieces("Lost", ends=False)
+            assert await text_of(read, broken, Text("Whole.")) == ("I look.\n\nWhole.", True)
+            assert await text_of(Text("All is Whole.")) == ("All is Whole.", False)
+
+
 async def test_copilots_remarks_and_failures_are_told_from_the_models_words(find_cli):
     pieces = ("Warning: ", "it leaks. ", "Info: it is old. ", "Error: it fails.")
     with find_cli("copilot").rig(gateway="off") as rig:

@@ -55,6 +55,8 @@ class Observer:
     """What `models` is worth: `reported` if the agent names the model that it asked for."""
     leaves_out_requests = False
     """Whether the turn has made a request that the agent's counts do not cover."""
+    last_message = ""
+    """The turn's last message by the agent's own record, if `conclude` has read that."""
 
     def __init__(self, lasting: Self | None = None) -> None:
         self.lasting: Self = lasting or self

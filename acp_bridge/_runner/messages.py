@@ -29,8 +29,12 @@ class Messages:
         return self.open_id is not _NONE_OPEN
 
     @property
+    def open_text(self) -> str:
+        return "".join(self._joined + self.pieces)
+
+    @property
     def answer(self) -> str:
-        message = "".join(self._joined + self.pieces)
+        message = self.open_text
         if message.strip():
             return message
         for _, message in reversed(self._closed):

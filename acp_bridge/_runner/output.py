@@ -147,6 +147,17 @@ class Output:
                 for event in events:
                     self.on_event(event)
 
+    def discard_abandoned_start(self) -> None:
+        """Take back what was streamed in front of the last message, as the agent recorded that."""
+        kept = self.observer.last_message
+        if not kept.strip():
+            return
+        streamed, ending = self.messages.open_text.strip(), kept.strip()
+        if streamed != ending and streamed.endswith(ending):
+            self.observer.leaves_out_requests = True
+            self._take(TextDiscarded())
+            self.emit(Text(text=kept))
+
     def judge_late_text(self) -> bool:
         """For a turn that ended well. True if its only answer seemed late, as ids are reused."""
         is_reuse = self._late.is_open and not self.messages.text and self.observer.command == "none"

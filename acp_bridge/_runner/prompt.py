@@ -94,6 +94,7 @@ class AgentPrompt:
                 events = await observer.conclude(reply, chosen, self._ask)
                 for event in events or ():
                     output.emit(event)
+                output.discard_abandoned_start()
             if observer.error and not self._cancelled:
                 raise self._client.failure(observer.error)
             if not self._cancelled and output.judge_late_text():

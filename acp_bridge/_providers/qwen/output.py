@@ -1,14 +1,25 @@
 """What Qwen Code means by its output."""
 
+import logging
 import re
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
+from anyio.to_thread import run_sync
+
 from acp_bridge._acp.usage import read_usage
+from acp_bridge._model.content import Block
+from acp_bridge._model.traits import CommandKind
 from acp_bridge._model.types import ModelUse
 from acp_bridge._model.usage import Role, by_model
 from acp_bridge._model.values import dig
-from acp_bridge._providers.observer import Interpreted, Stray, TraitObserver, from_sub_agent
+from acp_bridge._providers.observer import Ask, Interpreted, Stray, TraitObserver, from_sub_agent
+from acp_bridge._providers.qwen.files import QwenFiles
+from acp_bridge._providers.qwen.replies import last_message
 from acp_bridge.events import Event, Notice, Text, ToolCall
+
+logger = logging.getLogger("acp_bridge")
 
 _COMPACTED = re.compile(r"IMPORTANT: This conversation .* A compressed context will be sent ")
 # 0.24 sends each of these as one piece of the answer, with nothing to mark it.
@@ -26,6 +37,12 @@ class QwenObserver(TraitObserver):
     """Each request's token counts come in an empty piece of the answer."""
 
     _requests: tuple[ModelUse, ...] = ()
+    log_offset = 0
+    """The lasting observer's: how much of the conversation's log has been read."""
+
+    def begin(self, blocks: Sequence[Block], command: CommandKind) -> None:
+        super().begin(blocks, command)
+        self._began = datetime.now(UTC)
 
     def interpret(self, event: Event) -> Interpreted:
         stated = dig(event.meta, "usage") if type(event) is Text else None
@@ -51,6 +68,21 @@ class QwenObserver(TraitObserver):
         if piece.text.startswith(_WARNINGS):
             return Notice(severity="warning", text=piece.text.strip())
         return None
+
+    async def conclude(self, reply: Any, chosen: str | None, ask: Ask) -> Sequence[Event] | None:
+        if self.command == "none" and dig(reply, "stopReason") == "end_turn":
+            try:
+                await run_sync(self._read_log)
+            except OSError as error:  # The text is then left as the wire has it.
+                logger.debug("Cannot read qwen's log of the turn: %s", error)
+        return await super().conclude(reply, chosen, ask)
+
+    def _read_log(self) -> None:
+        lasting = self.lasting
+        for log in QwenFiles(lasting.launch, lasting.session_id).find().values():
+            self.last_message, lasting.log_offset = last_message(
+                log.path, lasting.log_offset, self._began
+            )
 
     def uses(self, reply: Any, model: str | None) -> list[ModelUse]:
         uses = by_model(self._requests)
