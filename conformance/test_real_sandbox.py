@@ -321,8 +321,6 @@ async def test_a_standing_grant_outlives_the_process_and_not_the_policy(find_cli
             result = await play(rig, session, command)
             assert (len(asked), result.notices) == (1, ())
             await bridge.open_session(session.id, permissions=lambda request: False)
-            if name == "kimi":  # It keeps the grant in its conversation, so only "deny" ends it.
-                await bridge.open_session(session.id, permissions="deny")
             await play(rig, session, command)
         assert (rig.cwd / "ticks").read_text() == "tick\n" * 2
 

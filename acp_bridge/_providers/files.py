@@ -150,6 +150,13 @@ class ConversationFiles(ABC):
                 checked(self.root, path).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 found[name].path.rename(path)
 
+    def drop_grants(self) -> None:
+        """Before a resume: remove the standing grants that the agent would take from its log.
+
+        The policy may have changed since. If it has not, the bridge gives them again itself.
+        """
+        return
+
     @abstractmethod
     def erase(self) -> None:
         """Delete all its text that is in this home, and nothing that another conversation has."""

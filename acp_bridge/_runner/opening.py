@@ -71,6 +71,9 @@ class Opener:
         if files and (since is None or self._agent.version < since):
             with self._changing_files("move"):
                 await run_sync(files.follow_move)
+        if files:
+            with self._changing_files("take the grants out of"):
+                await run_sync(files.drop_grants)
         return await run_sync(launcher.resumes_whole, plan.launch, session_id)
 
     async def resume(

@@ -19,6 +19,7 @@ from acp_bridge._providers.homes import (
     Record,
     blanked,
     checked,
+    editing,
     is_behind_link,
     plain_files,
     record_of,
@@ -33,6 +34,7 @@ _OF_PLACE = re.compile(rb'"workspaceId"|"systemPrompt"')
 _OPENERS = ("turn.prompt", "prompt.queued", "full_compaction.begin", "context.clear")
 # A resume would restore these: grants, modes that do not ask, and prompts that run by themselves.
 _STANDING = ("permission.", "cron.")
+_APPROVAL = "permission.record_approval_result"
 _INDEXES = ("sessions/.index-cache", "cache/query-store", "search-index")
 """They hold titles, prompts or whole messages. Kimi builds one anew when it is missing."""
 
@@ -117,6 +119,19 @@ class KimiFiles(ConversationFiles):
             self._describe(folder, cwd=self.launch.cwd)
         for log in plain_files(folder, "agents/*/wire.jsonl"):
             _bind(log, folder.parent.name, self.launch.cwd)
+
+    def drop_grants(self) -> None:
+        folder = self._folder()
+        for log in plain_files(folder, "agents/*/wire.jsonl") if folder else ():
+            with editing(self.home, log) as file:
+                if not file:
+                    continue
+                start = 0
+                for line in file.readlines():
+                    if _APPROVAL.encode() in line and _is_standing_grant(record_of(line)):
+                        file.seek(start)
+                        file.write(blanked(line, _stand_in))
+                    start += len(line)
 
     def erase(self) -> None:
         if not _ID.fullmatch(self.id):
@@ -203,6 +218,10 @@ def _bind(log: Path, workspace: str, cwd: str) -> None:
 
 def _stand_in(record: Record) -> Record | None:
     return {"type": "omitted"} if str(record.get("type")).startswith(_STANDING) else None
+
+
+def _is_standing_grant(record: Record) -> bool:
+    return record.get("type") == _APPROVAL and dig(record, "result", "scope") == "session"
 
 
 def _time_of(line: bytes) -> float:
