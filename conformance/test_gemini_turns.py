@@ -154,3 +154,17 @@ async def test_a_refreshed_login_goes_home_and_leaves_no_copy(gemini, tmp_path):
             assert json.loads(path.read_text())["access_token"] == "refreshed"
             copies = files_holding("for-refreshing", rig.home.parent)
             assert {copy.resolve() for copy in copies} == {path}
+
+
+@pytest.mark.parametrize(("permissions", "is_saved"), [("all", True), ("write", False)])
+async def test_a_first_memory_reaches_the_users_home_or_fails(gemini, permissions, is_saved):
+    with gemini.rig() as rig:
+        async with session_on(rig, permissions=permissions) as session:
+            await session.prompt("Hello.")
+            told = json.dumps(rig.stub.turns[-1].body)
+            [memory] = set(re.findall(r"/[\w/.-]+/\.gemini/GEMINI\.md", told))
+            rig.stub.script(WriteFile(memory, "Mind the walrus."))
+            [call] = (await session.prompt("Remember the walrus.")).tool_calls
+        assert call.status == ("completed" if is_saved else "failed")
+        users = rig.home / ".gemini/GEMINI.md"
+        assert (users.exists() and users.read_text() == "Mind the walrus.") == is_saved

@@ -21,6 +21,7 @@ from acp_bridge._util.locks import lock, open_lock
 _OVERLAYS = "gemini-homes"
 # It rebuilds its list of projects, and replaces the file in a way that would break a link.
 _NOT_LINKED = ("settings.json", "projects.json")
+_MEMORY = "GEMINI.md"
 _LOGINS = (
     "oauth_creds.json",
     "gemini-credentials.json",
@@ -52,9 +53,13 @@ def build_overlay(overlay: Path, real: Path, settings: Settings, files: Mapping[
         for path in (real / ".agents", real / ".env", *(real / ".gemini").iterdir()):
             if path.exists() and not path.name.startswith(_NOT_LINKED):
                 _link(overlay / path.relative_to(real), path)
+        memory = overlay / ".gemini" / _MEMORY
         for path in (overlay / ".gemini").iterdir():
-            if not path.exists():  # a link to what the user has since removed
+            if not path.exists() and path != memory:  # a link to what the user has since removed
                 path.unlink(missing_ok=True)
+        # It is linked even if the user has none, or a first memory would be saved in the cache.
+        if not os.path.lexists(memory):
+            memory.symlink_to(real / ".gemini" / _MEMORY)
         for name in _LOGINS:
             if (overlay / ".gemini" / name).is_symlink():
                 _note_version(overlay, name)
