@@ -48,6 +48,7 @@ from acp_bridge._providers.retired import (
 from acp_bridge._providers.setup import FolderQuery, Rights, Setup
 from acp_bridge._sandbox.confine import Backend, Confined
 from acp_bridge._sandbox.scope import Scope
+from acp_bridge._transport.leftovers import Leftovers
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._util.descriptors import limit_reached
 from acp_bridge._util.secrets import Secrets, secret_arguments, secrets_in
@@ -71,6 +72,8 @@ class Plan:
     """Once final, how the process is to be started in the sandbox."""
     notices: Sequence[str] = ()
     """Which program was passed over and, once final, what the sandbox does not hold."""
+    leftovers: Leftovers | None = None
+    """Once final, what has been put on the disk for the process."""
 
     @asynccontextmanager
     async def final(
@@ -179,7 +182,9 @@ def _about_to_start(plan: Plan, stack: ExitStack) -> Plan:
     if is_local:
         notices += check_commands(plan.provider, launch)
     confined = stack.enter_context(fence.entered(launch)) if fence else None
-    return replace(plan, confined=confined, notices=[*plan.notices, *notices])
+    temporary, placeholders = confined.leftovers if confined else Leftovers()
+    leftovers = Leftovers([*temporary, *launcher.temporary_paths(launch, plan.setup)], placeholders)
+    return replace(plan, confined=confined, notices=[*plan.notices, *notices], leftovers=leftovers)
 
 
 def scope_of(launch: Launch, additional_dirs: Sequence[str], hidden: Sequence[Path]) -> Scope:

@@ -21,6 +21,10 @@ class Launcher:
         """It is entered just before the process starts, and left once the process has gone."""
         return nullcontext(launch)
 
+    def temporary_paths(self, launch: Launch, setup: Setup) -> Sequence[str]:
+        """What `lifetime` made for the launch that it gave, and a killed host would leave."""
+        return ()
+
     def starts_mcp_servers(self, launch: Launch) -> bool:
         return True
 

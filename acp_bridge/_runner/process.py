@@ -260,7 +260,8 @@ class AgentProcess:
         async with AsyncExitStack() as stack:
             try:
                 outermost = self.plan.confined.launch if self.plan.confined else launch
-                child = await stack.enter_async_context(spawn(outermost, resources.watchdog))
+                spawning = spawn(outermost, resources.watchdog, self.plan.leftovers)
+                child = await stack.enter_async_context(spawning)
             except OSError as error:
                 raise not_found(provider, launch.command[0], str(error.strerror)) from None
             await anyio.lowlevel.checkpoint_if_cancelled()

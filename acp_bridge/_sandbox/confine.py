@@ -14,6 +14,7 @@ from acp_bridge._model.types import Confinement, Launch
 from acp_bridge._sandbox import bubblewrap, landlock
 from acp_bridge._sandbox.paths import AgentPaths, Paths
 from acp_bridge._sandbox.scope import Scope, inside, real
+from acp_bridge._transport.leftovers import Leftovers
 
 logger = logging.getLogger("acp_bridge")
 
@@ -35,6 +36,7 @@ class Confined:
     summary: Confinement
     versions: Mapping[Path, tuple[int, int] | None]
     """Of the files that bubblewrap keeps read-only among writable ones, as the process started."""
+    leftovers: Leftovers
 
     def has_lost_its_hold(self) -> bool:
         """A mount ends when its file is replaced from outside, as `git config` and editors do."""
@@ -93,11 +95,12 @@ def confined(
         )
         temporary = stack.enter_context(private)
         paths = replace(paths, write=(*paths.write, Path(temporary)))
-        versions = {}
+        versions, stand_ins, own = {}, {}, [temporary]
         if backend.bwrap:
             from acp_bridge._sandbox.placeholders import standing_in  # It needs POSIX to import.
 
-            stack.enter_context(standing_in(_stand_ins(agent, scope, paths)))
+            stand_ins = _stand_ins(agent, scope, paths)
+            stack.enter_context(standing_in(stand_ins))
             writable = [real(path) for path in paths.write]
             held = [p for p in paths.protected if os.path.isfile(p) and inside(real(p), writable)]
             versions = {path: _version(path) for path in held}
@@ -107,24 +110,23 @@ def confined(
             closes_sockets = bool(_services()) and not _sockets_in(paths)
             front = landlock.command(paths, scope.workplaces, closes_sockets=closes_sockets)
         for repository in scope.repositories:
-            if inside(repository.common, paths.write):
-                stack.enter_context(_without_redirection(repository.common))
+            redirection = repository.common / "commondir"
+            if inside(repository.common, paths.write) and not os.path.lexists(redirection):
+                stack.callback(_remove_redirection, redirection)
+                own.append(str(redirection))
         env = {**launch.env, **dict.fromkeys(_TEMPORARY, temporary)}
         launch = replace(launch, command=[*front, *launch.command], env=env)
-        yield Confined(launch, _summary(backend, paths), versions)
+        leftovers = Leftovers(
+            [os.path.abspath(path) for path in own], [os.path.abspath(path) for path in stand_ins]
+        )
+        yield Confined(launch, _summary(backend, paths), versions, leftovers)
 
 
-@contextmanager
-def _without_redirection(git_directory: Path) -> Iterator[None]:
+def _remove_redirection(redirection: Path) -> None:
     """A new `commondir` would send git to hooks and settings of the agent's own making."""
-    redirection = git_directory / "commondir"
-    was_there = os.path.lexists(redirection)
-    try:
-        yield
-    finally:
-        if not was_there and os.path.lexists(redirection):
-            redirection.unlink(missing_ok=True)
-            logger.warning("Removed %s, which an agent had made.", redirection)
+    if os.path.lexists(redirection):
+        redirection.unlink(missing_ok=True)
+        logger.warning("Removed %s, which an agent had made.", redirection)
 
 
 def _version(path: Path) -> tuple[int, int] | None:

@@ -11,10 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-logger = logging.getLogger("acp_bridge")
+from acp_bridge._transport.leftovers import PLACEHOLDER_TIME, remove_placeholders
 
-_MARK = 123_456_789
-"""A placeholder's time of last change, in seconds. One that the user writes to loses the mark."""
+logger = logging.getLogger("acp_bridge")
 
 
 @contextmanager
@@ -38,15 +37,12 @@ def _held(directory: Path, paths: Sequence[Path]) -> Iterator[None]:
         fcntl.flock(descriptor, fcntl.LOCK_SH)
         yield
     finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that has yet to exec shares the lock.
+        os.close(descriptor)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for path in paths:
-                _remove(path)
+            remove_placeholders(directory, paths)
         except OSError as error:
             logger.debug("The placeholders in %s stay for now: %s", directory, error)
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child that has yet to exec shares the lock.
-            os.close(descriptor)
 
 
 def _make(path: Path, text: str) -> None:
@@ -58,13 +54,4 @@ def _make(path: Path, text: str) -> None:
             path.mkdir()
     except FileExistsError:
         return
-    os.utime(path, (_MARK, _MARK))
-
-
-def _remove(path: Path) -> None:
-    if not os.path.lexists(path) or path.lstat().st_mtime != _MARK:
-        return
-    if path.is_dir():
-        path.rmdir()
-    else:
-        path.unlink()
+    os.utime(path, (PLACEHOLDER_TIME, PLACEHOLDER_TIME))

@@ -16,6 +16,7 @@ from anyio.abc import ByteSendStream, Process
 
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import Launch
+from acp_bridge._transport.leftovers import Leftovers
 from acp_bridge._transport.pipe import Pipe
 from acp_bridge._transport.watchdog import MARKER_PREFIX, Watchdog
 from acp_bridge._util.descriptors import limit_reached
@@ -156,14 +157,16 @@ class Child:
 
 
 @asynccontextmanager
-async def spawn(launch: Launch, watchdog: Watchdog) -> AsyncIterator[Child]:
+async def spawn(
+    launch: Launch, watchdog: Watchdog, leftovers: Leftovers | None = None
+) -> AsyncIterator[Child]:
     """Start a process, with no shell. It and its descendants are gone when the block ends.
 
     Raises `limit_exceeded` if the system has no room for it, and OSError if the command is bad.
     """
     # Passing on our own markers keeps a nested bridge's children in the outer one's tree.
     inherited = {name: "1" for name in os.environ if name.startswith(MARKER_PREFIX)}
-    async with watchdog.guard() as marker, AsyncExitStack() as own_end:
+    async with watchdog.guard(leftovers) as marker, AsyncExitStack() as own_end:
         with anyio.CancelScope(shield=True), _naming_limits(), ExitStack() as childs_end:
             its_stdin, stdin = _input_pipe(childs_end, own_end)
             process = await anyio.open_process(

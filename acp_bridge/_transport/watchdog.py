@@ -1,6 +1,7 @@
 """The host's side of the watchdog: one small process, alive while any child is."""
 
 import importlib.util
+import json
 import logging
 import math
 import os
@@ -14,6 +15,7 @@ from typing import BinaryIO
 import anyio
 from anyio.abc import Process
 
+from acp_bridge._transport.leftovers import Leftovers
 from acp_bridge._util.descriptors import close_on_fork
 from acp_bridge._util.waiting import Signal
 
@@ -32,21 +34,27 @@ class Watchdog:
         self._process: Process | None = None
         self._pipe: BinaryIO | None = None
         self._deadlines: dict[str, float] = {}
+        self._leftovers: dict[str, Leftovers] = {}
         self._left_to_it: set[str] = set()
         self._lock = anyio.Lock()
         self._replaced = Signal()
 
     @asynccontextmanager
-    async def guard(self) -> AsyncIterator[str]:
+    async def guard(self, leftovers: Leftovers | None = None) -> AsyncIterator[str]:
         """Watch one tree. Yields the name of the variable that must mark its root."""
         marker = MARKER_PREFIX + os.urandom(8).hex().upper()
         try:
             self.track(marker, 0)
+            if leftovers and any(leftovers):
+                self._leftovers[marker] = leftovers
+                self._tell_leftovers(marker)
             await self._adjust()
             yield marker
         finally:
             del self.roots[marker]
             self._deadlines.pop(marker, None)
+            if self._leftovers.pop(marker, None):  # This process is alive to remove them itself.
+                self._tell_leftovers(marker)
             if marker not in self._left_to_it:
                 self._tell(f"{marker} -\n")
             await self._adjust()
@@ -80,6 +88,9 @@ class Watchdog:
             else:
                 await self._adjust()
                 await anyio.sleep(_RESTART_PAUSE_SECONDS)
+
+    def _tell_leftovers(self, marker: str) -> None:
+        self._tell(f"{marker} leaves {json.dumps(self._leftovers.get(marker, []))}\n")
 
     def _tell(self, line: str) -> None:
         if self._pipe:
@@ -116,6 +127,8 @@ class Watchdog:
             self._process = None
         for marker, pid in self.roots.items():
             self.track(marker, pid)
+        for marker in self._leftovers:
+            self._tell_leftovers(marker)
         if self._process:
             self._replaced.wake()
             logger.debug("Started the watchdog (pid %d).", self._process.pid)

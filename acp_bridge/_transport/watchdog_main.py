@@ -2,6 +2,8 @@
 
 Reads lines of "MARKER PID DEADLINE" (watch this tree) and "MARKER -" (it has ended). A tree is also
 ended at its deadline, on the monotonic clock, which a host that is not frozen keeps putting off.
+
+"MARKER leaves JSON" names the `Leftovers` to remove after that tree, and an empty list none.
 """
 
 import importlib
@@ -17,6 +19,7 @@ _CHECK_SECONDS = 0.25
 
 def watch(host: int) -> None:
     trees: dict[str, tuple[int, float]] = {}
+    leftovers: dict[str, str] = {}
     unfinished = b""
     while True:
         now = time.monotonic()
@@ -31,13 +34,24 @@ def watch(host: int) -> None:
         if not (data := os.read(0, 65536)):
             break
         *lines, unfinished = (unfinished + data).split(b"\n")
-        for marker, pid, *deadline in (line.decode().split() for line in lines):
-            if pid == "-":
+        for marker, word, *rest in (line.decode().split(maxsplit=2) for line in lines):
+            if word == "-":
                 trees.pop(marker, None)
+                leftovers.pop(marker, None)
+            elif word == "leaves":
+                leftovers[marker] = rest[0]
             else:
-                trees[marker] = int(pid), float(deadline[0])
+                trees[marker] = int(word), float(rest[0])
     overdue = any(deadline <= time.monotonic() for _, deadline in trees.values())
     end({marker: pid for marker, (pid, _) in trees.items()}, 0 if overdue else _GRACE_SECONDS)
+    for paths in leftovers.values():
+        remove(paths)
+
+
+def remove(paths: str) -> None:
+    import json  # Most watchdogs never get here, and are smaller without it.
+
+    importlib.import_module("leftovers").Leftovers(*json.loads(paths)).remove()
 
 
 def end(roots: dict[str, int], grace: float) -> None:

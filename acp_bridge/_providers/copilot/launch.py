@@ -66,6 +66,9 @@ class CopilotLauncher(Launcher):
             command.append(f"--additional-mcp-config=@{file.name}")
             yield replace(launch, command=command, env=env | {_SERVERS: file.name})
 
+    def temporary_paths(self, launch: Launch, setup: Setup) -> Sequence[str]:
+        return [launch.env[_SERVERS]] if setup.stdio_servers else []
+
 
 class CopilotFootprint(Footprint):
     def login_files(self, env: Mapping[str, str]) -> Sequence[Path]:

@@ -87,6 +87,13 @@ class GeminiLauncher(Launcher):
                 env.setdefault(DEBUG_LOG, str(own / "debug.log"))
             yield replace(launch, env=env)
 
+    def temporary_paths(self, launch: Launch, setup: Setup) -> Sequence[str]:
+        home, own = (
+            launch.env.get("GEMINI_CLI_HOME", ""),
+            Path(launch.env.get("BASH_ENV", "")).parent,
+        )
+        return [str(own)] if Path(home, "real").is_symlink() and own.parent == Path(home) else []
+
     def starts_mcp_servers(self, launch: Launch) -> bool:
         return launch.env.get(TRUST) != "false"
 
