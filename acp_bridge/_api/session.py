@@ -201,13 +201,8 @@ class Session:
         original, so the undone turns stay in the agent's home until you purge the session.
 
         Where no copy can be made, the next turn is given the transcript, and has a
-        `HistoryHandedOver` event. That is so:
-
-        - on an agent that you added, or one whose home `around_process` puts out of reach;
-        - for a turn that ran on another provider, or under an older release;
-        - on claude, for a turn that a fork inherited from a session that has since been purged;
-        - on an opencode whose database is laid out in a way that the bridge does not know;
-        - on a machine to which the conversation did not travel.
+        `HistoryHandedOver` event. That is so on an agent that you added, for a turn that ran on
+        another provider, and in the few other cases that the manual's "Agents compared" lists.
 
         Args:
             turn_id: The turn that is to be the last. None goes back to the start. For a

@@ -67,8 +67,9 @@ def _derived(owner: type, name: str) -> RpcMethod:
         return Offer.of(result) if isinstance(result, Offered) else result
 
     result = Submitted if name == "submit" else get_type_hints(function)["return"]
+    summary = (inspect.getdoc(function) or "").partition("\n")[0]  # The rest is about Python.
     params = params_of(function, OfSession if owner is Session else Params)
-    return RpcMethod(run, params, _RESULTS.get(result, result), inspect.getdoc(function) or "")
+    return RpcMethod(run, params, _RESULTS.get(result, result), summary)
 
 
 def _written(run: Run) -> RpcMethod:
