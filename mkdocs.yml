@@ -1,5 +1,7 @@
 site_name: acp-bridge
 strict: true
+use_directory_urls: false # The pages then work from a folder, with no server.
+extra_css: [style.css]
 validation:
   omitted_files: warn
   absolute_links: warn
@@ -28,6 +30,7 @@ plugins:
             docstring_style: google
             docstring_options: { returns_multiple_items: false, returns_named_value: false }
             docstring_section_style: list
+            extensions: [.ci/plain_fields.py]
             filters: ["!^_", "!^model_config$"]
             group_by_category: false
             line_length: 80
