@@ -10,6 +10,7 @@ home when a process ends, or at the next start if the host was killed.
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,10 +19,17 @@ from acp_bridge._providers.folders import replace_file, text_of, user_home
 from acp_bridge._providers.gemini.settings import Settings
 from acp_bridge._util.locks import lock, open_lock
 
+logger = logging.getLogger("acp_bridge")
+
 _OVERLAYS = "gemini-homes"
 # It rebuilds its list of projects, and replaces the file in a way that would break a link.
 _NOT_LINKED = ("settings.json", "projects.json")
 _MEMORY = "GEMINI.md"
+# What gemini takes for the user's own settings, instructions, and consent to a folder's code.
+_USERS_ALONE = """
+    .env GEMINI.md acknowledgments agents bin commands extensions mcp-server-enablement.json
+    policies policy_integrity.json skills trustedFolders.json trusted_hooks.json
+"""
 _LOGINS = (
     "oauth_creds.json",
     "gemini-credentials.json",
@@ -67,6 +75,27 @@ def build_overlay(overlay: Path, real: Path, settings: Settings, files: Mapping[
             # A sandbox that holds the file read-only would lose its hold on a new one.
             if (overlay / name).is_symlink() or text_of(overlay / name) != text:
                 replace_file(overlay / name, text.encode())
+
+
+def disarm(overlay: Path, real: Path) -> None:
+    """Undo what a confined gemini has done to its settings. Call it before the overlay is built.
+
+    It must be able to write in `.gemini`, where no sandbox can protect a link or a missing name.
+    """
+    if not (overlay / ".gemini").is_dir():
+        return
+    with open_lock(overlay / "lock") as file:
+        lock(file, wait=True)
+        for path in list((overlay / ".gemini").iterdir()):
+            try:
+                target = path.readlink() if path.is_symlink() else None
+            except FileNotFoundError:  # A gemini that is running has just removed it.
+                continue
+            if target and target != real / ".gemini" / path.name:
+                path.unlink(missing_ok=True)
+                logger.warning("Removed the link %s, which an agent had made.", path)
+            elif not target and path.name in _USERS_ALONE.split():
+                logger.warning("An agent had made %s. It is now %s.", path, _set_aside(path))
 
 
 def return_logins(overlay: Path) -> None:
@@ -117,5 +146,9 @@ def _link(link: Path, target: Path) -> None:
     if link.is_symlink():
         return
     if link.exists():  # made by gemini here before the user had one
-        link.rename(link.with_name(f"{link.name}.{os.urandom(4).hex()}"))
+        _set_aside(link)
     link.symlink_to(target, target.is_dir())
+
+
+def _set_aside(path: Path) -> Path:
+    return path.rename(path.with_name(f"{path.name}.{os.urandom(4).hex()}"))

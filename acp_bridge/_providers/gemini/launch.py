@@ -15,7 +15,13 @@ from acp_bridge._model.values import dig
 from acp_bridge._providers.folders import is_on, json_files, merged, paths_in, text_of
 from acp_bridge._providers.gemini.files import rescue_first_prompt
 from acp_bridge._providers.gemini.folder import TRUST, Findings, is_directed, routing_in_home
-from acp_bridge._providers.gemini.home import build_overlay, overlay_path, real_home, return_logins
+from acp_bridge._providers.gemini.home import (
+    build_overlay,
+    disarm,
+    overlay_path,
+    real_home,
+    return_logins,
+)
 from acp_bridge._providers.gemini.output import DEBUG_LOG
 from acp_bridge._providers.gemini.settings import (
     Settings,
@@ -175,14 +181,18 @@ def _make_home(launch: Launch, setup: Setup, findings: Findings, user: Settings)
     if setup.to_be_confined:  # It can write in its home, which must be no other's.
         contents.append("confined")
     home = overlay_path(real, contents, setup.cache_dir)
+    if setup.to_be_confined:
+        disarm(home, real)
     lay_skills(home, skills)
     if files:  # it looks for each name in its home too, and follows the imports from there
         names = [os.path.relpath(path, home / ".gemini") for path in files]
         names = [*strings(dig(user, "context", "fileName") or "GEMINI.md"), *names]
         changes = merged(changes, {"context": {"fileName": names}})
+    policies = strings(user.get("policyPaths")) or [str(real / ".gemini" / "policies")]
     if findings.rules:
-        theirs = strings(user.get("policyPaths")) or [str(real / ".gemini" / "policies")]
-        changes["policyPaths"] = [*theirs, str(home / _RULES)]
+        changes["policyPaths"] = [*policies, str(home / _RULES)]
+    elif setup.to_be_confined:  # Another gemini could write rules into this home at any moment.
+        changes["policyPaths"] = policies
     settings = merged(user, changes)
     if "modelConfigs" in user:
         settings["modelConfigs"] = without_reroutes(settings["modelConfigs"], addresses=directed)
