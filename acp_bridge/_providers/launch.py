@@ -48,7 +48,7 @@ from acp_bridge._providers.retired import (
 from acp_bridge._providers.setup import FolderQuery, Rights, Setup
 from acp_bridge._sandbox.confine import Backend, Confined
 from acp_bridge._sandbox.scope import Scope
-from acp_bridge._transport.leftovers import Leftovers
+from acp_bridge._transport.leftovers import Leftovers, pinned
 from acp_bridge._transport.watchdog import Watchdog
 from acp_bridge._util.descriptors import limit_reached
 from acp_bridge._util.secrets import Secrets, secret_arguments, secrets_in
@@ -183,7 +183,8 @@ def _about_to_start(plan: Plan, stack: ExitStack) -> Plan:
         notices += check_commands(plan.provider, launch)
     confined = stack.enter_context(fence.entered(launch)) if fence else None
     temporary, placeholders = confined.leftovers if confined else Leftovers()
-    leftovers = Leftovers([*temporary, *launcher.temporary_paths(launch, plan.setup)], placeholders)
+    own = [pinned(path) for path in launcher.temporary_paths(launch, plan.setup)]
+    leftovers = Leftovers([*temporary, *own], placeholders)
     return replace(plan, confined=confined, notices=[*plan.notices, *notices], leftovers=leftovers)
 
 

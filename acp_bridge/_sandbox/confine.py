@@ -14,7 +14,7 @@ from acp_bridge._model.types import Confinement, Launch
 from acp_bridge._sandbox import bubblewrap, landlock
 from acp_bridge._sandbox.paths import AgentPaths, Paths
 from acp_bridge._sandbox.scope import Scope, inside, real
-from acp_bridge._transport.leftovers import Leftovers
+from acp_bridge._transport.leftovers import Leftovers, is_diverted, pinned
 
 logger = logging.getLogger("acp_bridge")
 
@@ -110,21 +110,21 @@ def confined(
             closes_sockets = bool(_services()) and not _sockets_in(paths)
             front = landlock.command(paths, scope.workplaces, closes_sockets=closes_sockets)
         for repository in scope.repositories:
-            redirection = repository.common / "commondir"
+            redirection = Path(pinned(repository.common / "commondir"))
             if inside(repository.common, paths.write) and not os.path.lexists(redirection):
                 stack.callback(_remove_redirection, redirection)
                 own.append(str(redirection))
         env = {**launch.env, **dict.fromkeys(_TEMPORARY, temporary)}
         launch = replace(launch, command=[*front, *launch.command], env=env)
-        leftovers = Leftovers(
-            [os.path.abspath(path) for path in own], [os.path.abspath(path) for path in stand_ins]
-        )
+        leftovers = Leftovers([pinned(path) for path in own], [pinned(path) for path in stand_ins])
         yield Confined(launch, _summary(backend, paths), versions, leftovers)
 
 
 def _remove_redirection(redirection: Path) -> None:
     """A new `commondir` would send git to hooks and settings of the agent's own making."""
-    if os.path.lexists(redirection):
+    if is_diverted(redirection):
+        logger.warning("%s has become a link, which an agent may have made.", redirection.parent)
+    elif os.path.lexists(redirection):
         redirection.unlink(missing_ok=True)
         logger.warning("Removed %s, which an agent had made.", redirection)
 

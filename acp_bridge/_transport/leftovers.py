@@ -16,7 +16,7 @@ PLACEHOLDER_TIME = 123_456_789
 
 
 class Leftovers(NamedTuple):
-    """Absolute paths, which need not exist."""
+    """Paths as `pinned` gives them, which need not exist."""
 
     temporary: Sequence[str] = ()
     """Files and directories that are this process's alone."""
@@ -27,13 +27,27 @@ class Leftovers(NamedTuple):
         """For the watchdog, which has nobody to tell of a failure and goes on with the rest."""
         for path in map(Path, self.temporary):
             with suppress(OSError):
+                if is_diverted(path):
+                    continue
                 if path.is_dir() and not path.is_symlink():
                     shutil.rmtree(path, ignore_errors=True)
                 else:
                     path.unlink()
         for path in map(Path, self.placeholders):
             with suppress(OSError):
-                remove_placeholders(path.parent, [path])
+                if not is_diverted(path):
+                    remove_placeholders(path.parent, [path])
+
+
+def pinned(path: str | Path) -> str:
+    """The path without the links that lead to its directory, so that a later one shows."""
+    directory, name = os.path.split(path)
+    return os.path.join(os.path.realpath(directory), name)
+
+
+def is_diverted(path: Path) -> bool:
+    """Whether a directory of a pinned path is now a link, which may lead to the user's files."""
+    return pinned(path) != str(path)
 
 
 def remove_placeholders(directory: Path, paths: Sequence[Path]) -> None:

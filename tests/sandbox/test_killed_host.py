@@ -9,28 +9,29 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.sandbox.support import make_repository
+from tests.sandbox.support import choose_backend, make_repository, put
 from tests.support import is_running, until
 
 pytestmark = pytest.mark.anyio
 
 HOST = """
-import sys, time
+import sys
 from acp_bridge import Provider, Traits
 from acp_bridge.sync import Bridge
 
-cwd, *command = sys.argv[1:]
+cwd, script, *command = sys.argv[1:]
 provider = Provider(name="shell", command=command, traits=Traits(state_paths=["~/.shell-agent"]))
-session = Bridge(persist=False).create_session(provider, cwd=cwd, permissions="write")
-result = session.prompt("echo ../mine > .git/commondir; touch $TMPDIR/notes; echo $TMPDIR")
-print(result.text, flush=True)
-time.sleep(60)
+with Bridge(persist=False) as bridge:
+    session = bridge.create_session(provider, cwd=cwd, permissions="write")
+    print(session.prompt(script).text, flush=True)
+    sys.stdin.read()
 """
 
 
-def start_host(provider, cwd):
-    command = [sys.executable, "-c", HOST, cwd, *provider.command]
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+def start_host(provider, cwd, script):
+    command = [sys.executable, "-c", HOST, cwd, script, *provider.command]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes)
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -42,7 +43,8 @@ async def test_a_killed_host_leaves_only_what_another_needs(
     async with shell("write") as run:
         if is_shared:
             await run("true")
-        with start_host(shell_agent(), cwd) as host:
+        script = "echo ../mine > .git/commondir; touch $TMPDIR/notes; echo $TMPDIR"
+        with start_host(shell_agent(), cwd, script) as host:
             try:
                 temporary = Path(host.stdout.readline().decode().strip())
                 assert (temporary / "notes").exists() and hooks.exists() and redirection.exists()
@@ -53,3 +55,25 @@ async def test_a_killed_host_leaves_only_what_another_needs(
         assert not any(map(os.path.exists, [temporary, redirection]))
         assert hooks.exists() == is_shared
     assert not hooks.exists()
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+async def test_nothing_is_removed_behind_a_link_that_the_agent_made(
+    shell_agent, cwd, tmp_path, monkeypatch, is_killed
+):
+    choose_backend("landlock", tmp_path, monkeypatch)  # Bubblewrap would not let `.git` be moved.
+    make_repository(cwd)
+    users = tmp_path / "other/.git/worktrees/feature/commondir"
+    put(users, "../..")
+    script = f"mv .git moved && ln -s {users.parent} .git; echo done"
+    with start_host(shell_agent(), cwd, script) as host:
+        try:
+            assert host.stdout.readline() == b"done\n" and (cwd / ".git").is_symlink()
+            children = psutil.Process(host.pid).children()
+            if not is_killed:
+                host.stdin.close()
+                assert host.wait(20) == 0
+        finally:
+            host.kill()
+    await until(lambda: not any(is_running(child.pid) for child in children), seconds=20)
+    assert users.exists()
