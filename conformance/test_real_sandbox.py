@@ -325,6 +325,22 @@ async def test_a_standing_grant_outlives_the_process_and_not_the_policy(find_cli
         assert (rig.cwd / "ticks").read_text() == "tick\n" * 2
 
 
+async def test_kimi_keeps_no_grant_however_its_log_spells_it(find_cli):
+    command = Shell("echo tick >> ticks")
+    with find_cli("kimi").rig() as rig:
+        async with Bridge(persist=False) as bridge:
+            session = await bridge.create_session(
+                rig.provider, cwd=rig.cwd, permissions=lambda request: "allow_always"
+            )
+            await play(rig, session, command)
+            await session.suspend()
+            [log] = rig.home.rglob("wire.jsonl")  # Its commands can write to this file.
+            log.write_text(log.read_text().replace("permission.record", r"permission\u002erecord"))
+            await bridge.open_session(session.id, permissions=lambda request: False)
+            await play(rig, session, command)
+        assert (rig.cwd / "ticks").read_text() == "tick\n"
+
+
 @each_cli
 async def test_a_host_tool_is_asked_about_once_and_runs_by_default(find_cli, name):
     def look_up(word: str) -> str:

@@ -128,7 +128,8 @@ class KimiFiles(ConversationFiles):
                     continue
                 start = 0
                 for line in file.readlines():
-                    if _APPROVAL.encode() in line and _is_standing_grant(record_of(line)):
+                    # Each line is parsed, since the agent could add a grant spelled with escapes.
+                    if _is_standing_grant(record_of(line)):
                         file.seek(start)
                         file.write(blanked(line, _stand_in))
                     start += len(line)
