@@ -79,6 +79,28 @@ async def test_opencode_refuses_an_image_for_a_model_of_the_users_that_takes_non
                 await session.prompt(["See?", IMAGE])
 
 
+async def test_opencode_refuses_an_image_that_its_catalogue_would_leave_out(find_cli, tmp_path):
+    def model(name, *inputs):
+        fields = {"id": name, "name": name, "release_date": "2026-01-01", "tool_call": True}
+        fields |= {"limit": {"context": 128_000, "output": 8000}}
+        return fields | {"modalities": {"input": inputs, "output": ["text"]}}
+
+    env = {"OPENCODE_BASE_URL": None, "XDG_CACHE_HOME": str(tmp_path)}
+    with find_cli("opencode").rig(env=env) as rig:
+        models = {"mole": model("mole", "text"), "hawk": model("hawk", "text", "image")}
+        zoo = {"id": "zoo", "name": "Zoo", "env": [], "api": rig.stub.url, "models": models}
+        settings = {"provider": {"zoo": {"options": {"apiKey": rig.key}}}}
+        write(rig.home, {".config/opencode/opencode.json": json.dumps(settings)})
+        # This is where a confined one keeps what it has fetched.
+        write(tmp_path, {"confined-opencode/opencode/models.json": json.dumps({"zoo": zoo})})
+        async with session_on(rig, model="zoo/mole") as session:
+            with raises("unsupported", "image/png"):
+                await session.prompt(["See?", IMAGE])
+            await session.set_model("zoo/hawk")
+            await session.prompt(["See?", IMAGE])
+        assert [PIXEL in turn.text for turn in rig.stub.turns] == [True]
+
+
 async def test_qwen_names_every_link_and_refuses_an_image_that_it_would_drop(find_cli):
     with find_cli("qwen").rig() as rig:
         (rig.cwd / "my notes.txt").write_text("WALRUS")

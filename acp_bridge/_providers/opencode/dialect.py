@@ -8,6 +8,7 @@ from acp_bridge._model.types import Launch
 from acp_bridge._model.values import dig
 from acp_bridge._providers import folders
 from acp_bridge._providers.dialect import Dialect
+from acp_bridge._providers.opencode.catalogue import read_catalogue
 from acp_bridge._providers.opencode.settings import CONFIG
 from acp_bridge._providers.setup import Setup
 
@@ -23,7 +24,11 @@ class OpenCodeDialect(Dialect):
         entry = dig(folders.merged(setup.folder.findings.settings, ours), "provider", vendor)
         inputs = dig(entry, "models", name, "modalities", "input")
         if not isinstance(inputs, list):
-            # A vendor that the user has defined takes only text. Its own catalogue knows the rest.
+            listed_as = str(dig(entry, "models", name, "id") or name)
+            listed = dig(read_catalogue(launch.env, setup), vendor, "models", listed_as)
+            inputs = dig(listed, "modalities", "input")
+        if not isinstance(inputs, list):
+            # A vendor that the user has defined takes only text. Of the others nothing is known.
             inputs = [] if dig(entry, "npm") else ["image", "pdf"]
         images = COMMON_IMAGES if "image" in inputs else ()
         return (*images, PDF) if "pdf" in inputs else images
