@@ -23,13 +23,15 @@ async def check_budget(
     """Raises `unsupported` if it cannot be kept. Tool calls can always be counted."""
     needs_prices = budget.cost and not own_cap(provider, budget)
     if not behind_gateway and (budget.tokens or needs_prices):
-        raise BridgeError(
-            "unsupported",
+        problem = (
             f"{provider.name} tells what it used only after the turn, so a budget of "
-            f"{'tokens' if budget.tokens else 'cost'} needs the gateway. "
-            'Set gateway="observe" on the provider.',
-            remedy="turn_gateway_on",
+            f"{'tokens' if budget.tokens else 'cost'} needs the gateway."
         )
+        if not profile_of(provider).base_url_variable:
+            advice = "That needs the trait base_url_variable. Without it, limit the tool calls."
+            raise BridgeError("unsupported", f"{problem} {advice}")
+        advice = 'Set gateway="observe" on the provider.'
+        raise BridgeError("unsupported", f"{problem} {advice}", remedy="turn_gateway_on")
     if needs_prices:
         routing = profile_of(provider).routing
         await run_sync(prices.require_price, model or "default", routing.same_model)

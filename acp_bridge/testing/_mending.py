@@ -23,7 +23,9 @@ async def mend(verdict: Verdict, scenario: Scenario, subject: Subject, found: Me
     async def search(traits: Mend, failed: Verdict, depth: int) -> Mend | None:
         for guess in failed.mends[:_MOST_GUESSES]:
             again = await run(verdict.scenario, scenario, _having(subject, traits | guess))
-            if again.outcome in ("pass", "handed over"):
+            # An agent can run in the sandbox although the stub knows no tool to probe that with.
+            runs_confined = "state_paths" in guess and again.outcome == "unverified"
+            if again.outcome in ("pass", "handed over") or runs_confined:
                 return traits | guess
             got_further = again.mends and guess not in again.mends and depth > 1
             if got_further and (more := await search(traits | guess, again, depth - 1)):

@@ -126,7 +126,7 @@ class Trial:
             async for event in turn:
                 self.handed_over |= isinstance(event, HistoryHandedOver)
         result, requests = turn.result, (await self.seen())[before:]
-        check(requests, f"the turn ended, and {witness.name} saw no model call")
+        check(requests, f"the turn ended, and {witness.name} saw {witness.in_place_of_a_call()}")
         if self.provider.gateway in ("observe", "enforce"):
             check(result.model_evidence == "witnessed", "the turn went round the gateway")
         for seen in requests:

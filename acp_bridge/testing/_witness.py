@@ -35,6 +35,10 @@ class Witness(ABC):
         """Whether the agent has a tool for this, as far as its latest turn shows."""
         return True
 
+    def in_place_of_a_call(self) -> str:
+        """What it saw of a turn that had no model call."""
+        return "no model call"
+
     def meter_two_requests(self, path: Path) -> tuple[int, int] | None:
         """Have the model write a file and then answer. The tokens in and out, if it can tell."""
         return None
@@ -100,6 +104,11 @@ class StubWitness(Witness):
 
     def seen(self) -> list[Seen]:
         return [Seen(turn.model, turn.effort, turn.text) for turn in self._stub.turns]
+
+    def in_place_of_a_call(self) -> str:
+        if self._stub.requests and not self._stub.turns:
+            return "only requests without tools, which it takes for titles. List at least one tool"
+        return super().in_place_of_a_call()
 
     def all_text(self) -> str:
         """All that any model was shown, in side requests too."""

@@ -163,3 +163,24 @@ def test_the_lines_that_mend_a_real_client_are_printed(verify, fault, scenario, 
     done = verify("mine", *stub, "--scenario", scenario, config=mine(command))
     assert done.returncode == 1
     assert done.stdout.endswith(f"\n[providers.mine.traits]\n{lines}\n")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tools", "scenario", "advice"),
+    [
+        ("[]", "usage", "List at least one tool"),
+        ('[{"type": "function", "function": {"name": "nod"}}]', "sandbox", '["~/.acme"]'),
+    ],
+)
+def test_an_agent_without_the_usual_tools_is_told_what_to_do(
+    verify, tmp_path, tools, scenario, advice
+):
+    source = (ROOT / "tests/quirky_agent.py").read_text()
+    (agent := tmp_path / "agent.py").write_text(
+        source.replace('"tools": tools', f'"tools": {tools}')
+    )
+    (tmp_path / "template").write_text('{"url": "{url}", "key": "{key}", "models": ["small"]}')
+    flags = ["--api", "chat", "--file", ".acme/settings.json=template", "--scenario", scenario]
+    done = verify("mine", *flags, config=mine([sys.executable, "-IS", str(agent)]))
+    assert advice in done.stdout

@@ -26,9 +26,15 @@ async def test_a_loop_of_tool_calls_stops_at_its_budget_and_the_next_turn_runs(b
     assert (result.stop_reason, len(result.tool_calls), len(fake.starts)) == ("end_turn", 20, 1)
 
 
-async def test_a_budget_that_cannot_be_kept_is_refused_before_anything_starts(session, fake):
+@pytest.mark.parametrize(
+    ("profile", "advice"), [("fake-codex", 'gateway="observe"'), ("fake", "limit the tool calls")]
+)
+async def test_a_budget_that_cannot_be_kept_is_refused_before_anything_starts(
+    bridge, fake, cwd, profile, advice
+):
+    session = await bridge.create_session(profile, cwd=cwd)
     for budget in (Budget(tokens=1000), Budget(cost=1, tool_calls=5)):
-        with raises("unsupported", 'gateway="observe"') as caught:
+        with raises("unsupported", advice) as caught:
             await session.prompt("Hello.", budget=budget)
         assert not caught.value.prompt_sent
     with raises("invalid_argument", "must be a Budget"):
