@@ -58,4 +58,4 @@ def test_a_real_agent_in_a_users_test(find_cli, monkeypatch):
     monkeypatch.setenv("PATH", os.pathsep.join([folder, os.environ["PATH"]]))
     names = {}
     exec(blocks("guides/testing.md", "py")[1], names)
-    names["test_claude_writes_the_notes"]()
+    names["test_claude_writes_only_in_its_folder"]()

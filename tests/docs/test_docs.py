@@ -10,8 +10,9 @@ import sys
 import pytest
 
 from fake_providers.stubs import AnthropicStub
+from tests.asgi.browser import missing
 from tests.cli_support import config_file, environment
-from tests.docs.pages import PAGES, everywhere
+from tests.docs.pages import PAGES, blocks, everywhere
 
 PROGRAMS = everywhere("python")
 # .ci/check-release runs the README's. The others here have tests of their own.
@@ -49,24 +50,44 @@ def test_program(name, tmp_path, cwd):
     assert not (cwd / "VERSION").exists()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_script(name, fake, tmp_path, cwd):
+def run_script(script, tmp_path, cwd, *flags):
     real = ("claude", "codex", "gemini")
     config_file(tmp_path, "".join(f'[providers.{name}]\nbase = "fake-{name}"\n' for name in real))
-    fake.script(*RULES)
+    if "jq " in script and not shutil.which("jq"):
+        missing("jq is not installed.")
     repository = "git init -q; echo a > a; git add a; echo b > a"
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    done = subprocess.run(
-        ["bash", "--norc", "-euo", "pipefail", "-c", f"{repository}\n{SCRIPTS[name]}"],
+    return subprocess.run(
+        ["bash", "--norc", *flags, "-c", f"{repository}\n{script}"],
         cwd=cwd,
         env=environment(PATH=path, HOME=str(tmp_path)),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_script(name, fake, tmp_path, cwd):
+    fake.script(*RULES)
+    done = run_script(SCRIPTS[name], tmp_path, cwd, "-euo", "pipefail")
     assert done.returncode == 0, done.stderr
     assert ("+1.0" in done.stdout) == ("sessions diff" in SCRIPTS[name])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rule", "status"),
+    [
+        ({"steps": [{"say": '{"verdict": "hold", "otherwise": "ship"}'}]}, 1),
+        ({"run": "claude-haiku-5-5", "steps": [{"say": '{"verdict": "ship"}'}]}, 8),
+    ],
+)
+def test_the_review_on_the_command_line_fails_when_it_should(fake, tmp_path, cwd, rule, status):
+    fake.script(rule)
+    [script] = blocks("guides/review-in-ci.md", "sh")
+    assert run_script(script, tmp_path, cwd).returncode == status
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
