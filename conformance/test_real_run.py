@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from acp_bridge.testing._lived_in import LIVED_IN, MARKER, furnish
-from fake_providers.stubs import Shell, ToolCall, WriteFile
+from fake_providers.stubs import Shell, Text, ToolCall, WriteFile
 from tests.cli_support import Terminal
 
 CHOICES = {
@@ -94,3 +94,10 @@ def test_the_terminal_asks_first_with_a_diff_and_shows_why_a_command_failed(curr
     assert "tool: " not in start and "tool: touch" not in write
     assert "  | @@ -0,0 +1 @@\n  | +walrus\nAllow? [" in write and write.count("walrus") == 1
     assert "  | 119\n  | 120\n" in command.partition("tool failed: touch ran")[2]
+
+
+def test_what_qwen_abandons_stays_out_of_a_pipe(find_cli):
+    with find_cli("qwen").rig() as rig:
+        rig.stub.script(Text("Abandoned ", cut=True))
+        run(rig)
+        assert len(rig.stub.turns) == 2

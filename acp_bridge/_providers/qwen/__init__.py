@@ -51,4 +51,5 @@ PROFILE = Profile(
     key_variables=(KEY,),
     endpoint_variables=(URL,),
     unlisted_at_launch=True,
+    discards_text=True,
 )
