@@ -309,6 +309,7 @@ def check_identity(record: Snapshot, provider: Provider) -> None:
 
 
 def _owned_by(record: Snapshot, provider: Provider) -> Snapshot:
+    """Only a rebind, a fork or a switch does this. Any other save carries the digest forward."""
     owner, identity = digest_of(provider), identity_digest_of(provider)
     return changed(record, provider=provider.name, owner=owner, identity_digest=identity)
 

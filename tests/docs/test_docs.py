@@ -55,7 +55,8 @@ def run_script(script, tmp_path, cwd, *flags):
     config_file(tmp_path, "".join(f'[providers.{name}]\nbase = "fake-{name}"\n' for name in real))
     if "jq " in script and not shutil.which("jq"):
         missing("jq is not installed.")
-    repository = "git init -q; echo a > a; git add a; echo b > a"
+    commit = "git -c user.name=a -c user.email=a commit -q --allow-empty -m a"
+    repository = f"git init -q; {commit}; git branch origin/main; echo a > a; git add a; {commit}"
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     return subprocess.run(
         ["bash", "--norc", *flags, "-c", f"{repository}\n{script}"],

@@ -33,8 +33,12 @@ def test_flags_override_the_config_file_and_errors_name_the_flags(tmp_path):
 @pytest.mark.slow
 def test_a_budget_without_the_gateway(fake):
     fake.script({"steps": [{"tool": "Read"}, {"tool": "Read"}]})
-    assert "1 tool call" in cli("run", "fake-codex", "Go.", "--max-tool-calls", "1", status=7).stderr
-    assert "--gateway observe" in cli("run", "fake-codex", "Go.", "--max-cost", "2", status=3).stderr
+    assert (
+        "1 tool call" in cli("run", "fake-codex", "Go.", "--max-tool-calls", "1", status=7).stderr
+    )
+    assert (
+        "--gateway observe" in cli("run", "fake-codex", "Go.", "--max-cost", "2", status=3).stderr
+    )
 
 
 @pytest.mark.slow
