@@ -160,6 +160,7 @@ async def test_gemini_gets_a_private_copy_of_the_settings_and_links_to_the_rest(
     text = '{"url": "http://a//b", /* mine */ "general": {"vimMode": true}} // done'
     settings = write(home / ".gemini/settings.json", text)
     memory = write(home / ".gemini/GEMINI.md")
+    trusted = write(home / ".gemini/trustedFolders.json", "{}")
     folder = gemini_folder(await launch_of("gemini", env={"GEMINI_API_KEY": KEY}))
     assert json.loads((folder / "settings.json").read_text()) == {
         "url": "http://a//b",
@@ -167,15 +168,17 @@ async def test_gemini_gets_a_private_copy_of_the_settings_and_links_to_the_rest(
         "security": {"auth": {"selectedType": "gemini-api-key"}},
         "experimental": {"dynamicModelConfiguration": True},
         "modelConfigs": {"modelChains": {"default": [], "lite": [], "preview": []}},
+        "policyPaths": [str(home / ".gemini/policies")],
     }
     assert (folder / "settings.json").stat().st_mode & 0o777 == 0o600
     assert settings.read_text() == text
     assert (folder / "GEMINI.md").samefile(memory)
     assert (folder / "tmp").samefile(home / ".gemini/tmp")
 
-    memory.unlink()
+    assert (folder / trusted.name).samefile(trusted)
+    trusted.unlink()
     await launch_of("gemini", env={"GEMINI_API_KEY": KEY})
-    assert not (folder / "GEMINI.md").is_symlink()
+    assert not (folder / trusted.name).is_symlink()
 
 
 async def test_broken_settings_are_named(launch_of, home):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.anyio
 
 async def test_a_budget_that_cannot_be_kept_is_refused(session, fake):
     await session.prompt("one")
-    with raises("unsupported", 'gateway="observe"'):
+    with raises("unsupported", "needs the gateway"):
         await session.prompt("two", budget=Budget(tokens=1000))
     assert len(fake.turns) == 1
 
