@@ -15,6 +15,7 @@ from acp_bridge._cli.options import (
     gateway_options,
     install_option,
     sandbox_options,
+    suspend_option,
     trace_option,
     trust_option,
 )
@@ -41,12 +42,7 @@ from acp_bridge._store import state_directory
 @click.option(
     "--rebind", is_flag=True, help="Load sessions although their provider's set-up has changed."
 )
-@click.option(
-    "--suspend-after",
-    type=click.FloatRange(min=0, min_open=True),
-    metavar="SECONDS",
-    help="End an agent's process once it has been idle this long.",
-)
+@suspend_option
 @trust_option
 @sandbox_options
 @gateway_options

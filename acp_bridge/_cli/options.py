@@ -145,6 +145,12 @@ trace_option = _shared(
     type=click.Path(dir_okay=False),
     help="Add every ACP message to this file, with secrets masked.",
 )
+suspend_option = click.option(
+    "--suspend-after",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="SECONDS",
+    help="End an agent's process once it has been idle this long.",
+)
 
 
 def _remember_field(context: click.Context, parameter: click.Parameter, value: object) -> None:

@@ -17,6 +17,7 @@ from acp_bridge._cli.options import (
     gateway_options,
     install_option,
     sandbox_options,
+    suspend_option,
     trace_option,
     trust_option,
 )
@@ -91,12 +92,7 @@ def _limit(name: str, metavar: str, text: str) -> Callable[[F], F]:
 )
 @click.option("--no-persist", is_flag=True, help="Keep sessions in memory only.")
 @click.option("--max-live", type=click.IntRange(min=1), metavar="N", help="The most live agents.")
-@click.option(
-    "--suspend-after",
-    type=click.FloatRange(min=0, min_open=True),
-    metavar="SECONDS",
-    help="End an agent's process once it has been idle this long.",
-)
+@suspend_option
 @click.option(
     "--spare",
     "spares",
