@@ -21,6 +21,7 @@ from tests.support import ROOT
 PACKAGES = ("acp_bridge", "fake_providers")
 MODULES = [
     "acp_bridge",
+    "acp_bridge.asgi",
     "acp_bridge.entries",
     "acp_bridge.events",
     "acp_bridge.sync",
@@ -28,6 +29,7 @@ MODULES = [
     "fake_providers",
     "fake_providers.stubs",
 ]
+NEVER_MADE_BY_USERS = ("App", "Session", "Turn")
 # The words of a line that are no name of the API's, or that a page need not spell out.
 IMPLIED_WORDS = {"at", "error", "rpc", "self", "sends", "takes", *".".join(MODULES).split(".")}
 
@@ -44,9 +46,13 @@ def parameters(name, function):
             yield f"{name} requires {parameter.name}"
 
 
+def own_classes(cls):
+    """The class and its bases, without those of pydantic and the standard library."""
+    return [base for base in cls.__mro__ if base.__module__.startswith(PACKAGES)]
+
+
 def members(name, cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith(PACKAGES)]
-    for member in {member for base in ours for member in vars(base)}:
+    for member in {member for base in own_classes(cls) for member in vars(base)}:
         if not member.startswith(("_", "model_")):
             yield f"{name}.{member}"
             if inspect.isfunction(value := getattr(cls, member)):
@@ -57,7 +63,7 @@ def members(name, cls):
     elif dataclasses.is_dataclass(cls):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls))
         yield from parameters(name, cls)
-    elif cls.__name__ not in ("Session", "Turn") and "__init__" in vars(cls):  # those are given
+    elif cls.__name__ not in NEVER_MADE_BY_USERS and "__init__" in vars(cls):
         yield from parameters(name, cls.__init__)
 
 

@@ -10,17 +10,8 @@ from itertools import pairwise
 import pytest
 
 from tests.support import ROOT
+from tests.surface import MODULES, own_classes
 
-MODULES = [
-    "acp_bridge",
-    "acp_bridge.asgi",
-    "acp_bridge.entries",
-    "acp_bridge.events",
-    "acp_bridge.sync",
-    "acp_bridge.testing",
-    "fake_providers",
-    "fake_providers.stubs",
-]
 EXPORTED = {
     f"{module.__name__}.{name}": value
     for module in map(import_module, MODULES)
@@ -36,11 +27,6 @@ WITHOUT_OWN_ARGUMENTS = {
     "acp_bridge.sync.Session",
     "acp_bridge.sync.Turn",
 }
-
-
-def own_classes(cls):
-    """The class and its bases, without those of pydantic and the standard library."""
-    return [base for base in cls.__mro__ if base.__module__.startswith(tuple(MODULES))]
 
 
 def class_body(cls):
