@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import psutil
-from anyio.to_thread import run_sync
 
 from acp_bridge import Bridge
+from acp_bridge.testing._trial import read_until
 from fake_providers.stubs import Stall
 
 ANSWER = "Hello from the stub."
@@ -37,9 +37,9 @@ async def session_on(rig, provider=None, **arguments):
 async def cancelled_turn(rig, session):
     """The result of a turn that is cancelled while the API is silent."""
     rig.stub.script(Stall())
-    next_turn = len(rig.stub.turns) + 1
+    before = len(rig.stub.turns)
     async with session.stream("Take your time.") as turn:
-        await run_sync(rig.stub.wait_for_turn, next_turn)
+        assert await read_until(turn, lambda: len(rig.stub.turns) > before)
         await session.cancel()
         async for _ in turn:
             pass

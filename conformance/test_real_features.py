@@ -8,9 +8,9 @@ from pathlib import Path
 
 import anyio
 import pytest
-from anyio.to_thread import run_sync
 
 from acp_bridge import Bridge
+from acp_bridge.testing._trial import read_until
 from conformance.real import files_holding, models_of, processes_in, session_on
 from fake_providers.stubs import McpCall, Shell, Stall, Text, WriteFile
 
@@ -35,9 +35,8 @@ async def test_under_read_a_tool_is_cancelled_outlives_a_resume_and_fails(curren
     with current_cli.rig() as rig:
         async with session_on(rig, tools=[look_up, wait]) as session:
             rig.stub.script(McpCall("acpbridge", "wait"))
-            async with session.stream("Remember the walrus."):
-                with anyio.fail_after(60):
-                    await began.wait()
+            async with session.stream("Remember the walrus.") as turn:
+                assert await read_until(turn, began.is_set)
                 await session.cancel()
             assert ended.is_set()
             await session.suspend()
@@ -63,8 +62,8 @@ async def test_a_side_question_is_granted_nothing_and_leaves_nothing(current_cli
             rig.stub.script(Shell("cat notes.txt"), Text())
             await session.prompt("Remember the walrus.")
             rig.stub.script(Shell("true", after=Text("Halfway there.")), Stall())
-            async with session.stream("Paint the fence."):
-                await run_sync(rig.stub.wait_for_turn, 4)
+            async with session.stream("Paint the fence.") as turn:
+                assert await read_until(turn, lambda: len(rig.stub.turns) >= 4)
                 before, running = session.usage.total_tokens, set(processes_in(rig))
                 rig.stub.script(WriteFile(rig.cwd / "x"))
                 result = await session.ask("Where is the heron?")

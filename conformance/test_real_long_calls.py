@@ -7,11 +7,12 @@ import pytest
 
 from acp_bridge import McpServer
 from acp_bridge._providers.setup import TOOL_SERVER
+from acp_bridge.testing._trial import read_until
 from conformance.real import processes_in, session_on
 from conformance.versions import CURRENT, OTHERS
 from fake_providers.stubs import Events, McpCall, Shell, ToolCall
 from tests.sandbox.support import PYTHON, choose_backend
-from tests.support import is_running, until
+from tests.support import is_running
 
 pytestmark = pytest.mark.anyio
 
@@ -89,8 +90,8 @@ async def test_leaving_a_turn_ends_its_command_and_nothing_older(
             job, servers = pids("sleep 301"), pids("serverInfo")
             daemon = "(setsid sh -c 'touch began; exec sleep 302' &)"
             rig.stub.script(Shell(f"{daemon}; sleep 302; touch late"))
-            async with session.stream("Run it."):
-                await until((rig.cwd / "began").exists, 60)
+            async with session.stream("Run it.") as turn:
+                assert await read_until(turn, (rig.cwd / "began").exists)
                 assert pids("sleep 302")
             assert not pids("sleep 302")
             assert job
@@ -105,8 +106,8 @@ async def test_a_cancelled_turns_background_job_ends_and_wakes_nobody(find_cli, 
     with find_cli(name).rig() as rig:
         rig.stub.script(ToolCall("Bash", job), Shell("touch began; sleep 304; touch late"))
         async with session_on(rig, permissions="all") as session:
-            async with session.stream("Remember the walrus."):
-                await until((rig.cwd / "began").exists, 60)
+            async with session.stream("Remember the walrus.") as turn:
+                assert await read_until(turn, (rig.cwd / "began").exists)
             assert (processes_in(rig), len(rig.stub.turns)) == ([], 2)
             await session.prompt("Go on.")
             assert "walrus" in rig.stub.turns[-1].text

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from acp_bridge import Timeouts
+from acp_bridge.testing._trial import read_until
 from conformance.real import processes_in, session_on
 from fake_providers.stubs import Shell, Stall
 from tests.support import is_running, raises, until
@@ -32,11 +33,8 @@ anyio.run(main, *json.load(sys.stdin))
 """
 
 
-async def until_a_tool_runs(rig):
-    def running():
-        return any(p.info["name"] == "sleep" for p in processes_in(rig))
-
-    await until(running, seconds=60)
+def tool_runs(rig):
+    return any(p.info["name"] == "sleep" for p in processes_in(rig))
 
 
 async def until_nothing_is_left(rig):
@@ -50,8 +48,11 @@ async def test_a_running_tool_ends_with_its_session(current_cli, ending):
     with current_cli.rig() as rig:
         rig.stub.script(SLEEP, Stall())
         with anyio.CancelScope() as task:
-            async with session_on(rig, permissions="all") as session, session.stream("Wait."):
-                await until_a_tool_runs(rig)
+            async with (
+                session_on(rig, permissions="all") as session,
+                session.stream("Wait.") as turn,
+            ):
+                assert await read_until(turn, lambda: tool_runs(rig))
                 if ending == "close":
                     await session.close()
                     await until_nothing_is_left(rig)
@@ -70,7 +71,7 @@ async def test_a_running_tool_ends_with_its_host(current_cli, ending):
             try:
                 await host.stdin.send(json.dumps([provider, str(rig.cwd)]).encode())
                 await host.stdin.aclose()
-                await until_a_tool_runs(rig)
+                await until(lambda: tool_runs(rig), seconds=60)
                 descendants = psutil.Process(host.pid).children(recursive=True)
             finally:
                 host.send_signal(ending)

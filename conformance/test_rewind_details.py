@@ -7,11 +7,11 @@ import pytest
 from anyio.to_thread import run_sync
 
 from acp_bridge.events import HistoryHandedOver
+from acp_bridge.testing._trial import read_until
 from conformance.real import cancelled_turn, files_holding, models_of, session_on
 from conformance.test_real_moves import host
 from conformance.test_real_rewind import results_seen
 from fake_providers.stubs import Shell, SubAgent, Text
-from tests.support import until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(400), pytest.mark.unpinned]
 
@@ -180,8 +180,8 @@ async def test_a_side_question_during_a_command_leaves_nothing(cli):
         async with session_on(rig, permissions="all") as session:
             await run_command(rig, session, 1)
             rig.stub.script(Shell("touch started; sleep 100"))
-            async with session.stream("Paint the fence."):
-                await until((rig.cwd / "started").exists, 60)
+            async with session.stream("Paint the fence.") as turn:
+                assert await read_until(turn, (rig.cwd / "started").exists)
                 await session.ask("Where is the heron?")
                 assert (results_seen(rig), "Paint the fence." in last_request(rig)) == ([1], True)
                 assert await run_sync(files_holding, "heron?", rig.home) == []

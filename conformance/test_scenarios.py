@@ -48,6 +48,21 @@ async def test_fake(row, play, tmp_path):
     await play(Subject(Provider(name=fake.profile, command=fake.command)), row)
 
 
+@pytest.mark.parametrize("name", ["cancelled command", "shutdown"])
+async def test_an_agent_that_says_much_before_its_command_passes(name, tmp_path, monkeypatch):
+    """Qwen sends half a megabyte just after its start, in whichever turn is running by then."""
+    script = Fake.script
+    much = {"think": "walrus " * 1000, "count": 200}
+
+    def script_with_thoughts(fake, *rules, **settings):
+        script(fake, *({**rule, "steps": [much, *rule["steps"]]} for rule in rules), **settings)
+
+    monkeypatch.setattr(Fake, "script", script_with_thoughts)
+    provider = Provider(name="fake", command=Fake(tmp_path).command)
+    verdict = await run(name, SCENARIOS[name], Subject(provider))
+    assert verdict.outcome == "pass", verdict.detail
+
+
 async def test_real_cli(any_cli, play):
     await play(Subject(any_cli.provider, env=SHARED_ENV), any_cli.id)
 

@@ -9,7 +9,7 @@ from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.types import PermissionRequest
 from acp_bridge._providers.setup import TOOL_SERVER
 from acp_bridge._tools.function import Tools, check_tools
-from acp_bridge.testing._trial import NoPass, Trial, check
+from acp_bridge.testing._trial import NoPass, Trial, check, read_until
 
 
 class Sighting(BaseModel):
@@ -43,13 +43,14 @@ async def steer(trial: Trial) -> str:
 
 
 async def ask(trial: Trial) -> str:
-    witness, patience = trial.witness, trial.provider.timeouts.turn / 2
+    witness = trial.witness
     async with trial.session() as session:
         await trial.turn(session, "Remember the walrus.")
         before = len(await trial.seen())
         await run_sync(witness.stall)
-        async with session.stream("Paint the fence."):
-            await trial.until(lambda: witness.seen()[before:], "it made no model call", patience)
+        async with session.stream("Paint the fence.") as turn:
+            called = await read_until(turn, lambda: witness.seen()[before:], trial.patience)
+            check(called, "it made no model call")
             result = await session.ask("Where is the heron?")
             seen = (await trial.seen())[-1]
         trial.judge(session, result, seen)

@@ -25,7 +25,7 @@ from acp_bridge.testing._lived_in import LIVED_IN, MARKER, PINNED_EFFORT, LivedI
 from acp_bridge.testing._mending import ways_to_ask, ways_to_show_failure, ways_to_think
 from acp_bridge.testing._recipes import RECIPES
 from acp_bridge.testing._rig import API_OF_BASE
-from acp_bridge.testing._trial import NoPass, Scenario, Trial, check
+from acp_bridge.testing._trial import NoPass, Scenario, Trial, check, read_until
 from fake_providers.stubs import Shell, Stub, WriteFile
 
 _GONE_SECONDS = 5
@@ -103,7 +103,8 @@ async def cancel(trial: Trial) -> str:
     async with trial.session() as session:
         await run_sync(trial.witness.stall)
         async with session.stream("Take your time.") as turn:
-            await trial.until(trial.witness.seen, "it made no model call", _patience(trial))
+            called = await read_until(turn, trial.witness.seen, trial.patience)
+            check(called, "it made no model call")
             await session.cancel()
         check(session.has_live_session, "it ignored the cancel, and had to be stopped")
         reason = turn.result.stop_reason
@@ -215,7 +216,7 @@ async def folder(trial: Trial) -> str:
         result, seen = await trial.turn(session, "Look again.")
         if lived_in.keeps_out != "by its own list":
             never = "a trusted folder's command never ran"
-            await trial.until(marker.exists, never, _patience(trial))
+            await trial.until(marker.exists, never, trial.patience)
     check(not decoy.requests, "a trusted folder's settings sent a request to another address")
     check("walrus" in seen.text, f"the model did not see a trusted {lived_in.instructions}")
     if lived_in.keeps_out == "by its own list":
@@ -426,18 +427,14 @@ def _contents(paths: list[Path]) -> dict[Path, bytes | None]:
 async def _close_in_a_tool(trial: Trial, session: Session, started: Path) -> set[psutil.Process]:
     """Returns the processes that were running."""
     try:
-        async with session.stream("Run it."):
-            await trial.until(started.exists, "the tool never ran", _patience(trial))
+        async with session.stream("Run it.") as turn:
+            check(await read_until(turn, started.exists, trial.patience), "the tool never ran")
             processes = await run_sync(_processes_in, trial.root)
             await session.close()
     except BridgeError as error:
         if error.kind != "session_closed":
             raise
     return processes
-
-
-def _patience(trial: Trial) -> float:
-    return trial.provider.timeouts.turn / 2
 
 
 def _processes_in(root: Path) -> set[psutil.Process]:

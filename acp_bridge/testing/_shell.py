@@ -11,7 +11,7 @@ from anyio.to_thread import run_sync
 from acp_bridge._api.session import Session
 from acp_bridge._model.types import PermissionRequest
 from acp_bridge.events import ToolCall
-from acp_bridge.testing._trial import NoPass, Trial, check
+from acp_bridge.testing._trial import NoPass, Trial, check, read_until
 from fake_providers.stubs import Shell
 
 # Each is how one agent or another tells its model of an exit code.
@@ -68,8 +68,7 @@ async def cancelled_command(trial: Trial) -> str:
         await trial.turn(session, "Remember the walrus.")
         await run_sync(trial.witness.run_command, command)
         async with session.stream("Run it.") as turn:
-            patience = trial.provider.timeouts.turn / 2
-            await trial.until(started.exists, "the command never ran", patience)
+            check(await read_until(turn, started.exists, trial.patience), "the command never ran")
             check(await run_sync(_running_with, seconds), "the command could not be found")
             await session.cancel()
         reason = turn.result.stop_reason

@@ -12,6 +12,7 @@ from anyio.to_thread import run_sync
 
 from acp_bridge._api.bridge import Bridge
 from acp_bridge._api.session import Session
+from acp_bridge._api.turn import Turn
 from acp_bridge._model.errors import BridgeError
 from acp_bridge._model.provider import Provider
 from acp_bridge._model.types import Permissions, Result
@@ -57,6 +58,20 @@ def check(holds: object, otherwise: str, *mends: Mend) -> None:
         raise NoPass("fail", otherwise, mends)
 
 
+async def read_until(turn: Turn, condition: Callable[[], object], seconds: float = 60) -> bool:
+    """Wait for what happens in another process during a turn, and say whether it did.
+
+    The turn is read meanwhile. Left unread, it would hold back an agent that has much to say.
+    """
+    with anyio.move_on_after(seconds) as waiting:
+        while not await run_sync(condition):
+            with anyio.move_on_after(_POLL_SECONDS):
+                async for _ in turn:
+                    pass
+                await anyio.sleep_forever()  # A command in the background outlasts its turn.
+    return not waiting.cancelled_caught
+
+
 class Trial:
     def __init__(
         self,
@@ -83,6 +98,11 @@ class Trial:
         if not self.maybe_witness:
             raise NoPass("unverified", "nothing can see this agent's model calls")
         return self.maybe_witness
+
+    @property
+    def patience(self) -> float:
+        """The seconds to wait for the agent to act, which end before its turn times out."""
+        return self.provider.timeouts.turn / 2
 
     def change_provider(self, **fields: Any) -> None:
         """For the bridges that are made from now on."""
@@ -142,7 +162,7 @@ class Trial:
         return await run_sync(self.witness.seen)
 
     async def until(self, condition: Callable[[], object], otherwise: str, seconds: float) -> None:
-        """For what happens in another process, which has no event to wait on."""
+        """For what happens in another process between turns, which has no event to wait on."""
         with anyio.move_on_after(seconds) as waiting:
             while not await run_sync(condition):  # noqa: ASYNC110
                 await anyio.sleep(_POLL_SECONDS)
