@@ -21,7 +21,7 @@ from acp_bridge._model.types import Choice, Offered, Option
 from acp_bridge._model.values import Value
 from acp_bridge._providers.bases import profile_of
 from acp_bridge._providers.environment import own_variables
-from acp_bridge._providers.homes import write_whole
+from acp_bridge._providers.folders import replace_file
 from acp_bridge._providers.install import cache_directory
 from acp_bridge._providers.launch import empty_directory, find_executable, secrets_of, usual_launch
 from acp_bridge._version import __version__
@@ -109,8 +109,9 @@ def read_listing(directory: Path, provider: Provider) -> Listing | None:
 def write_listing(directory: Path, provider: Provider, listing: Listing) -> None:
     """It blocks."""
     secrets = secrets_of(provider, usual_launch(provider, "."))
+    text = secrets.mask(listing.model_dump_json())
     try:
-        write_whole(_file_of(directory, provider), secrets.mask(listing.model_dump_json()).encode())
+        replace_file(_file_of(directory, provider), text.encode())
     except OSError as error:
         logger.warning("The models of %s are not saved: %s", provider.name, error)
 

@@ -9,14 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from acp_bridge._model.types import Launch
-from acp_bridge._providers.homes import (
-    SET_ASIDE,
-    checked,
-    is_behind_link,
-    remove,
-    set_aside,
-    write_whole,
-)
+from acp_bridge._providers.folders import replace_file
+from acp_bridge._providers.homes import SET_ASIDE, checked, is_behind_link, remove, set_aside
 from acp_bridge._util.secrets import masked_like
 
 # A UUID. Another word could name a folder that is not a conversation's, such as `memory`.
@@ -210,7 +204,7 @@ class ConversationFiles(ABC):
                 ours = b""
             if len(ours) < len(theirs) or not path.exists():
                 ours += theirs[len(ours) :]
-                write_whole(path, ours)
+                replace_file(path, ours)
             laid[name] = ours[: len(theirs)]
             is_ahead |= len(ours) > len(theirs)
         return laid, is_ahead

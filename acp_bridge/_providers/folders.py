@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -156,11 +155,22 @@ def json_files(*paths: Path) -> dict[Path, Any]:
 
 
 def replace_file(path: Path, data: bytes, mode: int = 0o600) -> None:
-    """Rename a new file into place, so that a process which reads it never sees a part of it."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(data)
-    os.chmod(draft.name, mode)
-    os.replace(draft.name, path)
+    """Rename a new file into place, so that `path` is never seen or left half written.
+
+    Missing directories are made, for the user alone.
+    """
+    for parent in reversed(path.parents):
+        if not parent.exists():
+            parent.mkdir(mode=0o700, exist_ok=True)
+    # The draft is in no directory of its own, which a running agent's housekeeping would remove
+    # while it was empty.
+    draft = path.with_name(f".{os.urandom(8).hex()}")
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

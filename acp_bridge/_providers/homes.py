@@ -10,7 +10,6 @@ import logging
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -135,19 +134,3 @@ def _reach(top: Path, path: Path) -> Iterator[tuple[str, int | None] | None]:
 def set_aside(path: Path) -> None:
     aside = path.rename(path.with_name(f"{path.name}.{os.urandom(4).hex()}{SET_ASIDE}"))
     logger.warning("This copy of a conversation had gone its own way, and is kept as %s.", aside)
-
-
-def write_whole(path: Path, data: bytes) -> None:
-    for parent in reversed(path.parents):
-        if not parent.exists():
-            parent.mkdir(mode=0o700, exist_ok=True)
-    # Renamed into place, so that a full disk or a kill leaves no part of a file. The draft is in no
-    # directory of its own, which a running agent's housekeeping would remove while it was empty.
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(draft, path)
-    except OSError:
-        os.unlink(draft)
-        raise

@@ -68,6 +68,5 @@ def _script(lines: list[str], name: str, setup: Setup) -> str:
     """Its directory is named after its content, so that processes can share it."""
     data = os.fsencode("\n".join([*lines, ""]))
     directory = setup.cache_dir.absolute() / "tool-shell" / hashlib.sha256(data).hexdigest()[:16]
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     replace_file(directory / name, data, mode=0o700)
     return str(directory / name)

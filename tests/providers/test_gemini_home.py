@@ -1,6 +1,8 @@
 """What Gemini's home in our cache holds, and what it gives back."""
 
+import errno
 import json
+import os
 import tomllib
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,6 +62,24 @@ def test_a_refresh_undoes_no_logout_and_no_login(process, login, tmp_path, meanw
             login.write_text(meanwhile)
         refresh(folder)
     assert (login.read_text() if login.exists() else None, copies(tmp_path)) == (meanwhile, [])
+
+
+def test_a_refresh_that_cannot_be_saved_leaves_no_draft_and_is_saved_later(
+    process, login, monkeypatch
+):
+    def full_disk(*paths):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with process() as folder:
+        before = set(login.parent.iterdir())
+    refresh(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", full_disk)
+        with pytest.raises(OSError, match="No space left"), process():
+            pass
+    assert (login.read_text(), set(login.parent.iterdir())) == ("first", before)
+    with process():
+        assert login.read_text() == "refreshed"
 
 
 def test_any_start_clears_up_after_a_host_that_was_killed(process, login, tmp_path):

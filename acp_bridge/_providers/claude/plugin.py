@@ -5,9 +5,7 @@ would keep the names as they are, but it also moves `CLAUDE_PROJECT_DIR`, on whi
 """
 
 import hashlib
-import os
 import re
-import tempfile
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from pathlib import Path
 
 from acp_bridge._model.values import dig
 from acp_bridge._providers.claude.settings import Settings, read_text
-from acp_bridge._providers.folders import stays_in
+from acp_bridge._providers.folders import replace_file, stays_in
 
 PLUGIN = "project"
 """The plugin's name, which the CLI puts in front of all that it holds: `project:review`."""
@@ -45,10 +43,7 @@ class Plugin:
             with suppress(FileExistsError):
                 (directory / name).symlink_to(target, target.is_dir())
         for name, text in self.texts.items():
-            # It is renamed into place, since another process may be reading it.
-            with tempfile.NamedTemporaryFile(dir=directory.parent, delete=False) as new:
-                new.write(text.encode())
-            os.replace(new.name, directory / name)
+            replace_file(directory / name, text.encode())  # Another process may be reading it.
 
 
 def gather(

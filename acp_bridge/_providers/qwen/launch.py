@@ -160,6 +160,5 @@ def _saved(content: Mapping[str, Any], directory: Path) -> str:
     """A file named after its content, so that processes can share it."""
     data = json.dumps(content).encode()
     path = directory / f"{hashlib.sha256(data).hexdigest()[:16]}.json"
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     folders.replace_file(path, data)
     return str(path)
