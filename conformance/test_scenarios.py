@@ -63,6 +63,21 @@ async def test_an_agent_that_says_much_before_its_command_passes(name, tmp_path,
     assert verdict.outcome == "pass", verdict.detail
 
 
+async def test_ask_fails_if_the_turn_ends_before_the_question(tmp_path, monkeypatch):
+    script = Fake.script
+
+    def script_without_stalls(fake, *rules, **settings):
+        script(fake, *(rule for rule in rules if {"do": "stall"} not in rule["steps"]), **settings)
+
+    monkeypatch.setattr(Fake, "script", script_without_stalls)
+    provider = Provider(name="fake", command=Fake(tmp_path).command)
+    verdict = await run("ask", SCENARIOS["ask"], Subject(provider))
+    assert (verdict.outcome, verdict.detail) == (
+        "fail",
+        "the turn did not outlast the question, and ended as end_turn",
+    )
+
+
 async def test_real_cli(any_cli, play):
     await play(Subject(any_cli.provider, env=SHARED_ENV), any_cli.id)
 

@@ -53,6 +53,8 @@ async def ask(trial: Trial) -> str:
             check(called, "it made no model call")
             result = await session.ask("Where is the heron?")
             seen = (await trial.seen())[-1]
+        ended = turn.result.stop_reason
+        check(ended == "cancelled", f"the turn did not outlast the question, and ended as {ended}")
         trial.judge(session, result, seen)
         check("heron" in seen.text, f"{witness.name} did not see the question")
         check("walrus" in seen.text, "the question lacked the conversation")
