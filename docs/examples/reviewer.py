@@ -1,5 +1,7 @@
 """A code reviewer with a tool of its own, typed output and a budget, on any provider.
 
+It needs the `http` extra.
+
 git diff | python reviewer.py claude
 """
 
@@ -45,8 +47,11 @@ def review(name: str, diff: str) -> Review:
 
 
 if __name__ == "__main__":
+    diff = sys.stdin.buffer.read().decode(errors="replace")
+    if not diff:
+        sys.exit("The diff is empty. Did git fail?")
     try:
-        outcome = review(sys.argv[1] if sys.argv[1:] else "claude", sys.stdin.read())
+        outcome = review(sys.argv[1] if sys.argv[1:] else "claude", diff)
     except BridgeError as error:
         sys.exit(f"{error.kind}: {error}")
     for finding in outcome.findings:

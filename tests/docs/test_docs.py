@@ -77,18 +77,49 @@ def test_script(name, fake, tmp_path, cwd):
     assert ("+1.0" in done.stdout) == ("sessions diff" in SCRIPTS[name])
 
 
+def review_script(language, tmp_path):
+    [block] = blocks("guides/review-in-ci.md", language)
+    if language == "sh":
+        return block
+    (program := tmp_path / "review.py").write_text(block.replace('"claude"', '"fake-claude"'))
+    return f'git diff origin/main...HEAD | python "{program}"'
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("rule", "status"),
+    ("language", "verdict", "rule", "status"),
     [
-        ({"steps": [{"say": '{"verdict": "hold", "otherwise": "ship"}'}]}, 1),
-        ({"run": "claude-haiku-5-5", "steps": [{"say": '{"verdict": "ship"}'}]}, 8),
+        ("sh", "hold", {}, 1),
+        ("sh", "ship", {"run": "claude-haiku-5-5"}, 8),
+        ("python", "hold", {}, 1),
+        ("python", "ship", {"run": "claude-haiku-5-5"}, 1),
     ],
 )
-def test_the_review_on_the_command_line_fails_when_it_should(fake, tmp_path, cwd, rule, status):
-    fake.script(rule)
-    [script] = blocks("guides/review-in-ci.md", "sh")
-    assert run_script(script, tmp_path, cwd).returncode == status
+def test_a_review_fails_when_it_should(fake, tmp_path, cwd, language, verdict, rule, status):
+    answer = json.dumps({"verdict": verdict, "reasons": ["ship"]})
+    fake.script(rule | {"steps": [{"say": answer}]})
+    done = run_script(review_script(language, tmp_path), tmp_path, cwd)
+    assert (done.returncode, len(fake.turns)) == (status, 1), done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slow
+def test_the_python_review_reads_a_diff_that_is_not_all_utf_8(fake, tmp_path, cwd):
+    fake.script(*RULES)
+    change = r"printf 'caf\351\n' > a; git -c user.name=a -c user.email=a commit -qam a"
+    script = f"export PYTHONIOENCODING=utf-8:strict; {change}; {review_script('python', tmp_path)}"
+    done = run_script(script, tmp_path, cwd)
+    assert (done.returncode, done.stdout) == (0, "Small.\n"), done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("language", ["python", "sh"])
+def test_a_review_fails_and_spends_nothing_when_git_fails(fake, tmp_path, cwd, language):
+    fake.script(*RULES)
+    script = f"git branch -D origin/main\n{review_script(language, tmp_path)}"
+    done = run_script(script, tmp_path, cwd)
+    assert done.returncode != 0 and "origin/main" in done.stderr
+    assert not fake.turns
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
