@@ -49,7 +49,7 @@ async def test_a_client_that_has_stopped_reading_does_not_hold_the_server():
 async def test_a_missing_extra_gives_the_install_command(monkeypatch):
     _http.require_http("The gateway")
     monkeypatch.setitem(sys.modules, "anycorn", None)
-    with pytest.raises(BridgeError, match=r"The gateway .*pip install 'acp-bridge\[http\]'") as e:
+    with pytest.raises(BridgeError, match=r"The gateway .*pip install '\.\[http\]'") as e:
         _http.require_http("The gateway")
     assert e.value.kind == "unsupported"
 

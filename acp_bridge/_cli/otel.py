@@ -18,7 +18,9 @@ def _export_spans(context: click.Context, parameter: click.Parameter, wanted: bo
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
-        message = "--otel needs the otel extra. Install it: pip install 'acp-bridge[otel]'"
+        message = (
+            "--otel needs the otel extra. In a clone of acp-bridge, run: pip install '.[otel]'"
+        )
         raise BridgeError("unsupported", message) from None
     is_named = not str(Resource.create().attributes["service.name"]).startswith("unknown_service")
     provider = TracerProvider(

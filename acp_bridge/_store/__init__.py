@@ -29,7 +29,10 @@ def open_store(
     try:
         from acp_bridge._store.postgres import Postgres
     except ImportError:
-        message = "A PostgreSQL store needs psycopg. Install it: pip install 'acp-bridge[postgres]'"
+        message = (
+            "A PostgreSQL store needs the postgres extra. "
+            "In a clone of acp-bridge, run: pip install '.[postgres]'"
+        )
         raise BridgeError("unsupported", message) from None
     return SqlStore(Postgres(url, lease_seconds))
 

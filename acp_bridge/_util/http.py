@@ -29,7 +29,7 @@ def require_http(feature: str, modules: Sequence[str] = _MODULES) -> None:
         raise BridgeError(
             "unsupported",
             f"{feature} needs the http extra ({missing[0]} is missing). "
-            "Install it: pip install 'acp-bridge[http]'",
+            "In a clone of acp-bridge, run: pip install '.[http]'",
         )
 
 

@@ -264,7 +264,7 @@ from acp_bridge._store import open_store
 open_store(None, True, "postgresql:///unused")
 """
     done = await anyio.run_process([sys.executable, "-c", program], check=False)
-    assert b"pip install 'acp-bridge[postgres]'" in done.stderr
+    assert b"pip install '.[postgres]'" in done.stderr
 
 
 @pytest.mark.slow
