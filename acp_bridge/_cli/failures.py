@@ -51,7 +51,8 @@ _EQUIVALENTS: dict[Remedy | None, str] = {
     "replace_session": "Add --replace to `acp-bridge sessions import` to overwrite it.",
     "force_rewind": "Add --force to `acp-bridge sessions rewind`.",
     "give_cwd": "Add --cwd DIR to `acp-bridge run`.",
-    "send_a_link": "Leave out --attach, and name the file in the prompt.",
+    "send_a_link": "Leave out --attach, and name a file of the folder in the prompt. "
+    "If it is text that is not UTF-8, you can convert it with iconv instead.",
     "raise_timeout": "Timeouts go under [providers.NAME.timeouts] in {config}.",
     "raise_limit": "Limits go under [limits] in {config}.",
     "set_env": "env and inherit_env go under [providers.NAME] in {config}.",

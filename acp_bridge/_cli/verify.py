@@ -141,7 +141,7 @@ def _show_traits(subject: "Subject", traits: dict[str, Any]) -> None:
     from acp_bridge.testing._mending import as_toml
 
     where = "in that table of" if subject.provider.traits else "at the end of"
-    output.note(f"hint: It did better with these traits. Put them {where} your config file:")
+    output.note(f"hint: The traits on stdout did better. Put them {where} your config file.")
     output.say("")
     for line in as_toml(subject.provider.name, traits):
         output.say(line)
