@@ -76,11 +76,13 @@ async def check_attachments(session: AgentSession, prompt: list[Block]) -> None:
         model = session.offered.model
         taken = await run_sync(dialect.media_types, agent, plan.launch, plan.setup, model)
         if not any(fnmatchcase(media_type.lower(), glob) for glob in taken):
+            # Text in UTF-8 was sent as text, so with a text type the encoding is the cause.
+            cause = " that is not UTF-8" if media_type.lower().startswith("text/") else ""
             raise BridgeError(
                 "unsupported",
                 f"{agent.provider} would not show this model an attachment of the type "
-                f"{quote(media_type)}. It takes {', '.join(['UTF-8 text', *taken])}. Save the "
-                "file in the session's directory and send a link, as Resource(uri=…).",
+                f"{quote(media_type)}{cause}. It takes {', '.join(['UTF-8 text', *taken])}. Save "
+                "the file in the session's directory and send a link, as Resource(uri=…).",
                 remedy="send_a_link",
             )
 

@@ -38,6 +38,8 @@ async def test_bytes_that_the_model_would_not_get_are_refused(name, tmp_path, cw
             with raises("unsupported", "send a link") as caught:
                 await session.prompt(["look", attachment])
             assert not caught.value.prompt_sent
+        with raises("unsupported", "that is not UTF-8"):
+            await session.prompt(["look", Resource(uri="a", data=b"caf\xe9", mime_type="text/csv")])
     assert fake.turns == []
 
 
