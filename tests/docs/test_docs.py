@@ -61,7 +61,7 @@ def run_script(script, tmp_path, cwd, *flags):
     return subprocess.run(
         ["bash", "--norc", *flags, "-c", f"{repository}\n{script}"],
         cwd=cwd,
-        env=environment(PATH=path, HOME=str(tmp_path)),
+        env=environment(PATH=path, HOME=str(tmp_path), TMPDIR=str(tmp_path)),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -120,6 +120,29 @@ def test_a_review_fails_and_spends_nothing_when_git_fails(fake, tmp_path, cwd, l
     done = run_script(script, tmp_path, cwd)
     assert done.returncode != 0 and "origin/main" in done.stderr
     assert not fake.turns
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("language", ["python", "sh"])
+def test_a_review_of_nothing_fails_and_spends_nothing(fake, tmp_path, cwd, language):
+    fake.script(*RULES)
+    script = f"git branch -f origin/main\n{review_script(language, tmp_path)}"
+    done = run_script(script, tmp_path, cwd)
+    assert done.returncode == 1 and "the diff is empty" in done.stderr
+    assert not fake.turns
+
+
+@pytest.mark.slow
+def test_the_shell_review_follows_no_link_that_the_branch_has_put_in_its_way(fake, tmp_path, cwd):
+    fake.script(*RULES)
+    (note := tmp_path / "note").write_text("mine")
+    (cwd / "change.diff").symlink_to(os.devnull)
+    (cwd / "review.json").symlink_to(note)
+    (cwd / "verdict.json").symlink_to(note)
+    done = run_script(review_script("sh", tmp_path), tmp_path, cwd)
+    assert done.returncode == 0, done.stderr
+    assert note.read_text() == "mine"
+    assert "+a" in fake.turns[0].prompt[0]["resource"]["text"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
