@@ -113,22 +113,21 @@ def test_the_python_review_reads_a_diff_that_is_not_all_utf_8(fake, tmp_path, cw
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("language", ["python", "sh"])
-def test_a_review_fails_and_spends_nothing_when_git_fails(fake, tmp_path, cwd, language):
+@pytest.mark.parametrize(
+    ("language", "setup", "status", "message"),
+    [
+        ("python", "git branch --delete origin/main", 1, "origin/main"),
+        ("sh", "git branch --delete origin/main", 128, "origin/main"),
+        ("python", "git branch --force origin/main HEAD", 1, "the diff is empty"),
+        ("sh", "git branch --force origin/main HEAD", 1, "the diff is empty"),
+    ],
+)
+def test_a_review_without_a_diff_fails_and_spends_nothing(
+    fake, tmp_path, cwd, language, setup, status, message
+):
     fake.script(*RULES)
-    script = f"git branch -D origin/main\n{review_script(language, tmp_path)}"
-    done = run_script(script, tmp_path, cwd)
-    assert done.returncode != 0 and "origin/main" in done.stderr
-    assert not fake.turns
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("language", ["python", "sh"])
-def test_a_review_of_nothing_fails_and_spends_nothing(fake, tmp_path, cwd, language):
-    fake.script(*RULES)
-    script = f"git branch -f origin/main\n{review_script(language, tmp_path)}"
-    done = run_script(script, tmp_path, cwd)
-    assert done.returncode == 1 and "the diff is empty" in done.stderr
+    done = run_script(f"{setup}\n{review_script(language, tmp_path)}", tmp_path, cwd)
+    assert done.returncode == status and message in done.stderr
     assert not fake.turns
 
 
